@@ -1,0 +1,116 @@
+import { createParser } from "eventsource-parser";
+import { admitJson, isPlainJson, isUncompressed, readJson } from "../json/admit.ts";
+import { JsonFault, type JsonLimits } from "../json/counter.ts";
+import type { Profile } from "./objects.ts";
+import { checkReply, InvalidReply, type Reply, reportedTask } from "./reply.ts";
+import { type A2aRequest, isStreaming } from "./request.ts";
+
+/** What bodies must fit, in both directions. */
+export interface BodyRules {
+  profile: Profile;
+  limits: JsonLimits;
+}
+
+/** One checked reply, or a stream of checked events. `extensions` is the `A2A-Extensions` header that came with it. */
+export type Answer = { extensions?: string | null } & (
+  | { reply: Reply; events?: undefined }
+  | { events: AsyncIterable<Reply> | Iterable<Reply>; reply?: undefined }
+);
+
+function asInvalid(error: unknown): unknown {
+  return error instanceof JsonFault ? new InvalidReply(error.message) : error;
+}
+
+/** The `data` of each event. Only the event that is being read is held in memory. */
+async function* eventData(body: ReadableStream<Uint8Array>, maxBytes: number): AsyncGenerator<string> {
+  const ready: string[] = [];
+  const utf8 = new TextDecoder("utf-8", { fatal: true });
+  let overflowed = false;
+  const parser = createParser({
+    maxBufferSize: maxBytes + 1024,
+    onEvent: ({ data }) => void (data && ready.push(data)),
+    onError: ({ type }) => {
+      overflowed ||= type === "max-buffer-size-exceeded";
+    },
+  });
+  for await (const chunk of body) {
+    try {
+      parser.feed(utf8.decode(chunk, { stream: true }));
+    } catch {
+      throw new JsonFault("encoding");
+    }
+    yield* ready.splice(0);
+    if (overflowed) throw new JsonFault("size");
+  }
+  // An event that the stream left unfinished is checked too, so that one cut short fails visibly.
+  parser.feed("\n\n");
+  yield* ready;
+}
+
+async function* checkedEvents(
+  body: ReadableStream<Uint8Array>,
+  request: A2aRequest,
+  rules: BodyRules,
+): AsyncGenerator<Reply> {
+  let taskId: string | undefined;
+  let count = 0;
+  try {
+    for await (const data of eventData(body, rules.limits.maxBytes)) {
+      const reply = checkReply(admitJson(Buffer.from(data), rules.limits), request, rules.profile);
+      const named = reportedTask(reply.result)?.id ?? reply.result.artifactUpdate?.taskId;
+      taskId ??= named;
+      if (named !== undefined && named !== taskId) throw new InvalidReply("an event is about another task");
+      count++;
+      yield reply;
+      if (reply.errorCode !== undefined) return;
+    }
+  } catch (error) {
+    throw asInvalid(error);
+  }
+  if (count === 0) throw new InvalidReply("the stream ended without an event");
+}
+
+/** Reads a 200 response as the answer to `request`. It, or its stream, throws `InvalidReply` or a network error. */
+export async function readAnswer(response: Response, request: A2aRequest, rules: BodyRules): Promise<Answer> {
+  const { headers } = response;
+  const extensions = rules.profile === "unary" ? null : headers.get("a2a-extensions");
+  if (!isPlainJson(headers)) {
+    const isStream = /^text\/event-stream(\s*;\s*charset="?utf-?8"?)?$/i.test(headers.get("content-type") ?? "");
+    if (!isStream || !isUncompressed(headers) || !isStreaming(request) || !response.body) {
+      throw new InvalidReply("it is compressed, or its Content-Type is not application/json");
+    }
+    return { extensions, events: checkedEvents(response.body, request, rules) };
+  }
+  try {
+    const reply = checkReply(await readJson(response, rules.limits), request, rules.profile);
+    return isStreaming(request) && reply.errorCode === undefined
+      ? { extensions, events: [reply] }
+      : { extensions, reply };
+  } catch (error) {
+    throw asInvalid(error);
+  }
+}
+
+/** Runs `inspect` on the reply, or on each event before it is passed on. `explain` may replace what either throws. */
+export async function inspectAnswer(
+  answer: Answer,
+  inspect: (reply: Reply) => void | Promise<void>,
+  explain: (error: unknown) => unknown = (error) => error,
+): Promise<Answer> {
+  const { events } = answer;
+  if (!events) {
+    await inspect(answer.reply);
+    return answer;
+  }
+  async function* inspected(source: AsyncIterable<Reply> | Iterable<Reply>): AsyncGenerator<Reply> {
+    try {
+      for await (const reply of source) {
+        await inspect(reply);
+        yield reply;
+      }
+    } catch (error) {
+      throw explain(error);
+    }
+  }
+  return { extensions: answer.extensions, events: inspected(events) };
+}

@@ -1,0 +1,65 @@
+import { createPublicKey, type KeyObject } from "node:crypto";
+import {
+  calculateJwkThumbprint,
+  exportJWK,
+  FlattenedSign,
+  type FlattenedVerifyGetKey,
+  flattenedVerify,
+  type JWK,
+} from "jose";
+import { isObject, type JsonObject } from "../json/admit.ts";
+import { asciiJson, canonicalJson } from "../json/text.ts";
+import { withoutEmptyValues } from "./card.ts";
+
+const ALGORITHMS = ["ES256", "ES384", "EdDSA", "Ed25519", "RS256", "PS256"];
+const MAX_SIGNATURES = 8;
+
+export interface CardSignature {
+  protected: string;
+  signature: string;
+}
+
+/** RFC 8785, and where it differs, the same with non-ASCII text escaped, which a2a-sdk 1.1 for Python verifies. */
+function payloadsOf(card: unknown): string[] {
+  const canonical = canonicalJson(card);
+  return [...new Set([canonical, asciiJson(canonical)])];
+}
+
+export async function cardJwk(key: KeyObject): Promise<JWK> {
+  const jwk = await exportJWK(createPublicKey(key));
+  return { ...jwk, alg: "ES256", use: "sig", kid: await calculateJwkThumbprint(jwk) };
+}
+
+export async function signCard(card: JsonObject, key: KeyObject, jku: string): Promise<JsonObject> {
+  const header = { alg: "ES256", typ: "JOSE", kid: (await cardJwk(key)).kid, jku };
+  const signatures: CardSignature[] = [];
+  for (const payload of payloadsOf(card)) {
+    const signed = await new FlattenedSign(Buffer.from(payload)).setProtectedHeader(header).sign(key);
+    signatures.push({ protected: signed.protected ?? "", signature: signed.signature });
+  }
+  return { ...card, signatures };
+}
+
+/** An extension's `"required": false` is a default, which signers leave out. */
+function withoutDefaults(card: JsonObject): unknown {
+  const text = JSON.stringify(card, (name, value: unknown) =>
+    name === "required" && value === false ? undefined : value,
+  );
+  return withoutEmptyValues(JSON.parse(text));
+}
+
+/** Whether any signature covers the card, in one of the forms that signers use. Each form has every member that says something. */
+export async function verifyCard({ signatures, ...card }: JsonObject, keyFor: FlattenedVerifyGetKey): Promise<boolean> {
+  const payloads = new Set([card, withoutDefaults(card)].flatMap(payloadsOf));
+  for (const entry of Array.isArray(signatures) ? signatures.filter(isObject).slice(0, MAX_SIGNATURES) : []) {
+    for (const payload of payloads) {
+      const jws = {
+        protected: String(entry.protected),
+        signature: String(entry.signature),
+        payload: Buffer.from(payload).toString("base64url"),
+      };
+      if (await flattenedVerify(jws, keyFor, { algorithms: ALGORITHMS }).then(Boolean, () => false)) return true;
+    }
+  }
+  return false;
+}

@@ -1,0 +1,92 @@
+import { isObject, type JsonObject } from "../json/admit.ts";
+import type { Profile } from "./objects.ts";
+
+export const CARD_PATH = "/.well-known/agent-card.json";
+export const JWKS_PATH = "/.well-known/jwks.json";
+export const A2A_PATH = "/a2a/v1";
+
+export interface Skill {
+  id: string;
+  name: string;
+  description: string;
+  tags: string[];
+  examples?: string[];
+  inputModes?: string[];
+  outputModes?: string[];
+}
+
+/** What an operator says about the agent. */
+export interface AgentDescription {
+  name?: string;
+  description?: string;
+  version?: string;
+  provider?: { organization: string; url: string };
+  documentationUrl?: string;
+  iconUrl?: string;
+  skills?: Skill[];
+}
+
+/** Each inner record is one way to authenticate, and needs all of its schemes. */
+export type Security = readonly Record<string, JsonObject>[];
+
+const MODES = ["text/plain", "application/json"];
+
+function header(name: string, description: string): JsonObject {
+  return { apiKeySecurityScheme: { description, location: "header", name } };
+}
+
+export function bearer(description: string): JsonObject {
+  return { httpAuthSecurityScheme: { description, scheme: "Bearer" } };
+}
+
+export function inboundSecurity(offersKeys: boolean): Security {
+  const aac = {
+    aacAuthority: header("Authorization", "AAC-Macaroon <token>, as an AAC sidecar sends it"),
+    aacDpop: header("DPoP", "A proof of possession by the calling workload"),
+  };
+  const keys: Security = [{ bearer: bearer("An API key") }, { apiKey: header("X-API-Key", "An API key") }];
+  return offersKeys ? [...keys, aac] : [aac];
+}
+
+export function defaultSkill(profile: Profile): Skill {
+  const id = profile === "unary" ? "unary-message" : "message";
+  return { id, name: "Message", description: "Takes a message and answers it.", tags: ["a2a"] };
+}
+
+/** Drops null, `""`, `[]` and `{}` at every depth, as both official SDKs do before they verify a card. */
+export function withoutEmptyValues(value: unknown): unknown {
+  if (Array.isArray(value)) {
+    const items = value.map(withoutEmptyValues).filter((item) => item !== undefined);
+    return items.length > 0 ? items : undefined;
+  }
+  if (!isObject(value)) return value === null || value === "" ? undefined : value;
+  const members = Object.entries(value)
+    .map(([name, item]) => [name, withoutEmptyValues(item)])
+    .filter(([, item]) => item !== undefined);
+  return members.length > 0 ? Object.fromEntries(members) : undefined;
+}
+
+/** The card has no empty value, so every reading of the signing rules gives the same bytes. */
+export function buildCard(
+  agent: AgentDescription,
+  { url, profile, security }: { url: string; profile: Profile; security: Security },
+): JsonObject {
+  return withoutEmptyValues({
+    name: agent.name ?? "AAC-enabled agent",
+    description: agent.description ?? "An agent that takes A2A messages under verified, delegated authority.",
+    version: agent.version ?? "unspecified",
+    provider: agent.provider,
+    documentationUrl: agent.documentationUrl,
+    iconUrl: agent.iconUrl,
+    supportedInterfaces: [{ url, protocolBinding: "JSONRPC", protocolVersion: "1.0" }],
+    capabilities: { streaming: profile !== "unary", pushNotifications: false, extendedAgentCard: false },
+    securitySchemes: Object.assign({}, ...security),
+    // The SDKs leave a requirement with an empty list unsigned, so each gets a label.
+    securityRequirements: security.map((schemes) => ({
+      schemes: Object.fromEntries(Object.keys(schemes).map((name) => [name, { list: ["a2a"] }])),
+    })),
+    defaultInputModes: MODES,
+    defaultOutputModes: MODES,
+    skills: agent.skills ?? [defaultSkill(profile)],
+  }) as JsonObject;
+}

@@ -1,0 +1,177 @@
+import * as z from "zod";
+import { sha256 } from "../identity/keys.ts";
+import { firstIssue, sortedJson } from "../json/text.ts";
+import { holdsCredential } from "./credential-scan.ts";
+import { type Message, message, optionalId, type Profile, requiredId, taskState, unaryPartProblem } from "./objects.ts";
+import { protoCount, protoObject, protoStruct } from "./proto.ts";
+import { RpcError, rpcIdOf } from "./rpc.ts";
+
+const envelope = protoObject({
+  jsonrpc: z.literal("2.0"),
+  id: z.unknown().optional(),
+  method: z.string(),
+  params: z.unknown().optional(),
+});
+
+/** Some agents partition their tasks by `tenant`, so a caller must not choose one. Our card declares none. */
+const tenant = z.literal("", "must be left out, as this agent's card declares none").optional();
+const historyLength = protoCount.optional();
+
+const sendParams = protoObject({
+  tenant,
+  message,
+  configuration: protoObject({
+    acceptedOutputModes: z.array(z.string()).optional(),
+    historyLength,
+    returnImmediately: z.boolean().optional(),
+    taskPushNotificationConfig: z.unknown().optional(),
+    pushNotificationConfig: z.unknown().optional(),
+  }).optional(),
+  metadata: protoStruct.optional(),
+});
+
+const taskParams = protoObject({ tenant, id: requiredId, historyLength, metadata: protoStruct.optional() });
+
+const listParams = protoObject({
+  tenant,
+  contextId: optionalId.optional(),
+  status: taskState.optional(),
+  statusTimestampAfter: z.iso.datetime({ offset: true }).optional(),
+  pageSize: protoCount.refine((size) => size >= 1 && size <= 100, "must be from 1 to 100").optional(),
+  pageToken: z.string().max(4096).optional(),
+  historyLength,
+  includeArtifacts: z.boolean().optional(),
+});
+
+interface Of<Method extends string, Params> {
+  id: string | number;
+  method: Method;
+  params: Params;
+}
+
+export type SendRequest = Of<"SendMessage" | "SendStreamingMessage", z.output<typeof sendParams>>;
+export type TaskRequest = Of<"GetTask" | "CancelTask" | "SubscribeToTask", z.output<typeof taskParams>>;
+export type ListRequest = Of<"ListTasks", z.output<typeof listParams>>;
+
+/** A request that is valid A2A and inside the profile, with every name in camelCase. */
+export type A2aRequest = SendRequest | TaskRequest | ListRequest;
+
+const PARAMS = new Map<string, z.ZodType>([
+  ["SendMessage", sendParams],
+  ["SendStreamingMessage", sendParams],
+  ["GetTask", taskParams],
+  ["CancelTask", taskParams],
+  ["SubscribeToTask", taskParams],
+  ["ListTasks", listParams],
+]);
+const PUSH_METHOD = /^((Create|Get|Delete)TaskPushNotificationConfig|ListTaskPushNotificationConfigs)$/;
+const UPGRADE = "An A2A 0.3 client must be upgraded: @a2a-js/sdk or a2a-sdk 1.0 or later";
+const UNARY_MODES = ["text/plain", "application/json"];
+
+/** What the HTTP headers of a request say about its protocol. */
+export interface Negotiation {
+  version: string | null;
+  extensions: string | null;
+}
+
+export function negotiationOf({ headers, url }: Request, profile: Profile): Negotiation {
+  const fromQuery = (): string | null => (profile === "unary" ? null : new URL(url).searchParams.get("A2A-Version"));
+  return { version: headers.get("a2a-version") ?? fromQuery(), extensions: headers.get("a2a-extensions") || null };
+}
+
+export function isSend(request: A2aRequest): request is SendRequest {
+  return request.method === "SendMessage" || request.method === "SendStreamingMessage";
+}
+
+export function isStreaming({ method }: A2aRequest): boolean {
+  return method === "SendStreamingMessage" || method === "SubscribeToTask";
+}
+
+/** Whether the agent may take its time: a blocking send, or a stream. */
+export function isWait(request: A2aRequest): boolean {
+  return isStreaming(request) || (isSend(request) && !request.params.configuration?.returnImmediately);
+}
+
+/** The task that a request is about, if it names one. */
+export function taskIdOf(request: A2aRequest): string | undefined {
+  if (isSend(request)) return request.params.message.taskId || undefined;
+  return request.method === "ListTasks" ? undefined : request.params.id;
+}
+
+/** Equal for repeats of one message within `scope`: the same message id and the same content. */
+export function repeatKey(scope: unknown, sent: Message): Buffer {
+  return Buffer.from(sha256(sortedJson([scope, sent])), "hex");
+}
+
+/** A request of the sidecar's own about a task. */
+export function taskRequest(
+  method: TaskRequest["method"],
+  params: TaskRequest["params"],
+  id: string | number = "aac-sidecar",
+): { request: TaskRequest; bytes: Uint8Array } {
+  const request = { id, method, params };
+  return { request, bytes: Buffer.from(JSON.stringify({ jsonrpc: "2.0", ...request })) };
+}
+
+function unsupported(reason: string): RpcError {
+  return new RpcError("UNSUPPORTED_OPERATION", reason);
+}
+
+function pushUnsupported(): RpcError {
+  return new RpcError(
+    "PUSH_NOTIFICATION_NOT_SUPPORTED",
+    "Push notifications are not supported; stream or poll instead",
+  );
+}
+
+function checkSend({ message: sent, configuration = {} }: SendRequest["params"], profile: Profile): void {
+  if ("taskPushNotificationConfig" in configuration || "pushNotificationConfig" in configuration)
+    throw pushUnsupported();
+  if (profile !== "unary") {
+    if (sent.parts.some((part) => "url" in part))
+      throw unsupported("url parts are not accepted; send the file as a raw part");
+    return;
+  }
+  if (sent.role !== "ROLE_USER") throw new RpcError("INVALID_PARAMS", "params.message.role: must be ROLE_USER");
+  const problem =
+    sent.parts.map(unaryPartProblem).find(Boolean) ??
+    (sent.extensions?.length ? "extensions are not supported" : undefined) ??
+    (configuration.returnImmediately ? "returnImmediately is not supported" : undefined) ??
+    (configuration.acceptedOutputModes?.some((mode) => !UNARY_MODES.includes(mode))
+      ? "acceptedOutputModes may hold only text/plain and application/json"
+      : undefined);
+  if (problem) throw unsupported(`In the unary profile, ${problem}`);
+}
+
+function paramsSchema(method: string, profile: Profile): z.ZodType {
+  const schema = PARAMS.get(method);
+  if (schema && (profile !== "unary" || method === "SendMessage")) return schema;
+  if (schema) throw unsupported("The unary profile supports only SendMessage");
+  if (PUSH_METHOD.test(method)) throw pushUnsupported();
+  if (method === "GetExtendedAgentCard") throw unsupported("There is no extended Agent Card");
+  throw new RpcError(
+    "METHOD_NOT_FOUND",
+    /^(message|tasks|agent)\//.test(method) ? UPGRADE : "A2A 1.0 has no such method",
+  );
+}
+
+/** Checks admitted JSON against A2A 1.0 and the profile. Throws `RpcError`. */
+export function checkRequest(value: unknown, profile: Profile, { version, extensions }: Negotiation): A2aRequest {
+  if (Array.isArray(value)) throw new RpcError("INVALID_REQUEST", "Batches are not supported; send one request");
+  const call = envelope.safeParse(value);
+  if (!call.success) throw new RpcError("INVALID_REQUEST", firstIssue(call.error));
+  const id = rpcIdOf(value);
+  if (id === null) throw new RpcError("INVALID_REQUEST", "id: must be a string, or an integer below 2^53");
+  if (!/^1\.0(\.\d{1,9})?$/.test(version ?? "")) {
+    throw new RpcError("VERSION_NOT_SUPPORTED", `Send exactly one A2A-Version: 1.0 header. ${UPGRADE}`);
+  }
+  const { method } = call.data;
+  const params = paramsSchema(method, profile).safeParse(call.data.params ?? {});
+  if (!params.success) throw new RpcError("INVALID_PARAMS", firstIssue(params.error, ["params"]));
+  if (holdsCredential(value))
+    throw new RpcError("INVALID_PARAMS", "The request holds something shaped like a credential; remove it");
+  if (extensions && profile === "unary") throw unsupported("In the unary profile, extensions are not supported");
+  const request = { id, method, params: params.data } as A2aRequest;
+  if (isSend(request)) checkSend(request.params, profile);
+  return request;
+}

@@ -1,0 +1,66 @@
+import type { Refusal } from "../errors.ts";
+import { isObject } from "../json/admit.ts";
+import type { JsonFault } from "../json/counter.ts";
+
+export type RpcId = string | number | null;
+
+export const RPC_CODES = {
+  PARSE_ERROR: -32700,
+  INVALID_REQUEST: -32600,
+  METHOD_NOT_FOUND: -32601,
+  INVALID_PARAMS: -32602,
+  TASK_NOT_FOUND: -32001,
+  TASK_NOT_CANCELABLE: -32002,
+  PUSH_NOTIFICATION_NOT_SUPPORTED: -32003,
+  UNSUPPORTED_OPERATION: -32004,
+  INVALID_AGENT_RESPONSE: -32006,
+  VERSION_NOT_SUPPORTED: -32009,
+} as const;
+
+const INTERNAL_ERROR = -32603;
+const ERROR_INFO = "type.googleapis.com/google.rpc.ErrorInfo";
+const A2A_DOMAIN = "a2a-protocol.org";
+
+/** An A2A protocol error that the sidecar answers itself. The message never quotes the request. */
+export class RpcError extends Error {
+  constructor(
+    readonly reason: keyof typeof RPC_CODES,
+    message: string,
+  ) {
+    super(message);
+  }
+
+  static fromJsonFault({ kind, message }: JsonFault): RpcError {
+    return new RpcError(kind === "syntax" || kind === "encoding" ? "PARSE_ERROR" : "INVALID_REQUEST", message);
+  }
+
+  body(id: RpcId): string {
+    const code = RPC_CODES[this.reason];
+    const data = code > -32100 ? [{ "@type": ERROR_INFO, reason: this.reason, domain: A2A_DOMAIN }] : undefined;
+    return JSON.stringify({ jsonrpc: "2.0", id, error: { code, message: this.message, data } });
+  }
+}
+
+/** One answer for a task that is another caller's and for one that never existed. */
+export function taskNotFound(): RpcError {
+  return new RpcError("TASK_NOT_FOUND", "Task not found");
+}
+
+/** A refusal inside a stream that has begun, where there is no HTTP status left to carry it. */
+export function refusalAsRpcError(refusal: Refusal, id: RpcId, requestId: string): string {
+  const invalid = refusal.code === "ERR_INVALID_AGENT_RESPONSE";
+  const info = {
+    "@type": ERROR_INFO,
+    reason: invalid ? "INVALID_AGENT_RESPONSE" : refusal.code,
+    domain: invalid ? A2A_DOMAIN : "aac-sidecar",
+    metadata: { code: refusal.code, detail: refusal.detail ?? undefined, requestId },
+  };
+  const code = invalid ? RPC_CODES.INVALID_AGENT_RESPONSE : INTERNAL_ERROR;
+  return JSON.stringify({ jsonrpc: "2.0", id, error: { code, message: refusal.message, data: [info] } });
+}
+
+/** The id to answer under: the request's own if every parser reads it alike, else null. */
+export function rpcIdOf(request: unknown): RpcId {
+  const id = isObject(request) ? request.id : null;
+  return (typeof id === "string" && id.isWellFormed()) || Number.isSafeInteger(id) ? (id as string | number) : null;
+}

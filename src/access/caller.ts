@@ -1,0 +1,93 @@
+import { expiryOf } from "../authority/limits.ts";
+import type { Predicates } from "../authority/predicates.ts";
+import type { VerifiedGrant } from "../authority/verifier.ts";
+import { trustDomainOf } from "../identity/spiffe.ts";
+import { asciiJson } from "../json/text.ts";
+import { type ApiKey, keyExpiry } from "./api-keys.ts";
+
+interface Common {
+  /** The SPIFFE ID, or `key:NAME`. */
+  name: string;
+  /** What tasks belong to: the name, a space, then the originating tenant or the key's id. */
+  owner: string;
+  /** What shares of capacity are counted by, because an organization can issue itself any number of names. */
+  organization: string;
+  /** When its credential runs out, in Unix milliseconds. */
+  expiresAt: number;
+}
+
+export interface WorkloadCaller extends Common {
+  grant: VerifiedGrant;
+  key?: undefined;
+}
+
+export interface KeyCaller extends Common {
+  key: ApiKey;
+  /** Those of the key's class, if it has one. */
+  predicates: Predicates | undefined;
+  grant?: undefined;
+}
+
+/** Someone whose credentials were verified. */
+export type Caller = WorkloadCaller | KeyCaller;
+
+export function workloadCaller(grant: VerifiedGrant): WorkloadCaller {
+  const name = grant.presenter;
+  const owner = `${name} ${grant.token.root.tenantId}`;
+  return { name, owner, organization: trustDomainOf(name), expiresAt: expiryOf(grant.limits) * 1000, grant };
+}
+
+export function keyCaller(key: ApiKey, predicates: Predicates | undefined, ownDomain: string): KeyCaller {
+  const name = `key:${key.name}`;
+  const organization = key.organization ? `org:${key.organization.name}` : ownDomain;
+  return { name, owner: `${name} ${key.id}`, organization, expiresAt: keyExpiry(key), key, predicates };
+}
+
+export function splitOwner(owner: string): [name: string, tenantOrKeyId: string] {
+  const space = owner.indexOf(" ");
+  return [owner.slice(0, space), owner.slice(space + 1)];
+}
+
+function predicatesHeader(predicates: Predicates, include: (name: string) => boolean): string {
+  const chosen: Record<string, string> = {};
+  for (const [name, value] of predicates) if (include(name)) chosen[name] = value;
+  return asciiJson(JSON.stringify(chosen));
+}
+
+/** What the agent is told about a chain, over A2A and natively alike. */
+export function chainHeaders(grant: VerifiedGrant, taskRef: string | undefined): Record<string, string> {
+  const { predicates, relayed } = grant.limits;
+  const headers: Record<string, string> = {
+    "x-aac-caller": grant.presenter,
+    "x-aac-chain": grant.provenance,
+    "x-aac-hop-index": String(grant.token.caveats.length),
+    "x-aac-originator-tenant-id": grant.token.root.tenantId,
+    "x-aac-predicates": predicatesHeader(predicates, (name) => !relayed.has(name)),
+    "x-aac-presenter-spiffe-id": grant.presenter,
+    "x-aac-presenter-token-id": grant.tokenId,
+    "x-aac-relay-predicates": relayed.size > 0 ? predicatesHeader(predicates, (name) => relayed.has(name)) : "{}",
+    "x-aac-root-token-id": grant.rootTokenId,
+  };
+  if (taskRef !== undefined) headers["x-aac-task-ref"] = taskRef;
+  return headers;
+}
+
+/** The verified context of an A2A call. */
+export function contextHeaders(caller: Caller): Record<string, string> {
+  if (caller.grant) {
+    const headers = chainHeaders(caller.grant, caller.grant.limits.predicates.get("task_ref"));
+    headers["x-aac-context-schema"] = "aac.a2a.ingress-context.v1";
+    return headers;
+  }
+  const headers: Record<string, string> = {
+    "x-aac-caller": caller.name,
+    "x-aac-context-schema": "aac.a2a.key-context.v1",
+  };
+  if (caller.predicates) headers["x-aac-predicates"] = predicatesHeader(caller.predicates, () => true);
+  return headers;
+}
+
+/** The context of a `CancelTask` that the sidecar makes because the task's owner lost access. */
+export function revocationHeaders(owner: string): Record<string, string> {
+  return { "x-aac-caller": splitOwner(owner)[0], "x-aac-context-schema": "aac.a2a.revocation-context.v1" };
+}

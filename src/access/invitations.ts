@@ -1,0 +1,157 @@
+import { randomBytes } from "node:crypto";
+import * as z from "zod";
+import { OperatorError, Refusal } from "../errors.ts";
+import { decodeSegment, encodeSegment } from "../identity/jws.ts";
+import { sha256 } from "../identity/keys.ts";
+import { trustDomainOf } from "../identity/spiffe.ts";
+import { equalSecrets } from "../pairing.ts";
+import { hasDerivedNames, isHttpsOrigin, type Peer } from "./peer-file.ts";
+import { addPeer, type Configured, isNameTaken, removePeer, subjectsOf } from "./peers.ts";
+import type { Invitation, Policy } from "./policy.ts";
+
+const HOUR_MS = 3_600_000;
+const DAY_MS = 24 * HOUR_MS;
+const PREFIX = "aaci1_";
+const WITHDRAWAL_MS = 600_000;
+
+export const INVITATION_PATH = "/v1/invitations";
+export const ACCEPTANCE_TYPE = "aac-invitation+jwt";
+export const MAX_BUNDLED_AGENTS = 25;
+export const INVITATION_LIMITS = { perHour: 20, perDay: 100, openPerAddressee: 3, maxLifetimeMs: 30 * DAY_MS };
+
+/** `preview` changes nothing. `withdraw` undoes an acceptance whose other half could not be completed. */
+export const STEPS = ["preview", "accept", "withdraw"] as const;
+export type Step = (typeof STEPS)[number];
+
+const tokenSchema = z.strictObject({
+  secret: z.string().length(43),
+  /** The SHA-256 of the inviter's `identity_cas`. */
+  pin: z.string().length(64),
+  /** The agents' TLS roots. An agent without `tls` has a certificate from a public CA. */
+  tls_cas: z.array(z.string()),
+  agents: z
+    .array(z.strictObject({ url: z.string().refine(isHttpsOrigin), tls: z.int().min(0).optional() }))
+    .min(1)
+    .max(MAX_BUNDLED_AGENTS),
+});
+
+export type InvitationToken = z.output<typeof tokenSchema>;
+
+export function invitationStatus(
+  invitation: Invitation,
+  nowMs: number,
+): "pending" | "accepted" | "revoked" | "expired" {
+  if (invitation.accepted) return "accepted";
+  return invitation.revoked_at ? "revoked" : nowMs >= Date.parse(invitation.expires_at) ? "expired" : "pending";
+}
+
+export function newInvitationToken(agents: readonly [Peer, ...Peer[]]): { text: string; sha256: string } {
+  const secret = randomBytes(32).toString("base64url");
+  const tls_cas = [...new Set(agents.flatMap((agent) => agent.tls_cas ?? []))];
+  const token: InvitationToken = {
+    secret,
+    pin: sha256(agents[0].identity_cas),
+    tls_cas,
+    agents: agents.map(({ url, tls_cas: roots }) => ({ url, tls: roots ? tls_cas.indexOf(roots) : undefined })),
+  };
+  return { text: PREFIX + encodeSegment(token), sha256: sha256(secret) };
+}
+
+/** Mail programs break long lines, so white space is ignored. */
+export function readInvitationToken(text: string): InvitationToken {
+  const compact = text.replace(/\s/g, "");
+  const parsed = tokenSchema.safeParse(
+    compact.startsWith(PREFIX) ? decodeSegment(compact.slice(PREFIX.length)) : undefined,
+  );
+  if (!parsed.success)
+    throw new OperatorError(`This is not a whole invitation token. Copy all of it, starting with ${PREFIX}.`);
+  return parsed.data;
+}
+
+/** Records an invitation within the limits, and drops those that ended over a month ago. */
+export function addInvitation(policy: Policy, invitation: Invitation, nowMs: number): void {
+  const { perHour, perDay, openPerAddressee } = INVITATION_LIMITS;
+  policy.invitations = policy.invitations.filter((one) => Date.parse(one.expires_at) > nowMs - 30 * DAY_MS);
+  const since = (ms: number): number =>
+    policy.invitations.filter((one) => Date.parse(one.created_at) > nowMs - ms).length;
+  if (since(HOUR_MS) >= perHour || since(DAY_MS) >= perDay) {
+    throw new OperatorError(`At most ${perHour} invitations an hour and ${perDay} a day can be made. Try again later.`);
+  }
+  const pending = policy.invitations.filter((one) => invitationStatus(one, nowMs) === "pending");
+  for (const field of ["to", "email"] as const) {
+    const addressee = invitation[field]?.toLowerCase();
+    if (addressee && pending.filter((one) => one[field]?.toLowerCase() === addressee).length >= openPerAddressee) {
+      throw new OperatorError(`${addressee} already has ${openPerAddressee} open invitations. Revoke one first.`);
+    }
+  }
+  policy.invitations.push(invitation);
+}
+
+export function findInvitation(policy: Policy | undefined, secret: string): Invitation {
+  const hash = sha256(secret);
+  const invitation = policy?.invitations.find((one) => equalSecrets(hash, one.sha256));
+  if (!invitation) throw new Refusal("ERR_INVITATION_INVALID");
+  return invitation;
+}
+
+export function freeName(wanted: string, policy: Policy, configured: Configured): string {
+  let name = wanted;
+  for (let suffix = 2; isNameTaken(name, policy, configured); suffix++) name = `${wanted.slice(0, 120)}-${suffix}`;
+  return name;
+}
+
+function checkInvitee({ to }: Invitation, invitee: Peer, policy: Policy): void {
+  if (to === undefined && !hasDerivedNames(invitee)) {
+    throw new Refusal(
+      "ERR_INVITATION_REFUSED",
+      "its trust domain does not derive from its CA key; ask for an invitation made with --to",
+    );
+  }
+  if (to !== undefined && to !== invitee.spiffe_id && to !== trustDomainOf(invitee.spiffe_id)) {
+    throw new Refusal("ERR_INVITATION_INVALID");
+  }
+  const subjects: string[] = subjectsOf(invitee);
+  if (policy.suspended || policy.rules.some((rule) => rule.action === "block" && subjects.includes(rule.peer))) {
+    throw new Refusal("ERR_ACCESS_DENIED", "worker");
+  }
+}
+
+/**
+ * The inviter's half of one step, for an invitee that has proved who it is. Repeating an acceptance changes nothing,
+ * so an invitee that was interrupted can finish its own half.
+ */
+export function applyStep(
+  policy: Policy,
+  configured: Configured,
+  { step, secret, invitee, nowMs }: { step: Step; secret: string; invitee: Peer; nowMs: number },
+): { repeated: boolean } {
+  const invitation = findInvitation(policy, secret);
+  const { accepted } = invitation;
+  if (accepted) {
+    const added = policy.peers.find((one) => one.name === accepted.peer_name)?.peer;
+    const isInvitee = accepted.spiffe_id === invitee.spiffe_id && added?.spiffe_id === invitee.spiffe_id;
+    if (!isInvitee || added.identity_cas !== invitee.identity_cas || nowMs >= Date.parse(invitation.expires_at)) {
+      throw new Refusal("ERR_INVITATION_INVALID");
+    }
+    if (step !== "withdraw") return { repeated: true };
+    if (nowMs - Date.parse(accepted.at) > WITHDRAWAL_MS) throw new Refusal("ERR_INVITATION_INVALID");
+    removePeer(policy, accepted.peer_name);
+    invitation.accepted = undefined;
+    return { repeated: false };
+  }
+  if (invitationStatus(invitation, nowMs) !== "pending") throw new Refusal("ERR_INVITATION_INVALID");
+  if (step === "withdraw") return { repeated: true };
+  checkInvitee(invitation, invitee, policy);
+  const name = freeName(invitee.name, policy, configured);
+  try {
+    if (invitee.spiffe_id === configured.self) throw new OperatorError("an agent cannot accept its own invitation");
+    addPeer(policy, configured, invitee, { name, replace: false, nowMs });
+  } catch (cause) {
+    if (!(cause instanceof OperatorError)) throw cause;
+    throw new Refusal("ERR_INVITATION_REFUSED", "the inviter already knows this agent, tenant or trust domain", {
+      cause,
+    });
+  }
+  invitation.accepted = { at: new Date(nowMs).toISOString(), spiffe_id: invitee.spiffe_id, peer_name: name };
+  return { repeated: false };
+}

@@ -1,0 +1,27 @@
+import { Refusal } from "../errors.ts";
+import { withinShare } from "../state/share.ts";
+import type { Caller } from "./caller.ts";
+
+/** Counts the calls in progress. */
+export class Slots {
+  used = 0;
+  readonly #held = new Map<string, number>();
+
+  /** Returns the function that gives the slot back. With `shared`, nobody can take them all. */
+  take(caller: Caller, limit: number, shared: boolean): () => void {
+    // Keys are made by the operator, so each counts for itself.
+    const holder = caller.key ? caller.owner : caller.organization;
+    const held = this.#held.get(holder) ?? 0;
+    if (!withinShare(shared ? held : 0, limit - this.used)) {
+      throw new Refusal("ERR_A2A_OVERLOADED", null, { retryAfterSeconds: 1 });
+    }
+    this.used++;
+    this.#held.set(holder, held + 1);
+    return () => {
+      this.used--;
+      const left = (this.#held.get(holder) ?? 1) - 1;
+      if (left > 0) this.#held.set(holder, left);
+      else this.#held.delete(holder);
+    };
+  }
+}

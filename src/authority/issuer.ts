@@ -1,0 +1,118 @@
+import { randomUUID } from "node:crypto";
+import { type Clock, unixSeconds } from "../clock.ts";
+import { Refusal } from "../errors.ts";
+import { type Credential, JwsSigner } from "../identity/jws.ts";
+import { type Key, sha256 } from "../identity/keys.ts";
+import type { Grant } from "./grant.ts";
+import { conflict, expiryOf, isOriginatorsRun, MAX_CHAIN_SECONDS, NO_LIMITS, narrow } from "./limits.ts";
+import { encodePredicates, type Predicates } from "./predicates.ts";
+import { PROOF_TYPE, signProof } from "./proof.ts";
+import { SEAL_TYPE, signSeal } from "./seals.ts";
+import { appendCaveat, encodeToken, MAX_CAVEATS, signRoot, tokenId } from "./token.ts";
+
+/** The token and its seals travel in headers, of which a receiver takes 64 KiB, the proof included. */
+const MAX_CREDENTIAL_CHARS = 56 * 1024;
+
+/** What one caveat grants: a class of action to ourselves, or a destination's terms to a peer. */
+export interface Terms {
+  audience: string;
+  predicates: Predicates;
+  validForMs: number;
+}
+
+/** The person on whose behalf a chain starts, as the agent states it. */
+export interface Human {
+  iss: string;
+  sub: string;
+  auth_time_unix_seconds: number;
+}
+
+export interface IssuerOptions {
+  tenantId: string;
+  keyId: string;
+  /** Absent on a sidecar that only receives and continues. */
+  rootKey: Key | undefined;
+  identity: Credential;
+  clock: Clock;
+}
+
+type Parent = Pick<Grant, "token" | "limits" | "seals" | "holders" | "rootTokenId">;
+
+function refused(reason: string): Refusal {
+  return new Refusal("ERR_CHAIN_INVALID", `candidate delegation refused: ${reason}`);
+}
+
+/** Mints, narrows and presents authority as this workload. A caveat that a receiver would refuse is never signed. */
+export class Issuer {
+  readonly #proofs: JwsSigner;
+  readonly #seals: JwsSigner;
+  readonly #selfHash: string;
+
+  constructor(private readonly options: IssuerOptions) {
+    this.#proofs = new JwsSigner(options.identity, PROOF_TYPE);
+    this.#seals = new JwsSigner(options.identity, SEAL_TYPE);
+    this.#selfHash = sha256(options.identity.id);
+  }
+
+  /** A new root with its class caveat. */
+  mint(terms: Terms, human: Human): Grant {
+    const { tenantId, keyId, rootKey, clock } = this.options;
+    if (!rootKey) throw new Refusal("ERR_CONFIG_ERROR", "starting a chain needs tenant.signing_key_file");
+    // The salt gives every mint its own root id, and keeps peers from testing guesses at the person.
+    const humanHash = sha256(JSON.stringify([randomUUID(), human.iss, human.sub, human.auth_time_unix_seconds]));
+    const token = signRoot(
+      { tenantId, keyId, humanHash, workloadHash: this.#selfHash, issuedAt: unixSeconds(clock) },
+      rootKey,
+    );
+    const root = { token, limits: NO_LIMITS, seals: "", holders: [], rootTokenId: tokenId(token) };
+    return this.#append(root, terms, NO_LIMITS.predicates);
+  }
+
+  /**
+   * Hands `parent` on under `terms`, sealed. The agent's `additional` predicates may add a name or narrow a number.
+   * Throws `ERR_CHAIN_INVALID` if anything would widen or change.
+   */
+  delegate(parent: Grant, terms: Terms, additional: Predicates): Grant {
+    const grant = this.#append(parent, terms, additional);
+    const seal = signSeal(this.#seals, grant.text, grant.token.caveats.length);
+    grant.seals = parent.seals ? `${parent.seals},${seal}` : seal;
+    if (grant.token.caveats.length > MAX_CAVEATS || grant.text.length + grant.seals.length > MAX_CREDENTIAL_CHARS) {
+      throw refused("the chain would pass 128 caveats or 64 KiB of headers");
+    }
+    return grant;
+  }
+
+  /** The credential headers for one request. Every call signs a new proof. */
+  present({ text, seals }: Pick<Grant, "text" | "seals">, url: string): Record<string, string> {
+    const dpop = signProof(this.#proofs, text, url, unixSeconds(this.options.clock));
+    return { authorization: `AAC-Macaroon ${text}`, dpop, "aac-seals": seals };
+  }
+
+  #append(parent: Parent, terms: Terms, additional: Predicates): Grant {
+    const now = unixSeconds(this.options.clock);
+    const expiry = Math.min(
+      now + terms.validForMs / 1000,
+      expiryOf(parent.limits),
+      parent.token.root.issuedAt + MAX_CHAIN_SECONDS,
+    );
+    const predicates = new Map(terms.predicates).set("valid_until", String(expiry));
+    for (const [name, value] of additional) {
+      const problem = conflict(name, predicates.get(name) ?? parent.limits.predicates.get(name), value);
+      if (problem) throw refused(`the agent's predicates try to ${problem}`);
+      predicates.set(name, value);
+    }
+    if (Number(predicates.get("valid_until")) <= now) throw refused("it would already have expired");
+
+    const fields = { predicates: encodePredicates(predicates), creatorHash: this.#selfHash, audience: terms.audience };
+    const token = appendCaveat(parent.token, fields);
+    const hop = token.caveats.length;
+    try {
+      const limits = narrow(parent.limits, predicates, hop, isOriginatorsRun(token, hop));
+      const holders = [...parent.holders, this.options.identity.id];
+      const { seals, rootTokenId } = parent;
+      return { token, text: encodeToken(token), limits, seals, holders, rootTokenId, tokenId: tokenId(token) };
+    } catch (error) {
+      throw error instanceof Refusal ? refused(error.detail ?? "") : error;
+    }
+  }
+}

@@ -1,0 +1,74 @@
+import { randomUUID } from "node:crypto";
+import { Refusal } from "../errors.ts";
+import { JwsError, type JwsSigner, type JwsVerifier, splitJws } from "../identity/jws.ts";
+import { sha256 } from "../identity/keys.ts";
+import type { SpiffeId } from "../identity/spiffe.ts";
+import { SvidError } from "../identity/svid.ts";
+
+export const PROOF_TYPE = "aac-dpop+jwt";
+const MAX_LIFETIME_SECONDS = 60;
+const MAX_AHEAD_SECONDS = 30;
+
+/** A DPoP proof that is genuine, current, and made for this request. Whether it is new is the replay guard's to say. */
+export interface Proof {
+  presenter: SpiffeId;
+  jti: string;
+  issuedAt: number;
+  expiresAt: number;
+}
+
+export interface ProofTarget {
+  tokenText: string;
+  /** Whether a proof's `htu` names the request that it came with. */
+  isOurUrl(htu: string): boolean;
+}
+
+export function signProof(signer: JwsSigner, tokenText: string, url: string, nowSeconds: number): string {
+  const ath = sha256(tokenText, "base64url");
+  return signer.sign({
+    ath,
+    exp: nowSeconds + MAX_LIFETIME_SECONDS,
+    htm: "POST",
+    htu: url,
+    iat: nowSeconds,
+    jti: randomUUID(),
+  });
+}
+
+function isInteger(value: unknown): value is number {
+  return Number.isSafeInteger(value);
+}
+
+function checkWindow(iat: number, exp: number, now: number): void {
+  if (exp - iat > MAX_LIFETIME_SECONDS) throw new Refusal("ERR_DPOP_TTL_TOO_LONG", `it declares ${exp - iat} s`);
+  if (exp < iat) throw new Refusal("ERR_DPOP_TIME", "it expires before it is issued");
+  if (iat > now + MAX_AHEAD_SECONDS || exp < now) {
+    const skew = `${Math.abs(iat - now)} s ${iat > now ? "ahead of" : "behind"}`;
+    throw new Refusal("ERR_DPOP_TIME", `its issue time is ${skew} the receiver's clock`);
+  }
+}
+
+export async function verifyProof(
+  verifier: JwsVerifier,
+  text: string,
+  target: ProofTarget,
+  nowMs: number,
+): Promise<Proof> {
+  let verified: Awaited<ReturnType<JwsVerifier["verify"]>>;
+  try {
+    verified = await verifier.verify(splitJws(text), { from: nowMs, until: nowMs });
+  } catch (error) {
+    if (error instanceof SvidError) throw new Refusal("ERR_DPOP_CHAIN", error.message);
+    throw error instanceof JwsError ? new Refusal("ERR_DPOP_SIG", error.message) : error;
+  }
+  const { htm, htu, ath, iat, exp, jti } = verified.claims;
+  if (htm !== "POST") throw new Refusal("ERR_DPOP_HTM");
+  if (typeof htu !== "string" || !target.isOurUrl(htu)) throw new Refusal("ERR_DPOP_HTU");
+  if (ath !== sha256(target.tokenText, "base64url")) throw new Refusal("ERR_DPOP_ATH_MISMATCH");
+  if (!isInteger(iat) || !isInteger(exp)) throw new Refusal("ERR_DPOP_TIME", "iat and exp must be integers");
+  checkWindow(iat, exp, Math.floor(nowMs / 1000));
+  if (typeof jti !== "string" || !jti || jti.length > 256) {
+    throw new Refusal("ERR_DPOP_SIG", "its jti must be 1 to 256 characters");
+  }
+  return { presenter: verified.signer.id, jti, issuedAt: iat, expiresAt: exp };
+}

@@ -1,0 +1,103 @@
+import type { Clock } from "../clock.ts";
+import { Refusal } from "../errors.ts";
+import { JwsVerifier } from "../identity/jws.ts";
+import { matchesPattern, type SpiffeId } from "../identity/spiffe.ts";
+import type { Trust } from "../identity/trust.ts";
+import type { Grant } from "./grant.ts";
+import { checkTimes, type Limits, limitsOf } from "./limits.ts";
+import { PROOF_TYPE, type ProofTarget, verifyProof } from "./proof.ts";
+import type { ReplayGuard } from "./replay.ts";
+import { checkCustody, type Provenance, SEAL_TYPE, Seals } from "./seals.ts";
+import { decodeToken, type Token, tokenId } from "./token.ts";
+
+export interface Presented extends ProofTarget {
+  proof: string;
+  seals: string;
+}
+
+export interface VerifiedGrant extends Grant {
+  presenter: SpiffeId;
+  provenance: Provenance;
+}
+
+export interface VerifierOptions {
+  self: SpiffeId;
+  trust: Trust;
+  replay: ReplayGuard;
+  trustedRelays: ReadonlySet<string>;
+  clock: Clock;
+}
+
+/** Checks a token's root signature, MAC and caveats, which is all that can be said of it without its presenter. */
+export async function verifyChain(
+  text: string,
+  trust: Trust,
+  nowMs: number,
+): Promise<{ token: Token; limits: Limits }> {
+  const { token, macMatches } = decodeToken(text);
+  const { root, caveats } = token;
+  if (caveats.length < 2) throw new Refusal(caveats.length === 0 ? "ERR_T0_ON_WIRE" : "ERR_T1_ON_WIRE");
+
+  if (!trust.rootKey(root.tenantId, root.keyId)) await trust.refreshFor(root.tenantId);
+  const key = trust.rootKey(root.tenantId, root.keyId);
+  if (!key) throw new Refusal("ERR_UNKNOWN_TENANT_KEY");
+  const fits = key.algorithm === root.algorithm && key.isCanonical(root.signature);
+  if (!fits || !(await key.verify(root.block, root.signature))) throw new Refusal("ERR_ROOT_SIGNATURE_INVALID");
+
+  if (!macMatches) throw new Refusal("ERR_HMAC_CHAIN_MISMATCH");
+  const limits = limitsOf(token);
+  checkTimes(token, limits, nowMs);
+  return { token, limits };
+}
+
+/** Decides who is calling and on whose authority. Whether they may call is decided elsewhere. */
+export class Verifier {
+  readonly #proofs: JwsVerifier;
+  readonly #seals: JwsVerifier;
+
+  constructor(private readonly options: VerifierOptions) {
+    this.#proofs = new JwsVerifier(options.trust, PROOF_TYPE);
+    this.#seals = new JwsVerifier(options.trust, SEAL_TYPE);
+  }
+
+  async verify(presented: Presented): Promise<VerifiedGrant> {
+    const { self, trust, replay, trustedRelays, clock } = this.options;
+    const { tokenText: text, seals } = presented;
+    const { token, limits } = await verifyChain(text, trust, clock.now());
+    const proof = await verifyProof(this.#proofs, presented.proof, presented, clock.now());
+    await replay.claim(proof);
+
+    const { presenter } = proof;
+    if (!matchesPattern(token.caveats.at(-2)?.audience ?? "", presenter)) {
+      throw new Refusal("ERR_PRESENTER_NOT_PREVIOUS_HOLDER", `the authority was not delegated to ${presenter}`);
+    }
+    if (token.caveats.at(-1)?.audience !== self) throw new Refusal("ERR_RECIPIENT_NOT_AUTHORIZED");
+    const { provenance, holders } = await checkCustody(
+      token,
+      new Seals(this.#seals, token, seals),
+      { id: presenter, isTrustedRelay: trustedRelays.has(presenter) },
+      clock.now(),
+    );
+    return {
+      token,
+      text,
+      limits,
+      seals,
+      holders,
+      rootTokenId: tokenId(token, 0),
+      tokenId: tokenId(token),
+      presenter,
+      provenance,
+    };
+  }
+
+  /**
+   * Checks what must hold before we pass on authority that we received: its root is still trusted, and its
+   * presenter's own seal, which the proof made unnecessary on arrival, is sound if there is one.
+   */
+  async checkBeforeContinuing({ token, seals }: Grant): Promise<void> {
+    const { trust, clock } = this.options;
+    if (!trust.rootKey(token.root.tenantId, token.root.keyId)) throw new Refusal("ERR_UNKNOWN_TENANT_KEY");
+    await new Seals(this.#seals, token, seals).sealer(token.caveats.length, clock.now());
+  }
+}

@@ -1,0 +1,80 @@
+import { readdirSync } from "node:fs";
+import { join } from "node:path";
+import { codeOf, messageOf } from "../errors.ts";
+import { readText } from "../json/text.ts";
+import { fileStamp } from "../state/files.ts";
+import { parseCertificates } from "./certificate.ts";
+import { parsePublicKey } from "./keys.ts";
+import { isTenantId, isTrustDomain } from "./spiffe.ts";
+import { authorityProblem } from "./svid.ts";
+import type { TrustMaterial } from "./trust.ts";
+
+export type TrustKind = "trust_anchors" | "spiffe_bundles";
+
+const SUFFIX: Record<TrustKind, string> = { trust_anchors: ".pub.pem", spiffe_bundles: ".ca.pem" };
+const NOTHING: TrustMaterial = { rootKeys: [], authorities: [] };
+
+function readRootKey(stem: string, pem: string): TrustMaterial {
+  const [, tenantId = "", keyId = ""] = /^([^.]+)\.(.+)$/.exec(stem) ?? [];
+  if (!isTenantId(tenantId)) throw new Error("name it <tenant_id>.<key_id>.pub.pem");
+  return { ...NOTHING, rootKeys: [{ tenantId, keyId, key: parsePublicKey(pem) }] };
+}
+
+function readAuthorities(stem: string, pem: string): TrustMaterial {
+  const trustDomain = stem.replace(/\.\d+$/, "");
+  if (!isTrustDomain(trustDomain)) throw new Error("name it <trust-domain>.ca.pem, in lower case");
+  const authorities = parseCertificates(pem).map((certificate) => {
+    const problem = authorityProblem(certificate);
+    if (problem) throw new Error(`its certificate ${problem}; supply the trust domain's CA`);
+    return { trustDomain, certificate };
+  });
+  return { ...NOTHING, authorities };
+}
+
+/** A folder of root keys or of CAs. A file that turns bad keeps its last good content; a removed one is dropped. */
+export class TrustFolder {
+  readonly #files = new Map<string, { stamp: string; material: TrustMaterial }>();
+  #unreadable = false;
+
+  constructor(
+    readonly kind: TrustKind,
+    readonly directory: string,
+  ) {}
+
+  get material(): TrustMaterial {
+    const all = [...this.#files.values()].map((file) => file.material);
+    return { rootKeys: all.flatMap((one) => one.rootKeys), authorities: all.flatMap((one) => one.authorities) };
+  }
+
+  /** Reads what changed since the last scan. Each problem is reported once. */
+  scan(): { changed: boolean; problems: string[] } {
+    const problems: string[] = [];
+    let names: string[] = [];
+    try {
+      names = readdirSync(this.directory).filter((name) => name.endsWith(SUFFIX[this.kind]) && !name.startsWith("."));
+      this.#unreadable = false;
+    } catch (error) {
+      if (!this.#unreadable)
+        problems.push(`${this.directory} cannot be listed (${codeOf(error)}); name a readable folder`);
+      this.#unreadable = true;
+    }
+    let changed = false;
+    const present = new Set(names);
+    for (const name of this.#files.keys()) if (!present.has(name)) changed = this.#files.delete(name);
+    for (const name of names) {
+      const path = join(this.directory, name);
+      const [stamp, known] = [fileStamp(path), this.#files.get(name)];
+      if (stamp === known?.stamp) continue;
+      let material = stamp === "absent" ? NOTHING : (known?.material ?? NOTHING);
+      try {
+        const read = this.kind === "trust_anchors" ? readRootKey : readAuthorities;
+        material = read(name.slice(0, -SUFFIX[this.kind].length), readText(path));
+      } catch (error) {
+        problems.push(`${path}: ${messageOf(error)}`);
+      }
+      this.#files.set(name, { stamp, material });
+      changed = true;
+    }
+    return { changed, problems };
+  }
+}

@@ -1,0 +1,101 @@
+import type { Certificate } from "./certificate.ts";
+import type { Key } from "./keys.ts";
+
+export interface RootKey {
+  tenantId: string;
+  keyId: string;
+  key: Key;
+}
+
+export interface Authority {
+  trustDomain: string;
+  certificate: Certificate;
+  /** The tenant that published it, where the source says. */
+  tenantId?: string;
+}
+
+export interface TrustMaterial {
+  rootKeys: readonly RootKey[];
+  authorities: readonly Authority[];
+  /** Tenants and trust domains that this source speaks for even while it has nothing for them. */
+  reserved?: readonly string[];
+}
+
+/** Keeps one part of a `Trust` current. */
+export interface TrustSource {
+  /** Called when a tenant's key or a trust domain's CA was not found. The lookup is repeated when it resolves. */
+  refreshFor?(tenantOrDomain: string): Promise<void>;
+  stop(): void;
+}
+
+/** Whom we trust right now. Keys are looked up by tenant and CAs by trust domain, never pooled. */
+export class Trust {
+  /** Changes with the material, so that what was verified under the old can be dropped. */
+  generation = 0;
+  sources: readonly TrustSource[] = [];
+  readonly #configured = new Map<string, TrustMaterial>();
+  #peers: TrustMaterial = { rootKeys: [], authorities: [] };
+  #rootKeys = new Map<string, RootKey[]>();
+  #authorities = new Map<string, Authority[]>();
+
+  /** Replaces what one configured source contributes. */
+  set(source: string, material: TrustMaterial): void {
+    this.#configured.set(source, material);
+    this.#index();
+  }
+
+  /** Replaces what peer files contribute. They never add to a name that a configured source speaks for. */
+  setPeers(material: TrustMaterial): void {
+    this.#peers = material;
+    this.#index();
+  }
+
+  rootKey(tenantId: string, keyId: string): Key | undefined {
+    return this.rootKeys(tenantId).find((entry) => entry.keyId === keyId)?.key;
+  }
+
+  rootKeys(tenantId: string): readonly RootKey[] {
+    return this.#rootKeys.get(tenantId) ?? [];
+  }
+
+  authorities(trustDomain: string): Certificate[] {
+    return (this.#authorities.get(trustDomain) ?? []).map((entry) => entry.certificate);
+  }
+
+  /** The tenant that a trust domain belongs to, if its sources name exactly one. */
+  tenantOf(trustDomain: string): string | undefined {
+    const tenants = new Set(this.#authorities.get(trustDomain)?.flatMap((entry) => entry.tenantId ?? []));
+    return tenants.size === 1 ? [...tenants][0] : undefined;
+  }
+
+  /** Every tenant and trust domain that a configured source speaks for. */
+  configuredNames(): Set<string> {
+    return new Set(
+      [...this.#configured.values()].flatMap(({ rootKeys, authorities, reserved = [] }) => [
+        ...rootKeys.map((entry) => entry.tenantId),
+        ...authorities.map((entry) => entry.trustDomain),
+        ...reserved,
+      ]),
+    );
+  }
+
+  async refreshFor(tenantOrDomain: string): Promise<void> {
+    await Promise.all(this.sources.map((source) => source.refreshFor?.(tenantOrDomain)));
+  }
+
+  #index(): void {
+    const configured = [...this.#configured.values()];
+    const taken = this.configuredNames();
+    const rootKeys = this.#peers.rootKeys.filter((entry) => !taken.has(entry.tenantId));
+    const authorities = this.#peers.authorities.filter((entry) => !taken.has(entry.trustDomain));
+    this.#rootKeys = Map.groupBy(
+      [...configured.flatMap((material) => material.rootKeys), ...rootKeys],
+      (entry) => entry.tenantId,
+    );
+    this.#authorities = Map.groupBy(
+      [...configured.flatMap((material) => material.authorities), ...authorities],
+      (entry) => entry.trustDomain,
+    );
+    this.generation++;
+  }
+}

@@ -1,0 +1,29 @@
+import { JsonFault } from "./counter.ts";
+
+/** A number that a double cannot hold, kept as it was written. `JSON.stringify` writes it back unchanged. */
+export interface ExactNumber {
+  readonly rawJSON: string;
+}
+
+/** The standard's source text access, which TypeScript's library does not declare yet. */
+const json = JSON as unknown as {
+  rawJSON(text: string): ExactNumber;
+  isRawJSON(value: unknown): value is ExactNumber;
+  parse(text: string, reviver: (key: string, value: unknown, context: { source?: string }) => unknown): unknown;
+};
+
+const MAY_LOSE_DIGITS = /[:,[]\s*-?(?:[\d.]{16}|[\d.]{1,15}[eE][+-]?\d{3})/;
+
+export const isExactNumber: (value: unknown) => value is ExactNumber = json.isRawJSON;
+export const exactNumber: (literal: string) => ExactNumber = json.rawJSON;
+
+/** `JSON.parse`, except that long numbers such as 63-bit amounts and ids survive being written again. */
+export function parseExact(text: string, maxDigits: number = Number.POSITIVE_INFINITY): unknown {
+  if (!MAY_LOSE_DIGITS.test(text)) return JSON.parse(text);
+  return json.parse(text, (_, value, { source = "" }) => {
+    if (typeof value !== "number") return value;
+    if (source.length > maxDigits && source.replace(/\D/g, "").length > maxDigits) throw new JsonFault("digits");
+    const survives = Math.abs(value) <= Number.MAX_SAFE_INTEGER && String(value) === source;
+    return survives || !MAY_LOSE_DIGITS.test(`:${source}`) ? value : exactNumber(source);
+  });
+}

@@ -1,0 +1,340 @@
+import { randomBytes, randomUUID } from "node:crypto";
+import { HASH_KEY, hashParts } from "../../a2a/artifact-hash.ts";
+import { type Artifact, isOpen, type Message, type Part, type Task, type TaskState } from "../../a2a/objects.ts";
+import type { Result } from "../../a2a/reply.ts";
+import { RpcError, taskNotFound } from "../../a2a/rpc.ts";
+import { splitOwner } from "../../access/caller.ts";
+import type { Clock } from "../../clock.ts";
+import { Refusal } from "../../errors.ts";
+import type { JsonObject } from "../../json/admit.ts";
+import { JsonBudget, type JsonLimits } from "../../json/counter.ts";
+import type { Store } from "../../state/store.ts";
+import type { EventLog, EventType } from "../events.ts";
+import { taskFinished } from "../ownership.ts";
+import type { SqliteOwnerRecords } from "../records-sqlite.ts";
+import { HostedRows, type HostedTask } from "./rows.ts";
+import { Subscription } from "./subscription.ts";
+import { type Settlement, settlementBy, type Waiting } from "./waiting.ts";
+
+const LABEL_KEY = "aac/ai-label";
+const MAX_MESSAGES_PER_TASK = 1000;
+const MAX_WAITING = 32;
+const MAX_EARLIER_TASKS = 50;
+const MAX_PROMPT_LENGTH = 1000;
+
+export interface HostedSettings {
+  /** Undefined when it is turned off. */
+  label: string | undefined;
+  limits: JsonLimits;
+  maxOpenPerCaller: number;
+}
+
+/** A caller's message, with what the worker is told about who sent it. */
+export interface Arrival {
+  owner: string;
+  message: Message;
+  repeatKey: Buffer;
+  context: JsonObject;
+  mayApprove: boolean;
+}
+
+export type WorkerReply =
+  | { intent: "progress" | "fail"; parts: Part[] }
+  | { intent: "ask_caller"; parts: Part[]; approval: boolean; deadlineMs: number }
+  | { intent: "complete"; artifacts: Omit<Artifact, "artifactId">[] };
+
+/**
+ * The life of hosted tasks. Methods ending in `Now` run inside `change`, which puts a change and its events on disk
+ * together before anyone hears of either.
+ */
+export class HostedTasks {
+  readonly rows: HostedRows;
+  readonly #subscriptions = new Map<string, Set<Subscription>>();
+  #unpublished: [Subscription, Result[]][] = [];
+
+  constructor(
+    private readonly store: Store,
+    readonly records: SqliteOwnerRecords,
+    private readonly events: EventLog,
+    private readonly settings: () => HostedSettings,
+    private readonly clock: Clock,
+  ) {
+    this.rows = new HostedRows(store);
+  }
+
+  async change<T>(work: () => T): Promise<T> {
+    const unpublished: [Subscription, Result[]][] = [];
+    this.#unpublished = unpublished;
+    const result = await this.store.durably(work);
+    for (const [subscription, updates] of unpublished) subscription.push(updates);
+    return result;
+  }
+
+  read<T>(work: () => T): T {
+    return this.store.read(work);
+  }
+
+  /** Hears every change made after this moment. Returns the subscription and the function that ends it. */
+  subscribeNow(id: string): [Subscription, () => void] {
+    const subscription = new Subscription();
+    const all = this.#subscriptions.get(id) ?? new Set();
+    this.#subscriptions.set(id, all.add(subscription));
+    return [subscription, () => all.delete(subscription) && all.size === 0 && this.#subscriptions.delete(id)];
+  }
+
+  getNow(id: string): HostedTask {
+    const task = this.rows.get(id);
+    if (!task) throw taskNotFound();
+    return task;
+  }
+
+  viewNow(task: HostedTask, historyLength?: number): Task {
+    return this.rows.view(task, this.settings().limits, this.#label(), historyLength);
+  }
+
+  /** Throws if this message would be refused, so that it can be found out before any quota is used. */
+  checkNow({ owner, message, mayApprove }: Arrival): { task?: HostedTask; settled?: Settlement } {
+    if (!message.taskId) {
+      const { maxOpenPerCaller } = this.settings();
+      if (this.records.openCountNow(owner) < maxOpenPerCaller) return {};
+      const detail = `the caller has a2a.tasks.max_open_per_caller (${maxOpenPerCaller}) tasks open; finish or cancel one`;
+      throw new Refusal("ERR_RATE_LIMITED", detail, { retryAfterSeconds: 5 });
+    }
+    const task = this.getNow(message.taskId);
+    if (!isOpen(task.status.state)) throw taskFinished();
+    if (task.received >= MAX_MESSAGES_PER_TASK) {
+      throw new RpcError("UNSUPPORTED_OPERATION", `A task takes ${MAX_MESSAGES_PER_TASK} messages; start a new one`);
+    }
+    const live = task.waiting.filter((item) => Date.parse(item.deadline) > this.clock.now());
+    return { task, settled: settlementBy(message, live, mayApprove) };
+  }
+
+  /** Opens a task, or adds to the one that the message names. `opened` is what a handler needs to begin. */
+  acceptNow(
+    arrival: Arrival,
+    hasHandler: boolean,
+  ): { task: HostedTask; opened?: { message: Message; history: Message[] } } {
+    const { owner, repeatKey, context } = arrival;
+    const { task: existing, settled } = this.checkNow(arrival);
+    const task = existing ?? this.#newTask(owner, arrival.message.contextId, hasHandler);
+    const message: Message = { ...arrival.message, role: "ROLE_USER", taskId: task.id, contextId: task.contextId };
+    const history = !existing && arrival.message.contextId ? this.#earlierTurns(task) : [];
+    this.rows.addMessage(task.id, message, repeatKey);
+    task.received++;
+    const heard = { messageId: message.messageId, parts: message.parts, metadata: message.metadata, context };
+    if (existing) {
+      this.#settle(task, settled, heard);
+      return { task };
+    }
+    this.#save(task, []);
+    this.#emit("a2a.task.created", task, { ...heard, history });
+    return { task, opened: { message, history } };
+  }
+
+  replyNow(id: string, reply: WorkerReply): { task: HostedTask; waitingId?: string } {
+    const task = this.rows.get(id);
+    if (!task) throw new Refusal("ERR_TASK_NOT_FOUND");
+    if (!isOpen(task.status.state)) throw new Refusal("ERR_TASK_TERMINAL", task.status.state);
+    if (reply.intent === "complete") {
+      task.artifacts = reply.artifacts.map((artifact) => this.#artifact(artifact));
+      this.#close(task, "TASK_STATE_COMPLETED");
+    } else if (reply.intent === "ask_caller") {
+      return { task, waitingId: this.#ask(task, reply) };
+    } else if (reply.intent === "fail") {
+      this.failNow(task, "agent_failed", textOf(reply.parts) || "The agent failed the task.", reply.parts);
+    } else {
+      const message = this.#say(task, reply.parts);
+      if (task.waiting.length === 0) this.#move(task, "TASK_STATE_WORKING", message);
+    }
+    return { task };
+  }
+
+  failNow(
+    task: HostedTask,
+    type: string,
+    text: string,
+    parts: Part[] = [{ text }],
+    state: TaskState = "TASK_STATE_FAILED",
+  ): void {
+    this.#close(task, state, this.#say(task, [...parts, { data: { error: { type, message: text } } }]));
+  }
+
+  /** Canceling twice is the same as canceling once. */
+  cancelNow(task: HostedTask, reason: "caller" | "access_withdrawn"): void {
+    if (task.status.state === "TASK_STATE_CANCELED") return;
+    if (!isOpen(task.status.state)) throw new RpcError("TASK_NOT_CANCELABLE", "The task has finished");
+    this.#close(task, "TASK_STATE_CANCELED");
+    this.#emit("a2a.task.canceled", task, { reason });
+  }
+
+  /** Denies whatever has passed its deadline. */
+  async expire(): Promise<void> {
+    const now = this.clock.now();
+    for (let due: string[]; (due = this.read(() => this.rows.dueBy(now))).length > 0; ) {
+      await this.change(() => {
+        for (const task of due.map((id) => this.getNow(id))) {
+          for (const { id, kind } of task.waiting.filter((item) => Date.parse(item.deadline) <= now)) {
+            const settled: Settlement = { id, kind, approve: false, expired: true };
+            this.#settle(task, settled, { parts: [{ data: { approve: false } }] });
+          }
+        }
+      });
+    }
+  }
+
+  /** Fails the tasks whose handler call the last run of the sidecar did not see to its end. They never run again. */
+  recover(): Promise<void> {
+    return this.change(() => {
+      for (const id of this.rows.inHandler()) {
+        this.failNow(
+          this.getNow(id),
+          "outcome_unknown",
+          "The sidecar stopped while the agent was working, so the outcome is unknown. It was not run again.",
+        );
+      }
+    });
+  }
+
+  #newTask(owner: string, contextId: string | undefined, hasHandler: boolean): HostedTask {
+    // Ids that follow the clock keep new rows together, so writing costs the same however many are stored.
+    const task: HostedTask = {
+      id: Bun.randomUUIDv7(),
+      owner,
+      contextId: contextId || Bun.randomUUIDv7(),
+      received: 0,
+      inHandler: hasHandler,
+      waiting: [],
+      status: { state: hasHandler ? "TASK_STATE_WORKING" : "TASK_STATE_SUBMITTED", timestamp: this.#timestamp() },
+      artifacts: [],
+    };
+    if (!this.records.claimContextNow(owner, task.contextId))
+      throw new RpcError("INVALID_PARAMS", "params.message.contextId: cannot be used");
+    return task;
+  }
+
+  /** The newest turns of a context that fit one body, oldest first. A finished task's artifacts are the agent's turn. */
+  #earlierTurns({ owner, contextId }: HostedTask): Message[] {
+    const budget = new JsonBudget(this.settings().limits);
+    const ids = this.records.pageNow(owner, { contextId, limit: MAX_EARLIER_TASKS }).records.map((record) => record.id);
+    const turns: Message[][] = [];
+    for (const id of ids.sort().reverse()) {
+      const outputs = (this.rows.get(id)?.artifacts ?? []).map(
+        ({ artifactId, parts }): Message => ({
+          messageId: artifactId,
+          role: "ROLE_AGENT",
+          taskId: id,
+          contextId,
+          parts,
+        }),
+      );
+      if (!budget.take(JSON.stringify(outputs), 3)) break;
+      const { messages, whole } = this.rows.history(id, budget);
+      turns.unshift([...messages, ...outputs]);
+      if (!whole) break;
+    }
+    return turns.flat();
+  }
+
+  #ask(task: HostedTask, { parts, approval, deadlineMs }: WorkerReply & { intent: "ask_caller" }): string {
+    if (task.waiting.length >= MAX_WAITING)
+      throw new Refusal("ERR_INVALID_REQUEST", `a task waits for at most ${MAX_WAITING} things at once`);
+    const item: Waiting = {
+      id: `${approval ? "a" : "q"}-${randomBytes(6).toString("hex")}`,
+      kind: approval ? "approval" : "question",
+      prompt: textOf(parts),
+      deadline: new Date(this.clock.now() + deadlineMs).toISOString(),
+    };
+    task.waiting = [...task.waiting, item];
+    this.#move(task, "TASK_STATE_INPUT_REQUIRED", this.#say(task, [...parts, { data: { waiting: task.waiting } }]));
+    return item.id;
+  }
+
+  #settle(task: HostedTask, settled: Settlement | undefined, heard: JsonObject): void {
+    task.waiting = task.waiting.filter((item) => item.id !== settled?.id);
+    if (!settled) this.rows.put(task);
+    else if (task.waiting.length === 0) this.#move(task, "TASK_STATE_WORKING");
+    else this.#move(task, "TASK_STATE_INPUT_REQUIRED", this.#message(task, [{ data: { waiting: task.waiting } }]));
+    this.#emit("a2a.task.message", task, { ...heard, settled });
+  }
+
+  #close(task: HostedTask, state: TaskState, message?: Message): void {
+    task.waiting = [];
+    task.inHandler = false;
+    const artifacts = task.artifacts.map((artifact) => ({
+      artifactUpdate: { taskId: task.id, contextId: task.contextId, artifact, lastChunk: true },
+    }));
+    this.#move(task, state, message, artifacts);
+  }
+
+  #move(task: HostedTask, state: TaskState, message?: Message, before: Result[] = []): void {
+    task.status = { state, message, timestamp: this.#timestamp() };
+    this.#save(task, [
+      ...before,
+      { statusUpdate: { taskId: task.id, contextId: task.contextId, status: task.status } },
+    ]);
+  }
+
+  #save(task: HostedTask, updates: Result[]): void {
+    const { id, owner, contextId, status } = task;
+    this.records.claimContextNow(owner, contextId);
+    this.records.recordTaskNow({
+      id,
+      owner,
+      contextId,
+      state: status.state,
+      updatedAt: Date.parse(status.timestamp ?? ""),
+    });
+    this.rows.put(task);
+    for (const subscription of this.#subscriptions.get(id) ?? []) this.#unpublished.push([subscription, updates]);
+  }
+
+  #emit(type: EventType, { id, contextId, status, owner }: HostedTask, more: JsonObject): void {
+    this.events.appendNow(type, { taskId: id, contextId, state: status.state, caller: splitOwner(owner)[0], ...more });
+  }
+
+  #say(task: HostedTask, parts: Part[]): Message {
+    const message = this.#message(task, parts);
+    this.rows.addMessage(task.id, message);
+    return message;
+  }
+
+  #message({ id, contextId }: HostedTask, parts: Part[]): Message {
+    return { messageId: randomUUID(), role: "ROLE_AGENT", taskId: id, contextId, parts, metadata: this.#label() };
+  }
+
+  #artifact({ name = "output", description, parts, metadata }: Omit<Artifact, "artifactId">): Artifact {
+    let hash: string;
+    try {
+      hash = hashParts(parts);
+    } catch {
+      throw new Refusal(
+        "ERR_INVALID_REQUEST",
+        "parts: hold a lone surrogate or an infinite number, which cannot be hashed",
+      );
+    }
+    return {
+      artifactId: randomUUID(),
+      name,
+      description,
+      parts,
+      metadata: { ...metadata, ...this.#label(), [HASH_KEY]: hash },
+    };
+  }
+
+  #label(): JsonObject | undefined {
+    const { label } = this.settings();
+    return label === undefined ? undefined : { [LABEL_KEY]: label };
+  }
+
+  #timestamp(): string {
+    return new Date(this.clock.now()).toISOString();
+  }
+}
+
+function textOf(parts: readonly Part[]): string {
+  return parts
+    .flatMap((part) => part.text ?? [])
+    .join("\n")
+    .slice(0, MAX_PROMPT_LENGTH)
+    .toWellFormed();
+}

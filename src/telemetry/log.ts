@@ -1,0 +1,40 @@
+import type { Clock } from "../clock.ts";
+
+export const LOG_LEVELS = ["debug", "info", "warn", "error"] as const;
+export type LogLevel = (typeof LOG_LEVELS)[number];
+
+type Fields = Record<string, string | number | boolean | null | undefined>;
+
+/** The operator's log: one line per entry. Messages are ours; anything from outside goes in a field, quoted. */
+export class Log {
+  constructor(
+    public level: LogLevel,
+    private readonly clock: Clock,
+    private readonly output: (line: string) => void = (line) => process.stderr.write(line),
+  ) {}
+
+  debug(message: string, fields?: Fields): void {
+    this.#write("debug", message, fields);
+  }
+
+  info(message: string, fields?: Fields): void {
+    this.#write("info", message, fields);
+  }
+
+  warn(message: string, fields?: Fields): void {
+    this.#write("warn", message, fields);
+  }
+
+  error(message: string, fields?: Fields): void {
+    this.#write("error", message, fields);
+  }
+
+  #write(level: LogLevel, message: string, fields: Fields = {}): void {
+    if (LOG_LEVELS.indexOf(level) < LOG_LEVELS.indexOf(this.level)) return;
+    let line = `${new Date(this.clock.now()).toISOString()} ${level.toUpperCase()} ${message}`;
+    for (const [name, value] of Object.entries(fields)) {
+      if (value !== undefined && value !== null) line += ` ${name}=${JSON.stringify(value)}`;
+    }
+    this.output(`${line}\n`);
+  }
+}

@@ -1,0 +1,114 @@
+import { closeSync, fstatSync, openSync, write, writeSync } from "node:fs";
+import { promisify } from "node:util";
+import { codeOf, messageOf, OperatorError } from "../errors.ts";
+import type { Log } from "./log.ts";
+
+const STDOUT = 1;
+const RETRY_MS = 200;
+const BLOCKED_AFTER_MS = 2000;
+const MAX_BACKLOG_BYTES = 8 * 1024 * 1024;
+
+const writeLater = promisify(write);
+
+/**
+ * Writes whole lines to a file or a pipe, one write for each turn of the event loop. Lines that cannot be written
+ * wait in a bounded backlog, and the sink counts as failing until that has gone out.
+ */
+export class LineSink {
+  failing = false;
+  #fd = STDOUT;
+  #isFile = false;
+  #lines = "";
+  #waiting: PromiseWithResolvers<boolean> | undefined;
+  #flushing: Promise<void> | undefined;
+  #reopen = false;
+  #dropped = 0;
+
+  /** `target` is `stdout` or a path. */
+  constructor(
+    private readonly target: string,
+    private readonly log: Log,
+  ) {
+    try {
+      this.#open();
+    } catch (error) {
+      throw new OperatorError(`sidecar.telemetry.sink: ${messageOf(error)}. Name a file that this user may write.`);
+    }
+  }
+
+  /** Resolves to whether the lines reached the sink. */
+  append(lines: string): Promise<boolean> {
+    if (this.#lines.length < MAX_BACKLOG_BYTES) this.#lines += lines;
+    else {
+      this.#dropped++;
+      return Promise.resolve(false);
+    }
+    this.#flushing ??= this.#flush();
+    if (this.failing) return Promise.resolve(false);
+    this.#waiting ??= Promise.withResolvers();
+    return this.#waiting.promise;
+  }
+
+  /** Follows a file that log rotation has moved. */
+  reopen(): void {
+    this.#reopen = true;
+    this.#flushing ??= this.#flush();
+  }
+
+  async close(): Promise<void> {
+    if (this.#flushing) await Promise.race([this.#flushing, Bun.sleep(BLOCKED_AFTER_MS)]);
+  }
+
+  #open(): void {
+    const previous = this.#fd;
+    if (this.target !== "stdout") this.#fd = openSync(this.target, "a", 0o600);
+    if (previous !== STDOUT) closeSync(previous);
+    this.#isFile = fstatSync(this.#fd).isFile();
+  }
+
+  async #flush(): Promise<void> {
+    await new Promise(setImmediate);
+    do {
+      const waiting = this.#waiting;
+      let bytes = Buffer.from(this.#lines);
+      this.#waiting = undefined;
+      this.#lines = "";
+      // A pipe may block, so it is written off the event loop and watched.
+      const watch = this.#isFile ? undefined : setTimeout(() => this.#fail("it is blocked", waiting), BLOCKED_AFTER_MS);
+      do {
+        try {
+          if (this.#reopen) this.#reopenNow();
+          const written = this.#isFile ? writeSync(this.#fd, bytes) : (await writeLater(this.#fd, bytes)).bytesWritten;
+          bytes = bytes.subarray(written);
+        } catch (error) {
+          const busy = codeOf(error) === "EAGAIN";
+          if (!busy) this.#fail(messageOf(error), waiting);
+          await Bun.sleep(busy ? 1 : RETRY_MS);
+        }
+      } while (bytes.length > 0);
+      clearTimeout(watch);
+      waiting?.resolve(true);
+    } while (this.#lines || this.#reopen);
+    if (this.failing) this.log.info("the audit sink works again", { events_dropped: this.#dropped });
+    this.failing = false;
+    this.#dropped = 0;
+    this.#flushing = undefined;
+  }
+
+  #reopenNow(): void {
+    this.#reopen = false;
+    try {
+      this.#open();
+    } catch (error) {
+      this.log.error("the audit file could not be reopened, so the old one stays in use", { cause: messageOf(error) });
+    }
+  }
+
+  #fail(cause: string, waiting: PromiseWithResolvers<boolean> | undefined): void {
+    if (!this.failing) this.log.error("the audit sink fails, so calls are refused until it works again", { cause });
+    this.failing = true;
+    waiting?.resolve(false);
+    this.#waiting?.resolve(false);
+    this.#waiting = undefined;
+  }
+}

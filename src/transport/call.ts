@@ -1,0 +1,197 @@
+import type { Answer } from "../a2a/answer.ts";
+import { RpcError, type RpcId, refusalAsRpcError } from "../a2a/rpc.ts";
+import type { Clock } from "../clock.ts";
+import { CallerGone, messageOf, newRequestId, Refusal } from "../errors.ts";
+import { Lifetime } from "../lifetime.ts";
+import type { Audit, AuditEvent } from "../telemetry/audit.ts";
+import type { Log } from "../telemetry/log.ts";
+import type { Metrics, Route } from "../telemetry/metrics.ts";
+import { eventStream, SSE_HEADERS } from "./sse.ts";
+
+/** Longer than the 60 s for which load balancers keep an idle connection, so that they are the ones to close it. */
+export const IDLE_SECONDS = 75;
+
+const TRACEPARENT = /^00-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}$/;
+const FINISHED = new Error("the call has finished");
+
+export type Failure = Refusal | RpcError | CallerGone;
+
+/** The part of Bun's server that a call needs. */
+export interface Connection {
+  timeout(request: Request, seconds: number): void;
+}
+
+/** One request to either listener, from its arrival to the end of its answer. */
+export class Call {
+  readonly lifetime = new Lifetime();
+  /** Audit events that are written before the answer leaves. */
+  readonly events: AuditEvent[] = [];
+  /** Adds the events that say how the call ended. It is called again if a stream fails later. */
+  report: ((failure: Failure | undefined) => void) | undefined;
+  /** Whether the agent or a peer may have acted, after which nothing may be answered as if it had not. */
+  acted = false;
+  streaming = false;
+  rpcId: RpcId = null;
+  /** The error code of an answer that is not a failure of this call, such as a retained one. */
+  code: string | undefined;
+  #id: string | undefined;
+  readonly #deferred: (() => void)[] = [];
+
+  constructor(
+    readonly route: Route,
+    readonly request: Request,
+    /** A reading of `Clock.elapsed`. */
+    readonly started: number,
+  ) {}
+
+  get id(): string {
+    this.#id ??= newRequestId();
+    return this.#id;
+  }
+
+  /** The headers that pass from one side to the other: a valid `traceparent`, and `A2A-Extensions` if given here. */
+  passedHeaders(extensions?: string | null): Record<string, string> {
+    const headers: Record<string, string> = {};
+    const traceparent = this.request.headers.get("traceparent");
+    if (traceparent && TRACEPARENT.test(traceparent)) headers.traceparent = traceparent;
+    if (extensions) headers["a2a-extensions"] = extensions;
+    return headers;
+  }
+
+  endWithCaller(): void {
+    const { signal } = this.request;
+    if (signal.aborted) this.lifetime.end(new CallerGone());
+    else signal.onabort = () => this.lifetime.end(new CallerGone());
+  }
+
+  /** Runs `cleanup` when the answer, or its stream, has ended. */
+  defer(cleanup: () => void): void {
+    this.#deferred.push(cleanup);
+  }
+
+  finish(clean: boolean): void {
+    if (clean) this.lifetime.release();
+    else this.lifetime.end(FINISHED);
+    for (const cleanup of this.#deferred.splice(0)) cleanup();
+  }
+}
+
+export function jsonResponse(body: Uint8Array | string, status = 200, headers?: Record<string, string>): Response {
+  return new Response(body, { status, headers: { "content-type": "application/json", ...headers } });
+}
+
+export function refusalResponse(refusal: Refusal, requestId: string = newRequestId()): Response {
+  const headers: Record<string, string> = {};
+  if (refusal.retryAfterSeconds !== undefined) headers["retry-after"] = String(refusal.retryAfterSeconds);
+  if (/^ERR_(MISSING_|API_KEY_INVALID)/.test(refusal.code)) headers["www-authenticate"] = "AAC-Macaroon, Bearer";
+  return jsonResponse(refusal.envelope(requestId), refusal.status, headers);
+}
+
+/** The `result` of an `a2a_ingress` or `a2a_egress` event. */
+export function diagnosticResult(failure: Failure | undefined): AuditEvent["result"] {
+  if (!failure) return "accepted";
+  if (failure instanceof CallerGone) return "canceled";
+  return failure instanceof Refusal && failure.status >= 500 && failure.status !== 503 ? "failed" : "rejected";
+}
+
+export function failureCode(failure: Failure): string {
+  return failure instanceof Refusal ? failure.code : failure instanceof RpcError ? failure.reason : "CALLER_GONE";
+}
+
+/** Runs calls, and is the one place where an error becomes an answer and where audit events are written first. */
+export class Calls {
+  readonly active = new Set<Call>();
+
+  constructor(private readonly deps: { audit: Audit; metrics: Metrics; log: Log; clock: Clock }) {}
+
+  async serve(
+    route: Route,
+    request: Request,
+    connection: Connection,
+    steps: (call: Call) => Promise<Response | Answer>,
+  ): Promise<Response> {
+    const call = new Call(route, request, this.deps.clock.elapsed());
+    this.active.add(call);
+    connection.timeout(request, 0);
+    let answer: Response | Answer | undefined;
+    let failure: Failure | undefined;
+    try {
+      answer = await steps(call);
+    } catch (error) {
+      failure = this.explain(call, error);
+    }
+    if (!(await this.#record(call, failure)) && !failure) {
+      failure = new Refusal(call.acted ? "ERR_OUTCOME_WITHHELD" : "ERR_AUDIT_UNAVAILABLE");
+    }
+    this.deps.metrics.observe(
+      route,
+      failure ? failureCode(failure) : (call.code ?? "ok"),
+      this.deps.clock.elapsed() - call.started,
+    );
+    connection.timeout(request, IDLE_SECONDS);
+    if (failure || !answer) {
+      this.#finish(call, false);
+      return this.#refuse(call, failure);
+    }
+    return this.#respond(call, answer);
+  }
+
+  /** Turns any error into one that may be shown, and logs the part that may not. */
+  explain(call: Call, error: unknown): Failure {
+    if (error instanceof RpcError || error instanceof CallerGone) return error;
+    let refusal = Refusal.from(error);
+    if (call.acted && refusal.code === "ERR_STATE_STORE_UNAVAILABLE") {
+      refusal = new Refusal("ERR_OUTCOME_WITHHELD", null, { cause: refusal.cause });
+    }
+    const { code, detail, cause } = refusal;
+    const fields = { route: call.route, request_id: call.id, code, detail };
+    if (cause === undefined) this.deps.log.debug("a call was refused", fields);
+    else
+      this.deps.log.warn("a call failed", {
+        ...fields,
+        cause: messageOf(cause) === detail ? undefined : messageOf(cause),
+      });
+    return refusal;
+  }
+
+  #record(call: Call, failure: Failure | undefined): Promise<boolean> | boolean {
+    call.report?.(failure);
+    return call.events.length === 0 || this.deps.audit.record(...call.events.splice(0));
+  }
+
+  #finish(call: Call, clean: boolean): void {
+    call.finish(clean);
+    this.active.delete(call);
+  }
+
+  #refuse(call: Call, failure: Failure | undefined): Response {
+    if (failure instanceof RpcError) return jsonResponse(failure.body(call.rpcId), call.route === "a2a" ? 200 : 400);
+    if (!(failure instanceof Refusal)) return new Response(null, { status: 499 });
+    const response = refusalResponse(failure, call.id);
+    // A body with no end in sight is not worth reading to keep the connection.
+    const endless = failure.status === 413 && !call.request.headers.has("content-length");
+    if (endless || failure.status === 408) response.headers.set("connection", "close");
+    return response;
+  }
+
+  #respond(call: Call, answer: Response | Answer): Response {
+    if (answer instanceof Response) {
+      this.#finish(call, true);
+      return answer;
+    }
+    const headers = answer.extensions ? { "a2a-extensions": answer.extensions } : undefined;
+    if (answer.reply) {
+      this.#finish(call, true);
+      return jsonResponse(answer.reply.bytes, 200, headers);
+    }
+    call.streaming = true;
+    const body = eventStream(answer.events, call.lifetime, async (error) => {
+      const failure = error === undefined || error instanceof CallerGone ? undefined : this.explain(call, error);
+      if (failure) await this.#record(call, failure);
+      this.#finish(call, false);
+      if (failure instanceof RpcError) return failure.body(call.rpcId);
+      return failure instanceof Refusal ? refusalAsRpcError(failure, call.rpcId, call.id) : undefined;
+    });
+    return new Response(body, { headers: { ...SSE_HEADERS, ...headers } });
+  }
+}
