@@ -2,7 +2,7 @@ import type { Clock } from "../clock.ts";
 import { Refusal } from "../errors.ts";
 import type { Caller } from "./caller.ts";
 
-const MAX_CALLERS_PER_ORGANIZATION = 1000;
+export const MAX_CALLERS_PER_ORGANIZATION = 1000;
 const SWEEP_MS = 10_000;
 
 export interface Rate {

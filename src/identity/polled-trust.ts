@@ -1,0 +1,171 @@
+import type { Clock } from "../clock.ts";
+import { messageOf } from "../errors.ts";
+import type { JsonObject } from "../json/admit.ts";
+import type { Log } from "../telemetry/log.ts";
+import { keyFingerprint } from "./keys.ts";
+import type { Trust, TrustMaterial, TrustSource } from "./trust.ts";
+import { noTrust, type Reading, readBundle, readRootKeys } from "./trust-documents.ts";
+import type { TrustKind } from "./trust-folder.ts";
+
+/** How long trust is still used after its refresh was due, while the source cannot be reached. */
+export const MAX_STALE_MS = 3_600_000;
+/** Unknown keys and CAs cause at most one fetch of a name in this time. */
+export const UNKNOWN_KEY_FETCH_INTERVAL_MS = 30_000;
+/** A failed fetch is tried again after this, or after the refresh interval if that is shorter. */
+export const RETRY_MS = 10_000;
+const TICK_MS = 1000;
+
+const DOCUMENTS: Record<TrustKind, { path: string; read: (name: string, document: JsonObject) => Reading }> = {
+  trust_anchors: { path: "/.well-known/aac-root-keys/", read: readRootKeys },
+  spiffe_bundles: { path: "/.well-known/spiffe-bundle/", read: readBundle },
+};
+
+export interface PolledTrustOptions {
+  kind: TrustKind;
+  baseUrl: string;
+  /** The only tenants (`trust_anchors`) or trust domains (`spiffe_bundles`) that are ever fetched. */
+  names: readonly string[];
+  refreshMs: number;
+  /** Must end in bounded time. Throws an error whose `cause` is the HTTP status, if that was the trouble. */
+  fetchJson: (url: string) => Promise<JsonObject>;
+  trust: Trust;
+  log: Log;
+  clock: Clock;
+}
+
+/** A moment by both of the clock's readings. */
+interface Moment {
+  now: number;
+  elapsed: number;
+}
+
+interface Polled {
+  name: string;
+  material: TrustMaterial;
+  /** When we asked for the material. Undefined while we hold no answer. */
+  askedAt?: Moment;
+  dueAt: number;
+  forcedAt?: number;
+  fetching?: Promise<void>;
+  /** What the operator was last told is wrong. */
+  reported?: string;
+}
+
+const NOTHING: TrustMaterial = { rootKeys: [], authorities: [] };
+
+function fingerprint({ rootKeys, authorities }: TrustMaterial): string {
+  const keys = rootKeys.map(({ keyId, key }) => `${keyFingerprint(key.object)} ${keyId}`);
+  const cas = authorities.map(({ certificate, tenantId }) => `${certificate.x509.fingerprint256} ${tenantId}`);
+  return JSON.stringify([...keys, ...cas].sort());
+}
+
+/** Root keys or CAs from a control plane. Any answer replaces what we hold for a name; only an outage keeps it. */
+export class PolledTrust implements TrustSource {
+  readonly #polled: Map<string, Polled>;
+  #ticker: ReturnType<typeof setInterval> | undefined;
+  #stopped = false;
+
+  constructor(private readonly options: PolledTrustOptions) {
+    this.#polled = new Map(options.names.map((name) => [name, { name, material: NOTHING, dueAt: 0 }]));
+    this.#publish();
+  }
+
+  /** Resolves once every name has been asked for, whatever came of it. */
+  async start(): Promise<void> {
+    if (this.#stopped) return;
+    this.#ticker ??= setInterval(() => this.#tick(), Math.min(this.options.refreshMs, TICK_MS)).unref();
+    await Promise.all([...this.#polled.values()].map((polled) => this.#refresh(polled)));
+  }
+
+  /** Anyone can name an unknown key, so this is rationed. */
+  async refreshFor(name: string): Promise<void> {
+    const polled = this.#polled.get(name);
+    if (!polled || this.#stopped) return;
+    const now = this.options.clock.elapsed();
+    const rationed = polled.forcedAt !== undefined && now - polled.forcedAt < UNKNOWN_KEY_FETCH_INTERVAL_MS;
+    if (polled.fetching || rationed) return polled.fetching;
+    polled.forcedAt = now;
+    await this.#refresh(polled);
+  }
+
+  stop(): void {
+    this.#stopped = true;
+    clearInterval(this.#ticker);
+  }
+
+  #tick(): void {
+    const { clock, kind, log, refreshMs } = this.options;
+    for (const polled of this.#polled.values()) {
+      const { askedAt, name } = polled;
+      // The wall clock counts too, since the steady one stands still while a machine is suspended.
+      const age = askedAt ? Math.max(clock.elapsed() - askedAt.elapsed, clock.now() - askedAt.now) : 0;
+      if (age >= refreshMs + MAX_STALE_MS) {
+        log.error("Polled trust is too stale and was withdrawn; restore its source", { source: kind, name });
+        this.#hold(polled, NOTHING, undefined);
+        polled.dueAt = 0;
+      }
+      if (clock.elapsed() >= polled.dueAt) void this.#refresh(polled);
+    }
+  }
+
+  /** One fetch of a name at a time, so that an old answer cannot overtake a newer one. */
+  #refresh(polled: Polled): Promise<void> {
+    polled.fetching ??= this.#fetch(polled).finally(() => {
+      polled.fetching = undefined;
+    });
+    return polled.fetching;
+  }
+
+  async #fetch(polled: Polled): Promise<void> {
+    const { clock, refreshMs } = this.options;
+    const askedAt = { now: clock.now(), elapsed: clock.elapsed() };
+    try {
+      const { material, problems } = await this.#read(polled.name);
+      if (this.#stopped) return;
+      polled.dueAt = askedAt.elapsed + refreshMs;
+      this.#hold(polled, material, askedAt);
+      this.#report(polled, "A polled trust document cannot be used in full", problems.slice(0, 5).join("; "));
+    } catch (error) {
+      polled.dueAt = clock.elapsed() + Math.min(refreshMs, RETRY_MS);
+      if (!this.#stopped) this.#report(polled, "Polled trust could not be refreshed", messageOf(error));
+    }
+  }
+
+  async #read(name: string): Promise<Reading> {
+    const { baseUrl, fetchJson, kind } = this.options;
+    const { path, read } = DOCUMENTS[kind];
+    try {
+      return read(name, await fetchJson(baseUrl.replace(/\/+$/, "") + path + encodeURIComponent(name)));
+    } catch (error) {
+      const status = error instanceof Error ? error.cause : undefined;
+      if (status === 404 || status === 410) return noTrust(`it is not published (HTTP ${status})`);
+      throw error;
+    }
+  }
+
+  #hold(polled: Polled, material: TrustMaterial, askedAt: Moment | undefined): void {
+    polled.askedAt = askedAt;
+    if (fingerprint(material) === fingerprint(polled.material)) return;
+    polled.material = material;
+    this.#publish();
+    const { kind, log } = this.options;
+    const count = material.rootKeys.length + material.authorities.length;
+    log.info("Polled trust changed", { source: kind, name: polled.name, count });
+  }
+
+  #report(polled: Polled, message: string, reason: string): void {
+    const { kind, log } = this.options;
+    if (reason && reason !== polled.reported) log.warn(message, { source: kind, name: polled.name, reason });
+    polled.reported = reason;
+  }
+
+  #publish(): void {
+    const { kind, names, trust } = this.options;
+    const all = [...this.#polled.values()].map((polled) => polled.material);
+    trust.set(kind, {
+      rootKeys: all.flatMap((one) => one.rootKeys),
+      authorities: all.flatMap((one) => one.authorities),
+      reserved: names,
+    });
+  }
+}
