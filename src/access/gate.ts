@@ -58,6 +58,10 @@ export class Gate {
     this.#trustDomain = trustDomainOf(self);
   }
 
+  get hasPolicy(): boolean {
+    return this.policy !== undefined;
+  }
+
   assertPolicyReadable(): void {
     if (!this.policy) throw new Refusal("ERR_POLICY_UNAVAILABLE");
   }

@@ -4,20 +4,21 @@ import type { Gate } from "./gate.ts";
 
 /** Calls in progress that must end when the access they started under is withdrawn. */
 export class Watchlist {
-  /** The newest gate, which a call that began under an older one must also pass. */
-  #gate: Gate | undefined;
+  /** A call that began under an older gate must also pass this one. */
+  newestGate: Gate | undefined;
   readonly #checks = new Map<Call, (gate: Gate) => void>();
 
   /** `check` throws if the call may not go on. `admittedBy` is the gate that it has already passed. */
   watch(call: Call, admittedBy: Gate, check: (gate: Gate) => void): void {
-    if (this.#gate && this.#gate !== admittedBy) check(this.#gate);
+    if (this.newestGate && this.newestGate !== admittedBy) check(this.newestGate);
     this.#checks.set(call, check);
     call.defer(() => this.#checks.delete(call));
   }
 
-  /** Returns how many calls it ended. */
+  /** Returns how many calls it ended. A policy that cannot be read has withdrawn nothing, so it ends none. */
   enforce(gate: Gate): number {
-    this.#gate = gate;
+    this.newestGate = gate;
+    if (!gate.hasPolicy) return 0;
     let ended = 0;
     for (const [call, check] of this.#checks) {
       try {

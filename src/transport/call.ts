@@ -3,7 +3,7 @@ import { RpcError, type RpcId, refusalAsRpcError } from "../a2a/rpc.ts";
 import type { Clock } from "../clock.ts";
 import { CallerGone, messageOf, newRequestId, Refusal } from "../errors.ts";
 import { Lifetime } from "../lifetime.ts";
-import type { Audit, AuditEvent } from "../telemetry/audit.ts";
+import { type Audit, type AuditEvent, type AuditFields, failureFields } from "../telemetry/audit.ts";
 import type { Log } from "../telemetry/log.ts";
 import type { Metrics, Route } from "../telemetry/metrics.ts";
 import { eventStream, SSE_HEADERS } from "./sse.ts";
@@ -13,6 +13,9 @@ export const IDLE_SECONDS = 75;
 
 const TRACEPARENT = /^00-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}$/;
 const FINISHED = new Error("the call has finished");
+
+/** `control` covers the routes that carry no message, which the metrics leave out. */
+export type CallRoute = Route | "control";
 
 export type Failure = Refusal | RpcError | CallerGone;
 
@@ -30,7 +33,8 @@ export class Call {
   report: ((failure: Failure | undefined) => void) | undefined;
   /** Whether the agent or a peer may have acted, after which nothing may be answered as if it had not. */
   acted = false;
-  streaming = false;
+  /** Whether it may last for minutes, so that a shutdown ends it instead of waiting. */
+  isOpenEnded = false;
   rpcId: RpcId = null;
   /** The error code of an answer that is not a failure of this call, such as a retained one. */
   code: string | undefined;
@@ -38,7 +42,7 @@ export class Call {
   readonly #deferred: (() => void)[] = [];
 
   constructor(
-    readonly route: Route,
+    readonly route: CallRoute,
     readonly request: Request,
     /** A reading of `Clock.elapsed`. */
     readonly started: number,
@@ -98,6 +102,14 @@ export function failureCode(failure: Failure): string {
   return failure instanceof Refusal ? failure.code : failure instanceof RpcError ? failure.reason : "CALLER_GONE";
 }
 
+/** The fields in which an `a2a_ingress` or `a2a_egress` event says why a call failed. */
+export function diagnosticFailure(failure: Failure | undefined): AuditFields | undefined {
+  if (failure instanceof Refusal) {
+    return { error_category: failure.code, http_status: failure.status, ...failureFields(failure) };
+  }
+  return failure && { error_category: failureCode(failure) };
+}
+
 /** Runs calls, and is the one place where an error becomes an answer and where audit events are written first. */
 export class Calls {
   readonly active = new Set<Call>();
@@ -105,7 +117,7 @@ export class Calls {
   constructor(private readonly deps: { audit: Audit; metrics: Metrics; log: Log; clock: Clock }) {}
 
   async serve(
-    route: Route,
+    route: CallRoute,
     request: Request,
     connection: Connection,
     steps: (call: Call) => Promise<Response | Answer>,
@@ -123,11 +135,10 @@ export class Calls {
     if (!(await this.#record(call, failure)) && !failure) {
       failure = new Refusal(call.acted ? "ERR_OUTCOME_WITHHELD" : "ERR_AUDIT_UNAVAILABLE");
     }
-    this.deps.metrics.observe(
-      route,
-      failure ? failureCode(failure) : (call.code ?? "ok"),
-      this.deps.clock.elapsed() - call.started,
-    );
+    if (route !== "control") {
+      const code = failure ? failureCode(failure) : (call.code ?? "ok");
+      this.deps.metrics.observe(route, code, this.deps.clock.elapsed() - call.started);
+    }
     connection.timeout(request, IDLE_SECONDS);
     if (failure || !answer) {
       this.#finish(call, false);
@@ -184,7 +195,7 @@ export class Calls {
       this.#finish(call, true);
       return jsonResponse(answer.reply.bytes, 200, headers);
     }
-    call.streaming = true;
+    call.isOpenEnded = true;
     const body = eventStream(answer.events, call.lifetime, async (error) => {
       const failure = error === undefined || error instanceof CallerGone ? undefined : this.explain(call, error);
       if (failure) await this.#record(call, failure);

@@ -63,7 +63,8 @@ export class HttpClient {
 
   async #session(reach: Reach, isSecure: boolean): Promise<Bun.FetchSession> {
     const key = isSecure ? `${reach.proxy} ${reach.ca}` : (reach.proxy ?? "");
-    const ca = reach.ca ?? (isSecure ? await (this.#systemRoots ??= systemRoots()) : undefined);
+    if (isSecure && !reach.ca) this.#systemRoots ??= systemRoots();
+    const ca = reach.ca ?? (isSecure ? await this.#systemRoots : undefined);
     let session = this.#sessions.get(key);
     if (!session) {
       session = new Bun.FetchSession({

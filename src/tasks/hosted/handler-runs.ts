@@ -1,6 +1,6 @@
 import type { BodyRules } from "../../a2a/answer.ts";
 import { isOpen, isTerminal, type Message } from "../../a2a/objects.ts";
-import type { Reply } from "../../a2a/reply.ts";
+import type { Reply, Result } from "../../a2a/reply.ts";
 import type { SendRequest } from "../../a2a/request.ts";
 import { messageOf, newRequestId, Refusal } from "../../errors.ts";
 import { Lifetime } from "../../lifetime.ts";
@@ -83,28 +83,24 @@ export class HandlerRuns {
   }
 
   #applyNow(task: HostedTask, outcome: Reply | Refusal | undefined): void {
-    if (!outcome) return this.tasks.rows.put({ ...task, inHandler: false });
-    if (outcome instanceof Refusal) return this.#failNow(task, outcome);
-    const { message, task: reported } = outcome.result;
-    if (outcome.errorCode !== undefined) {
-      return this.tasks.failNow(task, "agent_failed", `The agent answered with error ${outcome.errorCode}.`);
-    }
-    if (reported && !isTerminal(reported.status.state)) {
-      const cause = "a hosted handler must answer with a message, a finished task or 202";
-      return this.#failNow(task, new Refusal("ERR_INVALID_AGENT_RESPONSE", null, { cause }));
-    }
+    if (!outcome) this.tasks.rows.put({ ...task, inHandler: false });
+    else if (outcome instanceof Refusal) this.#failNow(task, outcome);
+    else if (outcome.errorCode === undefined) this.#endNow(task, outcome.result);
+    else this.tasks.failNow(task, "agent_failed", `The agent answered with error ${outcome.errorCode}.`);
+  }
+
+  #endNow(task: HostedTask, { message, task: reported }: Result): void {
     const said = (message ?? reported?.status.message)?.parts;
-    if (reported && reported.status.state !== "TASK_STATE_COMPLETED") {
-      return this.tasks.failNow(
-        task,
-        "agent_failed",
-        "The agent did not complete the task.",
-        said,
-        reported.status.state,
-      );
+    const state = reported?.status.state ?? "TASK_STATE_COMPLETED";
+    if (state === "TASK_STATE_COMPLETED") {
+      const artifacts = reported?.artifacts?.length ? reported.artifacts : said ? [{ parts: said }] : [];
+      this.tasks.replyNow(task.id, { intent: "complete", artifacts });
+    } else if (isTerminal(state)) {
+      this.tasks.failNow(task, "agent_failed", "The agent did not complete the task.", said, state);
+    } else {
+      const cause = "a hosted handler must answer with a message, a finished task or 202";
+      this.#failNow(task, new Refusal("ERR_INVALID_AGENT_RESPONSE", null, { cause }));
     }
-    const artifacts = reported?.artifacts?.length ? reported.artifacts : said ? [{ parts: said }] : [];
-    this.tasks.replyNow(task.id, { intent: "complete", artifacts });
   }
 
   #failNow(task: HostedTask, { code, detail, cause }: Refusal): void {

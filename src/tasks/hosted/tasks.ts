@@ -1,6 +1,6 @@
 import { randomBytes, randomUUID } from "node:crypto";
 import { HASH_KEY, hashParts } from "../../a2a/artifact-hash.ts";
-import { type Artifact, isOpen, type Message, type Part, type Task, type TaskState } from "../../a2a/objects.ts";
+import { type Artifact, isOpen, type Message, type Part, type Task, type TaskStatus } from "../../a2a/objects.ts";
 import type { Result } from "../../a2a/reply.ts";
 import { RpcError, taskNotFound } from "../../a2a/rpc.ts";
 import { splitOwner } from "../../access/caller.ts";
@@ -21,6 +21,8 @@ const MAX_MESSAGES_PER_TASK = 1000;
 const MAX_WAITING = 32;
 const MAX_EARLIER_TASKS = 50;
 const MAX_PROMPT_LENGTH = 1000;
+
+type State = TaskStatus["state"];
 
 export interface HostedSettings {
   /** Undefined when it is turned off. */
@@ -154,7 +156,7 @@ export class HostedTasks {
     type: string,
     text: string,
     parts: Part[] = [{ text }],
-    state: TaskState = "TASK_STATE_FAILED",
+    state: State = "TASK_STATE_FAILED",
   ): void {
     this.#close(task, state, this.#say(task, [...parts, { data: { error: { type, message: text } } }]));
   }
@@ -170,7 +172,9 @@ export class HostedTasks {
   /** Denies whatever has passed its deadline. */
   async expire(): Promise<void> {
     const now = this.clock.now();
-    for (let due: string[]; (due = this.read(() => this.rows.dueBy(now))).length > 0; ) {
+    for (;;) {
+      const due = this.read(() => this.rows.dueBy(now));
+      if (due.length === 0) return;
       await this.change(() => {
         for (const task of due.map((id) => this.getNow(id))) {
           for (const { id, kind } of task.waiting.filter((item) => Date.parse(item.deadline) <= now)) {
@@ -257,7 +261,7 @@ export class HostedTasks {
     this.#emit("a2a.task.message", task, { ...heard, settled });
   }
 
-  #close(task: HostedTask, state: TaskState, message?: Message): void {
+  #close(task: HostedTask, state: State, message?: Message): void {
     task.waiting = [];
     task.inHandler = false;
     const artifacts = task.artifacts.map((artifact) => ({
@@ -266,7 +270,7 @@ export class HostedTasks {
     this.#move(task, state, message, artifacts);
   }
 
-  #move(task: HostedTask, state: TaskState, message?: Message, before: Result[] = []): void {
+  #move(task: HostedTask, state: State, message?: Message, before: Result[] = []): void {
     task.status = { state, message, timestamp: this.#timestamp() };
     this.#save(task, [
       ...before,

@@ -1,0 +1,107 @@
+import { accessSync, constants, existsSync } from "node:fs";
+import { dirname } from "node:path";
+import { destinationsOf, warningsOf } from "../config/derive.ts";
+import { expiryOfCertificate, ownCertificates } from "../config/expiry.ts";
+import type { Config } from "../config/load.ts";
+import { ConfigError } from "../config/source.ts";
+import { messageOf } from "../errors.ts";
+import { type SpiffeId, trustDomainOf } from "../identity/spiffe.ts";
+import { type StatePaths, stateFolderProblem, statePathsOf } from "../runtime/state-paths.ts";
+import { tenantResolver } from "../runtime/trust-sources.ts";
+import { stateFileProblem } from "../state/open.ts";
+import { DESTINATION_NAME, DESTINATION_NAME_RULE } from "../transport/destination.ts";
+import { type Command, tell } from "./command.ts";
+import { MIGRATION_OPTIONS, migrationFlags, openSite, type Site } from "./context.ts";
+
+export interface Findings {
+  /** Each would stop a start, or fail calls. */
+  errors: string[];
+  warnings: string[];
+}
+
+function writeProblem(path: string): string | undefined {
+  try {
+    accessSync(existsSync(path) ? path : dirname(path), constants.W_OK);
+    return undefined;
+  } catch {
+    return `${path} cannot be written. Create its folder, and give that to the user that runs the sidecar.`;
+  }
+}
+
+function stateProblems({ sidecar }: Config, { folder, working, outcomes }: StatePaths): (string | undefined)[] {
+  const { sink } = sidecar.telemetry;
+  const isInNewFolder = (path: string): boolean => dirname(path) === folder && !existsSync(folder);
+  const files = [working, outcomes].flatMap((path) => (path && !isInNewFolder(path) ? [path] : []));
+  return [
+    folder && (stateFolderProblem(folder) ?? writeProblem(folder)),
+    ...files.map((path) => stateFileProblem(path) ?? writeProblem(path)),
+    sink === "stdout" || sink === "none" || isInNewFolder(sink) ? undefined : writeProblem(sink),
+  ];
+}
+
+function destinationWarnings({ config, policy, trust }: Site, errors: string[]): string[] {
+  const tenantOf = tenantResolver(config, trust);
+  const published = config.spiffe_bundles?.source === "control_plane" ? config.spiffe_bundles.trust_domains : [];
+  const destinations = destinationsOf(config, policy, (error) => errors.push(messageOf(error)));
+  return [...destinations.values()].flatMap((destination) => {
+    if (destination.kind !== "aac") return [];
+    const { name, terms, url } = destination;
+    const warnings: [unknown, string][] = [
+      [url.startsWith("http:") && !config.sidecar.dev_mode, "is reached over plain HTTP; give it an https URL"],
+      [
+        config.a2a && !DESTINATION_NAME.test(name),
+        `cannot be dispatched to over A2A; rename it to ${DESTINATION_NAME_RULE}`,
+      ],
+      [
+        config.sidecar.agent_invoke_url &&
+          !tenantOf(terms.audience as SpiffeId) &&
+          !published.includes(trustDomainOf(terms.audience)),
+        `has no known tenant, so its receipts would be workload_unresolved; add ${terms.audience} to workload_projection.static_workloads`,
+      ],
+    ];
+    return warnings.flatMap(([applies, warning]) => (applies ? [`destination ${name} ${warning}`] : []));
+  });
+}
+
+/** All that can be known about a site without its ports, its state lock or the network. */
+export function checkSite(
+  site: Site,
+  { trustedRelays, forgetVendorRetries }: ReturnType<typeof migrationFlags>,
+): Findings {
+  const { config } = site;
+  const paths = statePathsOf(config, Date.now());
+  const errors = stateProblems(config, paths).filter((problem) => problem !== undefined);
+  const warnings = [...warningsOf(config), ...destinationWarnings(site, errors)];
+  for (const [setting, certificate] of ownCertificates(config)) {
+    const { state, text } = expiryOfCertificate(certificate, Date.now());
+    if (state !== "valid") (state === "expiring" ? warnings : errors).push(`${setting}: the certificate ${text}`);
+  }
+  if (paths.vendorRetries) (forgetVendorRetries ? warnings : errors).push(paths.vendorRetries);
+  if (!config.sidecar.state_dir && trustedRelays.length + config.authority.trusted_relays.length === 0) {
+    warnings.push(
+      "a relayed chain needs a seal from each earlier hop, which the vendor's sidecar does not add; if one is upstream of a peer that relays to this agent, start with --trusted-relay and that peer's SPIFFE ID",
+    );
+  }
+  return { errors, warnings };
+}
+
+export const check: Command = {
+  options: MIGRATION_OPTIONS,
+  async run(input) {
+    const flags = migrationFlags(input);
+    const site = await openSite(input.configPath, { offline: true }).catch((error: unknown) => {
+      const errors = messageOf(error).split("\n");
+      input.result(
+        { ok: false, errors, warnings: [], problems: error instanceof ConfigError ? error.problems : undefined },
+        "",
+      );
+      throw error;
+    });
+    const { errors, warnings } = checkSite(site, flags);
+    for (const warning of warnings) tell(`warning: ${warning}`);
+    for (const error of errors) tell(`error: ${error}`);
+    const ok = errors.length === 0;
+    input.result({ ok, errors, warnings }, ok ? `${site.config.source.path} is valid.` : "");
+    return ok ? 0 : 1;
+  },
+};

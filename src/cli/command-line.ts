@@ -1,0 +1,110 @@
+import { parseArgs } from "node:util";
+import { codeOf, messageOf, Refusal } from "../errors.ts";
+import { VERSION } from "../version.ts";
+import { type Command, Input, type Option, print, table, tell, UsageError } from "./command.ts";
+import { COMMANDS } from "./commands.ts";
+
+const COMMON: Record<string, Option> = {
+  config: { value: "FILE", help: "The configuration (else ./sidecar-config.yaml, else /etc/aac/sidecar-config.yaml)" },
+  json: { help: "Print the result as JSON" },
+  help: { help: "Show this help" },
+};
+
+/** Long options take one dash or two. Whatever follows `--` is an argument. */
+function withTwoDashes(args: readonly string[]): string[] {
+  const end = args.includes("--") ? args.indexOf("--") : args.length;
+  return args.map((arg, index) =>
+    index >= end ? arg : arg === "-h" ? "--help" : arg.replace(/^-(?=[a-z][a-z-]+(=|$))/, "--"),
+  );
+}
+
+/** Finds the command's name, which common options may precede, and leaves the rest. */
+function splitCommand(args: readonly string[]): { name: string; rest: string[] } {
+  let start = 0;
+  while (/^--(config|json|help)(=|$)/.test(args[start] ?? "")) start += args[start] === "--config" ? 2 : 1;
+  const first = args[start];
+  if (first === undefined || first.startsWith("-")) return { name: "", rest: [...args] };
+  const length = COMMANDS.has(`${first} ${args[start + 1]}`) ? 2 : 1;
+  return { name: args.slice(start, start + length).join(" "), rest: args.toSpliced(start, length) };
+}
+
+function overview(group = ""): string {
+  const rows = [...COMMANDS].filter(([name]) => name.startsWith(group));
+  const lines = table(rows.map(([name, { summary }]) => [`aac-sidecar ${name || "-config FILE"}`, summary]));
+  return lines.replace(/^/gm, "  ");
+}
+
+function helpOf(name: string, command: Command): string {
+  const options = Object.entries({ ...command.options, ...COMMON });
+  const rows = table(options.map(([flag, { value, help }]) => [`--${flag} ${value ?? ""}`, help])).replace(/^/gm, "  ");
+  const usage = ["aac-sidecar", name, ...(command.arguments ?? []), "[options]"].filter(Boolean).join(" ");
+  if (name) return `${COMMANDS.get(name)?.summary}.\n\nUsage: ${usage}\n\n${rows}`;
+  const about = "aac-sidecar makes an agent's A2A calls safe across organizations.";
+  return `${about}\n\n${overview()}\n\nOptions take one dash or two, and every command has --help. To run the sidecar:\n\n${rows}`;
+}
+
+function parse(command: Command, args: string[]): Input {
+  const declared = Object.entries({ ...command.options, ...COMMON });
+  const options = Object.fromEntries(
+    declared.map(([flag, { value, repeats }]) => [
+      flag,
+      { type: value ? "string" : "boolean", multiple: repeats === true } as const,
+    ]),
+  );
+  try {
+    const { values, positionals } = parseArgs({ args, options, allowPositionals: true });
+    return new Input(positionals, values);
+  } catch (error) {
+    throw codeOf(error)?.startsWith("ERR_PARSE_ARGS") ? new UsageError(messageOf(error)) : error;
+  }
+}
+
+function checkArguments({ arguments: declared = [] }: Command, { args }: Input): void {
+  const missing = declared.slice(args.length).find((name) => !name.startsWith("["));
+  if (missing) throw new UsageError(`${missing} is missing.`);
+  if (args.length > declared.length && !declared.at(-1)?.includes("...")) {
+    throw new UsageError("There are too many arguments. Put quotes around one that has spaces.");
+  }
+}
+
+async function run(name: string, args: string[]): Promise<number> {
+  const entry = COMMANDS.get(name);
+  if (!entry) {
+    const family = overview(`${name} `).trim();
+    if (family && args.includes("--help")) print(`  ${family}`);
+    else
+      tell(
+        family
+          ? `aac-sidecar: choose one of:\n  ${family}`
+          : "aac-sidecar: there is no such command. See `aac-sidecar --help`.",
+      );
+    return family && args.includes("--help") ? 0 : 2;
+  }
+  const command = await entry.load();
+  const input = parse(command, args);
+  if (input.has("help")) print(helpOf(name, command));
+  else if (input.has("version")) input.result({ version: VERSION }, `aac-sidecar ${VERSION}`);
+  else {
+    checkArguments(command, input);
+    return (await command.run(input)) ?? 0;
+  }
+  return 0;
+}
+
+/** Resolves to the exit status: 0, 1 if refused or failed, 2 for wrong usage. */
+export async function runCommandLine(given: readonly string[]): Promise<number> {
+  const args = withTwoDashes(
+    given[0] === "help" || given[0] === "version" ? [...given.slice(1), `--${given[0]}`] : given,
+  );
+  const { name, rest } = splitCommand(args);
+  try {
+    return await run(name, rest);
+  } catch (error) {
+    const detail = error instanceof Refusal ? ` (${error.detail ?? messageOf(error.cause ?? error.code)})` : "";
+    const message = messageOf(error) + detail;
+    tell(message.includes("\n") ? message : `aac-sidecar: ${message}`);
+    if (!(error instanceof UsageError)) return 1;
+    tell(`See \`aac-sidecar ${name && `${name} `}--help\`.`);
+    return 2;
+  }
+}

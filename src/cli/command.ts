@@ -1,0 +1,124 @@
+import { existsSync, writeSync } from "node:fs";
+import { codeOf } from "../errors.ts";
+
+const LOCAL_CONFIG = "sidecar-config.yaml";
+const VENDOR_CONFIG = "/etc/aac/sidecar-config.yaml";
+
+/** The command line is wrong, as opposed to the command having been refused. */
+export class UsageError extends Error {}
+
+export interface Option {
+  /** What its value is called in the help. Without one it is a switch. */
+  value?: string;
+  help: string;
+  repeats?: boolean;
+}
+
+export interface Command {
+  /** Its arguments as the help shows them: `NAME`, `[NAME]` if optional, `NAME...` if it repeats. */
+  arguments?: readonly string[];
+  options?: Readonly<Record<string, Option>>;
+  /** Resolves to the exit status, or to nothing for 0. Throws `OperatorError` or `UsageError`. */
+  run(input: Input): Promise<number | undefined> | Promise<void>;
+}
+
+/** Writes all of `text`, since the process exits as soon as a command ends. A reader that has left is no error. */
+function write(fd: number, text: string): void {
+  for (let bytes = Buffer.from(text); bytes.length > 0; ) {
+    try {
+      bytes = bytes.subarray(writeSync(fd, bytes));
+    } catch (error) {
+      if (codeOf(error) === "EPIPE") return;
+      if (codeOf(error) !== "EAGAIN") throw error;
+      Bun.sleepSync(1);
+    }
+  }
+}
+
+/** Text from elsewhere must not be able to move the cursor, retitle the terminal or reverse what is shown. */
+export function printable(text: string): string {
+  return text.replace(
+    /[^\P{Cc}\n\t]|[\u202a-\u202e\u2066-\u2069]/gu,
+    (char) => `\\u${char.charCodeAt(0).toString(16).padStart(4, "0")}`,
+  );
+}
+
+/** Prints a command's result on stdout. */
+export function print(text: string): void {
+  write(1, `${printable(text)}\n`);
+}
+
+/** Prints a reason or a next step on stderr. */
+export function tell(text: string): void {
+  write(2, `${printable(text)}\n`);
+}
+
+/** Rows in aligned columns, under a heading. */
+export function table(rows: readonly (readonly string[])[]): string {
+  const cells = rows.map((row) => row.map((cell) => cell.replace(/\s+/g, " ")));
+  const widths = (cells[0] ?? []).map((_, column) =>
+    cells.reduce((most, row) => Math.max(most, row[column]?.length ?? 0), 0),
+  );
+  return cells
+    .map((row) =>
+      row
+        .map((cell, column) => cell.padEnd(widths[column] ?? 0))
+        .join("  ")
+        .trimEnd(),
+    )
+    .join("\n");
+}
+
+/** One word of a command that we print for the user to run. */
+export function shellWord(text: string): string {
+  return /^[\w@%+=:,./-]+$/.test(text) ? text : `'${text.replaceAll("'", "'\\''")}'`;
+}
+
+/** A parsed command line. */
+export class Input {
+  constructor(
+    readonly args: readonly string[],
+    private readonly values: Readonly<Record<string, string | boolean | (string | boolean)[] | undefined>>,
+  ) {}
+
+  get configPath(): string {
+    return (
+      this.option("config") ?? (existsSync(LOCAL_CONFIG) || !existsSync(VENDOR_CONFIG) ? LOCAL_CONFIG : VENDOR_CONFIG)
+    );
+  }
+
+  /** An argument that the command declares as required. */
+  arg(index: number): string {
+    return this.args[index] ?? "";
+  }
+
+  option(name: string): string | undefined {
+    return this.options(name).at(-1);
+  }
+
+  options(name: string): string[] {
+    return [this.values[name]].flat().filter((value) => typeof value === "string");
+  }
+
+  has(name: string): boolean {
+    return this.values[name] !== undefined;
+  }
+
+  /** An option's value as `parse` reads it. If that gives nothing, the usage error says what was `expected`. */
+  parsed<T>(name: string, expected: string, parse: (text: string) => T | undefined): T | undefined {
+    const given = this.option(name);
+    const value = given === undefined ? undefined : parse(given);
+    if (given !== undefined && value === undefined) throw new UsageError(`--${name} takes ${expected}.`);
+    return value;
+  }
+
+  choice<const Values extends readonly string[]>(name: string, values: Values): Values[number] | undefined {
+    return this.parsed(name, values.join(" or "), (given) => values.find((value) => value === given));
+  }
+
+  /** Prints the result: `value` with `--json`, and otherwise `text`. */
+  result(value: unknown, text: string): void {
+    if (this.has("json")) print(JSON.stringify(value, null, 2));
+    else if (text) print(text);
+  }
+}

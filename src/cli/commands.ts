@@ -1,0 +1,40 @@
+import type { Command } from "./command.ts";
+
+export interface Entry {
+  summary: string;
+  /** Each command is loaded only when it runs, so that the sidecar starts with none of the others. */
+  load(): Promise<Command>;
+}
+
+function entry<Name extends string>(summary: string, module: () => Promise<Record<Name, Command>>, name: Name): Entry {
+  return { summary, load: async () => (await module())[name] };
+}
+
+/** The empty name runs the sidecar. */
+export const COMMANDS: ReadonlyMap<string, Entry> = new Map([
+  ["", entry("Run the sidecar", () => import("./serve.ts"), "serve")],
+  ["demo", entry("Watch two organizations' agents talk, with no set-up", () => import("./demo.ts"), "demo")],
+  ["init", entry("Make keys, certificates and a configuration", () => import("./init.ts"), "init")],
+  ["echo", entry("Run a sample agent at the handler's address", () => import("./echo.ts"), "echo")],
+  ["send", entry("Send a message through the running sidecar", () => import("./send.ts"), "send")],
+  ["check", entry("Validate the configuration without starting", () => import("./check.ts"), "check")],
+  ["peer export", entry("Print this agent's public peer file", () => import("./peer.ts"), "peerExport")],
+  ["peer add", entry("Trust and call a peer, from its file or card URL", () => import("./peer-add.ts"), "peerAdd")],
+  ["peer list", entry("Show each peer, and whether calls are allowed", () => import("./peer.ts"), "peerList")],
+  ["peer remove", entry("Withdraw a peer's trust and destination", () => import("./peer.ts"), "peerRemove")],
+  ["peer allow", entry("Allow calls with a peer", () => import("./rules.ts"), "peerAllow")],
+  ["peer block", entry("Refuse calls with a peer, and end those in progress", () => import("./rules.ts"), "peerBlock")],
+  ["suspend", entry("Refuse every call, and end those in progress", () => import("./rules.ts"), "suspend")],
+  ["resume", entry("End a suspension", () => import("./rules.ts"), "resume")],
+  ["key create", entry("Make an API key", () => import("./key.ts"), "keyCreate")],
+  ["key list", entry("Show the API keys", () => import("./key.ts"), "keyList")],
+  ["key rotate", entry("Give a key a new secret, keeping its tasks", () => import("./key.ts"), "keyRotate")],
+  ["key revoke", entry("End a key, its calls and its open tasks", () => import("./key.ts"), "keyRevoke")],
+  ["invite create", entry("Make a one-time invitation", () => import("./invite.ts"), "inviteCreate")],
+  [
+    "invite accept",
+    entry("Accept an invitation, connecting both sides", () => import("./invite-accept.ts"), "inviteAccept"),
+  ],
+  ["invite list", entry("Show the invitations", () => import("./invite.ts"), "inviteList")],
+  ["invite revoke", entry("Revoke a pending invitation", () => import("./invite.ts"), "inviteRevoke")],
+]);

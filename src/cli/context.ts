@@ -1,0 +1,79 @@
+import { peersTrust } from "../access/peers.ts";
+import { emptyPolicy, type Policy, readPolicy } from "../access/policy.ts";
+import { systemClock } from "../clock.ts";
+import { fileProblem } from "../config/file-fields.ts";
+import { type Config, type PolicyHome, readConfig, readPolicyHome } from "../config/load.ts";
+import { ConfigSource } from "../config/source.ts";
+import { OperatorError } from "../errors.ts";
+import { isSpiffeId } from "../identity/spiffe.ts";
+import type { Trust } from "../identity/trust.ts";
+import { TrustSources } from "../runtime/trust-sources.ts";
+import { Log } from "../telemetry/log.ts";
+import { HttpClient } from "../transport/http.ts";
+import { type Input, type Option, tell, UsageError } from "./command.ts";
+
+/** The flags for replacing the vendor's sidecar, which leave its configuration file as it is. */
+export const MIGRATION_OPTIONS: Record<string, Option> = {
+  "trusted-relay": { value: "ID", repeats: true, help: "A SPIFFE ID that may present a relayed chain without seals" },
+  "forget-vendor-retries": { help: "Accept that dispatch ids in the vendor's state file could be sent again" },
+};
+
+export function migrationFlags(input: Input): { trustedRelays: string[]; forgetVendorRetries: boolean } {
+  const trustedRelays = input.options("trusted-relay");
+  if (!trustedRelays.every(isSpiffeId)) throw new UsageError("--trusted-relay takes an exact SPIFFE ID.");
+  return { trustedRelays, forgetVendorRetries: input.has("forget-vendor-retries") };
+}
+
+/** Resolves to the name of the signal that asks the process to stop. */
+export function untilStopped(): Promise<string> {
+  return new Promise((resolve) => {
+    for (const signal of ["SIGTERM", "SIGINT"]) process.once(signal, () => resolve(signal));
+  });
+}
+
+export function policyHomeOf(input: Input): PolicyHome {
+  return readPolicyHome(new ConfigSource(input.configPath));
+}
+
+export function policyOf(stateDir: string | undefined): Policy {
+  return (stateDir ? readPolicy(stateDir) : undefined) ?? emptyPolicy();
+}
+
+/** A configuration with the policy and trust that a sidecar running it would have. It binds and locks nothing. */
+export interface Site {
+  config: Config;
+  policy: Policy;
+  trust: Trust;
+  http: HttpClient;
+  log: Log;
+}
+
+/** With `offline`, polled trust is not fetched. */
+export async function openSite(configPath: string, { offline = false } = {}): Promise<Site> {
+  const config = readConfig(configPath);
+  const policy = policyOf(config.sidecar.state_dir);
+  const http = new HttpClient();
+  const log = new Log("warn", systemClock, (line) => tell(line.trimEnd()));
+  const sources = new TrustSources({ http, log, clock: systemClock });
+  sources.configure(config, !offline);
+  sources.trust.setPeers(peersTrust(policy.peers));
+  await sources.fetched();
+  return { config, policy, trust: sources.trust, http, log };
+}
+
+/** Reads a file that the command line names, turning any fault into one that names the file. */
+export function readNamedFile<T>(path: string, read: (path: string) => T): T {
+  try {
+    return read(path);
+  } catch (error) {
+    throw new OperatorError(`${fileProblem(path, error)}.`);
+  }
+}
+
+export function emailOption(input: Input, name: string): string | undefined {
+  return input.parsed(
+    name,
+    "an email address",
+    (text) => /^[^\s@\p{Cc}]{1,64}@[^\s@\p{Cc}]{1,180}\.[^\s@\p{Cc}]{2,63}$/u.exec(text)?.[0],
+  );
+}

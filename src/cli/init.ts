@@ -1,0 +1,88 @@
+import { existsSync, mkdirSync, rmSync, symlinkSync, writeFileSync } from "node:fs";
+import { dirname, join } from "node:path";
+import { readConfig } from "../config/load.ts";
+import { messageOf, OperatorError } from "../errors.ts";
+import { type Command, type Input, shellWord, tell } from "./command.ts";
+import { configText } from "./init/config-text.ts";
+import { describeAgent } from "./init/describe-agent.ts";
+import { type Identity, makeIdentity } from "./init/identity.ts";
+import { INIT_OPTIONS, readPlan } from "./init/plan.ts";
+import { SITE_FILES } from "./site-files.ts";
+
+/** Writes every file or none, and never over one that exists. */
+function writeSite(folder: string, { files, links }: Identity): void {
+  const taken = [...files.keys(), ...links.keys(), SITE_FILES.state].find((name) => existsSync(join(folder, name)));
+  if (taken)
+    throw new OperatorError(`${join(folder, taken)} exists, and init never overwrites. Choose another folder.`);
+  const made: (string | undefined)[] = [];
+  try {
+    made.push(mkdirSync(folder, { recursive: true }));
+    made.push(mkdirSync(join(folder, SITE_FILES.state), { recursive: true, mode: 0o700 }));
+    for (const [name, content] of files) {
+      const path = join(folder, name);
+      made.push(mkdirSync(dirname(path), { recursive: true, mode: 0o700 }));
+      writeFileSync(path, content, { flag: "wx", mode: /\.(crt|pem)$/.test(name) ? 0o644 : 0o600, flush: true });
+      made.push(path);
+    }
+    for (const [name, target] of links) {
+      symlinkSync(target, join(folder, name));
+      made.push(join(folder, name));
+    }
+    readConfig(join(folder, SITE_FILES.config));
+  } catch (error) {
+    for (const path of made.reverse()) if (path) rmSync(path, { recursive: true, force: true });
+    throw new OperatorError(`Nothing was made: ${messageOf(error)}`);
+  }
+}
+
+export interface Initialized {
+  config: string;
+  spiffe_id: string;
+  tenant_id: string;
+  url: string;
+  loopback_url: string;
+  handler_url: string | undefined;
+}
+
+export async function initialize(input: Input): Promise<Initialized> {
+  const plan = readPlan(input);
+  const [identity, card] = await Promise.all([makeIdentity(plan), describeAgent(plan)]);
+  identity.files.set(SITE_FILES.config, configText(plan, identity, card));
+  writeSite(plan.folder, identity);
+  return {
+    config: join(plan.folder, SITE_FILES.config),
+    spiffe_id: identity.spiffeId,
+    tenant_id: identity.tenantId,
+    url: plan.url,
+    loopback_url: `http://127.0.0.1:${plan.loopbackPort}`,
+    handler_url: plan.handler,
+  };
+}
+
+export const init: Command = {
+  arguments: ["DIR"],
+  options: INIT_OPTIONS,
+  async run(input) {
+    const made = await initialize(input);
+    const config = `-config ${shellWord(made.config)}`;
+    const file = `${input.option("name")}.peer.json`;
+    input.result(made, `Made ${made.config} for ${made.spiffe_id} at ${made.url}`);
+    const steps = [
+      `aac-sidecar ${config} &`,
+      input.has("handler") || !made.handler_url
+        ? ""
+        : `aac-sidecar echo ${config} &    # or your own agent, at ${made.handler_url}`,
+      `aac-sidecar peer export ${config} > ${file}    # public; give it to the other side`,
+      `aac-sidecar peer add THEIR.peer.json ${config}`,
+      `aac-sidecar send THEIR-NAME hello ${config}`,
+    ];
+    tell(
+      `\nNext:\n${steps
+        .filter(Boolean)
+        .map((step) => `  ${step}`)
+        .join("\n")}`,
+    );
+    if (!input.has("url"))
+      tell("\nOnly this host can reach that address. For peers elsewhere, run init with --url https://YOUR-HOST:PORT.");
+  },
+};

@@ -1,0 +1,133 @@
+import { type KeyObject, randomBytes } from "node:crypto";
+import { join } from "node:path";
+import { readConfig } from "../../config/load.ts";
+import { messageOf, OperatorError } from "../../errors.ts";
+import { parseCertificates } from "../../identity/certificate.ts";
+import { derivedNames } from "../../identity/derived-names.ts";
+import {
+  CA_LIFETIME_MS,
+  type CertificateAuthority,
+  createAuthority,
+  generateKey,
+  issueLeaf,
+  LEAF_LIFETIME_MS,
+  privatePem,
+  startingAt,
+} from "../../identity/issue.ts";
+import { type Algorithm, parsePrivateKey, publicPem } from "../../identity/keys.ts";
+import { trustDomainOf } from "../../identity/spiffe.ts";
+import { verifySvid } from "../../identity/svid.ts";
+import { readText } from "../../json/text.ts";
+import { localToken, pairingSecret } from "../../pairing.ts";
+import { readNamedFile } from "../context.ts";
+import { SITE_FILES } from "../site-files.ts";
+import { hostOf, type Plan } from "./plan.ts";
+
+const ROOT_KEY_ID = "root-v1";
+
+export interface Identity {
+  spiffeId: string;
+  tenantId: string;
+  keyId: string;
+  /** The content of each new file, by its path in the folder. */
+  files: Map<string, string>;
+  /** Links to files that the user's own issuer keeps current. */
+  links: Map<string, string>;
+}
+
+interface Tenant {
+  ca: CertificateAuthority;
+  trustDomain: string;
+  tenantId: string;
+  keyId: string;
+  rootKey: KeyObject;
+}
+
+/** The CA that `init` made in a folder. */
+export function readSiteAuthority(folder: string): CertificateAuthority {
+  return {
+    key: readNamedFile(join(folder, SITE_FILES.caKey), (path) => parsePrivateKey(readText(path))),
+    certificate: readNamedFile(join(folder, SITE_FILES.caCert), (path) => parseCertificates(readText(path))[0]),
+  };
+}
+
+async function newTenant({ trustDomain }: Plan): Promise<Tenant> {
+  // Every TLS client takes a P-256 CA, which cannot be said of Ed25519.
+  const ca = await createAuthority(generateKey("ES256"), startingAt(Date.now(), CA_LIFETIME_MS));
+  const derived = derivedNames(ca.key);
+  return {
+    ...derived,
+    trustDomain: trustDomain ?? derived.trustDomain,
+    ca,
+    keyId: ROOT_KEY_ID,
+    rootKey: generateKey("EdDSA"),
+  };
+}
+
+function existingTenant(folder: string, name: string): Tenant {
+  const { tenant, agent } = readConfig(join(folder, SITE_FILES.config));
+  if (!tenant.signing_key_file || !tenant.key_id)
+    throw new OperatorError(`${folder} has no root key. Name a folder that init made.`);
+  if (agent.spiffe_id.endsWith(`/${name}`))
+    throw new OperatorError(`The agent in ${folder} is already called ${name}. Choose another name.`);
+  const ca = readSiteAuthority(folder);
+  if (!agent.svid_cert_file.content[0].isIssuedBy(ca.certificate)) {
+    throw new OperatorError(
+      `The agent in ${folder} has its identity from another issuer. Get one there too, and use --svid-cert.`,
+    );
+  }
+  const rootKey = tenant.signing_key_file.content.object;
+  return { ca, trustDomain: trustDomainOf(agent.spiffe_id), tenantId: tenant.id, keyId: tenant.key_id, rootKey };
+}
+
+/** The ID in the user's own SVID, once that is seen to verify against the bundle. */
+function ownIssuersId({ cert, bundle }: NonNullable<Plan["svid"]>): string {
+  const [chain, authorities] = [cert, bundle].map((path) =>
+    readNamedFile(path, (at) => parseCertificates(readText(at))),
+  );
+  try {
+    return verifySvid(chain as NonNullable<typeof chain>, () => authorities ?? [], {
+      from: Date.now(),
+      until: Date.now(),
+    }).id;
+  } catch (error) {
+    throw new OperatorError(
+      `${cert} does not verify against ${bundle}: ${messageOf(error)}. Supply a current SVID and its bundle.`,
+    );
+  }
+}
+
+/** Makes the keys and certificates that the plan does not bring. */
+export async function makeIdentity(plan: Plan): Promise<Identity> {
+  const { ca, tenantId, keyId, rootKey, ...tenant } = plan.tenantOf
+    ? existingTenant(plan.tenantOf, plan.name)
+    : await newTenant(plan);
+  const spiffeId = plan.svid ? ownIssuersId(plan.svid) : `spiffe://${tenant.trustDomain}/agents/${plan.name}`;
+  const secret = `${randomBytes(32).toString("hex")}\n`;
+  const caFile = `${SITE_FILES.trust}/${trustDomainOf(spiffeId)}.ca.pem`;
+  const links = new Map<string, string>();
+  const files = new Map<string, string>([
+    [SITE_FILES.pairingSecret, secret],
+    [SITE_FILES.localToken, `${localToken(pairingSecret(secret))}\n`],
+    [SITE_FILES.rootKey, privatePem(rootKey)],
+    [SITE_FILES.cardKey, privatePem(generateKey("ES256"))],
+    [`${SITE_FILES.trust}/${tenantId}.${keyId}.pub.pem`, publicPem(rootKey)],
+  ]);
+  const issue = async (kind: "svid" | "attestation" | "tls", algorithm: Algorithm): Promise<void> => {
+    const key = generateKey(algorithm);
+    const names = kind === "tls" ? { hosts: [hostOf(plan.url)] } : { spiffeId };
+    files.set(SITE_FILES[`${kind}Key`], privatePem(key));
+    files.set(
+      SITE_FILES[`${kind}Cert`],
+      (await issueLeaf(ca, key, names, startingAt(Date.now(), LEAF_LIFETIME_MS))).pem,
+    );
+    files.set(SITE_FILES.caKey, privatePem(ca.key)).set(SITE_FILES.caCert, ca.certificate.pem);
+  };
+  if (plan.tls === "issue") await issue("tls", "ES256");
+  if (plan.svid) links.set(caFile, plan.svid.bundle);
+  else {
+    await Promise.all([issue("svid", "EdDSA"), issue("attestation", "EdDSA")]);
+    files.set(caFile, ca.certificate.pem);
+  }
+  return { spiffeId, tenantId, keyId, files, links };
+}

@@ -1,0 +1,137 @@
+import { isIP } from "node:net";
+import { resolve } from "node:path";
+import { A2A_PATH } from "../../a2a/card.ts";
+import type { Profile } from "../../a2a/objects.ts";
+import { httpsOriginOf, httpUrl } from "../../config/fields.ts";
+import { looksDerived } from "../../identity/derived-names.ts";
+import { isTrustDomain } from "../../identity/spiffe.ts";
+import { DESTINATION_NAME, DESTINATION_NAME_RULE } from "../../transport/destination.ts";
+import { type Input, type Option, UsageError } from "../command.ts";
+
+/** Below the range from which systems give out ports to outgoing connections. */
+const FREE_PORTS = { from: 10_000, count: 20_000 };
+
+export const INIT_OPTIONS: Record<string, Option> = {
+  name: { value: "NAME", help: "The agent's name (required)" },
+  url: { value: "URL", help: "The https address at which peers reach it (else a free port on 127.0.0.1)" },
+  listen: { value: "ADDR", help: "HOST:PORT or PORT to listen on, if not the URL's port" },
+  handler: { value: "URL", help: "The agent's A2A endpoint, or none in the hosted profile (else a free port)" },
+  "loopback-port": { value: "PORT", help: "Where the agent reaches the sidecar (else a free port)" },
+  profile: { value: "PROFILE", help: "unary, full (the default) or hosted" },
+  "tls-cert": { value: "FILE", help: "A TLS certificate to serve instead of a new one, with --tls-key" },
+  "tls-key": { value: "FILE", help: "Its key" },
+  "tls-ca": { value: "FILE", help: "The private CA of that certificate or of the proxy's, for peers to trust" },
+  "behind-proxy": { help: "Serve plain HTTP to a proxy that ends TLS at --url" },
+  "trust-domain": { value: "DOMAIN", help: "The trust domain (else one derived from the new CA's key)" },
+  "tenant-of": { value: "DIR", help: "Join the tenant of an agent that init made there" },
+  "svid-cert": { value: "FILE", help: "An identity from your own issuer or SPIRE, with --svid-key and --bundle" },
+  "svid-key": { value: "FILE", help: "Its key" },
+  bundle: { value: "FILE", help: "The CAs of its trust domain" },
+};
+
+/** What `init` was asked for, with every default filled in. Paths of the user's own files are absolute. */
+export interface Plan {
+  folder: string;
+  name: string;
+  profile: Profile;
+  url: string;
+  listen: { host: string; port: number };
+  loopbackPort: number;
+  handler: string | undefined;
+  /** Whether the handler is the user's own, which may have a card. */
+  hasOwnAgent: boolean;
+  tls: "issue" | "proxy" | { cert: string; key: string };
+  tlsCa: string | undefined;
+  trustDomain: string | undefined;
+  tenantOf: string | undefined;
+  svid: { cert: string; key: string; bundle: string } | undefined;
+}
+
+function portOf(text: string): number | undefined {
+  return /^[1-9]\d{0,4}$/.test(text) && Number(text) <= 65_535 ? Number(text) : undefined;
+}
+
+function addressOf(text: string): { host?: string; port?: number } | undefined {
+  if (isIP(text)) return { host: text };
+  const [, host, digits = ""] = /^(?:\[?([\w.:-]*?)\]?:)?(\d+)$/.exec(text) ?? [];
+  const port = portOf(digits);
+  return port ? { host: host || undefined, port } : undefined;
+}
+
+function freePort(taken: Set<number>): number {
+  for (let attempt = 0; ; attempt++) {
+    const port = FREE_PORTS.from + Math.floor(Math.random() * FREE_PORTS.count);
+    try {
+      Bun.listen({ hostname: "127.0.0.1", port, exclusive: true, socket: { data: () => {} } }).stop(true);
+      if (!taken.has(port) && taken.add(port)) return port;
+    } catch (error) {
+      if (attempt > 100) throw error;
+    }
+  }
+}
+
+/** The absolute paths of options that only work together. */
+function together(input: Input, names: readonly string[]): string[] | undefined {
+  const given = names.flatMap((name) => input.options(name));
+  if (given.length > 0 && given.length < names.length)
+    throw new UsageError(`${names.map((name) => `--${name}`).join(", ")} go together.`);
+  return given.length > 0 ? given.map((path) => resolve(path)) : undefined;
+}
+
+function refuseTogether(input: Input, ...names: string[]): void {
+  const given = names.filter((name) => input.has(name));
+  if (given.length > 1) throw new UsageError(`--${given[0]} does not go with --${given[1]}.`);
+}
+
+export function hostOf(url: string): string {
+  return new URL(url).hostname.replace(/^\[|\]$/g, "");
+}
+
+function listenHost(url: string, isBehindProxy: boolean): string {
+  const host = hostOf(url);
+  if (isBehindProxy || host === "localhost") return "127.0.0.1";
+  return /^(127\.|::1$)/.test(host) && isIP(host) ? host : isIP(host) === 6 ? "::" : "0.0.0.0";
+}
+
+export function readPlan(input: Input): Plan {
+  const name = input.parsed("name", DESTINATION_NAME_RULE, (text) => DESTINATION_NAME.exec(text)?.[0]);
+  if (!name) throw new UsageError("--name is missing. Give the agent one, such as --name orders.");
+  refuseTogether(input, "behind-proxy", "tls-cert");
+  refuseTogether(input, "trust-domain", "tenant-of", "svid-cert");
+  const [cert, key] = together(input, ["tls-cert", "tls-key"]) ?? [];
+  const [svidCert, svidKey, bundle] = together(input, ["svid-cert", "svid-key", "bundle"]) ?? [];
+  const [tlsCa] = together(input, ["tls-ca"]) ?? [];
+  const isBehindProxy = input.has("behind-proxy");
+  const givenUrl = input.parsed("url", "an https:// URL with no path", httpsOriginOf);
+  if (!givenUrl && (isBehindProxy || cert))
+    throw new UsageError("--url is missing. Give the address that peers will call.");
+  if (tlsCa && !isBehindProxy && !cert) throw new UsageError("--tls-ca goes with --tls-cert or --behind-proxy.");
+  const profile = input.choice("profile", ["unary", "full", "hosted"]) ?? "full";
+  const givenHandler = input.parsed("handler", "an http:// URL, or none with --profile hosted", (text) =>
+    text === "none" && profile === "hosted" ? text : httpUrl.safeParse(text).data,
+  );
+
+  const listen = input.parsed("listen", "HOST:PORT, or a port", addressOf);
+  const givenLoopback = input.parsed("loopback-port", "a port", portOf);
+  const urlPort = givenUrl && !isBehindProxy ? Number(new URL(givenUrl).port || 443) : undefined;
+  const taken = new Set([listen?.port ?? urlPort ?? 0, givenLoopback ?? 0]);
+  const port = listen?.port ?? urlPort ?? freePort(taken);
+  const url = givenUrl ?? `https://127.0.0.1:${port}`;
+  return {
+    folder: input.arg(0),
+    name,
+    profile,
+    url,
+    listen: { host: listen?.host ?? listenHost(url, isBehindProxy), port },
+    loopbackPort: givenLoopback ?? freePort(taken),
+    handler: givenHandler === "none" ? undefined : (givenHandler ?? `http://127.0.0.1:${freePort(taken)}${A2A_PATH}`),
+    hasOwnAgent: givenHandler !== undefined,
+    tls: isBehindProxy ? "proxy" : cert && key ? { cert, key } : "issue",
+    tlsCa,
+    trustDomain: input.parsed("trust-domain", "a lower-case domain name of your own", (text) =>
+      isTrustDomain(text) && !looksDerived(text) ? text : undefined,
+    ),
+    tenantOf: input.option("tenant-of"),
+    svid: svidCert && svidKey && bundle ? { cert: svidCert, key: svidKey, bundle } : undefined,
+  };
+}

@@ -1,0 +1,140 @@
+import {
+  ACCEPTANCE_TYPE,
+  freeName,
+  INVITATION_PATH,
+  type InvitationToken,
+  readInvitationToken,
+  type Step,
+} from "../access/invitations.ts";
+import { type Peer, readPeerFile, writePeerFile } from "../access/peer-file.ts";
+import { addPeer, type Configured } from "../access/peers.ts";
+import { type Policy, updatePolicy } from "../access/policy.ts";
+import { identityOf } from "../config/derive.ts";
+import { messageOf, OperatorError } from "../errors.ts";
+import { JwsSigner } from "../identity/jws.ts";
+import { sha256 } from "../identity/keys.ts";
+import { acceptanceClaims } from "../inbound/invitation-desk.ts";
+import { isObject, readJson } from "../json/admit.ts";
+import { readText } from "../json/text.ts";
+import { Lifetime } from "../lifetime.ts";
+import { ownPeer } from "../runtime/own-peer.ts";
+import { configuredOf } from "../runtime/trust-sources.ts";
+import { networkErrorName } from "../transport/http.ts";
+import { type Command, shellWord, tell, UsageError } from "./command.ts";
+import { openSite, policyHomeOf, type Site } from "./context.ts";
+import { nameOption } from "./peer-add.ts";
+
+const ANSWER_LIMITS = { maxBytes: 256 * 1024, maxDepth: 8, maxNodes: 5000 };
+const TIMEOUT_MS = 20_000;
+
+/** One of the agents that a token opens. */
+class Inviter {
+  constructor(
+    private readonly site: Site,
+    private readonly token: InvitationToken,
+    private readonly agent: InvitationToken["agents"][number],
+  ) {}
+
+  /** Takes one step, and gives the inviter's peer and whether it had accepted us before. */
+  async ask(step: Step): Promise<{ peer: Peer; repeated: boolean }> {
+    const { url } = this.agent;
+    const { status, value } = await this.#post(step);
+    if (status !== 200) {
+      const {
+        message = `It answered HTTP ${status}. Check that it runs aac-sidecar with a state_dir.`,
+        detail,
+        code,
+      } = isObject(value.error) ? value.error : {};
+      throw new OperatorError(
+        `${url} refused: ${[code, message, detail && `(${detail})`].filter(Boolean).join(" ").slice(0, 600)}`,
+      );
+    }
+    const peer = await readPeerFile(value.peer_file, Date.now());
+    if (sha256(peer.identity_cas) !== this.token.pin || peer.url !== url) {
+      throw new OperatorError(`${url} is not the agent that made this invitation. Ask for a new one.`);
+    }
+    return { peer, repeated: value.repeated === true };
+  }
+
+  async #post(step: Step): Promise<{ status: number; value: Record<string, unknown> }> {
+    const { config, trust, http } = this.site;
+    const { secret, tls_cas } = this.token;
+    const { url, tls } = this.agent;
+    const identity = identityOf(config);
+    const peer_file = writePeerFile(ownPeer(config, trust, Date.now()), identity);
+    const proof = new JwsSigner(identity, ACCEPTANCE_TYPE).sign(acceptanceClaims(step, secret, url));
+    const request = {
+      headers: { authorization: `Bearer ${secret}`, "content-type": "application/json" },
+      body: Buffer.from(JSON.stringify({ step, peer_file, proof })),
+    };
+    const reach = { ca: tls === undefined ? config.sidecar.tls_ca_file?.content : tls_cas[tls] };
+    const lifetime = new Lifetime().endAfter(TIMEOUT_MS, () => new DOMException("", "TimeoutError"));
+    try {
+      const response = await http.request(url + INVITATION_PATH, reach, request, lifetime);
+      const { value } = await readJson(response, ANSWER_LIMITS).catch(() => ({ value: undefined }));
+      return { status: response.status, value: isObject(value) ? value : {} };
+    } catch (error) {
+      throw new OperatorError(
+        `${url} did not answer (${networkErrorName(error)}). Check that its sidecar runs and can be reached, and accept again.`,
+      );
+    } finally {
+      lifetime.release();
+    }
+  }
+}
+
+/** Adds each peer that we do not have yet, and gives the names of all. */
+function addAll(policy: Policy, configured: Configured, peers: readonly Peer[], wanted: string | undefined): string[] {
+  return peers.map((peer) => {
+    const known = policy.peers.find(
+      (one) => one.peer.spiffe_id === peer.spiffe_id && one.peer.identity_cas === peer.identity_cas,
+    );
+    const name = known?.name ?? wanted ?? freeName(peer.name, policy, configured);
+    if (!known) addPeer(policy, configured, peer, { name, replace: false, nowMs: Date.now() });
+    return name;
+  });
+}
+
+export const inviteAccept: Command = {
+  arguments: ["[TOKEN]"],
+  options: { name: { value: "NAME", help: "What to call the inviter here (else its own name)" } },
+  async run(input) {
+    const given = input.args[0] ?? "-";
+    const token = readInvitationToken(given === "-" ? readText(0) : given);
+    const wanted = nameOption(input);
+    if (wanted && token.agents.length > 1) throw new UsageError("--name cannot name a bundle of agents.");
+    const { stateDir } = policyHomeOf(input);
+    const site = await openSite(input.configPath);
+    const configured = configuredOf(site.config, site.trust);
+    const inviters = token.agents.map((agent) => new Inviter(site, token, agent));
+
+    // Both sides try the change on a copy first, so that a refusal by either leaves nothing to undo.
+    const previews = await Promise.all(inviters.map((inviter) => inviter.ask("preview")));
+    const peers = previews.map((preview) => preview.peer);
+    const draft = structuredClone(site.policy);
+    addAll(draft, configured, peers, wanted);
+    if (previews.every(({ repeated }) => repeated) && draft.peers.length === site.policy.peers.length) {
+      throw new OperatorError("This invitation has already been accepted here. See `aac-sidecar peer list`.");
+    }
+
+    const asked: Inviter[] = [];
+    try {
+      for (const inviter of inviters) {
+        asked.push(inviter);
+        await inviter.ask("accept");
+      }
+      const names = await updatePolicy(stateDir, (policy) => addAll(policy, configured, peers, wanted));
+      const added = peers.map(({ spiffe_id }, index) => ({ name: names[index], spiffe_id }));
+      input.result({ peers: added }, added.map(({ name, spiffe_id }) => `Added ${name}: ${spiffe_id}`).join("\n"));
+      tell(`Try it: aac-sidecar send ${names[0]} hello -config ${shellWord(input.configPath)}`);
+    } catch (error) {
+      for (const inviter of asked) {
+        await inviter.ask("withdraw").catch((failure: unknown) => {
+          if (!messageOf(failure).includes("ERR_INVITATION_INVALID"))
+            tell(`warning: the other side may have added us: ${messageOf(failure)}`);
+        });
+      }
+      throw error;
+    }
+  },
+};

@@ -1,0 +1,161 @@
+import { randomBytes } from "node:crypto";
+import { existsSync, statSync } from "node:fs";
+import { join } from "node:path";
+import {
+  addInvitation,
+  INVITATION_LIMITS,
+  invitationStatus,
+  MAX_BUNDLED_AGENTS,
+  newInvitationToken,
+} from "../access/invitations.ts";
+import type { Peer } from "../access/peer-file.ts";
+import { type Invitation, updatePolicy } from "../access/policy.ts";
+import { parseDuration } from "../clock.ts";
+import { readPolicyHome } from "../config/load.ts";
+import { OperatorError } from "../errors.ts";
+import { isSpiffeId, isTrustDomain } from "../identity/spiffe.ts";
+import { ownPeer } from "../runtime/own-peer.ts";
+import { type Command, type Input, table, tell, UsageError } from "./command.ts";
+import { emailOption, openSite, policyHomeOf, policyOf } from "./context.ts";
+import { SITE_FILES } from "./site-files.ts";
+
+const DEFAULT_LIFETIME_MS = 7 * 86_400_000;
+
+interface Inviter {
+  stateDir: string;
+  peer: Peer;
+}
+
+async function inviterAt(path: string): Promise<Inviter> {
+  const isFolder = statSync(path, { throwIfNoEntry: false })?.isDirectory();
+  const { config, trust } = await openSite(isFolder ? join(path, SITE_FILES.config) : path);
+  return { stateDir: readPolicyHome(config.source).stateDir, peer: ownPeer(config, trust, Date.now()) };
+}
+
+async function invitersOf(input: Input): Promise<[Inviter, ...Inviter[]]> {
+  const first = await inviterAt(input.configPath);
+  const named = await Promise.all(input.options("with").map(inviterAt));
+  const others = [...new Map(named.map((one) => [one.stateDir, one])).values()].filter(
+    (one) => one.stateDir !== first.stateDir,
+  );
+  if (others.length >= MAX_BUNDLED_AGENTS)
+    throw new UsageError(`One invitation covers at most ${MAX_BUNDLED_AGENTS} agents.`);
+  const stranger = others.find(
+    ({ peer }) => peer.tenant_id !== first.peer.tenant_id || peer.identity_cas !== first.peer.identity_cas,
+  );
+  if (stranger) {
+    throw new OperatorError(
+      `${stranger.peer.name} is of another tenant or CA. Bundle only agents made with \`init --tenant-of\`.`,
+    );
+  }
+  return [first, ...others];
+}
+
+function addresseeOf(text: string): string | undefined {
+  const domain = text.replace(/^spiffe:\/\/|\/\*?$/g, "");
+  return isSpiffeId(text) ? text : isTrustDomain(domain) ? domain : undefined;
+}
+
+function letter({ email, expires_at }: Invitation, names: string, token: string): string {
+  return `To: ${email}
+Subject: An invitation to connect your agent with ${names}
+
+To let our agents call each other, run this on your sidecar's host before ${expires_at},
+paste the token below, and end the input with Ctrl-D:
+
+  aac-sidecar invite accept -
+
+The token works once, so keep it private.
+
+${token}`;
+}
+
+export const inviteCreate: Command = {
+  options: {
+    to: { value: "ID|DOMAIN", help: "The only SPIFFE ID or trust domain that may accept" },
+    email: { value: "EMAIL", help: "Record the addressee, and print a message ready to send" },
+    expires: { value: "DURATION", help: "Up to 30d (else 7d)" },
+    with: { value: "DIR", repeats: true, help: "Also open this other agent of the same tenant" },
+  },
+  async run(input) {
+    const to = input.parsed("to", "a SPIFFE ID or a trust domain", addresseeOf);
+    const email = emailOption(input, "email");
+    const lifetimeMs = input.parsed("expires", "a duration of at most 30d, such as 12h", (text) => {
+      const ms = parseDuration(text);
+      return ms !== undefined && ms <= INVITATION_LIMITS.maxLifetimeMs ? ms : undefined;
+    });
+    const [first, ...others] = await invitersOf(input);
+    const { text: token, sha256 } = newInvitationToken([first.peer, ...others.map((one) => one.peer)]);
+    const now = Date.now();
+    const invitation: Invitation = {
+      id: `inv-${randomBytes(6).toString("hex")}`,
+      sha256,
+      created_at: new Date(now).toISOString(),
+      expires_at: new Date(now + (lifetimeMs ?? DEFAULT_LIFETIME_MS)).toISOString(),
+      to,
+      email,
+      bundled: [],
+    };
+    // A failure part of the way leaves only hashes of a token that nobody was shown.
+    const folders = [first, ...others].map((one) => one.stateDir);
+    for (const stateDir of folders) {
+      const bundled = folders.filter((other) => other !== stateDir);
+      await updatePolicy(stateDir, (policy) => addInvitation(policy, { ...invitation, bundled }, now));
+    }
+    const agents = [first, ...others].map((one) => one.peer.name);
+    const message = email && letter(invitation, agents.join(", "), token);
+    const { id, expires_at } = invitation;
+    input.result({ id, token, expires_at, to, email, agents, message }, token);
+    tell(
+      message ??
+        `Invitation ${id} works once, until ${expires_at}. Keep this sidecar running, and have the other side run:\n  aac-sidecar invite accept TOKEN`,
+    );
+  },
+};
+
+export const inviteList: Command = {
+  async run(input) {
+    const invitations = policyOf(policyHomeOf(input).stateDir).invitations.map((invitation) => {
+      const { id, created_at, expires_at, to, email, accepted } = invitation;
+      return { id, status: invitationStatus(invitation, Date.now()), created_at, expires_at, to, email, accepted };
+    });
+    const rows = invitations.map((one) => [
+      one.id,
+      one.status,
+      one.expires_at,
+      [one.email, one.to].filter(Boolean).join(" ") || "-",
+      one.accepted?.peer_name ?? "-",
+    ]);
+    input.result(
+      { invitations },
+      rows.length > 0 ? table([["ID", "STATUS", "EXPIRES", "FOR", "ACCEPTED BY"], ...rows]) : "",
+    );
+    if (rows.length === 0) tell("There are no invitations. Make one with `aac-sidecar invite create`.");
+  },
+};
+
+export const inviteRevoke: Command = {
+  arguments: ["ID"],
+  async run(input) {
+    const id = input.arg(0);
+    const revokeIn = (stateDir: string): Promise<Invitation | undefined> =>
+      updatePolicy(stateDir, (policy) => {
+        const invitation = policy.invitations.find((one) => one.id === id);
+        if (invitation && !invitation.accepted) invitation.revoked_at ??= new Date().toISOString();
+        return invitation;
+      });
+    const own = await revokeIn(policyHomeOf(input).stateDir);
+    if (!own) throw new OperatorError("There is no such invitation. See `aac-sidecar invite list`.");
+    const [here, gone] = [own.bundled.filter(existsSync), own.bundled.filter((folder) => !existsSync(folder))];
+    const accepted = [own, ...(await Promise.all(here.map(revokeIn)))].find((one) => one?.accepted)?.accepted;
+    if (accepted)
+      throw new OperatorError(
+        `It has been accepted. To undo that, run \`aac-sidecar peer remove ${accepted.peer_name}\` for each agent that it opened.`,
+      );
+    if (gone.length > 0)
+      throw new OperatorError(
+        `It is revoked here, but ${gone.join(", ")} could not be found. Revoke it for those agents too.`,
+      );
+    input.result({ revoked: id }, `Revoked ${id}.`);
+  },
+};

@@ -1,0 +1,154 @@
+import { A2A_PATH } from "../a2a/card.ts";
+import { type ApiKey, keyStatus, newKeyId, newKeySecret, SCOPES, type Scope } from "../access/api-keys.ts";
+import { type Policy, updatePolicy } from "../access/policy.ts";
+import { KEY_NAME } from "../access/rules.ts";
+import { DURATION_HINT, parseDuration } from "../clock.ts";
+import { type Config, readConfig } from "../config/load.ts";
+import { OperatorError } from "../errors.ts";
+import { type Command, type Input, shellWord, table, tell, UsageError } from "./command.ts";
+import { emailOption, policyHomeOf, policyOf } from "./context.ts";
+import { ownTlsRootFile } from "./site-files.ts";
+
+const EXPIRES = { value: "DURATION", help: "How long it lasts from now, such as 90d" };
+
+function expiryOption(input: Input): string | undefined {
+  const ms = input.parsed("expires", DURATION_HINT, parseDuration);
+  return ms === undefined ? undefined : new Date(Date.now() + ms).toISOString();
+}
+
+function scopesOf(text: string): Scope[] | undefined {
+  const given = text.split(",").map((scope) => scope.trim());
+  const scopes = SCOPES.filter((scope) => given.includes(scope));
+  return scopes.length === new Set(given).size ? scopes : undefined;
+}
+
+function organizationOf(input: Input): ApiKey["organization"] {
+  const name = input.parsed(
+    "org",
+    "one line of at most 128 characters",
+    (text) => /^\P{Cc}{1,128}$/u.exec(text.trim())?.[0],
+  );
+  const owner = emailOption(input, "owner");
+  if (name && !owner)
+    throw new OperatorError(
+      "A key for another organization needs a person there who answers for it. Add --owner EMAIL.",
+    );
+  if (owner && !name) throw new UsageError("--owner goes with --org.");
+  return name && owner ? { name, owner } : undefined;
+}
+
+function liveKey(policy: Policy, name: string): ApiKey {
+  const key = policy.keys.find((one) => one.name === name && !one.revoked_at);
+  if (!key) throw new OperatorError("There is no such key, or it is revoked. See `aac-sidecar key list`.");
+  return key;
+}
+
+function publicPart({ sha256: _, ...key }: ApiKey): Omit<ApiKey, "sha256"> {
+  return key;
+}
+
+/** A call that this key's scopes allow. */
+function curlFor(config: Config, { scopes }: ApiKey): string {
+  const message = { messageId: "hello-1", role: "ROLE_USER", parts: [{ text: "hello" }] };
+  const call = scopes.includes("send")
+    ? { method: "SendMessage", params: { message } }
+    : { method: "ListTasks", params: {} };
+  const root = ownTlsRootFile(config);
+  return [
+    `curl ${root ? `--cacert ${shellWord(root)} ` : ""}${shellWord(config.a2a?.public_base_url + A2A_PATH)}`,
+    `-H "Authorization: Bearer $AAC_API_KEY" -H 'A2A-Version: 1.0' -H 'Content-Type: application/json'`,
+    `-d ${shellWord(JSON.stringify({ jsonrpc: "2.0", id: 1, ...call }))}`,
+  ].join(" \\\n  ");
+}
+
+export const keyCreate: Command = {
+  arguments: ["NAME"],
+  options: {
+    org: { value: "ORG", help: "The other organization that it is for" },
+    owner: { value: "EMAIL", help: "The person there who answers for it" },
+    scope: { value: "LIST", help: "Any of send, read and approve (else send,read)" },
+    class: { value: "NAME", help: "Give the handler this class's predicates" },
+    expires: EXPIRES,
+  },
+  async run(input) {
+    const name = input.arg(0);
+    if (!KEY_NAME.test(name))
+      throw new UsageError("NAME takes 1 to 64 letters, digits, _, . and -, starting with a letter or digit.");
+    const id = newKeyId();
+    const { secret, sha256 } = newKeySecret(id);
+    const key: ApiKey = {
+      id,
+      name,
+      sha256,
+      scopes: input.parsed("scope", "any of send, read and approve, separated by commas", scopesOf) ?? ["send", "read"],
+      class_of_action: input.option("class"),
+      organization: organizationOf(input),
+      created_at: new Date().toISOString(),
+      expires_at: expiryOption(input),
+    };
+    const config = readConfig(input.configPath);
+    if ((config.a2a?.profile ?? "unary") === "unary")
+      throw new OperatorError("API keys need a2a.profile: full or hosted. Set it, and restart the sidecar.");
+    if (key.class_of_action !== undefined && !Object.hasOwn(config.classes_of_action, key.class_of_action)) {
+      throw new OperatorError("There is no such class. Name one from classes_of_action.");
+    }
+    await updatePolicy(policyHomeOf(input).stateDir, (policy) => {
+      if (policy.keys.some((one) => one.name === name && !one.revoked_at)) {
+        throw new OperatorError(`There is already a key called ${name}. Rotate it, revoke it, or choose another name.`);
+      }
+      policy.keys = [...policy.keys.filter((one) => one.name !== name), key];
+    });
+    input.result({ ...publicPart(key), key: secret }, secret);
+    tell(`The key is shown only now. To try it:\n\nAAC_API_KEY=${secret}\n${curlFor(config, key)}`);
+  },
+};
+
+export const keyList: Command = {
+  async run(input) {
+    const keys = policyOf(policyHomeOf(input).stateDir).keys.map((key) => ({
+      ...publicPart(key),
+      status: keyStatus(key, Date.now()),
+    }));
+    const rows = keys.map(({ name, status, scopes, expires_at, class_of_action, organization }) => [
+      name,
+      status,
+      scopes.join(","),
+      expires_at ?? "never",
+      class_of_action ?? "-",
+      organization ? `${organization.name} (${organization.owner})` : "ours",
+    ]);
+    input.result(
+      { keys },
+      rows.length > 0 ? table([["NAME", "STATUS", "SCOPES", "EXPIRES", "CLASS", "ORGANIZATION"], ...rows]) : "",
+    );
+    if (rows.length === 0) tell("There are no keys. Make one with `aac-sidecar key create NAME`.");
+  },
+};
+
+export const keyRotate: Command = {
+  arguments: ["NAME"],
+  options: { expires: EXPIRES },
+  async run(input) {
+    const expiry = expiryOption(input);
+    const rotated = await updatePolicy(policyHomeOf(input).stateDir, (policy) => {
+      const key = liveKey(policy, input.arg(0));
+      const { secret, sha256 } = newKeySecret(key.id);
+      Object.assign(key, { sha256, expires_at: expiry ?? key.expires_at });
+      if (keyStatus(key, Date.now()) === "expired")
+        throw new OperatorError("The key has expired. Give it a new lifetime with --expires.");
+      return { ...publicPart(key), key: secret };
+    });
+    input.result(rotated, rotated.key);
+    tell("The old secret no longer works, and this one is shown only once.");
+  },
+};
+
+export const keyRevoke: Command = {
+  arguments: ["NAME"],
+  async run(input) {
+    await updatePolicy(policyHomeOf(input).stateDir, (policy) => {
+      liveKey(policy, input.arg(0)).revoked_at = new Date().toISOString();
+    });
+    input.result({ revoked: input.arg(0) }, `Revoked ${input.arg(0)}.`);
+  },
+};

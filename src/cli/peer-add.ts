@@ -1,0 +1,106 @@
+import { resolve } from "node:path";
+import { CARD_PATH } from "../a2a/card.ts";
+import { readPeerFile } from "../access/peer-file.ts";
+import { addPeer, allowByDefault, claimName } from "../access/peers.ts";
+import { updatePolicy } from "../access/policy.ts";
+import { outsideDestination } from "../config/derive.ts";
+import { isSecureUrl } from "../config/fields.ts";
+import { readCardKey, readRoots } from "../config/file-fields.ts";
+import { messageOf, OperatorError } from "../errors.ts";
+import { publicPem } from "../identity/keys.ts";
+import { admitJson } from "../json/admit.ts";
+import { JsonFault } from "../json/counter.ts";
+import { readText } from "../json/text.ts";
+import { configuredOf } from "../runtime/trust-sources.ts";
+import { DESTINATION_NAME, DESTINATION_NAME_RULE } from "../transport/destination.ts";
+import { discover } from "../transport/outside.ts";
+import { type Command, type Input, shellWord, tell, UsageError } from "./command.ts";
+import { openSite, policyHomeOf, readNamedFile, type Site } from "./context.ts";
+
+const PEER_FILE_LIMITS = { maxBytes: 1024 * 1024, maxDepth: 8, maxNodes: 5000 };
+const CARD_OPTIONS = ["api-key-file", "card-key-file", "ca-file"];
+
+export function nameOption(input: Input): string | undefined {
+  return input.parsed("name", DESTINATION_NAME_RULE, (name) => (DESTINATION_NAME.test(name) ? name : undefined));
+}
+
+function readPeerJson(path: string): unknown {
+  try {
+    return admitJson(Buffer.from(readText(path === "-" ? 0 : path)), PEER_FILE_LIMITS).value;
+  } catch (error) {
+    if (!(error instanceof JsonFault)) throw error;
+    throw new Error("it is not a whole peer file; ask its owner for one from `aac-sidecar peer export`");
+  }
+}
+
+async function addSidecar(
+  input: Input,
+  { config, trust }: Site,
+  stateDir: string,
+): Promise<{ name: string; id: string }> {
+  const misplaced = CARD_OPTIONS.find((option) => input.has(option));
+  if (misplaced) throw new UsageError(`--${misplaced} goes with a card URL, not with a peer file.`);
+  const nowMs = Date.now();
+  const peer = await readPeerFile(readNamedFile(input.arg(0), readPeerJson), nowMs);
+  const name = nameOption(input) ?? peer.name;
+  const options = { name, replace: input.has("replace"), nowMs };
+  await updatePolicy(stateDir, (policy) => addPeer(policy, configuredOf(config, trust), peer, options));
+  return { name, id: peer.spiffe_id };
+}
+
+/** A base URL stands for the card at its well-known path. */
+function cardUrlOf(given: string): string {
+  if (!isSecureUrl(given)) throw new UsageError("A card URL must be https://, without credentials or a fragment.");
+  return given.endsWith("/") || new URL(given).pathname === "/" ? given.replace(/\/$/, "") + CARD_PATH : given;
+}
+
+async function addOutside(
+  input: Input,
+  { config, trust, http }: Site,
+  stateDir: string,
+): Promise<{ name: string; id: string }> {
+  const [keyFile, cardKeyFile, caFile] = CARD_OPTIONS.map((option) => input.option(option));
+  const agent = {
+    name: nameOption(input) ?? "",
+    added_at: new Date().toISOString(),
+    card_url: cardUrlOf(input.arg(0)),
+    api_key_file: keyFile && resolve(keyFile),
+    card_key: cardKeyFile && publicPem(readNamedFile(cardKeyFile, readCardKey)),
+    tls_cas: caFile && readNamedFile(caFile, readRoots),
+  };
+  const { card } = await discover(http, outsideDestination(config, agent)).catch((error: unknown) => {
+    throw new OperatorError(
+      `The card at ${agent.card_url} cannot be used: ${messageOf(error)}. The options are in --help.`,
+    );
+  });
+  agent.name ||= (card.agent.name ?? "")
+    .toLowerCase()
+    .replace(/[^a-z0-9]+/g, "-")
+    .replace(/^[^a-z]+|-$/g, "")
+    .slice(0, 64);
+  if (!agent.name) throw new OperatorError("The card's name does not make a destination name. Give one with --name.");
+  await updatePolicy(stateDir, (policy) => {
+    claimName(agent.name, policy, configuredOf(config, trust), input.has("replace"));
+    policy.outside_agents.push(agent);
+    allowByDefault(policy, `destination:${agent.name}`, ["outbound"]);
+  });
+  return { name: agent.name, id: agent.card_url };
+}
+
+export const peerAdd: Command = {
+  arguments: ["FILE|URL"],
+  options: {
+    name: { value: "NAME", help: "What to call it here (else its own name)" },
+    replace: { help: "Replace the peer of that name" },
+    "api-key-file": { value: "FILE", help: "With a card URL: the key to present, which stays in that file" },
+    "card-key-file": { value: "FILE", help: "With a card URL: the public key that must have signed the card" },
+    "ca-file": { value: "FILE", help: "With a card URL: its TLS roots, if they are private" },
+  },
+  async run(input) {
+    const { stateDir } = policyHomeOf(input);
+    const isUrl = /^https?:\/\//i.test(input.arg(0));
+    const { name, id } = await (isUrl ? addOutside : addSidecar)(input, await openSite(input.configPath), stateDir);
+    input.result({ name, [isUrl ? "card_url" : "spiffe_id"]: id }, `Added ${name}: ${id}`);
+    tell(`Try it: aac-sidecar send ${name} hello -config ${shellWord(input.configPath)}`);
+  },
+};

@@ -1,0 +1,70 @@
+import type { Direction, Verdict } from "../access/decide.ts";
+import { Gate } from "../access/gate.ts";
+import { writePeerFile } from "../access/peer-file.ts";
+import { removePeer } from "../access/peers.ts";
+import { updatePolicy } from "../access/policy.ts";
+import { accessOf, destinationsOf, identityOf } from "../config/derive.ts";
+import { messageOf } from "../errors.ts";
+import { ownPeer } from "../runtime/own-peer.ts";
+import { type Command, print, table, tell } from "./command.ts";
+import { openSite, policyHomeOf } from "./context.ts";
+
+export const peerExport: Command = {
+  async run(input) {
+    const { config, trust } = await openSite(input.configPath);
+    const peer = ownPeer(config, trust, Date.now());
+    print(JSON.stringify(writePeerFile(peer, identityOf(config)), null, 2));
+    if (!peer.tls_cas) {
+      tell(
+        `Peers will verify ${peer.url} against public CAs. If a private CA issued its certificate, set a2a.public_tls_ca_file and export again.`,
+      );
+    }
+  },
+};
+
+function describe(verdict: Verdict | undefined): string {
+  return verdict ? `${verdict.allowed ? "allowed" : "refused"} (step ${verdict.step}: ${verdict.reason})` : "-";
+}
+
+export const peerList: Command = {
+  async run(input) {
+    const { config, policy, trust } = await openSite(input.configPath);
+    const gate = new Gate(config.agent.spiffe_id, accessOf(config), policy, trust);
+    const destinations = destinationsOf(config, policy, (error) => tell(`warning: ${messageOf(error)}`));
+    const peers = [...destinations.values()].map((destination) => {
+      const id = destination.kind === "aac" ? destination.terms.audience : undefined;
+      const verdicts: Record<Direction, Verdict | undefined> = {
+        inbound: id ? gate.verdict("inbound", gate.workloadParty(id)) : undefined,
+        outbound: gate.verdict("outbound", gate.destinationParty(destination)),
+      };
+      const url = destination.kind === "aac" ? destination.url : destination.cardUrl;
+      return { name: destination.name, kind: destination.kind, spiffe_id: id, url, ...verdicts };
+    });
+    const rows = peers.map((peer) => [
+      peer.name,
+      describe(peer.inbound),
+      describe(peer.outbound),
+      peer.spiffe_id ?? peer.url,
+    ]);
+    const blocks = policy.rules.filter((rule) => rule.action === "block").map((rule) => [rule.peer, rule.direction]);
+    const sections = [
+      rows.length > 0 ? table([["NAME", "INBOUND", "OUTBOUND", "IDENTITY"], ...rows]) : "",
+      blocks.length > 0 ? table([["BLOCKED", "DIRECTION"], ...blocks]) : "",
+    ];
+    input.result(
+      { peers, rules: policy.rules, suspended: policy.suspended ?? null },
+      sections.filter(Boolean).join("\n\n"),
+    );
+    if (rows.length === 0)
+      tell("There are no peers. Add one with `aac-sidecar peer add` or `aac-sidecar invite create`.");
+  },
+};
+
+export const peerRemove: Command = {
+  arguments: ["NAME"],
+  async run(input) {
+    const name = input.arg(0);
+    await updatePolicy(policyHomeOf(input).stateDir, (policy) => removePeer(policy, name));
+    input.result({ removed: name }, `Removed ${name}.`);
+  },
+};

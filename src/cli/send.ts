@@ -1,0 +1,79 @@
+import { SidecarError } from "../agent/loopback.ts";
+import { A2aError, Sidecar } from "../agent/sidecar.ts";
+import type { Part, SendResult } from "../agent/types.ts";
+import { loopbackUrlOf } from "../config/derive.ts";
+import { readConfig } from "../config/load.ts";
+import { OperatorError } from "../errors.ts";
+import { readText } from "../json/text.ts";
+import { type Command, type Input, tell, UsageError } from "./command.ts";
+
+/** Long enough for a sidecar that was started a moment ago. */
+const RETRY_MS = 3000;
+
+function textOf(parts: readonly Part[]): string[] {
+  return parts.map(
+    ({ text, data, url, filename, mediaType }) =>
+      text ?? (data === undefined ? `[file ${filename ?? url ?? mediaType ?? ""}]` : JSON.stringify(data)),
+  );
+}
+
+function replyText({ message, task }: SendResult): string {
+  const artifacts = task?.artifacts?.flatMap((artifact) => artifact.parts) ?? [];
+  return textOf(artifacts.length > 0 ? artifacts : ((message ?? task?.status.message)?.parts ?? [])).join("\n");
+}
+
+function predicatesOf(input: Input): Record<string, string> {
+  return Object.fromEntries(
+    input.options("predicate").map((pair) => {
+      const [, name, value] = /^(\w+)=(.+)$/s.exec(pair) ?? [];
+      if (!name || !value) throw new UsageError("--predicate takes NAME=VALUE.");
+      return [name, value];
+    }),
+  );
+}
+
+export const send: Command = {
+  arguments: ["DESTINATION", "TEXT"],
+  options: {
+    class: { value: "NAME", help: "The class of action (else the destination's)" },
+    predicate: { value: "NAME=VALUE", repeats: true, help: "Add or narrow a limit, such as amount_max=500" },
+    task: { value: "ID", help: "Answer this open task" },
+    context: { value: "ID", help: "Go on in this context" },
+    "dispatch-id": {
+      value: "UUID",
+      help: "With the same id and text, a repeat gets the first reply and sends nothing",
+    },
+  },
+  async run(input) {
+    const config = readConfig(input.configPath);
+    if (!config.a2a?.egress_idempotency) {
+      throw new OperatorError(
+        "This sidecar only receives. Add a2a.continuation_authority and a2a.egress_idempotency to send.",
+      );
+    }
+    const secret = config.sidecar.agent_invoke_auth?.secret_file.content;
+    const sidecar = new Sidecar({ url: loopbackUrlOf(config), secret, retryForMs: RETRY_MS });
+    const options = {
+      classOfAction: input.option("class"),
+      predicates: predicatesOf(input),
+      taskId: input.option("task"),
+      contextId: input.option("context"),
+      dispatchId: input.option("dispatch-id"),
+    };
+    const text = input.arg(1) === "-" ? readText(0) : input.arg(1);
+    const result = await sidecar.send(input.arg(0), text, options).catch((error: unknown) => {
+      if (error instanceof A2aError)
+        throw new OperatorError(`The peer answered with A2A error ${error.code}: ${error.message}`);
+      const mayRetry = error instanceof SidecarError && error.dispatchId && /IN_PROGRESS|^E(?!RR_)/.test(error.code);
+      throw mayRetry
+        ? new OperatorError(`${error.message} To retry safely, add --dispatch-id ${error.dispatchId}`)
+        : error;
+    });
+    input.result(result, replyText(result));
+    const { id, status } = result.task ?? {};
+    if (!status || status.state === "TASK_STATE_COMPLETED") return 0;
+    const needsAnswer = status.state === "TASK_STATE_INPUT_REQUIRED";
+    tell(`Task ${id} is ${status.state}.${needsAnswer ? " Answer it with --task." : ""}`);
+    return /FAILED|REJECTED|CANCELED/.test(status.state) ? 1 : 0;
+  },
+};

@@ -1,0 +1,29 @@
+import { systemClock } from "../clock.ts";
+import { readConfig } from "../config/load.ts";
+import { messageOf } from "../errors.ts";
+import { Sidecar } from "../sidecar.ts";
+import { Log } from "../telemetry/log.ts";
+import type { Command } from "./command.ts";
+import { MIGRATION_OPTIONS, migrationFlags, untilStopped } from "./context.ts";
+
+export const serve: Command = {
+  options: { ...MIGRATION_OPTIONS, version: { help: "Print the version" } },
+  async run(input) {
+    process.umask(0o077);
+    const flags = migrationFlags(input);
+    const config = readConfig(input.configPath);
+    const log = new Log(config.sidecar.log_level, systemClock);
+    // A log that has gone away must not take the sidecar with it.
+    process.stderr.on("error", () => {});
+    process.on("unhandledRejection", (error) => log.error("background work failed", { cause: messageOf(error) }));
+    const stopped = untilStopped();
+    const sidecar = new Sidecar(config, { ...flags, log, clock: systemClock });
+    process.on("SIGHUP", () => sidecar.reload());
+    try {
+      await sidecar.start();
+      log.info("stopping", { signal: await stopped });
+    } finally {
+      await sidecar.stop();
+    }
+  },
+};

@@ -1,0 +1,229 @@
+import type { KeyObject } from "node:crypto";
+import { isAbsolute } from "node:path";
+import { A2A_PATH } from "../a2a/card.ts";
+import { type Key, keyFingerprint } from "../identity/keys.ts";
+import { isSpiffeId, matchesPattern } from "../identity/spiffe.ts";
+import { ACKNOWLEDGEMENT_BYTES } from "../outbound/dispatch.ts";
+import { valkeyUrlProblem } from "../state/valkey.ts";
+import { DESTINATION_NAME, DESTINATION_NAME_RULE } from "../transport/destination.ts";
+import type { Chain, Loaded } from "./file-fields.ts";
+import type { A2aSettings, DestinationSettings, Settings } from "./schema.ts";
+
+/** The settings that could be read. One that could not is absent, and has been reported. */
+export type Readable = { [Section in keyof Settings]?: Partial<Settings[Section]> };
+
+/** Reports `message` at `key` if `isWrong`, unless that key or one of `related` is already reported. */
+export type Refuse = (isWrong: unknown, key: string | string[], message: string, ...related: string[]) => void;
+
+function sameKey(a: KeyObject | undefined, b: KeyObject | undefined): boolean {
+  return a !== undefined && b !== undefined && keyFingerprint(a) === keyFingerprint(b);
+}
+
+function checkPair(
+  refuse: Refuse,
+  [certKey, chain]: [string, Loaded<Chain> | undefined],
+  [keyKey, key]: [string, KeyObject | undefined],
+): void {
+  refuse(chain && !key, keyKey, `is missing; give it together with ${certKey}`);
+  refuse(key && !chain, certKey, `is missing; give it together with ${keyKey}`);
+  const matches = !chain || !key || sameKey(chain.content[0].x509.publicKey, key);
+  refuse(!matches, certKey, `its first certificate is not for the key in ${keyKey}; supply a matching pair`);
+}
+
+function checkKeys({ sidecar = {}, tenant = {}, agent = {}, a2a }: Readable, refuse: Refuse): void {
+  const keyOf = (file: Loaded<Key> | undefined): KeyObject | undefined => file?.content.object;
+  const [root, svid, attestation] = [tenant.signing_key_file, agent.svid_key_file, agent.attestation_key_file].map(
+    keyOf,
+  );
+  checkPair(
+    refuse,
+    ["sidecar.tls_cert_file", sidecar.tls_cert_file],
+    ["sidecar.tls_key_file", sidecar.tls_key_file?.content],
+  );
+  for (const [kind, key] of [
+    ["svid", svid],
+    ["attestation", attestation],
+  ] as const) {
+    const chain = agent[`${kind}_cert_file`];
+    checkPair(refuse, [`agent.${kind}_cert_file`, chain], [`agent.${kind}_key_file`, key]);
+    const isOurs = !chain || !agent.spiffe_id || chain.content[0].uris.includes(agent.spiffe_id);
+    refuse(!isOurs, `agent.${kind}_cert_file`, "does not name agent.spiffe_id; supply this agent's certificate");
+  }
+  refuse(sameKey(root, svid), "tenant.signing_key_file", "is also the SVID key; give each its own");
+  refuse(
+    sameKey(attestation, root) || sameKey(attestation, svid),
+    "agent.attestation_key_file",
+    "is also the root or SVID key; give each its own",
+  );
+  refuse(root && !tenant.key_id, "tenant.key_id", "is missing; give the id by which peers know the root key");
+  const algorithm = tenant.signing_key_file?.content.algorithm === "ES256" ? "es256" : "ed25519";
+  refuse(
+    root && (tenant.signing_key_algorithm ?? algorithm) !== algorithm,
+    "tenant.signing_key_algorithm",
+    `does not fit tenant.signing_key_file; give ${algorithm}`,
+  );
+  refuse(
+    a2a?.card_signing_key_file?.content.algorithm === "EdDSA",
+    "a2a.card_signing_key_file",
+    "is not a P-256 key; supply one",
+  );
+}
+
+function checkSidecar({ sidecar = {}, a2a }: Readable, refuse: Refuse): void {
+  refuse(
+    sidecar.loopback_port === sidecar.external_port,
+    "sidecar.external_port",
+    "is also sidecar.loopback_port; give each listener its own",
+  );
+  refuse(
+    !sidecar.dev_mode && sidecar.loopback_bind_address !== "127.0.0.1",
+    "sidecar.loopback_bind_address",
+    "would open the agent's own routes to others; give 127.0.0.1, or set sidecar.dev_mode",
+  );
+  refuse(
+    !sidecar.agent_invoke_auth && (a2a || !sidecar.dev_mode),
+    "sidecar.agent_invoke_auth.secret_file",
+    "is missing; name a file of at least 32 bytes that the agent also has",
+  );
+  const sink = sidecar.telemetry?.sink ?? "stdout";
+  refuse(
+    !["stdout", "none"].includes(sink) && !isAbsolute(sink) && !(sidecar.state_dir && /[./]/.test(sink)),
+    "sidecar.telemetry.sink",
+    "is not valid; give stdout, none or an absolute path",
+    "sidecar.state_dir",
+  );
+}
+
+function checkTrust(settings: Readable, refuse: Refuse): void {
+  const { sidecar, trust_anchors, spiffe_bundles, workload_projection } = settings;
+  refuse(!spiffe_bundles && !sidecar?.dev_mode, "spiffe_bundles", "is missing; say which CAs vouch for callers");
+  const sections = [
+    ["trust_anchors", "tenant_ids", trust_anchors?.tenant_ids],
+    ["spiffe_bundles", "trust_domains", spiffe_bundles?.trust_domains],
+  ] as const;
+  for (const [kind, listKey, names] of sections) {
+    const { source, directory, control_plane_url } = settings[kind] ?? {};
+    const isPolled = source === "control_plane";
+    refuse(source === "filesystem" && !directory, `${kind}.directory`, "is missing; name the folder");
+    refuse(isPolled && !control_plane_url, `${kind}.control_plane_url`, "is missing; give the URL to poll");
+    refuse(isPolled && !names?.length, `${kind}.${listKey}`, "is missing or empty; list those to trust");
+  }
+  for (const id of Object.keys(workload_projection?.static_workloads ?? {})) {
+    refuse(!isSpiffeId(id), ["workload_projection", "static_workloads", id], "is not a SPIFFE ID; correct it");
+  }
+}
+
+function checkReplay({ sidecar, replay_protection = {} }: Readable, refuse: Refuse): void {
+  const { backend, deployment_profile: profile, url } = replay_protection;
+  const fitting = backend === "valkey" ? "ha-retained-write-safe" : "basic";
+  refuse(
+    backend && profile !== fitting && !(backend === "memory" && !profile && sidecar?.dev_mode),
+    "replay_protection.deployment_profile",
+    `does not fit the backend; give ${fitting}`,
+  );
+  const problem = url ? valkeyUrlProblem(url) : "is missing; give valkeys://user:password@host:6379/0";
+  refuse(backend === "valkey" && problem, "replay_protection.url", problem ?? "");
+}
+
+/** The setting that bounds how long one send may take, and its value. */
+function longestWait(a2a: Partial<A2aSettings>): [key: string, seconds: number] {
+  const key = a2a.profile === "unary" ? "deadline_seconds" : "max_wait_seconds";
+  return [`a2a.${key}`, a2a[key] ?? Number.NaN];
+}
+
+function checkA2a({ sidecar, a2a }: Readable, refuse: Refuse): void {
+  if (!a2a?.profile) return;
+  const { profile, local_handler_url: handler } = a2a;
+  refuse(!handler && profile !== "hosted", "a2a.local_handler_url", "is missing; give the URL of the agent's handler");
+  if (profile === "unary") {
+    const hasPath = !handler || new URL(handler).href === new URL(A2A_PATH, handler).href;
+    refuse(!hasPath, "a2a.local_handler_url", `must end in exactly ${A2A_PATH}; or set a2a.profile: full`);
+    refuse(
+      Number(a2a.max_json_nodes) > 10_000,
+      "a2a.max_json_nodes",
+      "is over 10000; lower it, or set a2a.profile: full",
+    );
+  } else {
+    refuse(!sidecar?.state_dir, "sidecar.state_dir", `is missing; the ${profile} profile needs a folder for its state`);
+  }
+}
+
+function checkSending({ sidecar, a2a = {} }: Readable, refuse: Refuse): void {
+  const { continuation_authority: continuation, egress_idempotency: egress } = a2a;
+  refuse(egress && !continuation, "a2a.continuation_authority", "is missing; give both sending blocks or neither");
+  refuse(continuation && !egress, "a2a.egress_idempotency", "is missing; give both sending blocks or neither");
+  if (!egress) return;
+  const at = (key: string): string => `a2a.egress_idempotency.${key}`;
+  const isRelative = egress.state_file && !isAbsolute(egress.state_file) && !sidecar?.state_dir;
+  refuse(isRelative, at("state_file"), "is relative; give an absolute path", "sidecar.state_dir");
+  const [waitKey, wait] = longestWait(a2a);
+  refuse(
+    egress.retention_seconds < 2 * wait,
+    at("retention_seconds"),
+    `is under twice ${waitKey}; give at least ${2 * wait}`,
+  );
+  const needed = Number(a2a.max_request_body_bytes) + ACKNOWLEDGEMENT_BYTES;
+  refuse(
+    egress.max_cached_response_body_bytes < needed,
+    at("max_cached_response_body_bytes"),
+    `cannot hold a reply of a2a.max_request_body_bytes with its acknowledgement; give at least ${needed}`,
+  );
+  refuse(
+    egress.max_reserved_cached_bytes_per_pair < egress.max_cached_response_body_bytes,
+    at("max_reserved_cached_bytes_per_pair"),
+    `leaves room for no outcome; give at least ${egress.max_cached_response_body_bytes}`,
+  );
+}
+
+function checkDestination(settings: Readable, refuse: Refuse, name: string, given: Partial<DestinationSettings>): void {
+  const { a2a, timeouts, classes_of_action: classes } = settings;
+  const at = (key: string): string[] => ["destinations", name, key];
+  const isOutside = given.card_url !== undefined;
+  const kind = `destinations.${name}.card_url`;
+  refuse(
+    isOutside && !DESTINATION_NAME.test(name),
+    ["destinations", name],
+    `cannot be dispatched to; rename it to ${DESTINATION_NAME_RULE}`,
+  );
+  for (const key of ["url", "audience_pattern", "valid_for"] as const) {
+    refuse(!isOutside && !given[key], at(key), "is missing; give it, or card_url for an agent that has no AAC", kind);
+  }
+  for (const key of ["url", "audience_pattern", "valid_for", "class_of_action"] as const) {
+    refuse(isOutside && given[key], at(key), "does not go with card_url; remove one of them");
+  }
+  const hasPredicates = Object.keys(given.predicates ?? {}).length > 0;
+  refuse(isOutside && hasPredicates, at("predicates"), "cannot limit an agent that has no AAC; remove them");
+  for (const key of ["api_key_file", "card_key_file"] as const) {
+    refuse(!isOutside && given[key], at(key), "goes only with card_url; remove it", kind);
+  }
+  refuse(
+    given.class_of_action && classes && !Object.hasOwn(classes, given.class_of_action),
+    at("class_of_action"),
+    "is not in classes_of_action; name one that is",
+  );
+  if (!a2a?.egress_idempotency) return;
+  const [waitKey, wait] = longestWait(a2a);
+  const inherited = a2a.profile === "unary" ? Number(timeouts?.cross_org_dispatch_timeout_seconds) * 1000 : 0;
+  refuse(
+    (given.timeout_ms ?? Math.trunc(inherited)) > wait * 1000,
+    at("timeout_ms"),
+    `${given.timeout_ms ? "is" : "defaults to timeouts.cross_org_dispatch_timeout_seconds, which is"} over ${waitKey}; give at most ${wait * 1000}`,
+  );
+}
+
+/** The rules that relate one setting to another. */
+export function checkSettings(settings: Readable, refuse: Refuse): void {
+  for (const check of [checkSidecar, checkKeys, checkTrust, checkReplay, checkA2a, checkSending])
+    check(settings, refuse);
+  for (const [name, given] of Object.entries(settings.destinations ?? {})) {
+    if (given) checkDestination(settings, refuse, name, given);
+  }
+  const self = settings.agent?.spiffe_id;
+  for (const [name, given] of Object.entries(settings.classes_of_action ?? {})) {
+    refuse(
+      self && given?.audience_self && !matchesPattern(given.audience_self, self),
+      ["classes_of_action", name, "audience_self"],
+      "does not cover agent.spiffe_id, so every peer would refuse its authority; correct or remove it",
+    );
+  }
+}

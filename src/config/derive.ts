@@ -1,0 +1,183 @@
+import { createPublicKey } from "node:crypto";
+import type { BodyRules } from "../a2a/answer.ts";
+import { A2A_PATH } from "../a2a/card.ts";
+import { type AccessSettings, OPEN_ACCESS } from "../access/gate.ts";
+import type { Policy } from "../access/policy.ts";
+import { MAX_CHAIN_SECONDS } from "../authority/limits.ts";
+import type { Predicates } from "../authority/predicates.ts";
+import type { Credential } from "../identity/jws.ts";
+import type { ActionClass } from "../native/chain-start.ts";
+import { RECEIVE_PATH } from "../native/receive.ts";
+import type { Destination } from "../transport/destination.ts";
+import { fileProblem, readApiKey } from "./file-fields.ts";
+import type { Config } from "./load.ts";
+import type { A2aSettings, DestinationSettings } from "./schema.ts";
+
+const DEFAULT_CLASS = "default";
+
+export function identityOf({ agent }: Config): Credential {
+  return { id: agent.spiffe_id, key: agent.svid_key_file.content, chain: agent.svid_cert_file.content };
+}
+
+export function attestationOf({ agent }: Config): Credential | undefined {
+  const { spiffe_id: id, attestation_key_file: key, attestation_cert_file: chain } = agent;
+  return key && chain && { id, key: key.content, chain: chain.content };
+}
+
+export function loopbackUrlOf({ sidecar }: Config): string {
+  const host = sidecar.loopback_bind_address.replace(/^(0\.0\.0\.0|::)$/, "127.0.0.1");
+  return `http://${host.includes(":") ? `[${host}]` : host}:${sidecar.loopback_port}`;
+}
+
+export function bodyRulesOf(a2a: A2aSettings): BodyRules {
+  const { max_request_body_bytes: maxBytes, max_json_nesting_depth: maxDepth, max_json_nodes: maxNodes } = a2a;
+  return { profile: a2a.profile, limits: { maxBytes, maxDepth, maxNodes } };
+}
+
+export function accessOf({ access }: Config): AccessSettings {
+  if (!access) return OPEN_ACCESS;
+  const { filter_mode: filterMode, discoverable, allow_public_egress: allowPublicEgress, rules } = access;
+  return { filterMode, discoverable, allowPublicEgress, rules };
+}
+
+function asPredicates(given: Record<string, string | bigint>): Predicates {
+  return new Map(Object.entries(given).map(([name, value]) => [name, String(value)]));
+}
+
+export function classesOf({ classes_of_action, agent }: Config): Map<string, ActionClass> {
+  return new Map(
+    Object.entries(classes_of_action).map(([name, { predicates, valid_for, audience_self }]) => [
+      name,
+      {
+        audience: audience_self ?? agent.spiffe_id,
+        predicates: asPredicates(predicates),
+        validForMs: valid_for,
+        integers: new Set(Object.keys(predicates).filter((key) => typeof predicates[key] === "bigint")),
+      },
+    ]),
+  );
+}
+
+/** The only class, or else the one called `default`. */
+function defaultClassOf({ classes_of_action }: Config): string | undefined {
+  const names = Object.keys(classes_of_action);
+  return names.length === 1 ? names[0] : names.find((name) => name === DEFAULT_CLASS);
+}
+
+function configuredDestination(config: Config, name: string, given: DestinationSettings): Destination {
+  const reach = { ca: (given.ca_file ?? config.sidecar.tls_ca_file)?.content, proxy: given.proxy };
+  const common = { name, reach, timeoutMs: given.timeout_ms, public: given.public };
+  const { card_url: cardUrl, url = "", audience_pattern: audience = "", valid_for: validForMs = 0 } = given;
+  if (cardUrl) {
+    return {
+      ...common,
+      kind: "outside",
+      cardUrl,
+      apiKey: given.api_key_file?.content,
+      cardKey: given.card_key_file?.content,
+    };
+  }
+  return {
+    ...common,
+    kind: "aac",
+    url,
+    receiveUrl: url,
+    terms: { audience, predicates: asPredicates(given.predicates), validForMs },
+    classOfAction: given.class_of_action ?? defaultClassOf(config),
+    streaming: given.streaming,
+  };
+}
+
+function peerDestination(config: Config, { name, peer }: Policy["peers"][number]): Destination {
+  return {
+    kind: "aac",
+    name,
+    reach: { ca: peer.tls_cas ?? config.sidecar.tls_ca_file?.content },
+    public: false,
+    url: peer.url + A2A_PATH,
+    receiveUrl: peer.url + RECEIVE_PATH,
+    // A hop never outlives the authority that it narrows, so the class or the chain decides.
+    terms: { audience: peer.spiffe_id, predicates: new Map(), validForMs: MAX_CHAIN_SECONDS * 1000 },
+    classOfAction: defaultClassOf(config),
+    tenantId: peer.tenant_id,
+    agent: peer.card,
+    streaming: peer.streaming,
+  };
+}
+
+/** Throws if its API key file cannot be read. */
+export function outsideDestination(
+  config: Config,
+  agent: Policy["outside_agents"][number],
+): Destination & { kind: "outside" } {
+  const { name, card_url: cardUrl, api_key_file: keyFile, card_key: cardKey, tls_cas } = agent;
+  let apiKey: string | undefined;
+  try {
+    apiKey = keyFile && readApiKey(keyFile);
+  } catch (error) {
+    throw new Error(`the API key of peer ${name}, ${fileProblem(keyFile ?? "", error)}`);
+  }
+  const reach = { ca: tls_cas ?? config.sidecar.tls_ca_file?.content };
+  return {
+    kind: "outside",
+    name,
+    reach,
+    public: false,
+    cardUrl,
+    apiKey,
+    cardKey: cardKey ? createPublicKey(cardKey) : undefined,
+  };
+}
+
+/** Every destination by name. The configuration file wins over the policy. One that cannot be used is left out. */
+export function destinationsOf(
+  config: Config,
+  policy: Policy | undefined,
+  onProblem: (error: unknown) => void,
+): Map<string, Destination> {
+  const all = policy?.peers.map((peer) => peerDestination(config, peer)) ?? [];
+  for (const agent of policy?.outside_agents ?? []) {
+    try {
+      all.push(outsideDestination(config, agent));
+    } catch (error) {
+      onProblem(error);
+    }
+  }
+  for (const [name, given] of Object.entries(config.destinations)) all.push(configuredDestination(config, name, given));
+  return new Map(all.map((destination) => [destination.name, destination]));
+}
+
+/** Every SPIFFE ID, pattern, tenant and trust domain that the file names. */
+export function mentionsOf(config: Config): string[] {
+  return [
+    config.agent.spiffe_id,
+    config.tenant.id,
+    ...config.trust_anchors.tenant_ids,
+    ...(config.spiffe_bundles?.trust_domains ?? []),
+    ...config.authority.trusted_relays,
+    ...Object.entries(config.workload_projection?.static_workloads ?? {}).flat(),
+    ...Object.values(config.destinations).flatMap((destination) => destination.audience_pattern ?? []),
+    ...(config.access?.rules.map((rule) => rule.peer) ?? []),
+  ];
+}
+
+/** Settings that start the sidecar but that its operator should hear about. */
+export function warningsOf({ sidecar, workload_projection, spiffe_bundles }: Config): string[] {
+  const warnings: [unknown, string][] = [
+    [
+      !sidecar.tls_cert_file && !sidecar.dev_mode,
+      "the external listener serves plain HTTP; keep it behind a proxy that ends TLS, or set sidecar.tls_cert_file",
+    ],
+    [sidecar.dev_mode, "sidecar.dev_mode is on; turn it off in production"],
+    [
+      sidecar.telemetry.central_forward,
+      "sidecar.telemetry.central_forward is not carried out, as its protocol is not public; events go only to the sink",
+    ],
+    [
+      workload_projection?.source === "control_plane",
+      "workload_projection's lookup is not carried out, as its protocol is not public; a receipt's tenant comes from static_workloads, a peer file or the bundle's publisher",
+    ],
+    [!spiffe_bundles, "there is no spiffe_bundles block, so only peers added with `peer add` can call"],
+  ];
+  return warnings.flatMap(([applies, warning]) => (applies ? [warning] : []));
+}

@@ -1,0 +1,111 @@
+import * as z from "zod";
+import { OperatorError } from "../errors.ts";
+import type { SpiffeId } from "../identity/spiffe.ts";
+import { isObject } from "../json/admit.ts";
+import { fileStamp } from "../state/files.ts";
+import { checkSettings, type Readable, type Refuse } from "./checks.ts";
+import { fileFields } from "./file-fields.ts";
+import { type Settings, settingsSchema, spiffeId, tenantId } from "./schema.ts";
+import { ConfigError, ConfigSource, type KeyPath, type Problem } from "./source.ts";
+
+/** Blocks in which a key with no value counts as left out. Elsewhere it is a mistake. */
+const MAY_BE_BLANK =
+  /^(a2a\.agent_card(\..+)?|classes_of_action|destinations|.+\.predicates|access\.(rules|rate_limits))$/;
+
+/** Valid settings, with the content of every file that they name. */
+export interface Config extends Settings {
+  source: ConfigSource;
+  /** Each of those files, and its stamp from just before it was read. */
+  files: ReadonlyMap<string, string>;
+}
+
+function withoutBlanks(value: unknown, path = ""): unknown {
+  if (Array.isArray(value)) return value.map((item) => withoutBlanks(item, path));
+  if (!isObject(value) || value instanceof Date) return value;
+  const members = Object.entries(value).map(([name, item]) => [name, path ? `${path}.${name}` : name, item] as const);
+  return Object.fromEntries(
+    members
+      .filter(([, at, item]) => item !== null || !MAY_BE_BLANK.test(at))
+      // An access block whose lines are all commented out must not open the door.
+      .map(([name, at, item]) => [name, at === "access" && item === null ? {} : withoutBlanks(item, at)]),
+  );
+}
+
+/** The parts of a value that fit its schema, so that one mistake does not hide the others. */
+function salvage(schema: z.ZodType, value: unknown): unknown {
+  const parsed = schema.safeParse(value);
+  if (parsed.success) return parsed.data;
+  if (!isObject(value)) return undefined;
+  if (schema instanceof z.ZodObject) {
+    const members = Object.entries<z.ZodType>(schema.shape);
+    return Object.fromEntries(members.map(([name, member]) => [name, salvage(member, value[name])]));
+  }
+  if (schema instanceof z.ZodRecord) {
+    const member = schema.valueType as z.ZodType;
+    return Object.fromEntries(Object.entries(value).map(([name, item]) => [name, salvage(member, item)]));
+  }
+  return "innerType" in schema.def ? salvage(schema.def.innerType as z.ZodType, value) : undefined;
+}
+
+function problemsOf(source: ConfigSource, error: z.ZodError | undefined): Problem[] {
+  return (error?.issues ?? []).flatMap((issue) => {
+    const paths: KeyPath[] =
+      issue.code === "unrecognized_keys" ? issue.keys.map((key) => [...issue.path, key]) : [issue.path];
+    return paths.map((path) => source.problem(path, issue.message));
+  });
+}
+
+/** Validates a source and reads the files that it names as they are now. Throws every mistake at once. */
+export function loadConfig(source: ConfigSource): Config {
+  const files = new Map<string, string>();
+  const schema = settingsSchema(fileFields(source, (path) => files.set(path, files.get(path) ?? fileStamp(path))));
+  const value = withoutBlanks(source.value);
+  const parsed = schema.safeParse(value);
+  const unreadable = problemsOf(source, parsed.error);
+  const problems = [...source.problems, ...unreadable];
+  const refuse: Refuse = (isWrong, key, message, ...related) => {
+    if (!isWrong) return;
+    const problem = source.problem(typeof key === "string" ? key.split(".") : key, message);
+    const follows = (at: string): boolean =>
+      unreadable.some((known) => !known.key || `${at}.`.startsWith(`${known.key}.`));
+    if (![problem.key, ...related].some(follows)) problems.push(problem);
+  };
+  checkSettings(parsed.data ?? (salvage(schema, value) as Readable | undefined) ?? {}, refuse);
+  if (!parsed.success || problems.length > 0) throw new ConfigError(source.path, problems);
+
+  const { telemetry } = parsed.data.sidecar;
+  const egress = parsed.data.a2a?.egress_idempotency;
+  if (!["stdout", "none"].includes(telemetry.sink)) telemetry.sink = source.resolve(telemetry.sink);
+  if (egress) egress.state_file = source.resolve(egress.state_file);
+  return { ...parsed.data, source, files };
+}
+
+export function readConfig(path: string): Config {
+  return loadConfig(new ConfigSource(path));
+}
+
+/** Whose policy a configuration keeps, and where. */
+export interface PolicyHome {
+  stateDir: string;
+  self: SpiffeId;
+  tenantId: string;
+}
+
+/** Reads nothing else, so that access can be withdrawn even while another setting or a key file is broken. */
+export function readPolicyHome(source: ConfigSource): PolicyHome {
+  const parsed = z
+    .object({
+      sidecar: z.object({ state_dir: fileFields(source, () => {}).path.optional() }),
+      agent: z.object({ spiffe_id: spiffeId }),
+      tenant: z.object({ id: tenantId }),
+    })
+    .safeParse(source.value);
+  if (!parsed.success) throw new ConfigError(source.path, problemsOf(source, parsed.error));
+  const { sidecar, agent, tenant } = parsed.data;
+  if (!sidecar.state_dir) {
+    throw new OperatorError(
+      `${source.path} has no sidecar.state_dir, where keys, peers and rules are kept. Set it to a folder that the agent cannot write, and restart the sidecar.`,
+    );
+  }
+  return { stateDir: sidecar.state_dir, self: agent.spiffe_id, tenantId: tenant.id };
+}

@@ -1,0 +1,216 @@
+import * as z from "zod";
+import type { Rate } from "../access/rate-limits.ts";
+import { isSubject, SUBJECT_RULE } from "../access/rules.ts";
+import { parseDuration } from "../clock.ts";
+import { isSpiffeId, isSpiffePattern, isTenantId, isTrustDomain } from "../identity/spiffe.ts";
+import { LOG_LEVELS } from "../telemetry/log.ts";
+import { cardSchema } from "./card-schema.ts";
+import {
+  block,
+  duration,
+  field,
+  flag,
+  httpsOriginOf,
+  httpUrl,
+  list,
+  named,
+  oneOf,
+  parsedText,
+  predicates,
+  refused,
+  seconds,
+  secureUrl,
+  text,
+  whole,
+} from "./fields.ts";
+import type { FileFields } from "./file-fields.ts";
+
+const DAY_SECONDS = 86_400;
+const DEFAULT_LABEL = "An AI agent wrote this.";
+
+export const spiffeId = parsedText("an exact SPIFFE ID, such as spiffe://example.com/agents/orders", (value) =>
+  isSpiffeId(value) ? value : undefined,
+);
+export const tenantId = text("tnt- followed by a lower-case UUID", isTenantId);
+const port = whole(1, 65_535);
+const address = text("an IP address or a host name", (value) => /^[\w.:-]+$/.test(value));
+const source = oneOf(["filesystem", "control_plane"]);
+
+const rate = parsedText("a count and a period, such as 60/m, 300/h or 10/5s", (value): Rate | undefined => {
+  const [, count, length, unit] = /^([1-9]\d{0,8})\/(\d*)([smhd])$/.exec(value) ?? [];
+  const windowMs = parseDuration(`${length || 1}${unit}`);
+  return windowMs === undefined ? undefined : { count: Number(count), windowMs };
+});
+
+const access = block({
+  filter_mode: oneOf(["whitelist", "blacklist"]).default("whitelist"),
+  discoverable: flag.default(false),
+  allow_public_egress: flag.default(false),
+  rules: list(
+    block({
+      peer: text(SUBJECT_RULE, isSubject),
+      action: oneOf(["allow", "block"]),
+      direction: oneOf(["inbound", "outbound", "both"]).default("both"),
+    }),
+  ).default([]),
+  rate_limits: block({
+    total: rate.optional(),
+    per_caller: rate.optional(),
+    per_organization: rate.optional(),
+  }).default({}),
+});
+
+const replayProtection = block({
+  backend: oneOf(["memory", "valkey"]),
+  deployment_profile: oneOf(["basic", "ha-retained-write-safe"]).optional(),
+  memory_max_entries: whole(1, 1_000_000).default(100_000),
+  url: text("a valkeys:// URL").optional(),
+  connect_timeout_ms: whole(1, 60_000).default(100),
+  operation_timeout_ms: whole(1, 60_000).default(50),
+  max_connections: whole(1, 4096).default(32),
+  cold_start_quarantine_seconds: whole(0, DAY_SECONDS).default(120),
+});
+
+function sidecar(files: FileFields) {
+  return block({
+    loopback_port: port.default(8080),
+    external_port: port.default(9443),
+    loopback_bind_address: address.default("127.0.0.1"),
+    external_bind_address: address.default("0.0.0.0"),
+    tls_cert_file: files.chain.optional(),
+    tls_key_file: files.tlsKey.optional(),
+    tls_ca_file: files.roots.optional(),
+    agent_invoke_url: httpUrl.optional(),
+    agent_invoke_auth: block({ secret_file: files.secret }).optional(),
+    agent_invoke_context: block({ include_full_prior_payloads: flag.optional() }).optional(),
+    dev_mode: flag.default(false),
+    log_level: oneOf(LOG_LEVELS).default("info"),
+    telemetry: block({
+      sink: text("stdout, none or the path of a file").default("stdout"),
+      central_forward: block({ control_plane_url: httpUrl, api_key_file: files.path }).optional(),
+    }).prefault({}),
+    state_dir: files.path.optional(),
+  });
+}
+
+function a2a(files: FileFields) {
+  return block({
+    profile: oneOf(["unary", "full", "hosted"]).default("unary"),
+    public_base_url: parsedText("an https:// URL with a host and no path, query or credentials", httpsOriginOf),
+    public_tls_ca_file: files.roots.optional(),
+    local_handler_url: httpUrl.optional(),
+    max_request_body_bytes: whole(1, 2 ** 28),
+    deadline_seconds: whole(1, 60),
+    max_wait_seconds: whole(1, DAY_SECONDS / 2).default(600),
+    max_concurrent_requests: whole(1),
+    max_json_nesting_depth: whole(1, 32),
+    max_json_nodes: whole(1, 1_000_000),
+    max_delegation_depth: whole(1, 127).default(8),
+    card_signing_key_file: files.signingKey.optional(),
+    agent_card: cardSchema.default({}),
+    ai_label: field("a sentence, or false", (value) =>
+      value === false || (typeof value === "string" && value.trim() !== "" && value.length <= 1024) ? value : undefined,
+    ).default(DEFAULT_LABEL),
+    tasks: block({
+      retention: duration.default(30 * DAY_SECONDS * 1000),
+      max_per_caller: whole(1).optional(),
+      max_open_per_caller: whole(1).default(1000),
+    }).prefault({}),
+    continuation_authority: block({ retention_seconds: whole(1) }).optional(),
+    egress_idempotency: block({
+      state_file: text("a path"),
+      retention_seconds: whole(120, DAY_SECONDS),
+      max_entries_per_pair: whole(1),
+      max_cached_response_body_bytes: whole(203),
+      max_reserved_cached_bytes_per_pair: whole(1),
+    }).optional(),
+  });
+}
+
+function destination(files: FileFields) {
+  return block({
+    url: httpUrl.optional(),
+    audience_pattern: spiffeId.optional(),
+    predicates,
+    valid_for: duration.optional(),
+    timeout_ms: whole(1, 9_223_372_036_000).optional(),
+    class_of_action: text("the name of a class").optional(),
+    streaming: flag.default(true),
+    public: flag.default(false),
+    ca_file: files.roots.optional(),
+    proxy: text(
+      "the http:// or https:// URL of a proxy",
+      (value) => /^https?:\/\//.test(value) && URL.canParse(value),
+    ).optional(),
+    card_url: secureUrl.optional(),
+    api_key_file: files.apiKey.optional(),
+    card_key_file: files.cardKey.optional(),
+  });
+}
+
+/** Every setting, with the rules that concern it alone. Those that relate two are in `checks.ts`. */
+export function settingsSchema(files: FileFields) {
+  const polling = { control_plane_url: secureUrl.optional(), refresh_interval: duration.optional() };
+  return block({
+    schema_version: oneOf(["1.0"]).or(z.literal(1)).optional(),
+    sidecar: sidecar(files),
+    tenant: block({
+      id: tenantId,
+      key_id: text("the root key's id", (value) => /^[!-~]{1,256}$/.test(value)).optional(),
+      signing_key_file: files.signingKey.optional(),
+      signing_key_algorithm: oneOf(["ed25519", "es256"]).optional(),
+    }),
+    agent: block({
+      spiffe_id: spiffeId,
+      svid_key_file: files.signingKey,
+      svid_cert_file: files.chain,
+      attestation_key_file: files.signingKey.optional(),
+      attestation_cert_file: files.chain.optional(),
+    }),
+    signers: refused(
+      "remote signers such as Azure Key Vault are not supported; remove it, and use tenant.signing_key_file and agent.attestation_key_file",
+    ),
+    trust_anchors: block({
+      source,
+      directory: files.path.optional(),
+      tenant_ids: list(tenantId).default([]),
+      ...polling,
+    }),
+    spiffe_bundles: block({
+      source,
+      directory: files.path.optional(),
+      trust_domains: list(text("a trust domain in lower case, without spiffe://", isTrustDomain)).default([]),
+      ...polling,
+    }).optional(),
+    workload_projection: block({
+      source: oneOf(["control_plane", "static"]),
+      control_plane_url: httpUrl.optional(),
+      api_key_file: files.path.optional(),
+      static_workloads: named(tenantId).default({}),
+    }).optional(),
+    replay_protection: replayProtection,
+    state_store: block({
+      hot: block({ source: oneOf(["in-process"]).optional() }).optional(),
+      cold: refused("is not supported in any form; remove it"),
+    }).optional(),
+    timeouts: block({
+      agent_invoke_timeout_seconds: seconds.default(5),
+      cross_org_dispatch_timeout_seconds: seconds.default(5),
+    }).prefault({}),
+    classes_of_action: named(
+      block({
+        predicates,
+        valid_for: duration,
+        audience_self: text("a SPIFFE ID, or a pattern that ends in /*", isSpiffePattern).optional(),
+      }),
+    ).default({}),
+    destinations: named(destination(files)).default({}),
+    authority: block({ trusted_relays: list(spiffeId).default([]) }).prefault({}),
+    a2a: a2a(files).optional(),
+    access: access.optional(),
+  });
+}
+
+export type Settings = z.output<ReturnType<typeof settingsSchema>>;
+export type A2aSettings = NonNullable<Settings["a2a"]>;
+export type DestinationSettings = Settings["destinations"][string];

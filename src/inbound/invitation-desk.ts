@@ -1,0 +1,87 @@
+import * as z from "zod";
+import { ACCEPTANCE_TYPE, applyStep, findInvitation, STEPS, type Step } from "../access/invitations.ts";
+import { type Peer, readPeerFile, signedBy } from "../access/peer-file.ts";
+import type { Configured } from "../access/peers.ts";
+import { type Policy, updatePolicy } from "../access/policy.ts";
+import type { Clock } from "../clock.ts";
+import { messageOf, Refusal } from "../errors.ts";
+import { sha256 } from "../identity/keys.ts";
+import { type JsonObject, readJson } from "../json/admit.ts";
+import { type Audit, failureFields } from "../telemetry/audit.ts";
+import { readBody, slowBody } from "../transport/body.ts";
+import { type Call, jsonResponse } from "../transport/call.ts";
+
+const LIMITS = { maxBytes: 256 * 1024, maxDepth: 8, maxNodes: 5000 };
+const BODY = {
+  maxBytes: LIMITS.maxBytes,
+  limit: "the limit for a peer file",
+  mediaTypeCode: "ERR_INVALID_REQUEST",
+} as const;
+const DEADLINE_MS = 20_000;
+
+const requestSchema = z.strictObject({ step: z.enum(STEPS), peer_file: z.unknown(), proof: z.string() });
+
+/** What an invitee signs, so that nobody can redeem an invitation with another's public peer file. */
+export function acceptanceClaims(step: Step, secret: string, inviterUrl: string): JsonObject {
+  return { step, aud: inviterUrl, invitation: sha256(secret) };
+}
+
+export interface InvitationDeskOptions {
+  stateDir: string;
+  policy: Policy | undefined;
+  baseUrl: string;
+  configured(): Configured;
+  ownPeerFile(): JsonObject;
+  /** Makes a change to the policy file take effect. */
+  onChange(): void;
+  audit: Audit;
+  clock: Clock;
+}
+
+/** The inviter's side of `invite accept`. The secret is checked before any body is read. */
+export class InvitationDesk {
+  constructor(private readonly options: InvitationDeskOptions) {}
+
+  async serve(call: Call): Promise<Response> {
+    const { stateDir, policy, configured, ownPeerFile, onChange, audit, clock } = this.options;
+    const facts: { invitation_id?: string; step?: Step; subject?: string } = {};
+    call.lifetime.endAfter(DEADLINE_MS, slowBody);
+    call.report = (failure) =>
+      call.events.push({
+        event_type: "invitation",
+        result: failure ? "failure" : "success",
+        ...facts,
+        ...(failure instanceof Refusal && failureFields(failure)),
+      });
+    audit.assertWritable();
+    const secret = /^Bearer (\S+)$/.exec(call.request.headers.get("authorization") ?? "")?.[1] ?? "";
+    facts.invitation_id = findInvitation(policy, secret).id;
+
+    const { step, invitee } = await this.#readRequest(call, secret);
+    Object.assign(facts, { step, subject: invitee.spiffe_id });
+    const peerFile = ownPeerFile();
+    const apply = (current: Policy): { repeated: boolean } =>
+      applyStep(current, configured(), { step, secret, invitee, nowMs: clock.now() });
+    const { repeated } =
+      step === "preview" ? apply(structuredClone(policy as Policy)) : await updatePolicy(stateDir, apply);
+    onChange();
+    return jsonResponse(JSON.stringify({ peer_file: peerFile, repeated }));
+  }
+
+  async #readRequest(call: Call, secret: string): Promise<{ step: Step; invitee: Peer }> {
+    const { baseUrl, clock } = this.options;
+    try {
+      const { value } = await readBody(call, BODY, (request) => readJson(request, LIMITS));
+      const parsed = requestSchema.safeParse(value);
+      if (!parsed.success) throw new Error("the body needs step, peer_file and proof");
+      const { step, peer_file, proof } = parsed.data;
+      const invitee = await readPeerFile(peer_file, clock.now());
+      const claims = await signedBy(invitee, ACCEPTANCE_TYPE, proof, clock.now());
+      if (!Bun.deepEquals(claims, acceptanceClaims(step, secret, baseUrl)))
+        throw new Error("the proof is for another request");
+      return { step, invitee };
+    } catch (error) {
+      throw error instanceof Refusal ? error : new Refusal("ERR_INVALID_REQUEST", messageOf(error));
+    }
+  }
+}

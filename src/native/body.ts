@@ -1,0 +1,28 @@
+import { Refusal } from "../errors.ts";
+import { JsonFault, type JsonLimits } from "../json/counter.ts";
+import type { BodyPolicy } from "../transport/body.ts";
+
+/** The vendor's bounds for every native body. */
+export const NATIVE_LIMITS: JsonLimits = { maxBytes: 1_000_000, maxDepth: 512, maxNodes: 1_000_000, maxDigits: 256 };
+
+export const NATIVE_BODY: BodyPolicy = {
+  maxBytes: NATIVE_LIMITS.maxBytes,
+  limit: "the limit of native delivery",
+  mediaTypeCode: "ERR_UNSUPPORTED_MEDIA_TYPE",
+};
+
+/** How long a native request's body may take to arrive. */
+export const BODY_DEADLINE_MS = 30_000;
+
+export const NATIVE_TASK_REF = /^[ -~]{1,256}$/;
+
+export function invalidNative(detail: string): Refusal {
+  return new Refusal("ERR_INVALID_REQUEST", detail, { status: 422 });
+}
+
+/** Turns a fault in a native body into its refusal, and leaves other errors as they are. */
+export function nativeFault(error: unknown): unknown {
+  if (!(error instanceof JsonFault)) return error;
+  if (error.kind === "encoding") return new Refusal("ERR_INVALID_REQUEST_ENCODING");
+  return invalidNative(error.kind === "depth" ? `the JSON nests deeper than ${NATIVE_LIMITS.maxDepth}` : error.message);
+}

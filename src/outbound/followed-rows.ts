@@ -1,0 +1,69 @@
+import type { Store } from "../state/store.ts";
+
+const FORMAT = [
+  `CREATE TABLE followed_tasks (destination TEXT NOT NULL, taskId TEXT NOT NULL, contextId TEXT NOT NULL,
+     state TEXT NOT NULL, seen TEXT NOT NULL, expiresAt INTEGER NOT NULL, cancelAt INTEGER, dueAt INTEGER NOT NULL,
+     delayMs INTEGER NOT NULL, token TEXT, seals TEXT NOT NULL, PRIMARY KEY (destination, taskId));
+   CREATE INDEX followed_by_due ON followed_tasks (dueAt)`,
+];
+
+interface Key {
+  destination: string;
+  taskId: string;
+}
+
+/** A task that is open at a peer. Times are Unix milliseconds. */
+export interface FollowedTask extends Key {
+  contextId: string;
+  state: string;
+  /** A fingerprint of what the agent last heard. */
+  seen: string;
+  expiresAt: number;
+  cancelAt: number | null;
+  dueAt: number;
+  delayMs: number;
+  /** The send's token, which is useless without our identity key. Null for an outside agent. */
+  token: string | null;
+  seals: string;
+}
+
+/** Every method joins a transaction or a read that the caller began. */
+export class FollowedRows {
+  readonly #sql;
+
+  constructor(store: Store) {
+    store.migrate("followed_tasks", FORMAT);
+    this.#sql = {
+      get: store.query<FollowedTask>("SELECT * FROM followed_tasks WHERE destination = ? AND taskId = ?"),
+      put: store.query(
+        `REPLACE INTO followed_tasks VALUES ($destination, $taskId, $contextId, $state, $seen, $expiresAt, $cancelAt,
+           $dueAt, $delayMs, $token, $seals)`,
+      ),
+      remove: store.query("DELETE FROM followed_tasks WHERE destination = ? AND taskId = ?"),
+      count: store.query<{ count: number }>("SELECT count(*) AS count FROM followed_tasks"),
+      due: store.query<FollowedTask>("SELECT * FROM followed_tasks WHERE dueAt <= ? ORDER BY dueAt LIMIT ?"),
+      stranded: store.query<FollowedTask>("SELECT * FROM followed_tasks WHERE dueAt > ? LIMIT ?"),
+    };
+  }
+
+  get({ destination, taskId }: Key): FollowedTask | undefined {
+    return this.#sql.get.get(destination, taskId) ?? undefined;
+  }
+
+  put(task: FollowedTask): void {
+    this.#sql.put.run({ ...task });
+  }
+
+  remove({ destination, taskId }: Key): void {
+    this.#sql.remove.run(destination, taskId);
+  }
+
+  count(): number {
+    return this.#sql.count.get()?.count ?? 0;
+  }
+
+  /** Those due by `nowMs`, and those after `horizonMs`, where only a clock that was set back can have left them. */
+  due(nowMs: number, horizonMs: number, limit: number): FollowedTask[] {
+    return [...this.#sql.due.all(nowMs, limit), ...this.#sql.stranded.all(horizonMs, limit)];
+  }
+}

@@ -1,0 +1,204 @@
+import { isOpen, type TaskStatus } from "../a2a/objects.ts";
+import { type Reply, type Result, reportedTask } from "../a2a/reply.ts";
+import { taskRequest } from "../a2a/request.ts";
+import { RPC_CODES } from "../a2a/rpc.ts";
+import type { Gate } from "../access/gate.ts";
+import type { Grant } from "../authority/grant.ts";
+import { expiryOf, MAX_CHAIN_SECONDS } from "../authority/limits.ts";
+import type { Clock } from "../clock.ts";
+import { messageOf, Refusal } from "../errors.ts";
+import { sha256 } from "../identity/keys.ts";
+import { isObject } from "../json/admit.ts";
+import { sortedJson } from "../json/text.ts";
+import { Lifetime } from "../lifetime.ts";
+import type { Store } from "../state/store.ts";
+import type { EventLog } from "../tasks/events.ts";
+import type { Log } from "../telemetry/log.ts";
+import { timedOut } from "../transport/courier.ts";
+import type { Destination } from "../transport/destination.ts";
+import type { PeerClient } from "../transport/peer.ts";
+import { FollowedRows, type FollowedTask } from "./followed-rows.ts";
+
+const MAX_FOLLOWED = 10_000;
+const POLLS_AT_ONCE = 16;
+const FIRST_DELAY_MS = 500;
+const LONGEST_DELAY_MS = 5000;
+const POLL_TIMEOUT_MS = 10_000;
+
+/** What the follower needs of the current configuration and policy. */
+export interface FollowerReach {
+  destinations: ReadonlyMap<string, Destination>;
+  gate: Gate;
+  peers: PeerClient;
+}
+
+/** Why the last event about a task is the last. */
+type Reason = "authority_expired" | "access_withdrawn" | "task_not_found" | "approval_deadline" | "too_many_followed";
+
+function deadlinesIn(value: unknown): number[] {
+  if (Array.isArray(value)) return value.flatMap(deadlinesIn);
+  if (!isObject(value)) return [];
+  const own = typeof value.deadline === "string" ? Date.parse(value.deadline) : Number.NaN;
+  return [...(own > 0 ? [own] : []), ...Object.values(value).flatMap(deadlinesIn)];
+}
+
+/** An outside agent that nobody answers by its deadline would go on without the answer, so its task is canceled then. */
+function cancelTime(destination: Destination, { state, message }: TaskStatus): number | null {
+  if (destination.kind !== "outside" || state !== "TASK_STATE_INPUT_REQUIRED") return null;
+  const deadlines = deadlinesIn(message?.parts.map((part) => part.data));
+  return deadlines.length > 0 ? deadlines.reduce((a, b) => Math.min(a, b)) : null;
+}
+
+/** Differs whenever the agent has something new to hear. */
+function fingerprint({ state, message }: TaskStatus, { task }: Result): string {
+  return sha256(sortedJson([state, message, task?.artifacts ?? []]));
+}
+
+/** Watches the tasks that our agent opened at peers, and turns their changes into `a2a.sent_task.updated` events. */
+export class Follower {
+  readonly #rows: FollowedRows;
+  readonly #polling = new Map<string, Lifetime>();
+  #stopped = false;
+
+  constructor(
+    private readonly store: Store,
+    private readonly events: EventLog,
+    private readonly reach: () => FollowerReach,
+    private readonly deps: { clock: Clock; log: Log },
+  ) {
+    this.#rows = new FollowedRows(store);
+  }
+
+  /** Notes what the agent itself was told in answer to a send. It never rejects, as the send has succeeded. */
+  async saw(destination: Destination, grant: Grant | undefined, result: Result): Promise<void> {
+    const reported = reportedTask(result);
+    if (!reported) return;
+    const now = this.deps.clock.now();
+    const key = { destination: destination.name, taskId: reported.id };
+    const isFollowed = (): boolean => this.#rows.get(key) !== undefined;
+    try {
+      if (!isOpen(reported.status.state)) {
+        if (this.store.read(isFollowed)) await this.store.commit(() => this.#rows.remove(key));
+        return;
+      }
+      const task: FollowedTask = {
+        ...key,
+        contextId: reported.contextId ?? "",
+        state: reported.status.state,
+        seen: fingerprint(reported.status, result),
+        token: grant?.text ?? null,
+        seals: grant?.seals ?? "",
+        expiresAt: grant ? expiryOf(grant.limits) * 1000 : now + MAX_CHAIN_SECONDS * 1000,
+        cancelAt: cancelTime(destination, reported.status),
+        dueAt: now + FIRST_DELAY_MS,
+        delayMs: FIRST_DELAY_MS,
+      };
+      await this.store.commit(() => {
+        if (isFollowed() || this.#rows.count() < MAX_FOLLOWED) this.#rows.put(task);
+        else this.#endNow(task, "too_many_followed");
+      });
+    } catch (error) {
+      this.#warn(error);
+    }
+  }
+
+  /** The agent is answering this task, so its deadline no longer cancels it. */
+  answering({ name }: Destination, taskId: string | undefined): void {
+    if (!taskId) return;
+    this.store
+      .commit(() => {
+        const task = this.#rows.get({ destination: name, taskId });
+        if (task?.cancelAt) this.#rows.put({ ...task, cancelAt: null });
+      })
+      .catch((error: unknown) => this.#warn(error));
+  }
+
+  /** Starts the polls that are due. */
+  tick(): void {
+    if (this.#stopped) return;
+    const now = this.deps.clock.now();
+    for (const task of this.store.read(() => this.#rows.due(now, now + 2 * LONGEST_DELAY_MS, 2 * POLLS_AT_ONCE))) {
+      const name = `${task.destination} ${task.taskId}`;
+      if (this.#polling.size >= POLLS_AT_ONCE || this.#polling.has(name)) continue;
+      const lifetime = new Lifetime().endAfter(POLL_TIMEOUT_MS, () => timedOut("the time for a poll"));
+      this.#polling.set(name, lifetime);
+      void this.#poll(task, lifetime)
+        .finally(() => {
+          lifetime.release();
+          this.#polling.delete(name);
+        })
+        .then(() => this.tick())
+        .catch((error: unknown) => this.#warn(error));
+    }
+  }
+
+  stop(): void {
+    this.#stopped = true;
+    for (const lifetime of this.#polling.values()) lifetime.end(new Refusal("ERR_SHUTTING_DOWN"));
+  }
+
+  async #poll(task: FollowedTask, lifetime: Lifetime): Promise<void> {
+    const { destinations, gate, peers } = this.reach();
+    const destination = destinations.get(task.destination);
+    const now = this.deps.clock.now();
+    if (now >= task.expiresAt) return this.#ifUnchanged(task, () => this.#endNow(task, "authority_expired"));
+    if (!gate.hasPolicy) return this.#ifUnchanged(task, () => this.#postponeNow(task));
+    if (!destination || !gate.verdict("outbound", gate.destinationParty(destination)).allowed) {
+      return this.#ifUnchanged(task, () => this.#endNow(task, "access_withdrawn"));
+    }
+    const isOverdue = task.cancelAt !== null && now >= task.cancelAt;
+    const request = taskRequest(isOverdue ? "CancelTask" : "GetTask", {
+      id: task.taskId,
+      historyLength: isOverdue ? undefined : 0,
+    });
+    const grant = task.token === null ? undefined : { text: task.token, seals: task.seals };
+    const reply = await peers.call({ destination, grant, ...request, lifetime }).then(
+      (answer) => answer.reply,
+      () => undefined,
+    );
+    if (this.#stopped) return;
+    return this.#ifUnchanged(task, () => this.#applyNow(task, destination, reply, isOverdue));
+  }
+
+  #applyNow(task: FollowedTask, destination: Destination, reply: Reply | undefined, wasOverdue: boolean): void {
+    const status = reply?.result.task?.status;
+    if (reply?.errorCode === RPC_CODES.TASK_NOT_FOUND) this.#endNow(task, "task_not_found");
+    else if (!reply || !status) this.#postponeNow(reply ? { ...task, cancelAt: null } : task);
+    else if (fingerprint(status, reply.result) === task.seen)
+      this.#postponeNow(wasOverdue ? { ...task, cancelAt: null } : task);
+    else {
+      const seen = fingerprint(status, reply.result);
+      const changed = { ...task, state: status.state, seen, cancelAt: cancelTime(destination, status), delayMs: 0 };
+      this.#emitNow(changed, { task: reply.written, reason: wasOverdue ? "approval_deadline" : undefined });
+      if (isOpen(status.state)) this.#postponeNow(changed);
+      else this.#rows.remove(task);
+    }
+  }
+
+  /** A send that came during the poll knows better than the poll does. */
+  #ifUnchanged(task: FollowedTask, change: () => void): Promise<void> {
+    return this.store.commit(() => {
+      if (Bun.deepEquals(this.#rows.get(task), task)) change();
+    });
+  }
+
+  #postponeNow(task: FollowedTask): void {
+    const now = this.deps.clock.now();
+    const delayMs = Math.round(Math.min(Math.max(task.delayMs * 1.5, FIRST_DELAY_MS), LONGEST_DELAY_MS));
+    const deadline = task.cancelAt !== null && task.cancelAt > now ? task.cancelAt : Number.POSITIVE_INFINITY;
+    this.#rows.put({ ...task, delayMs, dueAt: Math.min(now + delayMs, task.expiresAt, deadline) });
+  }
+
+  #endNow(task: FollowedTask, reason: Reason): void {
+    this.#rows.remove(task);
+    this.#emitNow(task, { reason });
+  }
+
+  #emitNow({ destination, taskId, contextId, state }: FollowedTask, more: { task?: unknown; reason?: Reason }): void {
+    this.events.appendNow("a2a.sent_task.updated", { destination, taskId, contextId, state, ...more });
+  }
+
+  #warn(error: unknown): void {
+    this.deps.log.warn("a sent task could not be followed", { cause: messageOf(Refusal.from(error).cause ?? error) });
+  }
+}

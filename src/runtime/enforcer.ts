@@ -1,0 +1,52 @@
+import { peersTrust } from "../access/peers.ts";
+import { emptyPolicy, type Policy } from "../access/policy.ts";
+import { policyChanges } from "../access/policy-changes.ts";
+import { cancelRevokedTasks } from "../tasks/revocation.ts";
+import type { Generation } from "./generation.ts";
+import type { Resources } from "./resources.ts";
+
+const RETRY_MS = 60_000;
+
+/** Carries a change of policy or trust through to the calls and tasks that began before it. */
+export class Enforcer {
+  #policy: Policy | undefined;
+  #enforced: [Generation, trust: number] | undefined;
+  /** When open tasks are next compared with the gate, as a reading of `Clock.elapsed`. */
+  #cancelAt = 0;
+
+  constructor(private readonly resources: Resources) {}
+
+  /** Takes the trust that a policy gives, and audits how it differs from the last one. */
+  adopt(policy: Policy): void {
+    const { trustSources, audit } = this.resources;
+    const earlier = this.#policy;
+    if (policy === earlier) return;
+    this.#policy = policy;
+    if (!Bun.deepEquals(policy.peers, (earlier ?? emptyPolicy()).peers))
+      trustSources.trust.setPeers(peersTrust(policy.peers));
+    if (earlier) for (const change of policyChanges(earlier, policy)) void audit.record(change);
+  }
+
+  /** Ends the calls that may no longer go on, if anything has changed. */
+  endCalls(generation: Generation): void {
+    const { watchlist, trustSources, log } = this.resources;
+    const { generation: trust } = trustSources.trust;
+    if (this.#enforced?.[0] === generation && this.#enforced[1] === trust) return;
+    this.#enforced = [generation, trust];
+    this.#cancelAt = 0;
+    const ended = watchlist.enforce(generation.shared.gate);
+    if (ended > 0) log.info("calls were ended, as their access was withdrawn", { calls: ended });
+  }
+
+  /** Cancels the open tasks of callers that lost access. What an agent would not cancel is tried again later. */
+  async cancelTasks({ shared: { gate }, a2a }: Generation): Promise<void> {
+    const { records, events, audit, clock } = this.resources;
+    if (!a2a || !events || !gate.hasPolicy || clock.elapsed() < this.#cancelAt) return;
+    this.#cancelAt = clock.elapsed() + RETRY_MS;
+    const report = await cancelRevokedTasks(gate, records, a2a.agent).catch((error: unknown) => {
+      this.#cancelAt = Math.min(this.#cancelAt, clock.elapsed() + 1000);
+      throw error;
+    });
+    if (report.length > 0) await audit.record(...report);
+  }
+}
