@@ -33,17 +33,20 @@ async function* eventData(body: ReadableStream<Uint8Array>, maxBytes: number): A
       overflowed ||= type === "max-buffer-size-exceeded";
     },
   });
-  for await (const chunk of body) {
+  const decode = (chunk?: Uint8Array): string => {
     try {
-      parser.feed(utf8.decode(chunk, { stream: true }));
+      return utf8.decode(chunk, { stream: chunk !== undefined });
     } catch {
       throw new JsonFault("encoding");
     }
+  };
+  for await (const chunk of body) {
+    parser.feed(decode(chunk));
     yield* ready.splice(0);
     if (overflowed) throw new JsonFault("size");
   }
   // An event that the stream left unfinished is checked too, so that one cut short fails visibly.
-  parser.feed("\n\n");
+  parser.feed(`${decode()}\n\n`);
   yield* ready;
 }
 

@@ -48,14 +48,24 @@ function withoutDefaults(card: JsonObject): unknown {
   return withoutEmptyValues(JSON.parse(text));
 }
 
-/** Whether any signature covers the card, in one of the forms that signers use. Each form has every member that says something. */
+/** The forms that signers use, each with every member that says something. None, if RFC 8785 cannot express it. */
+function signedForms(card: JsonObject): Set<string> {
+  try {
+    return new Set([card, withoutDefaults(card)].flatMap(payloadsOf));
+  } catch {
+    return new Set();
+  }
+}
+
+/** Whether any signature covers the card. */
 export async function verifyCard({ signatures, ...card }: JsonObject, keyFor: FlattenedVerifyGetKey): Promise<boolean> {
-  const payloads = new Set([card, withoutDefaults(card)].flatMap(payloadsOf));
+  const payloads = signedForms(card);
   for (const entry of Array.isArray(signatures) ? signatures.filter(isObject).slice(0, MAX_SIGNATURES) : []) {
+    if (typeof entry.protected !== "string" || typeof entry.signature !== "string") continue;
     for (const payload of payloads) {
       const jws = {
-        protected: String(entry.protected),
-        signature: String(entry.signature),
+        protected: entry.protected,
+        signature: entry.signature,
         payload: Buffer.from(payload).toString("base64url"),
       };
       if (await flattenedVerify(jws, keyFor, { algorithms: ALGORITHMS }).then(Boolean, () => false)) return true;

@@ -63,7 +63,8 @@ export function readInvitationToken(text: string): InvitationToken {
   const parsed = tokenSchema.safeParse(
     compact.startsWith(PREFIX) ? decodeSegment(compact.slice(PREFIX.length)) : undefined,
   );
-  if (!parsed.success)
+  // An index without its roots would fall back to the public CAs.
+  if (!parsed.success || parsed.data.agents.some(({ tls }) => tls !== undefined && !parsed.data.tls_cas[tls]))
     throw new OperatorError(`This is not a whole invitation token. Copy all of it, starting with ${PREFIX}.`);
   return parsed.data;
 }
@@ -137,6 +138,8 @@ export function applyStep(
     if (nowMs - Date.parse(accepted.at) > WITHDRAWAL_MS) throw new Refusal("ERR_INVITATION_INVALID");
     removePeer(policy, accepted.peer_name);
     invitation.accepted = undefined;
+    // Otherwise its holder could shed a block by withdrawing and coming back under a new CA.
+    invitation.to = invitee.spiffe_id;
     return { repeated: false };
   }
   if (invitationStatus(invitation, nowMs) !== "pending") throw new Refusal("ERR_INVITATION_INVALID");

@@ -6,6 +6,7 @@ import { derivedNames, looksDerived } from "../identity/derived-names.ts";
 import { type Credential, JwsSigner, JwsVerifier, splitJws } from "../identity/jws.ts";
 import { parsePublicKey, sha256 } from "../identity/keys.ts";
 import { isSpiffeId, isTenantId, trustDomainOf } from "../identity/spiffe.ts";
+import { authorityProblem } from "../identity/svid.ts";
 import { Trust, type TrustMaterial } from "../identity/trust.ts";
 import { isObject, type JsonObject } from "../json/admit.ts";
 import { canonicalJson, firstIssue } from "../json/text.ts";
@@ -100,11 +101,15 @@ export async function readPeerFile(file: unknown, nowMs: number): Promise<Peer> 
   if (!parsed.success) throw new OperatorError(`The peer file is invalid (${firstIssue(parsed.error)}). ${again}`);
   const peer = parsed.data;
   try {
-    const claims = await signedBy(peer, SIGNATURE_TYPE, String(signature), nowMs);
+    const claims = await signedBy(peer, SIGNATURE_TYPE, typeof signature === "string" ? signature : "", nowMs);
     if (claims.sha256 !== sha256(canonicalJson(content))) throw new Error("the file was changed after it was signed");
   } catch (error) {
     throw new OperatorError(`The peer file's signature does not hold: ${messageOf(error)}. ${again}`);
   }
+  const unfit = parseCertificates(peer.identity_cas)
+    .map((certificate) => authorityProblem(certificate))
+    .find(Boolean);
+  if (unfit) throw new OperatorError(`The peer file is invalid (a certificate in identity_cas ${unfit}). ${again}`);
   if (looksDerived(trustDomainOf(peer.spiffe_id)) && !hasDerivedNames(peer)) {
     throw new OperatorError(`The peer file claims a trust domain or tenant that belongs to another CA key. ${again}`);
   }

@@ -54,6 +54,7 @@ function checkNames(peer: Peer, policy: Policy, configured: Configured, replaced
   const vacated = replaced ? [replaced.tenant_id, trustDomainOf(replaced.spiffe_id)] : [];
   const mentioned = new Set([
     ...configured.mentions.map(bareName),
+    ...configured.trust.configuredNames(),
     ...ruled,
     ...related.map((one) => one.peer.tenant_id),
   ]);

@@ -17,7 +17,10 @@ export class Slots {
     }
     this.used++;
     this.#held.set(holder, held + 1);
+    let returned = false;
     return () => {
+      if (returned) return;
+      returned = true;
       this.used--;
       const left = (this.#held.get(holder) ?? 1) - 1;
       if (left > 0) this.#held.set(holder, left);

@@ -91,7 +91,8 @@ export class Issuer {
   #append(parent: Parent, terms: Terms, additional: Predicates): Grant {
     const now = unixSeconds(this.options.clock);
     const expiry = Math.min(
-      now + terms.validForMs / 1000,
+      now + Math.floor(terms.validForMs / 1000),
+      Number(terms.predicates.get("valid_until") ?? Number.POSITIVE_INFINITY),
       expiryOf(parent.limits),
       parent.token.root.issuedAt + MAX_CHAIN_SECONDS,
     );

@@ -56,6 +56,8 @@ export class MemoryReplay implements ReplayGuard {
   }
 
   async claim(proof: Proof): Promise<void> {
+    // First, because it may forget the very claim that this proof repeats.
+    const current = this.#current();
     if (proof.issuedAt < this.#knownSince) {
       const behind = this.#knownSince - proof.issuedAt;
       throw new Refusal("ERR_DPOP_REPLAY", `it was issued ${behind} s before the receiver's record of proofs begins`);
@@ -66,7 +68,6 @@ export class MemoryReplay implements ReplayGuard {
         "the receiver's clock was set back; it must be corrected, or the receiver restarted",
       );
     }
-    const current = this.#current();
     const key = keyOf(proof);
     const organization = trustDomainOf(proof.presenter);
     let [free, held] = [this.options.maxEntries, 0];

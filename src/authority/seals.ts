@@ -66,6 +66,10 @@ export class Seals {
     const seals = texts.map((text) => splitJws(text.trim()));
     const byHop = new Map(seals.map((jws) => [decodeSegment(jws.payload)?.hop, jws]));
     if (byHop.size < seals.length) throw new JwsError("two seals claim one hop");
+    // One for a later hop would be passed on, and would collide with the seal of whoever continues the chain.
+    if (![...byHop.keys()].every((hop) => Number.isInteger(hop) && this.token.caveats[(hop as number) - 1])) {
+      throw new JwsError("a seal claims a hop that the token does not have");
+    }
     return byHop;
   }
 }

@@ -39,6 +39,7 @@ export async function readBytes(
   if (declared > maxBytes) throw new JsonFault("size");
   if (declared <= WHOLE_READ_BYTES && !message.headers.has("transfer-encoding")) {
     const bytes = await message.bytes();
+    if (bytes.length > maxBytes) throw new JsonFault("size");
     inspect?.(bytes);
     return bytes;
   }

@@ -25,6 +25,7 @@ export class Store {
   #syncedCommits = 0;
   #syncing: Promise<void> | undefined;
   #syncFailed = false;
+  #closing: Promise<void> | undefined;
   #backgroundSync: ReturnType<typeof setTimeout> | undefined;
 
   private constructor(
@@ -75,6 +76,7 @@ export class Store {
 
   /** Runs queries. What they see may not be on disk yet; use `durably` to tell anyone about it. */
   read<T>(work: () => T): T {
+    if (this.#closing) throw unavailable(new Error("the store is closed"));
     try {
       return work();
     } catch (error) {
@@ -111,12 +113,19 @@ export class Store {
     return result;
   }
 
-  async close(): Promise<void> {
+  /** Gives up the file. Later work is refused. */
+  close(): Promise<void> {
+    this.#closing ??= this.#close();
+    return this.#closing;
+  }
+
+  async #close(): Promise<void> {
     this.#commitBatch();
     await this.#sync().catch(() => {});
     clearTimeout(this.#backgroundSync);
     if (this.#logFd !== undefined) closeSync(this.#logFd);
-    this.#database.close();
+    // Without `true`, the connection and its lock last for as long as any module's prepared statement does.
+    this.#database.close(true);
   }
 
   #commitBatch(): void {
@@ -142,8 +151,8 @@ export class Store {
     if (!batch) return;
     this.#batch = undefined;
     batch.reject(unavailable(cause));
-    for (const listener of this.#onRollback) listener();
     if (this.#database.inTransaction) this.#database.run("ROLLBACK");
+    for (const listener of this.#onRollback) listener();
   }
 
   async #sync(): Promise<void> {

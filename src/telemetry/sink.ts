@@ -56,7 +56,10 @@ export class LineSink {
   }
 
   async close(): Promise<void> {
-    if (this.#flushing) await Promise.race([this.#flushing, Bun.sleep(BLOCKED_AFTER_MS)]);
+    const { promise: gaveUp, resolve } = Promise.withResolvers<void>();
+    const timer = setTimeout(resolve, BLOCKED_AFTER_MS);
+    await Promise.race([this.#flushing, gaveUp]);
+    clearTimeout(timer);
   }
 
   #open(): void {
