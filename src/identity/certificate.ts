@@ -1,4 +1,4 @@
-import { X509Certificate } from "node:crypto";
+import { type KeyObject, X509Certificate } from "node:crypto";
 import {
   Boolean as AsnBoolean,
   type AsnType,
@@ -94,8 +94,17 @@ export class Certificate {
     return this.x509.toString();
   }
 
-  isIssuedBy(issuer: Certificate): boolean {
-    return this.x509.issuer === issuer.x509.subject && this.x509.verify(issuer.x509.publicKey);
+  /** Undefined if the key is damaged or of an unknown kind, which does not keep a certificate from parsing. */
+  get publicKey(): KeyObject | undefined {
+    try {
+      return this.x509.publicKey;
+    } catch {
+      return undefined;
+    }
+  }
+
+  isIssuedBy({ x509, publicKey }: Certificate): boolean {
+    return this.x509.issuer === x509.subject && publicKey !== undefined && this.x509.verify(publicKey);
   }
 }
 

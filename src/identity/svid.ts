@@ -34,9 +34,9 @@ export function claimedId(leaf: Certificate): SpiffeId {
   return uri;
 }
 
-function hasStrongKey({ x509: { publicKey } }: Certificate): boolean {
-  const { modulusLength = 0, namedCurve = "" } = publicKey.asymmetricKeyDetails ?? {};
-  const type = publicKey.asymmetricKeyType;
+function hasStrongKey({ publicKey }: Certificate): boolean {
+  const { modulusLength = 0, namedCurve = "" } = publicKey?.asymmetricKeyDetails ?? {};
+  const type = publicKey?.asymmetricKeyType;
   return type === "ed25519" || (type === "rsa" && modulusLength >= 2048) || /^(prime256v1|secp384r1)$/.test(namedCurve);
 }
 

@@ -10,11 +10,11 @@ import { verifyChain } from "../../src/authority/verifier.ts";
 import { OperatorError, Refusal } from "../../src/errors.ts";
 import { decodeSegment, encodeSegment, JwsVerifier } from "../../src/identity/jws.ts";
 import { admitJson } from "../../src/json/admit.ts";
-import { JsonCounter, JsonFault } from "../../src/json/counter.ts";
+import { JsonFault } from "../../src/json/counter.ts";
 import { readEvents, statusEvent } from "../support/answers.ts";
 import { presentedBy, rootBy, sealBy, TEN_MINUTES, withHops } from "../support/chains.ts";
 import { NOW_MS } from "../support/clock.ts";
-import { hasDuplicateMember, shapeOf } from "../support/json-reference.ts";
+import { counted, everyChunking, hasDuplicateMember, type JsonShape, shapeOf } from "../support/json-reference.ts";
 import { peerOf } from "../support/peers.ts";
 import { newAgent, trusting, type Workload } from "../support/pki.ts";
 import type { Mutator } from "./mutator.ts";
@@ -144,7 +144,7 @@ const json: Target = {
     const input = mutator.bytes(mutator.pick(JSON_SAMPLES));
     const limits = { maxBytes: 160, maxDepth: 4 + mutator.below(4), maxNodes: 10 + mutator.below(12) };
     const parse = (): void => {
-      let shape: ReturnType<typeof shapeOf> | undefined;
+      let shape: JsonShape | undefined;
       try {
         const text = utf8.decode(input);
         const value: unknown = JSON.parse(text);
@@ -152,11 +152,15 @@ const json: Target = {
       } catch {
         // It is not JSON, so it must be refused below.
       }
-      const counter = new JsonCounter({ maxBytes: Infinity, maxDepth: Infinity, maxNodes: Infinity });
-      for (const chunk of mutator.chunks(input)) counter.write(chunk);
-      const { nodes, deepest, members } = counter;
-      if (shape) deepStrictEqual({ nodes, deepest, members }, shape, "the counter disagrees with JSON.parse");
-      const fits = shape && input.length <= limits.maxBytes && nodes <= limits.maxNodes && deepest <= limits.maxDepth;
+      const whole = counted([input]);
+      if (shape) deepStrictEqual(whole, shape, "the counter disagrees with JSON.parse");
+      for (const chunks of [mutator.chunks(input), ...(shape ? everyChunking(input) : [])]) {
+        const { nodes, deepest, members } = counted(chunks);
+        const agrees = nodes === whole.nodes && deepest === whole.deepest && members === whole.members;
+        ok(agrees, "the count depends on where the chunks end");
+      }
+      const fits =
+        shape && input.length <= limits.maxBytes && shape.nodes <= limits.maxNodes && shape.deepest <= limits.maxDepth;
       try {
         admitJson(input, limits);
       } catch (error) {

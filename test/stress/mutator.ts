@@ -3,7 +3,7 @@ const FRAGMENTS = [
   ...["{", "}", "[", "]", '"', ",", ":", "\\", "\\u0061", "\\ud800", "null", "-0", "1e999", "9223372036854775808"],
   ...['"a":1,', '"__proto__":{},', "\r\n", "\n\n", "data:", "\ufeff", "é", "/*", "/../", "=", ".", "amount_max:1,"],
 ].map((text) => Buffer.from(text));
-const ODD_VALUES = [null, true, 0, -1, 1.5, 2 ** 53, "", "none", "\ud800", [], {}, [[]], { toString: 1 }];
+const ODD_VALUES: unknown[] = [null, true, 0, -1, 1.5, 2 ** 53, "", "none", "\ud800", [], {}, [[]], { toString: 1 }];
 
 /** Seeded choices and damage. The same seed makes the same choices. */
 export class Mutator {

@@ -1,3 +1,5 @@
+import { JsonCounter } from "../../src/json/counter.ts";
+
 export interface JsonShape {
   nodes: number;
   deepest: number;
@@ -28,4 +30,18 @@ export function hasDuplicateMember(json: string): boolean {
     }
   }
   return false;
+}
+
+/** What the counter does say, without limits. */
+export function counted(chunks: readonly Uint8Array[]): JsonShape {
+  const counter = new JsonCounter({ maxBytes: Infinity, maxDepth: Infinity, maxNodes: Infinity });
+  for (const chunk of chunks) counter.write(chunk);
+  return { nodes: counter.nodes, deepest: counter.deepest, members: counter.members };
+}
+
+/** The bytes cut in two at each position, and cut at all positions at once. */
+export function everyChunking(bytes: Uint8Array): Uint8Array[][] {
+  const positions = [...bytes.keys()];
+  const halves = positions.map((at) => [bytes.subarray(0, at), bytes.subarray(at)]);
+  return [...halves, positions.map((at) => bytes.subarray(at, at + 1))];
 }
