@@ -12,12 +12,18 @@ const FLAGS = [
   "--no-compile-autoload-bunfig",
   "--disallow-code-generation-from-strings=strict",
   "--trim",
+  "--trim-locales=en",
   "--compile-exec-argv=--max-http-header-size=65536",
 ];
 
+/** Runs a build tool, whose output is shown only if it fails. */
+export async function runTool(command: string[], cwd: string = ROOT): Promise<void> {
+  const child = Bun.spawn(command, { cwd, stderr: "pipe" });
+  const [stdout, stderr, code] = await Promise.all([child.stdout.text(), child.stderr.text(), child.exited]);
+  if (code !== 0) throw new Error(`${command.slice(0, 3).join(" ")} failed:\n${stdout}${stderr}`);
+}
+
 /** Compiles `entry` into one executable. `more` may name another platform. */
-export async function compile(entry: string, outfile: string, more: readonly string[] = []): Promise<void> {
-  const command = [process.execPath, "build", entry, ...FLAGS, ...more, "--outfile", outfile];
-  const child = Bun.spawn(command, { cwd: ROOT, stdout: "ignore", stderr: "inherit" });
-  if ((await child.exited) !== 0) throw new Error(`Compiling ${entry} failed.`);
+export function compile(entry: string, outfile: string, more: readonly string[] = []): Promise<void> {
+  return runTool([process.execPath, "build", entry, ...FLAGS, ...more, "--outfile", outfile]);
 }
