@@ -1,4 +1,5 @@
 import { randomUUID } from "node:crypto";
+import type { CallContext } from "../../src/agent/context.ts";
 
 /** A JSON value that a test reaches into freely, and lets `expect` judge. */
 export type Json = ReturnType<typeof JSON.parse>;
@@ -60,6 +61,17 @@ export async function answered(pending: Response | Promise<Response>): Promise<A
   const text = await response.text();
   const json = response.headers.get("content-type")?.startsWith("application/json") ? JSON.parse(text) : undefined;
   return { status: response.status, headers: response.headers, text, json, code: json?.error?.code };
+}
+
+/** The status and the error code, such as `403 ERR_DPOP_REPLAY` or `200 -32602`. With no error, the status alone. */
+export function verdict({ status, code }: Answered): string {
+  return code === undefined ? `${status}` : `${status} ${code}`;
+}
+
+/** A dispatch envelope that continues the authority with which a call reached the agent. */
+export function continuing({ context }: { context: CallContext }, destination: string, more: Json = {}): Json {
+  const authority = { mode: "continue", presenter_token_id: context.chain?.presenterTokenId };
+  return envelope(destination, { task_ref: context.chain?.taskRef, authority, ...more });
 }
 
 /** The JSON of each event of a stream from the sidecar, as it arrives. */

@@ -12,7 +12,7 @@ import { identityOf } from "../../src/config/derive.ts";
 import { readConfig } from "../../src/config/load.ts";
 import { localToken, pairingSecret, signPairing } from "../../src/pairing.ts";
 import { BINARY, cli, eventually, onCleanUp, type Ran, tempFolder } from "./binary.ts";
-import { type Answered, agentMessage, answered, asBytes, type Json, resultFor } from "./messages.ts";
+import { type Answered, agentMessage, answered, asBytes, type Json, resultFor, sendMessage } from "./messages.ts";
 
 /** One call that reached the agent with a valid pairing signature. */
 export interface AgentCall {
@@ -40,7 +40,7 @@ export interface StartOptions {
   under?: string[];
 }
 
-const answerOk: Behaviour = ({ json }) => resultFor(json, { message: agentMessage("ok") });
+export const answerOk: Behaviour = ({ json }) => resultFor(json, { message: agentMessage("ok") });
 
 /** One agent's folder, made by `init`, and the compiled sidecar that runs from it. */
 export class Site {
@@ -54,7 +54,7 @@ export class Site {
   readonly client: Sidecar;
   #issuer: Issuer | undefined;
 
-  private constructor(
+  protected constructor(
     readonly name: string,
     readonly folder: string,
     readonly made: Initialized,
@@ -179,6 +179,11 @@ export class Site {
     return this.fetch("/a2a/v1", { ...post(body, { "a2a-version": "1.0", ...headers }), ...init });
   }
 
+  /** A direct call to `to`, with fresh credentials. */
+  call(to: Site, body: unknown = sendMessage(), headers: Record<string, string> = {}): Promise<Answered> {
+    return answered(to.a2a(body, { ...this.credentials(to), ...headers }));
+  }
+
   /** A stock client's request to the peer mirror. */
   mirror(peer: string, body: unknown, headers?: Record<string, string>, init?: RequestInit): Promise<Response> {
     const all = { "a2a-version": "1.0", authorization: `Bearer ${this.localToken}`, ...headers };
@@ -221,6 +226,17 @@ export class Site {
     const grant = this.issuer.delegate(root, { audience: to.id, predicates: own, validForMs }, new Map());
     return this.issuer.present(grant, to.made.url + path);
   }
+}
+
+/** Makes an agent keep every answer back until the function that this returns is called. */
+export function holdAnswers(agent: MockAgent): () => void {
+  const { promise, resolve } = Promise.withResolvers<void>();
+  const { behaviour } = agent;
+  agent.behaviour = (call) => promise.then(() => behaviour(call));
+  return () => {
+    agent.behaviour = behaviour;
+    resolve();
+  };
 }
 
 export function post(body: unknown, headers: Record<string, string>): RequestInit {
