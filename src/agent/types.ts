@@ -72,6 +72,7 @@ interface Heard extends TaskFacts {
   parts: Part[];
   /** Absent when a deadline passed. */
   messageId?: string;
+  metadata?: Record<string, unknown>;
   context?: CallContext;
 }
 

@@ -4,11 +4,15 @@ import type { Part, SendResult } from "../agent/types.ts";
 import { loopbackUrlOf } from "../config/derive.ts";
 import { readConfig } from "../config/load.ts";
 import { OperatorError } from "../errors.ts";
+import { parseExact } from "../json/exact.ts";
 import { readText } from "../json/text.ts";
+import { DISPATCH_ID } from "../outbound/envelope.ts";
 import { type Command, type Input, tell, UsageError } from "./command.ts";
+import { readNamedFile } from "./context.ts";
 
 /** Long enough for a sidecar that was started a moment ago. */
 const RETRY_MS = 3000;
+const ANSWER_HINT = ` Answer it with --task, and an approval with --data '{"approve": true}' too.`;
 
 function textOf(parts: readonly Part[]): string[] {
   return parts.map(
@@ -32,11 +36,24 @@ function predicatesOf(input: Input): Record<string, string> {
   );
 }
 
+function partsOf(input: Input): Part[] {
+  const data = input.parsed("data", "JSON, such as '{\"approve\": true}'", (given): Part | undefined => {
+    try {
+      return { data: parseExact(given) };
+    } catch {
+      return undefined;
+    }
+  });
+  const text = input.arg(1) === "-" ? readNamedFile("standard input", () => readText(0)) : input.arg(1);
+  return data ? [{ text }, data] : [{ text }];
+}
+
 export const send: Command = {
   arguments: ["DESTINATION", "TEXT"],
   options: {
     class: { value: "NAME", help: "The class of action (else the destination's)" },
     predicate: { value: "NAME=VALUE", repeats: true, help: "Add or narrow a limit, such as amount_max=500" },
+    data: { value: "JSON", help: 'Add a data part, such as {"approve": true}' },
     task: { value: "ID", help: "Answer this open task" },
     context: { value: "ID", help: "Go on in this context" },
     "dispatch-id": {
@@ -45,6 +62,8 @@ export const send: Command = {
     },
   },
   async run(input) {
+    const [parts, predicates] = [partsOf(input), predicatesOf(input)];
+    const dispatchId = input.parsed("dispatch-id", "a lower-case UUID version 4", (id) => DISPATCH_ID.exec(id)?.[0]);
     const config = readConfig(input.configPath);
     if (!config.a2a?.egress_idempotency) {
       throw new OperatorError(
@@ -55,13 +74,12 @@ export const send: Command = {
     const sidecar = new Sidecar({ url: loopbackUrlOf(config), secret, retryForMs: RETRY_MS });
     const options = {
       classOfAction: input.option("class"),
-      predicates: predicatesOf(input),
+      predicates,
       taskId: input.option("task"),
       contextId: input.option("context"),
-      dispatchId: input.option("dispatch-id"),
+      dispatchId,
     };
-    const text = input.arg(1) === "-" ? readText(0) : input.arg(1);
-    const result = await sidecar.send(input.arg(0), text, options).catch((error: unknown) => {
+    const result = await sidecar.send(input.arg(0), parts, options).catch((error: unknown) => {
       if (error instanceof A2aError)
         throw new OperatorError(`The peer answered with A2A error ${error.code}: ${error.message}`);
       const mayRetry = error instanceof SidecarError && error.dispatchId && /IN_PROGRESS|^E(?!RR_)/.test(error.code);
@@ -73,7 +91,7 @@ export const send: Command = {
     const { id, status } = result.task ?? {};
     if (!status || status.state === "TASK_STATE_COMPLETED") return 0;
     const needsAnswer = status.state === "TASK_STATE_INPUT_REQUIRED";
-    tell(`Task ${id} is ${status.state}.${needsAnswer ? " Answer it with --task." : ""}`);
+    tell(`Task ${id} is ${status.state}.${needsAnswer ? ANSWER_HINT : ""}`);
     return /FAILED|REJECTED|CANCELED/.test(status.state) ? 1 : 0;
   },
 };

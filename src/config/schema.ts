@@ -150,7 +150,11 @@ function destination(files: FileFields) {
 
 /** Every setting, with the rules that concern it alone. Those that relate two are in `checks.ts`. */
 export function settingsSchema(files: FileFields) {
-  const polling = { control_plane_url: secureUrl.optional(), refresh_interval: duration.optional() };
+  const polling = {
+    control_plane_url: secureUrl.optional(),
+    refresh_interval: duration.optional(),
+    max_stale: duration.optional(),
+  };
   return block({
     schema_version: oneOf(["1.0"]).or(z.literal(1)).optional(),
     sidecar: sidecar(files),

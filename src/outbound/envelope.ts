@@ -13,6 +13,7 @@ import { DESTINATION_NAME, DESTINATION_NAME_RULE } from "../transport/destinatio
 import type { Sending } from "./sender.ts";
 
 export const ENVELOPE_SCHEMA = "aac.a2a.egress.v1";
+export const DISPATCH_ID = /^[0-9a-f]{8}-[0-9a-f]{4}-4[0-9a-f]{3}-[89ab][0-9a-f]{3}-[0-9a-f]{12}$/;
 export const TOKEN_ID = /^[0-9a-f]{64}$/;
 const MAX_PREDICATES = 64;
 /** More values than any valid envelope has around its request. */
@@ -21,12 +22,7 @@ const ENVELOPE_DEPTH = 4;
 
 const envelopeSchema = z.strictObject({
   schema_version: z.literal(ENVELOPE_SCHEMA),
-  dispatch_id: z
-    .string()
-    .regex(
-      /^[0-9a-f]{8}-[0-9a-f]{4}-4[0-9a-f]{3}-[89ab][0-9a-f]{3}-[0-9a-f]{12}$/,
-      "must be a lower-case UUID version 4",
-    ),
+  dispatch_id: z.string().regex(DISPATCH_ID, "must be a lower-case UUID version 4"),
   destination_profile: z.string().regex(DESTINATION_NAME, `must be ${DESTINATION_NAME_RULE}`),
   task_ref: z.string().refine(isTaskRef, `must be ${TASK_REF_RULE}`),
   authority: z.discriminatedUnion("mode", [
