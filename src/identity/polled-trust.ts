@@ -7,8 +7,6 @@ import type { Trust, TrustMaterial, TrustSource } from "./trust.ts";
 import { noTrust, type Reading, readBundle, readRootKeys } from "./trust-documents.ts";
 import type { TrustKind } from "./trust-folder.ts";
 
-/** How long trust is still used after its refresh was due, while the source cannot be reached. */
-export const MAX_STALE_MS = 3_600_000;
 /** Unknown keys and CAs cause at most one fetch of a name in this time. */
 export const UNKNOWN_KEY_FETCH_INTERVAL_MS = 30_000;
 /** A failed fetch is tried again after this, or after the refresh interval if that is shorter. */
@@ -26,6 +24,8 @@ export interface PolledTrustOptions {
   /** The only tenants (`trust_anchors`) or trust domains (`spiffe_bundles`) that are ever fetched. */
   names: readonly string[];
   refreshMs: number;
+  /** How long trust is still used after its refresh was due, while the source cannot be reached. */
+  maxStaleMs: number;
   /** Must end in bounded time. Throws an error whose `cause` is the HTTP status, if that was the trouble. */
   fetchJson: (url: string) => Promise<JsonObject>;
   trust: Trust;
@@ -65,8 +65,18 @@ export class PolledTrust implements TrustSource {
   #ticker: ReturnType<typeof setInterval> | undefined;
   #stopped = false;
 
-  constructor(private readonly options: PolledTrustOptions) {
-    this.#polled = new Map(options.names.map((name) => [name, { name, material: NOTHING, dueAt: 0 }]));
+  /** What `earlier` had from the same URL is kept at its age, so that a reload neither drops trust nor prolongs it. */
+  constructor(
+    private readonly options: PolledTrustOptions,
+    earlier?: PolledTrust,
+  ) {
+    const held = earlier?.options.baseUrl === options.baseUrl ? earlier.#polled : undefined;
+    this.#polled = new Map(
+      options.names.map((name) => {
+        const { material = NOTHING, askedAt } = held?.get(name) ?? {};
+        return [name, { name, material, askedAt, dueAt: 0 }];
+      }),
+    );
     this.#publish();
   }
 
@@ -94,13 +104,13 @@ export class PolledTrust implements TrustSource {
   }
 
   #tick(): void {
-    const { clock, kind, log, refreshMs } = this.options;
+    const { clock, kind, log, refreshMs, maxStaleMs } = this.options;
     for (const polled of this.#polled.values()) {
       const { askedAt, name } = polled;
       // The wall clock counts too, since the steady one stands still while a machine is suspended.
       const age = askedAt ? Math.max(clock.elapsed() - askedAt.elapsed, clock.now() - askedAt.now) : 0;
-      if (age >= refreshMs + MAX_STALE_MS) {
-        log.error("Polled trust is too stale and was withdrawn; restore its source", { source: kind, name });
+      if (age >= refreshMs + maxStaleMs) {
+        log.error("polled trust is too stale and was withdrawn; restore its source", { source: kind, name });
         this.#hold(polled, NOTHING, undefined);
         polled.dueAt = 0;
       }
@@ -124,18 +134,20 @@ export class PolledTrust implements TrustSource {
       if (this.#stopped) return;
       polled.dueAt = askedAt.elapsed + refreshMs;
       this.#hold(polled, material, askedAt);
-      this.#report(polled, "A polled trust document cannot be used in full", problems.slice(0, 5).join("; "));
+      this.#report(polled, "a polled trust document cannot be used in full", problems.slice(0, 5).join("; "));
     } catch (error) {
       polled.dueAt = clock.elapsed() + Math.min(refreshMs, RETRY_MS);
-      if (!this.#stopped) this.#report(polled, "Polled trust could not be refreshed", messageOf(error));
+      if (!this.#stopped) this.#report(polled, "polled trust could not be refreshed", messageOf(error));
     }
   }
 
   async #read(name: string): Promise<Reading> {
     const { baseUrl, fetchJson, kind } = this.options;
     const { path, read } = DOCUMENTS[kind];
+    const url = new URL(baseUrl);
+    url.pathname = url.pathname.replace(/\/+$/, "") + path + encodeURIComponent(name);
     try {
-      return read(name, await fetchJson(baseUrl.replace(/\/+$/, "") + path + encodeURIComponent(name)));
+      return read(name, await fetchJson(url.href));
     } catch (error) {
       const status = error instanceof Error ? error.cause : undefined;
       if (status === 404 || status === 410) return noTrust(`it is not published (HTTP ${status})`);
@@ -150,12 +162,13 @@ export class PolledTrust implements TrustSource {
     this.#publish();
     const { kind, log } = this.options;
     const count = material.rootKeys.length + material.authorities.length;
-    log.info("Polled trust changed", { source: kind, name: polled.name, count });
+    log.info("polled trust changed", { source: kind, name: polled.name, count });
   }
 
   #report(polled: Polled, message: string, reason: string): void {
     const { kind, log } = this.options;
     if (reason && reason !== polled.reported) log.warn(message, { source: kind, name: polled.name, reason });
+    if (!reason && polled.reported) log.info("polled trust was refreshed again", { source: kind, name: polled.name });
     polled.reported = reason;
   }
 

@@ -13,6 +13,7 @@ import { fetchDocument } from "../transport/outside.ts";
 
 const KINDS: readonly TrustKind[] = ["trust_anchors", "spiffe_bundles"];
 const DEFAULT_REFRESH_MS = 300_000;
+const DEFAULT_MAX_STALE_MS = 3_600_000;
 const NOTHING: TrustMaterial = { rootKeys: [], authorities: [] };
 
 interface Source {
@@ -84,7 +85,9 @@ export class TrustSources {
       kind === "trust_anchors" ? config.trust_anchors.tenant_ids : (config.spiffe_bundles?.trust_domains ?? []);
     const reach = { ca: config.sidecar.tls_ca_file?.content };
     const fetchJson = (url: string) => fetchDocument(http, url, reach);
-    return new PolledTrust({ kind, baseUrl, names, refreshMs, fetchJson, trust: this.trust, log, clock });
+    const maxStaleMs = DEFAULT_MAX_STALE_MS;
+    const options = { kind, baseUrl, names, refreshMs, maxStaleMs, fetchJson, trust: this.trust, log, clock };
+    return new PolledTrust(options, this.#sources.get(kind)?.polled);
   }
 }
 

@@ -15,8 +15,8 @@ const URL_FORM = "valkeys://user:password@host:6379/0";
 export interface ValkeyOptions {
   /** `valkeys://user:password@host:6379/0`, with the user info percent-encoded. */
   url: string;
-  /** The roots as PEM text, or undefined for the system's. */
-  ca: string | undefined;
+  /** The roots as PEM text. Asked for each connection, so that a replaced CA needs no restart. */
+  ca: string | undefined | (() => string | Promise<string>);
   connectTimeoutMs: number;
   operationTimeoutMs: number;
   maxConnections: number;
@@ -173,7 +173,7 @@ export class Valkey {
     try {
       return await this.run(script, args);
     } catch (cause) {
-      throw new Refusal("ERR_STATE_STORE_UNAVAILABLE", null, { cause });
+      throw new Refusal("ERR_STATE_STORE_UNAVAILABLE", "the Valkey server that replicas share", { cause });
     }
   }
 
@@ -205,12 +205,14 @@ export class Valkey {
     if (problem) return this.report(`its URL ${problem}`);
     let timer: ReturnType<typeof setTimeout> | undefined;
     try {
+      const roots = typeof ca === "function" ? await ca() : ca;
+      if (this.#closed) return;
       const client = new RedisClient(new URL(url).href, {
         autoReconnect: false,
         enableOfflineQueue: false,
         connectionTimeout: connectTimeoutMs,
         // Stated, or NODE_TLS_REJECT_UNAUTHORIZED=0 would turn verification off.
-        tls: { ca, rejectUnauthorized: true },
+        tls: { ca: roots, rejectUnauthorized: true },
       });
       this.#connecting = client;
       timer = setTimeout(() => client.close(), connectTimeoutMs + STALL_MS);
@@ -234,7 +236,7 @@ export class Valkey {
     this.#connection = connection;
     this.#retryMs = FIRST_RETRY_MS;
     this.#reported = undefined;
-    this.#log.info("Connected to Valkey");
+    this.#log.info("connected to Valkey");
     for (const listener of this.#onConnect) listener();
   }
 

@@ -3,6 +3,7 @@ import { OPEN_STATES, TASK_STATES } from "../a2a/objects.ts";
 import type { RetentionClock } from "../state/retention-clock.ts";
 import type { Store } from "../state/store.ts";
 import type { OwnerRecords, Retention, TaskQuery, TaskRecord } from "./records.ts";
+import { TaskLocks } from "./records-locks.ts";
 
 /** States are stored as their numbers in the protocol. Contexts are counted as state -1. */
 const FORMAT = [
@@ -61,7 +62,11 @@ function statements(store: Store) {
   return {
     findOwner: store.query<{ id: number }>("SELECT id FROM owners WHERE name = ?"),
     addOwner: store.query("INSERT INTO owners (name) VALUES (?)"),
-    nextOwners: store.query<{ id: number }>("SELECT id FROM owners WHERE id > ? ORDER BY id LIMIT ?"),
+    dropOwner: store.query("DELETE FROM owners WHERE id = ?"),
+    dropCounts: store.query("DELETE FROM owner_counts WHERE owner = ?"),
+    nextOwners: store.query<{ id: number; name: string }>(
+      "SELECT id, name FROM owners WHERE id > ? ORDER BY id LIMIT ?",
+    ),
     counts: store.query<{ state: number; count: number }>(
       "SELECT state, count FROM owner_counts WHERE owner = ? AND count > 0",
     ),
@@ -98,7 +103,7 @@ function statements(store: Store) {
 export class SqliteOwnerRecords implements OwnerRecords {
   readonly #sql: ReturnType<typeof statements>;
   readonly #ownerIds = new Map<string, number>();
-  readonly #locked = new Set<string>();
+  readonly #locks = new TaskLocks();
   #sweptThrough = 0;
 
   constructor(
@@ -165,7 +170,7 @@ export class SqliteOwnerRecords implements OwnerRecords {
     { contextId, state, updatedSince, after, limit }: TaskQuery,
   ): { records: TaskRecord[]; total: number } {
     const id = this.#sql.findOwner.get(owner)?.id;
-    const wanted = state ? [TASK_STATES.indexOf(state)] : LISTED;
+    const wanted = state ? LISTED.filter((number) => TASK_STATES[number] === state) : LISTED;
     const counts = id === undefined ? [] : this.#sql.counts.all(id).filter((row) => wanted.includes(row.state));
     const variant = contextId === undefined ? 0 : 1;
     const rows: Omit<TaskRow, "owner">[] = [];
@@ -198,18 +203,18 @@ export class SqliteOwnerRecords implements OwnerRecords {
   }
 
   async lockTask(id: string): Promise<(() => void) | undefined> {
-    if (this.#locked.has(id)) return undefined;
-    this.#locked.add(id);
-    return () => this.#locked.delete(id);
+    return this.#locks.take(id);
   }
 
   /** Forgets a bounded number of expired records, and says whether more may be due. */
   sweepNow(): boolean {
     const before = this.time.earliest() - this.retention().retentionMs;
     const owners = this.#sql.nextOwners.all(this.#sweptThrough, SWEEP_OWNERS);
-    for (const { id } of owners) {
+    for (const { id, name } of owners) {
+      const counts = this.#sql.counts.all(id);
+      if (counts.length === 0) this.#forgetOwner(id, name);
       let changes = 0;
-      for (const { state } of this.#sql.counts.all(id)) {
+      for (const { state } of counts) {
         const dropped =
           state === CONTEXTS
             ? this.#sql.dropContexts.run(id, before - TOUCH_MS, SWEEP_ROWS)
@@ -221,6 +226,13 @@ export class SqliteOwnerRecords implements OwnerRecords {
     }
     if (owners.length < SWEEP_OWNERS) this.#sweptThrough = 0;
     return this.#sweptThrough > 0;
+  }
+
+  /** A peer can issue itself new names, so those that own nothing must not pile up. */
+  #forgetOwner(id: number, name: string): void {
+    this.#sql.dropCounts.run(id);
+    this.#sql.dropOwner.run(id);
+    this.#ownerIds.delete(name);
   }
 
   /** An open task goes only if the owner has no other kind. */

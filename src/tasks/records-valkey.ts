@@ -2,6 +2,7 @@ import { randomUUID } from "node:crypto";
 import { TASK_STATES } from "../a2a/objects.ts";
 import type { Valkey } from "../state/valkey.ts";
 import type { OwnerRecords, Retention, TaskQuery, TaskRecord } from "./records.ts";
+import { TaskLocks } from "./records-locks.ts";
 import {
   ANY_STATE,
   CLAIM_CONTEXT,
@@ -42,7 +43,7 @@ function toRecord(id: string, owner: string, entry: string): TaskRecord {
 /** Ownership that the replicas of one agent share. Records expire in the server, so nothing needs sweeping. */
 export class ValkeyOwnerRecords implements OwnerRecords {
   /** Keeps this replica's own messages apart even if the server loses a lock. */
-  readonly #locked = new Set<string>();
+  readonly #locks = new TaskLocks();
 
   constructor(
     private readonly valkey: Valkey,
@@ -91,34 +92,29 @@ export class ValkeyOwnerRecords implements OwnerRecords {
     return (await this.valkey.runOnState(OPEN_OWNERS, [])) as string[];
   }
 
+  /** A renewal or a release that fails is left to the next renewal, or to the lease. */
   async lockTask(id: string): Promise<(() => void) | undefined> {
-    if (this.#locked.has(id)) return undefined;
-    this.#locked.add(id);
+    const releaseHere = this.#locks.take(id);
+    if (!releaseHere) return undefined;
     const token = randomUUID();
     const hold = (leaseMs: number): Promise<unknown> => this.valkey.runOnState(HOLD_LOCK, [id, token, leaseMs]);
-    try {
-      if ((await hold(LOCK_LEASE_MS)) === 1) return this.#keep(id, hold);
-    } catch (error) {
-      // A command that timed out may still take the lock.
-      hold(0).catch(() => {});
-      this.#locked.delete(id);
-      throw error;
-    }
-    this.#locked.delete(id);
-    return undefined;
-  }
-
-  /** A renewal or a release that fails is left to the next renewal, or to the lease. */
-  #keep(id: string, hold: (leaseMs: number) => Promise<unknown>): () => void {
-    const renewal = setInterval(() => hold(LOCK_LEASE_MS).catch(() => {}), LOCK_RENEWAL_MS).unref();
-    let held = true;
-    return () => {
-      if (!held) return;
-      held = false;
+    let renewal: ReturnType<typeof setInterval> | undefined;
+    const release = (): void => {
       clearInterval(renewal);
-      this.#locked.delete(id);
+      releaseHere();
       hold(0).catch(() => {});
     };
+    const taken = await hold(LOCK_LEASE_MS).catch((error: unknown) => {
+      // A command that timed out may still take the lock.
+      release();
+      throw error;
+    });
+    if (taken !== 1) {
+      releaseHere();
+      return undefined;
+    }
+    renewal = setInterval(() => hold(LOCK_LEASE_MS).catch(() => {}), LOCK_RENEWAL_MS).unref();
+    return release;
   }
 
   #limits(): [retentionMs: number, maxPerOwner: number] {

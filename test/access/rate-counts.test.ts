@@ -1,4 +1,4 @@
-import { afterAll, beforeAll, describe, expect, setDefaultTimeout, test } from "bun:test";
+import { afterAll, beforeAll, describe, expect, test } from "bun:test";
 import { ValkeyRateCounts } from "../../src/access/rate-counts-valkey.ts";
 import {
   type Bucket,
@@ -6,9 +6,8 @@ import {
   MemoryRateCounts,
   type RateCounts,
 } from "../../src/access/rate-limits.ts";
-import { newNamespace, startValkey, until, type ValkeyServer } from "../support/valkey.ts";
-
-setDefaultTimeout(30_000);
+import { eventually } from "../support/binary.ts";
+import { newNamespace, startValkey, type ValkeyServer } from "../support/valkey.ts";
 
 const HOUR_MS = 3_600_000;
 const BRIEF_MS = 20;
@@ -113,7 +112,7 @@ test("a server that is full or gone refuses the message", async () => {
     await own.kill();
     expect(await code()).toBe("ERR_STATE_STORE_UNAVAILABLE");
     await own.restart();
-    await until(async () => (await code()) === undefined);
+    await eventually(async () => (await code()) === undefined);
   } finally {
     await own.stop();
   }

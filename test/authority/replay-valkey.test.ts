@@ -1,4 +1,4 @@
-import { afterEach, beforeEach, expect, setDefaultTimeout, test } from "bun:test";
+import { afterEach, beforeEach, expect, test } from "bun:test";
 import { randomUUID } from "node:crypto";
 import type { Proof } from "../../src/authority/proof.ts";
 import { CLAIM_RETENTION_MS } from "../../src/authority/replay.ts";
@@ -7,9 +7,8 @@ import { type Clock, unixSeconds } from "../../src/clock.ts";
 import { Refusal } from "../../src/errors.ts";
 import type { SpiffeId } from "../../src/identity/spiffe.ts";
 import type { ValkeyOptions } from "../../src/state/valkey.ts";
-import { startValkey, until, type ValkeyServer } from "../support/valkey.ts";
-
-setDefaultTimeout(30_000);
+import { eventually } from "../support/binary.ts";
+import { startValkey, type ValkeyServer } from "../support/valkey.ts";
 
 const RECEIVER = "spiffe://b.example/agent";
 const QUARANTINE_MS = 120_000;
@@ -46,14 +45,14 @@ async function replica(quarantineMs = QUARANTINE_MS, options: Partial<ValkeyOpti
 
 async function established(quarantineMs = QUARANTINE_MS, options: Partial<ValkeyOptions> = {}): Promise<ValkeyReplay> {
   const guard = await replica(quarantineMs, options);
-  await until(async () => (await outcome(guard)) === QUARANTINED);
+  await eventually(async () => (await outcome(guard)) === QUARANTINED);
   now += quarantineMs + 1000;
   return guard;
 }
 
 test("a fresh server is quarantined from the first connection, and says for how long", async () => {
   const guard = await replica();
-  await until(async () => (await server.admin("EXISTS", `aac:1:{${RECEIVER}}:epoch`)) === 1);
+  await eventually(async () => (await server.admin("EXISTS", `aac:1:{${RECEIVER}}:epoch`)) === 1);
   now += QUARANTINE_MS - 4500;
   expect(await guard.ready()).toBe(false);
   expect(await guard.claim(proof()).catch((error) => error)).toMatchObject({ code: QUARANTINED, retryAfterSeconds: 5 });
@@ -98,6 +97,8 @@ for (const [loss, lose] of Object.entries(LOSSES)) {
     `a server ${loss} passes no used proof (quarantine %d ms)`,
     async (quarantineMs) => {
       const guard = await established(quarantineMs);
+      // The oldest proof below must be younger than the epoch.
+      now += 30_000;
       await server.admin("SAVE");
       const accepted: Proof[] = [];
       for (const presented of [-30, 0, 1, 5, 6, 30].map(proof)) {
@@ -105,7 +106,7 @@ for (const [loss, lose] of Object.entries(LOSSES)) {
       }
       expect(accepted).toHaveLength({ 0: 2, 5000: 4 }[quarantineMs] ?? 6);
       await lose();
-      await until(async () => (await outcome(guard)) === QUARANTINED);
+      await eventually(async () => (await outcome(guard)) === QUARANTINED);
       for (let second = 0; second <= 121; second++, now += 1000) {
         for (const presented of accepted) expect(await outcome(guard, presented)).not.toBe("ok");
         expect(await guard.ready()).toBe(
@@ -131,7 +132,7 @@ test("a replica server decides nothing, and its promotion begins a new epoch", a
     expect(await outcome(guard)).toBe(UNAVAILABLE);
     await server.admin("REPLICAOF", "NO", "ONE");
     expect(await server.admin("EXISTS", `aac:1:{${RECEIVER}}:epoch`)).toBe(1);
-    await until(async () => (await outcome(guard)) !== UNAVAILABLE);
+    await eventually(async () => (await outcome(guard)) !== UNAVAILABLE);
     expect(await outcome(guard)).toBe(QUARANTINED);
   } finally {
     await primary.stop();
@@ -150,7 +151,7 @@ test("an eviction between two calls begins a new epoch", async () => {
   const [guard, used] = [await established(), proof()];
   await guard.claim(used);
   await server.admin("CONFIG", "SET", "maxmemory-policy", "volatile-ttl", "maxmemory", "1");
-  await until(async () => (await server.admin("DBSIZE")) === 1);
+  await eventually(async () => (await server.admin("DBSIZE")) === 1);
   await server.admin("CONFIG", "SET", "maxmemory-policy", "noeviction", "maxmemory", "0");
   expect(await outcome(guard, used)).toBe(QUARANTINED);
 });
@@ -188,7 +189,7 @@ test("a frozen server times out and keeps its epoch; a dead one is unavailable",
   server.freeze();
   expect([await outcome(guard), await guard.ready()]).toEqual(["ERR_REPLAY_AUTHORITY_TIMEOUT", false]);
   server.thaw();
-  await until(async () => (await outcome(guard)) === "ok");
+  await eventually(async () => (await outcome(guard)) === "ok");
   await server.kill();
   expect([await outcome(guard), await guard.ready()]).toEqual([UNAVAILABLE, false]);
 });

@@ -1,102 +1,88 @@
-import { afterEach, beforeEach, describe, expect, setDefaultTimeout, test } from "bun:test";
-import { createPublicKey, type KeyObject } from "node:crypto";
+import { afterEach, beforeEach, describe, expect, test } from "bun:test";
+import type { KeyObject } from "node:crypto";
 import type { Clock } from "../../src/clock.ts";
 import type { Certificate } from "../../src/identity/certificate.ts";
 import { createAuthority, generateKey, issueLeaf, startingAt } from "../../src/identity/issue.ts";
 import { JwsSigner, JwsVerifier, splitJws } from "../../src/identity/jws.ts";
 import { Key } from "../../src/identity/keys.ts";
-import { MAX_STALE_MS, PolledTrust, UNKNOWN_KEY_FETCH_INTERVAL_MS } from "../../src/identity/polled-trust.ts";
+import {
+  PolledTrust,
+  type PolledTrustOptions,
+  UNKNOWN_KEY_FETCH_INTERVAL_MS,
+} from "../../src/identity/polled-trust.ts";
+import type { SpiffeId } from "../../src/identity/spiffe.ts";
 import { Trust } from "../../src/identity/trust.ts";
 import type { TrustKind } from "../../src/identity/trust-folder.ts";
 import type { JsonObject } from "../../src/json/admit.ts";
 import { Log } from "../../src/telemetry/log.ts";
 import { HttpClient } from "../../src/transport/http.ts";
 import { fetchDocument } from "../../src/transport/outside.ts";
-
-setDefaultTimeout(30_000);
+import { eventually } from "../support/binary.ts";
+import { bundleKey, bundlePath, ControlPlane, keysPath, publicJwk, publishedBundle } from "../support/control-plane.ts";
 
 const TENANT = "tnt-00000000-0000-4000-8000-000000000001";
 const OTHER_TENANT = "tnt-00000000-0000-4000-8000-000000000002";
 const DOMAIN = "a.example";
-const KEYS = `/.well-known/aac-root-keys/${TENANT}`;
-const BUNDLE = `/.well-known/spiffe-bundle/${DOMAIN}`;
+const AGENT = `spiffe://${DOMAIN}/agent` as SpiffeId;
+const KEYS = keysPath(TENANT);
+const BUNDLE = bundlePath(DOMAIN);
 /** Also how often the source looks at the clock, which only the tests move. */
 const REFRESH_MS = 10;
+const MAX_STALE_MS = 3_600_000;
 
 const validity = startingAt(Date.now(), 86_400_000);
 const [edKey, ecKey] = [generateKey("EdDSA"), generateKey("ES256")];
 const [ca, otherCa] = [await createAuthority(edKey, validity), await createAuthority(ecKey, validity)];
 const leafKey = generateKey("EdDSA");
-const leaf = await issueLeaf(ca, leafKey, { spiffeId: `spiffe://${DOMAIN}/agent` }, validity);
+const leaf = await issueLeaf(ca, leafKey, { spiffeId: AGENT }, validity);
 
 let now: number;
 let suspendedMs: number;
 const clock: Clock = { now: () => now + suspendedMs, elapsed: () => now };
-let published: Record<string, JsonObject | number | string>;
+let plane: ControlPlane;
+let published: ControlPlane["published"];
 let requests: string[];
-let gate: Promise<void> | undefined;
 let lines: string[];
 let trust: Trust;
 let source: PolledTrust;
-let server: Bun.Server<undefined>;
 
 beforeEach(() => {
-  [now, suspendedMs, published, requests, gate, lines, trust] = [0, 0, {}, [], undefined, [], new Trust()];
-  server = Bun.serve({
-    hostname: "127.0.0.1",
-    port: 0,
-    async fetch(request) {
-      const { pathname } = new URL(request.url);
-      requests.push(pathname);
-      await gate;
-      const answer = published[pathname] ?? 404;
-      if (typeof answer === "number") return new Response("", { status: answer });
-      return typeof answer === "string" ? new Response(answer) : Response.json(answer);
-    },
-  });
+  [now, suspendedMs, lines, trust, plane] = [0, 0, [], new Trust(), new ControlPlane()];
+  ({ published, requests } = plane);
 });
 
 afterEach(async () => {
   source.stop();
-  await server.stop(true);
+  await plane.stop();
 });
 
-function create(kind: TrustKind, names = [kind === "trust_anchors" ? TENANT : DOMAIN]): PolledTrust {
+function create(kind: TrustKind, more: Partial<PolledTrustOptions> = {}, earlier?: PolledTrust): PolledTrust {
   const http = new HttpClient();
   const log = new Log("info", clock, (line) => lines.push(line));
   const fetchJson = (url: string): Promise<JsonObject> => fetchDocument(http, url, {});
-  source = new PolledTrust({
-    kind,
-    baseUrl: server.url.href,
-    names,
-    refreshMs: REFRESH_MS,
-    fetchJson,
-    trust,
-    log,
-    clock,
-  });
+  const names = [kind === "trust_anchors" ? TENANT : DOMAIN];
+  const times = { refreshMs: REFRESH_MS, maxStaleMs: MAX_STALE_MS };
+  earlier?.stop();
+  source = new PolledTrust(
+    { kind, baseUrl: plane.url, names, ...times, fetchJson, trust, log, clock, ...more },
+    earlier,
+  );
   return source;
-}
-
-async function until(condition: () => boolean): Promise<void> {
-  for (const end = performance.now() + 15_000; !condition(); await Bun.sleep(2)) {
-    if (performance.now() > end) throw new Error(`it never came true: ${condition}`);
-  }
 }
 
 /** Moves the clock, and waits for the scheduled fetch to end. */
 async function nextRefresh(name = TENANT, afterMs = REFRESH_MS): Promise<void> {
   const [before, held] = [requests.length, Promise.withResolvers<void>()];
-  gate = held.promise;
+  plane.gate = held.promise;
   now += afterMs;
-  await until(() => requests.length > before);
+  await eventually(() => requests.length > before);
   const joined = source.refreshFor(name);
   held.resolve();
   await joined;
 }
 
 function jwk(kid: string, key: KeyObject = edKey): JsonObject {
-  return { ...createPublicKey(key).export({ format: "jwk" }), kid, alg: new Key(key).algorithm };
+  return publicJwk(kid, key);
 }
 
 function keyIds(): string[] {
@@ -104,12 +90,7 @@ function keyIds(): string[] {
 }
 
 function vendorBundle(...certificates: Certificate[]): JsonObject {
-  return {
-    publisher_tenant_id: TENANT,
-    trust_domain: DOMAIN,
-    trust_anchors: certificates.map(({ pem }) => ({ cert_pem: pem })),
-    binding: { status: "ACTIVE", binding_version: 1 },
-  };
+  return publishedBundle(TENANT, DOMAIN, ...certificates);
 }
 
 describe("root keys", () => {
@@ -164,7 +145,7 @@ describe("root keys", () => {
     [{ keys: [jwk("k")], tenant_id: OTHER_TENANT }],
   ])("answer %# removes that tenant's trust and no other's", async (answer) => {
     published[KEYS] = published[KEYS.replace(TENANT, OTHER_TENANT)] = { keys: [jwk("k")] };
-    await create("trust_anchors", [TENANT, OTHER_TENANT]).start();
+    await create("trust_anchors", { names: [TENANT, OTHER_TENANT] }).start();
     published[KEYS] = answer;
     await source.refreshFor(TENANT);
     expect([keyIds(), trust.rootKeys(OTHER_TENANT).length]).toEqual([[], 1]);
@@ -193,11 +174,11 @@ describe("root keys", () => {
     published[KEYS] = { keys: [jwk("k")] };
     await create("trust_anchors").start();
     const held = Promise.withResolvers<void>();
-    gate = held.promise;
+    plane.gate = held.promise;
     now += REFRESH_MS;
-    await until(() => requests.length === 2);
+    await eventually(() => requests.length === 2);
     suspendedMs = MAX_STALE_MS;
-    await until(() => keyIds().length === 0);
+    await eventually(() => keyIds().length === 0);
     held.resolve();
   });
 
@@ -209,10 +190,7 @@ describe("root keys", () => {
 
   test("unknown keys cause one fetch in an interval, and names off the list none", async () => {
     const fetchJson = async (url: string): Promise<JsonObject> => ({ keys: [jwk(`k${requests.push(url)}`)] });
-    const log = new Log("error", clock);
-    const options = { baseUrl: server.url.href, names: [TENANT], refreshMs: 2 ** 40, fetchJson, trust, log, clock };
-    source = new PolledTrust({ kind: "trust_anchors", ...options });
-    await source.start();
+    await create("trust_anchors", { refreshMs: 2 ** 40, fetchJson }).start();
     const storm = (): Promise<unknown> =>
       Promise.all([TENANT, OTHER_TENANT, "../x", TENANT, TENANT].map((name) => source.refreshFor(name)));
     await storm();
@@ -221,7 +199,26 @@ describe("root keys", () => {
     expect(keyIds()).toEqual(["k2"]);
     now += 1;
     await storm();
-    expect(requests).toEqual(Array(3).fill(server.url.origin + KEYS));
+    expect(requests).toEqual(Array(3).fill(plane.url + KEYS));
+  });
+
+  test("a reload keeps keys from the same URL at their age, and none from another", async () => {
+    published[KEYS] = { keys: [jwk("k")] };
+    await create("trust_anchors").start();
+    const first = source;
+    create("trust_anchors", { baseUrl: `${plane.url}/other` }, first);
+    expect(keyIds()).toEqual([]);
+    plane.outage = 503;
+    now += MAX_STALE_MS;
+    await create("trust_anchors", { names: [OTHER_TENANT, TENANT] }, first).start();
+    expect(keyIds()).toEqual(["k"]);
+    await nextRefresh();
+    expect(keyIds()).toEqual([]);
+  });
+
+  test.each(["/base", "/base/", "/base?region=eu"])("documents lie under the path of the URL %s", async (base) => {
+    await create("trust_anchors", { baseUrl: plane.url + base }).start();
+    expect(requests).toEqual([`/base${KEYS}`]);
   });
 
   test("once stopped, it neither fetches nor changes trust", async () => {
@@ -247,12 +244,12 @@ describe("CA bundles", () => {
   });
 
   test("the standard form gives only its x509-svid keys, and no tenant", async () => {
-    const entry = (use: string, ...certificates: Certificate[]): JsonObject => ({
-      use,
-      x5c: certificates.map(({ x509 }) => x509.raw.toString("base64")),
-    });
     const other = otherCa.certificate;
-    const keys = [entry("jwt-svid", other), entry("x509-svid", ca.certificate), entry("x509-svid", other, other)];
+    const keys = [
+      bundleKey("jwt-svid", other),
+      bundleKey("x509-svid", ca.certificate),
+      bundleKey("x509-svid", other, other),
+    ];
     published[BUNDLE] = { keys: [...keys, { use: "x509-svid", x5c: ["AAAA"] }], spiffe_sequence: 1 };
     await create("spiffe_bundles").start();
     expect([pems(), trust.tenantOf(DOMAIN)]).toEqual([[ca.certificate.pem], undefined]);
@@ -275,7 +272,7 @@ describe("CA bundles", () => {
     published[BUNDLE] = vendorBundle(otherCa.certificate);
     await create("spiffe_bundles").start();
     trust.sources = [source];
-    const jws = splitJws(new JwsSigner({ key: new Key(leafKey), chain: [leaf] }, "test").sign({}));
+    const jws = splitJws(new JwsSigner({ id: AGENT, key: new Key(leafKey), chain: [leaf] }, "test").sign({}));
     const verifier = new JwsVerifier(trust, "test");
     const verifies = (): Promise<boolean> => verifier.verify(jws, validity).then(Boolean, () => false);
     published[BUNDLE] = vendorBundle(ca.certificate);

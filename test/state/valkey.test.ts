@@ -1,10 +1,9 @@
-import { afterEach, beforeEach, describe, expect, setDefaultTimeout, test } from "bun:test";
+import { afterEach, beforeEach, describe, expect, test } from "bun:test";
 import { join } from "node:path";
 import { createAuthority, generateKey, startingAt } from "../../src/identity/issue.ts";
 import { PENDING_PER_CONNECTION, Script, type Valkey, ValkeyError, valkeyUrlProblem } from "../../src/state/valkey.ts";
-import { ACL_COMMANDS, PASSWORD, startValkey, until, type ValkeyServer } from "../support/valkey.ts";
-
-setDefaultTimeout(30_000);
+import { eventually } from "../support/binary.ts";
+import { PASSWORD, startValkey, type ValkeyServer } from "../support/valkey.ts";
 
 const COUNT = new Script("refuse when full", "return redis.call('INCR', prefix .. 'count')");
 
@@ -36,11 +35,6 @@ describe("valkeyUrlProblem", () => {
     expect(valkeyUrlProblem(url)).toContain(reason);
     expect(valkeyUrlProblem(url)).not.toContain("hunter2");
   });
-});
-
-test("the manual gives the ACL that the tests run under", async () => {
-  const manual = await Bun.file(join(import.meta.dir, "../../docs/replicas.md")).text();
-  for (const line of ACL_COMMANDS) expect(manual).toContain(line);
 });
 
 describe("a connection", () => {
@@ -109,11 +103,11 @@ describe("a connection", () => {
     for (let round = 0; round < 2; round++) {
       expect(await outcome(valkey)).toBe("down");
       await server.restart();
-      await until(async () => (await outcome(valkey)) === "ok");
+      await eventually(async () => (await outcome(valkey)) === "ok");
       expect(await valkey.run(COUNT, [])).toBe(2);
       await server.kill();
     }
-    expect(lines.filter((line) => line.includes("Connected"))).toHaveLength(2);
+    expect(lines.filter((line) => line.includes("connected to"))).toHaveLength(2);
   });
 
   test("starts against a frozen server", async () => {
@@ -121,7 +115,7 @@ describe("a connection", () => {
     const valkey = await server.connect({ connectTimeoutMs: 300 });
     expect(await outcome(valkey)).toBe("down");
     server.thaw();
-    await until(async () => (await outcome(valkey)) === "ok");
+    await eventually(async () => (await outcome(valkey)) === "ok");
   });
 
   test("holds a bounded number of commands for a frozen server, then lets go of them", async () => {
@@ -129,9 +123,9 @@ describe("a connection", () => {
     server.freeze();
     const outcomes = await Promise.all(Array.from({ length: 2000 }, () => outcome(valkey)));
     expect(new Set(outcomes)).toEqual(new Set(["timeout"]));
-    await until(async () => (await outcome(valkey)) === "down");
+    await eventually(async () => (await outcome(valkey)) === "down");
     server.thaw();
-    await until(async () => (await outcome(valkey)) === "ok");
+    await eventually(async () => (await outcome(valkey)) === "ok");
     expect(Number(await server.admin("GET", "aac:1:{frozen}:count"))).toBeLessThan(PENDING_PER_CONNECTION + 10);
   });
 
@@ -141,7 +135,7 @@ describe("a connection", () => {
     const inFlight = outcome(valkey);
     await server.restart();
     expect(await inFlight).toBe("down");
-    await until(async () => (await outcome(valkey)) === "ok");
+    await eventually(async () => (await outcome(valkey)) === "ok");
     expect(await valkey.run(COUNT, [])).toBe(2);
   });
 
@@ -154,6 +148,6 @@ describe("a connection", () => {
     server.thaw();
     await Bun.sleep(150);
     expect(await outcome(valkey)).toBe("down");
-    await until(async () => !String(await server.admin("CLIENT", "LIST")).includes("user=sidecar"));
+    await eventually(async () => !String(await server.admin("CLIENT", "LIST")).includes("user=sidecar"));
   });
 });

@@ -4,20 +4,17 @@ import { tmpdir } from "node:os";
 import { join } from "node:path";
 import { RedisClient, type Subprocess } from "bun";
 import { systemClock } from "../../src/clock.ts";
-import { createAuthority, generateKey, issueLeaf, privatePem, startingAt } from "../../src/identity/issue.ts";
 import { Valkey, type ValkeyOptions } from "../../src/state/valkey.ts";
 import { Log } from "../../src/telemetry/log.ts";
+import { eventually, freePort } from "./binary.ts";
+import { example } from "./docs.ts";
+import { serverTls } from "./server-tls.ts";
 import { serverBinary } from "./valkey-binary.ts";
 
 /** On import, because an installation can take longer than a test hook may. */
 const BINARY = serverBinary();
 const HOST = "127.0.0.1";
 
-/** All that the sidecar's user may run, which is the list in docs/replicas.md. */
-export const ACL_COMMANDS = [
-  "+select +eval +evalsha +info +time +get +set +del +exists +incr +pttl +pexpireat",
-  "+hget +hmget +hset +hdel +hlen +zadd +zrem +zcard +zrange +zlexcount +zpopmin +zremrangebyscore",
-];
 /** It has to be percent-encoded in a URL. */
 export const PASSWORD = "s3cret/p@ss:w%rd";
 
@@ -33,52 +30,34 @@ export interface ValkeyServer {
   kill(): Promise<void>;
   /** Kills it if it runs. It comes back on the same port with what the last `SAVE` wrote, or else empty. */
   restart(): Promise<void>;
+  /** Restarts it with a certificate from a new CA. */
+  replaceCa(): Promise<void>;
   flush(): Promise<void>;
   /** A started client with timeouts that a busy machine meets. `stop` closes it. */
   connect(options?: Partial<ValkeyOptions>, logLines?: string[]): Promise<Valkey>;
   stop(): Promise<void>;
 }
 
-/** Waits for something that must happen, however slow the machine is. */
-export async function until(condition: () => boolean | Promise<boolean>, limitMs = 15_000): Promise<void> {
-  for (const end = performance.now() + limitMs; !(await condition()); await Bun.sleep(10)) {
-    if (performance.now() > end) throw new Error(`it never came true: ${condition}`);
-  }
-}
-
 export function newNamespace(): string {
   return `spiffe://test.example/${randomUUID()}`;
 }
 
-function freePort(): number {
-  const listener = Bun.listen({ hostname: HOST, port: 0, socket: { data() {} } });
-  const { port } = listener;
-  listener.stop(true);
-  return port;
-}
-
 async function writeTlsFiles(folder: string, hosts: readonly string[]): Promise<string> {
-  const validity = startingAt(Date.now(), 86_400_000);
-  const [ca, key] = [await createAuthority(generateKey("ES256"), validity), generateKey("ES256")];
-  writeFileSync(join(folder, "ca.crt"), ca.certificate.pem);
-  writeFileSync(join(folder, "server.crt"), (await issueLeaf(ca, key, { hosts }, validity)).pem);
-  writeFileSync(join(folder, "server.key"), privatePem(key));
-  return ca.certificate.pem;
+  const { ca, cert, key } = await serverTls(hosts);
+  writeFileSync(join(folder, "ca.crt"), ca);
+  writeFileSync(join(folder, "server.crt"), cert);
+  writeFileSync(join(folder, "server.key"), key);
+  return ca;
 }
 
+/** The manual's, so that its ACL is the one that every test runs under. Nothing is kept unless a test says `SAVE`. */
 function configuration(port: number, adminPassword: string): string {
-  return `bind ${HOST}
-    port 0
+  return `${example("docs/replicas.md", "server").replace("PASSWORD", PASSWORD)}
+    bind ${HOST}
     tls-port ${port}
-    tls-cert-file server.crt
-    tls-key-file server.key
-    tls-ca-cert-file ca.crt
-    tls-auth-clients no
+    appendonly no
     save ""
-    maxmemory-policy noeviction
-    user default off
-    user admin on >${adminPassword} ~* &* +@all
-    user sidecar on >${PASSWORD} ~aac:* ${ACL_COMMANDS.join(" ")}\n`;
+    user admin on >${adminPassword} ~* &* +@all\n`;
 }
 
 /** Starts a real server on loopback, with TLS and passwords. `hosts` are the names in its certificate. */
@@ -100,7 +79,7 @@ export async function startValkey(hosts: readonly string[] = [HOST, "localhost"]
     async admin(command, ...args) {
       const client = new RedisClient(`valkeys://admin:${adminPassword}@${HOST}:${port}`, {
         autoReconnect: false,
-        tls: { ca: caPem, serverName: hosts.find((name) => name !== HOST) },
+        tls: { ca: server.caPem, serverName: hosts.find((name) => name !== HOST) },
       });
       try {
         await client.connect();
@@ -125,10 +104,14 @@ export async function startValkey(hosts: readonly string[] = [HOST, "localhost"]
         stderr: log,
       });
       child = started;
-      await until(async () => {
+      await eventually(async () => {
         if (started.exitCode !== null) throw new Error(`${BINARY.path} did not start:\n${await log.text()}`);
         return (await server.admin("PING").catch(() => "")) === "PONG";
       });
+    },
+    async replaceCa() {
+      server.caPem = await writeTlsFiles(folder, hosts);
+      await server.restart();
     },
     async flush() {
       await server.admin("FLUSHALL");
@@ -136,7 +119,7 @@ export async function startValkey(hosts: readonly string[] = [HOST, "localhost"]
     async connect(options = {}, logLines = []) {
       const timeouts = { connectTimeoutMs: 5000, operationTimeoutMs: 5000 };
       const client = new Valkey(
-        { url, ca: caPem, ...timeouts, maxConnections: 32, namespace: newNamespace(), ...options },
+        { url, ca: server.caPem, ...timeouts, maxConnections: 32, namespace: newNamespace(), ...options },
         new Log("debug", systemClock, (line) => logLines.push(line)),
       );
       clients.push(client);

@@ -1,14 +1,13 @@
-import { afterAll, beforeAll, describe, expect, setDefaultTimeout, test } from "bun:test";
-import fc from "fast-check";
+import { afterAll, beforeAll, describe, expect, test } from "bun:test";
+import * as fc from "fast-check";
 import { TASK_STATES, type TaskState } from "../../src/a2a/objects.ts";
 import { RetentionClock } from "../../src/state/retention-clock.ts";
 import { Store } from "../../src/state/store.ts";
 import type { OwnerRecords, Position, Retention, TaskQuery, TaskRecord } from "../../src/tasks/records.ts";
 import { SqliteOwnerRecords } from "../../src/tasks/records-sqlite.ts";
 import { LOCK_LEASE_MS, ValkeyOwnerRecords } from "../../src/tasks/records-valkey.ts";
-import { newNamespace, startValkey, until, type ValkeyServer } from "../support/valkey.ts";
-
-setDefaultTimeout(30_000);
+import { eventually } from "../support/binary.ts";
+import { newNamespace, startValkey, type ValkeyServer } from "../support/valkey.ts";
 
 const WORKING = "TASK_STATE_WORKING";
 const COMPLETED = "TASK_STATE_COMPLETED";
@@ -27,9 +26,8 @@ interface Subject {
   pass(): Promise<void>;
 }
 
-async function inSqlite(retention: Retention): Promise<Subject> {
+async function inSqlite(retention: Retention, store = Store.inMemory(2 ** 26)): Promise<Subject> {
   let now = Date.now();
-  const store = Store.inMemory(2 ** 26);
   const time = new RetentionClock({ now: () => now, elapsed: () => now }, 0);
   const records = new SqliteOwnerRecords(store, () => retention, time);
   const pass = async (): Promise<void> => {
@@ -161,6 +159,16 @@ describe.each([
   });
 });
 
+test("SQLite forgets an owner that has nothing left, and its number passes nothing on", async () => {
+  const store = Store.inMemory(2 ** 26);
+  const { records, pass } = await inSqlite({ ...ROOMY, retentionMs: 1 }, store);
+  await records.claimContext("ann", "old");
+  await pass();
+  await pass();
+  expect(store.query("SELECT name FROM owners").all()).toEqual([]);
+  expect([await records.claimContext("bob", "c"), await records.claimContext("ann", "c")]).toEqual([true, false]);
+});
+
 test("both stores answer alike to any run of task operations", async () => {
   const id = fc.constantFrom("a", "ab", "b", "é", "a:b", "z", "Z", "0");
   const owner = fc.constantFrom("ann", "ann", "bob");
@@ -215,7 +223,7 @@ describe("replicas", () => {
     const release = await a.lockTask("t");
     expect(await b.lockTask("t")).toBeUndefined();
     const first = Number(await server.admin("PEXPIRETIME", `${prefix}lock:t`));
-    await until(async () => Number(await server.admin("PEXPIRETIME", `${prefix}lock:t`)) > first);
+    await eventually(async () => Number(await server.admin("PEXPIRETIME", `${prefix}lock:t`)) > first);
     release?.();
     await a.task("t");
     const next = await b.lockTask("t");
@@ -233,7 +241,7 @@ describe("replicas", () => {
     expect(await records.lockTask("t")).toBeUndefined();
     expect(await server.admin("PTTL", key)).toBeWithin(1, LOCK_LEASE_MS + 1);
     await server.admin("PEXPIRE", key, "1");
-    await until(async () => (await server.admin("EXISTS", key)) === 0);
+    await eventually(async () => (await server.admin("EXISTS", key)) === 0);
     const release = await records.lockTask("t");
     expect(release).toBeDefined();
     release?.();
@@ -263,7 +271,7 @@ describe("replicas", () => {
       own.freeze();
       await refused(...writes(), ...reads(), records.lockTask("t"));
       own.thaw();
-      await until(() => records.task("t").then(Boolean, () => false));
+      await eventually(() => records.task("t").then(Boolean, () => false));
       expect(await own.admin("KEYS", "*:lock:*")).toEqual([]);
       await own.kill();
       await refused(...writes(), ...reads(), records.lockTask("t"), records.forgetTask("t"));
