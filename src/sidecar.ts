@@ -1,14 +1,15 @@
 import type { Clock } from "./clock.ts";
 import { loopbackUrlOf, warningsOf } from "./config/derive.ts";
-import { type Config, loadConfig, readConfig } from "./config/load.ts";
+import { type Config, readConfig } from "./config/load.ts";
 import { messageOf, OperatorError, Refusal } from "./errors.ts";
 import { Chores } from "./runtime/chores.ts";
 import { Enforcer } from "./runtime/enforcer.ts";
+import { FileWatch } from "./runtime/file-watch.ts";
 import { buildGeneration, type Generation, replayProfileOf } from "./runtime/generation.ts";
 import { Listener, type TlsFiles } from "./runtime/listener.ts";
 import { expiryWarner, registerGauges } from "./runtime/observe.ts";
 import { PolicyWatch } from "./runtime/policy-watch.ts";
-import { checkTakeover, FileWatch } from "./runtime/reload.ts";
+import { checkTakeover } from "./runtime/reload.ts";
 import { Resources } from "./runtime/resources.ts";
 import { statePathsOf } from "./runtime/state-paths.ts";
 import type { Log } from "./telemetry/log.ts";
@@ -98,7 +99,9 @@ export class Sidecar {
     const { log } = this.options;
     this.#resources.sink?.reopen();
     try {
+      const known = warningsOf(this.#config);
       this.#adopt(readConfig(this.#config.source.path));
+      for (const warning of warningsOf(this.#config)) if (!known.includes(warning)) log.warn(warning);
       log.info("the configuration was reloaded");
     } catch (error) {
       log.error("the configuration was not reloaded, so the old one stays in use", { cause: messageOf(error) });
@@ -112,6 +115,7 @@ export class Sidecar {
     this.#listeners?.external.stopAccepting();
     const isBusy = (): boolean => calls.active.size + forwards.count + (hosted?.runs.active.size ?? 0) > 0;
     const end = (all: boolean): void => {
+      if (all) forwards.lifetime.end(new Refusal("ERR_SHUTTING_DOWN"));
       for (const call of calls.active) if (all || call.isOpenEnded) call.lifetime.end(new Refusal("ERR_SHUTTING_DOWN"));
     };
     for (const deadline = clock.elapsed() + DRAIN_MS; isBusy() && clock.elapsed() < deadline + FLUSH_MS; ) {
@@ -149,7 +153,7 @@ export class Sidecar {
 
   /** Everything that can fail comes before the swap. */
   #adopt(config: Config): void {
-    checkTakeover(this.#config, config, this.options.clock.now());
+    checkTakeover(this.#config, config, this.#resources.trustSources.trust, this.options.clock.now());
     const generation = this.#build(config, this.#generation);
     this.#resources.trustSources.configure(config);
     this.#listeners?.external.setTls(tlsOf(config));
@@ -162,7 +166,8 @@ export class Sidecar {
   #startChores(): void {
     const chores = this.#chores;
     const { trustSources, hosted, sending } = this.#resources;
-    const files = new FileWatch();
+    const adopt = (config: Config): void => this.#adopt(config);
+    const files = new FileWatch({ config: () => this.#config, adopt, log: this.options.log });
     const warnOfExpiry = expiryWarner(this.#resources, () => this.#config);
     registerGauges(this.#resources, () => this.#config);
     warnOfExpiry();
@@ -172,11 +177,7 @@ export class Sidecar {
       this.#enforcer.cancelTasks(this.#generation),
     );
     chores.every(500, "reading the trust folders", () => trustSources.scan());
-    chores.every(500, "taking up changed certificates and keys", () => {
-      if (!files.haveSettled(this.#config)) return;
-      this.#adopt(loadConfig(this.#config.source));
-      this.options.log.info("changed certificates and keys were taken up");
-    });
+    chores.every(500, "taking up changed certificates and keys", () => files.poll());
     chores.every(10_000, "checking expiry", warnOfExpiry);
     chores.every(5000, "forgetting expired state", () => this.#resources.sweep());
     if (hosted) chores.every(200, "denying overdue questions", () => hosted.tasks.expire());

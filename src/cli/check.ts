@@ -1,11 +1,13 @@
 import { accessSync, constants, existsSync } from "node:fs";
 import { dirname } from "node:path";
+import { A2A_PATH } from "../a2a/card.ts";
 import { destinationsOf, warningsOf } from "../config/derive.ts";
 import { expiryOfCertificate, ownCertificates } from "../config/expiry.ts";
 import type { Config } from "../config/load.ts";
 import { ConfigError } from "../config/source.ts";
 import { messageOf } from "../errors.ts";
-import { type SpiffeId, trustDomainOf } from "../identity/spiffe.ts";
+import { isTenantId, type SpiffeId, trustDomainOf } from "../identity/spiffe.ts";
+import { credentialFaults, receiptCredentialOf } from "../runtime/credentials.ts";
 import { type StatePaths, stateFolderProblem, statePathsOf } from "../runtime/state-paths.ts";
 import { tenantResolver } from "../runtime/trust-sources.ts";
 import { stateFileProblem } from "../state/open.ts";
@@ -45,7 +47,7 @@ function destinationWarnings({ config, policy, trust }: Site, errors: string[]):
   const destinations = destinationsOf(config, policy, (error) => errors.push(messageOf(error)));
   return [...destinations.values()].flatMap((destination) => {
     if (destination.kind !== "aac") return [];
-    const { name, terms, url } = destination;
+    const { name, terms, url, receiveUrl } = destination;
     const warnings: [unknown, string][] = [
       [url.startsWith("http:") && !config.sidecar.dev_mode, "is reached over plain HTTP; give it an https URL"],
       [
@@ -54,6 +56,7 @@ function destinationWarnings({ config, policy, trust }: Site, errors: string[]):
       ],
       [
         config.sidecar.agent_invoke_url &&
+          !receiveUrl.endsWith(A2A_PATH) &&
           !tenantOf(terms.audience as SpiffeId) &&
           !published.includes(trustDomainOf(terms.audience)),
         `has no known tenant, so its receipts would be workload_unresolved; add ${terms.audience} to workload_projection.static_workloads`,
@@ -61,6 +64,12 @@ function destinationWarnings({ config, policy, trust }: Site, errors: string[]):
     ];
     return warnings.flatMap(([applies, warning]) => (applies ? [`destination ${name} ${warning}`] : []));
   });
+}
+
+/** The vendor's sidecar writes no peer file, so its peers are trusted through the configuration. */
+function mayMeetVendor({ config, trust }: Site): boolean {
+  const tenants = [...trust.configuredNames()].filter(isTenantId).concat(config.trust_anchors.tenant_ids);
+  return !config.sidecar.state_dir || tenants.some((tenant) => tenant !== config.tenant.id);
 }
 
 /** All that can be known about a site without its ports, its state lock or the network. */
@@ -76,8 +85,14 @@ export function checkSite(
     const { state, text } = expiryOfCertificate(certificate, Date.now());
     if (state !== "valid") (state === "expiring" ? warnings : errors).push(`${setting}: the certificate ${text}`);
   }
+  // Peers may hold other trust than ours, and a proxy may show them another certificate.
+  for (const [setting, fault] of credentialFaults(config, site.trust, Date.now()))
+    warnings.push(`${setting}: ${fault}`);
+  if (config.sidecar.agent_invoke_url && !receiptCredentialOf(config)) {
+    warnings.push("the agent cannot settle; if it should, set agent.attestation_key_file and attestation_cert_file");
+  }
   if (paths.vendorRetries) (forgetVendorRetries ? warnings : errors).push(paths.vendorRetries);
-  if (!config.sidecar.state_dir && trustedRelays.length + config.authority.trusted_relays.length === 0) {
+  if (mayMeetVendor(site) && trustedRelays.length + config.authority.trusted_relays.length === 0) {
     warnings.push(
       "a relayed chain needs a seal from each earlier hop, which the vendor's sidecar does not add; if one is upstream of a peer that relays to this agent, start with --trusted-relay and that peer's SPIFFE ID",
     );

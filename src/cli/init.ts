@@ -1,13 +1,26 @@
 import { existsSync, mkdirSync, rmSync, symlinkSync, writeFileSync } from "node:fs";
 import { dirname, join } from "node:path";
-import { readConfig } from "../config/load.ts";
+import { expiryOfCertificate, ownCertificates } from "../config/expiry.ts";
+import { type Config, readConfig } from "../config/load.ts";
 import { messageOf, OperatorError } from "../errors.ts";
+import { Trust } from "../identity/trust.ts";
+import { credentialFaults } from "../runtime/credentials.ts";
 import { type Command, type Input, shellWord, tell } from "./command.ts";
 import { configText } from "./init/config-text.ts";
 import { describeAgent } from "./init/describe-agent.ts";
 import { type Identity, makeIdentity } from "./init/identity.ts";
-import { INIT_OPTIONS, readPlan } from "./init/plan.ts";
+import { hostOf, INIT_OPTIONS, readPlan } from "./init/plan.ts";
 import { SITE_FILES } from "./site-files.ts";
+
+/** A certificate that the user brought may be out of date, or for another host. */
+function checkServes(config: Config): void {
+  for (const [setting, certificate] of ownCertificates(config)) {
+    const { state, text } = expiryOfCertificate(certificate, Date.now());
+    if (state === "expired" || state === "early") throw new Error(`${setting}: the certificate ${text}.`);
+  }
+  for (const [setting, fault] of credentialFaults(config, new Trust(), Date.now()))
+    throw new Error(`${setting}: ${fault}.`);
+}
 
 /** Writes every file or none, and never over one that exists. */
 function writeSite(folder: string, { files, links }: Identity): void {
@@ -28,7 +41,7 @@ function writeSite(folder: string, { files, links }: Identity): void {
       symlinkSync(target, join(folder, name));
       made.push(join(folder, name));
     }
-    readConfig(join(folder, SITE_FILES.config));
+    checkServes(readConfig(join(folder, SITE_FILES.config)));
   } catch (error) {
     for (const path of made.reverse()) if (path) rmSync(path, { recursive: true, force: true });
     throw new OperatorError(`Nothing was made: ${messageOf(error)}`);
@@ -82,7 +95,7 @@ export const init: Command = {
         .map((step) => `  ${step}`)
         .join("\n")}`,
     );
-    if (!input.has("url"))
+    if (!input.has("url") && hostOf(made.url) === "127.0.0.1")
       tell("\nOnly this host can reach that address. For peers elsewhere, run init with --url https://YOUR-HOST:PORT.");
   },
 };

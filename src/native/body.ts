@@ -14,7 +14,9 @@ export const NATIVE_BODY: BodyPolicy = {
 /** How long a native request's body may take to arrive. */
 export const BODY_DEADLINE_MS = 30_000;
 
-export const NATIVE_TASK_REF = /^[ -~]{1,256}$/;
+/** It travels in a header, which would lose spaces at its ends. */
+export const NATIVE_TASK_REF = /^(?! )[ -~]{1,256}(?<! )$/;
+export const NATIVE_TASK_REF_RULE = "task_ref must be 1 to 256 printable ASCII characters, without surrounding spaces";
 
 export function invalidNative(detail: string): Refusal {
   return new Refusal("ERR_INVALID_REQUEST", detail, { status: 422 });

@@ -4,19 +4,23 @@ import { Refusal } from "../errors.ts";
 import { isObject, type JsonObject } from "../json/admit.ts";
 import { firstIssue } from "../json/text.ts";
 import type { AacDestination, Destination } from "../transport/destination.ts";
+import { NATIVE_TASK_REF, NATIVE_TASK_REF_RULE } from "./body.ts";
 
 const MAX_ADDITIONAL_FORWARDS = 64;
 /** Leaves room for the certificate within a receipt's 65,536 bytes. */
 const MAX_SUMMARY_BYTES = 32_768;
 
+/** Agents send members that we do not know, which are ignored. One that was meant to narrow authority must not be. */
+const MEANT_AS_LIMIT = /predicate|obligation|caveat|^valid_|^amount_m/i;
+
 const object = z.custom<JsonObject>(isObject, "must be an object");
 const branch = { destination: z.string(), payload: object, additional_predicates: object.nullish() };
 
 const decisionSchema = z.discriminatedUnion("action", [
-  z.object({
+  z.looseObject({
     action: z.literal("forward"),
     ...branch,
-    additional_forwards: z.array(z.object(branch)).max(MAX_ADDITIONAL_FORWARDS).nullish(),
+    additional_forwards: z.array(z.looseObject(branch)).max(MAX_ADDITIONAL_FORWARDS).nullish(),
   }),
   z.object({
     action: z.literal("settle"),
@@ -67,12 +71,17 @@ function readBranch(
   }
   if (destination.kind !== "aac")
     throw invalidDecision(`${destination.name} has no AAC, so it takes no native delivery`);
+  const isMisplaced = ([name, value]: [string, unknown]): boolean =>
+    value !== null && name !== "additional_predicates" && MEANT_AS_LIMIT.test(name);
+  if (Object.entries(given).some(isMisplaced)) throw invalidDecision("limits go in additional_predicates; move them");
   const predicates = predicatesFromJson(Object.entries(given.additional_predicates ?? {}), invalidDecision);
   if (predicates.has("valid_until")) throw invalidDecision("valid_until is set by the sidecar; leave it out");
   const references = new Set([taskRef, destination.terms.predicates.get("task_ref"), predicates.get("task_ref")]);
   references.delete(undefined);
   if (references.size > 1) throw invalidDecision("a task_ref differs from the workflow's");
-  return { destination, payload: Buffer.from(JSON.stringify(given.payload)), predicates, taskRef: [...references][0] };
+  const [reference] = references;
+  if (reference !== undefined && !NATIVE_TASK_REF.test(reference)) throw invalidDecision(NATIVE_TASK_REF_RULE);
+  return { destination, payload: Buffer.from(JSON.stringify(given.payload)), predicates, taskRef: reference };
 }
 
 /** Checks a whole decision, every branch included, before any of it is carried out. */

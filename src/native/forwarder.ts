@@ -26,6 +26,8 @@ const MAX_PENDING_BYTES = 64 * 1024 * 1024;
 export class PendingForwards {
   count = 0;
   bytes = 0;
+  /** Ends when a shutdown can wait no longer, so that what is cut short is still recorded. */
+  readonly lifetime = new Lifetime();
 
   /** Checked before the agent is called, so that a decision is never taken that cannot be carried out. */
   assertRoom(): void {
@@ -123,15 +125,17 @@ export class Forwarder {
   }
 
   async #deliver(grant: Grant, branch: Branch, passed: Record<string, string>): Promise<ReceiptVerdict | undefined> {
+    const { lifetime: all } = this.options.pending;
     for (let attempt = 0; ; attempt++) {
       const timeoutMs = branch.destination.timeoutMs ?? this.options.defaultTimeoutMs;
       const lifetime = new Lifetime().endAfter(timeoutMs, () => timedOut("the destination's timeout"));
+      const forget = all.onEnd((reason) => lifetime.end(reason));
       try {
         return await this.#attempt(grant, branch, passed, lifetime);
       } catch (error) {
         const failure = error instanceof DeliveryFailure ? error : deliveryFailure(error, lifetime);
         const pause = BACKOFF_MS[attempt];
-        if (pause === undefined || !isRetryable(failure)) {
+        if (pause === undefined || all.reason || !isRetryable(failure)) {
           throw new Refusal(
             failure.kind === "rejected" ? "ERR_DOWNSTREAM_REJECTED" : "ERR_DOWNSTREAM_TIMEOUT",
             failure.message,
@@ -140,6 +144,7 @@ export class Forwarder {
         await Bun.sleep(pause);
         this.#permit(grant, branch);
       } finally {
+        forget();
         lifetime.release();
       }
     }

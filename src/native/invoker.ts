@@ -88,8 +88,7 @@ export class Invoker {
     );
     call.acted = true;
     const response = await handler.post({ bytes, headers, lifetime });
-    if (response.status !== 200)
-      throw new Refusal("ERR_AGENT_REJECTED", null, { cause: describeStatus(response.status) });
+    if (!response.ok) throw new Refusal("ERR_AGENT_REJECTED", null, { cause: describeStatus(response.status) });
     try {
       return (await readJson(response, NATIVE_LIMITS)).value;
     } catch (error) {

@@ -6,7 +6,7 @@ import { Refusal } from "../errors.ts";
 import { admitJson, isObject, type JsonObject } from "../json/admit.ts";
 import { memberBytes } from "../json/member.ts";
 import { firstIssue } from "../json/text.ts";
-import { invalidNative, NATIVE_LIMITS, NATIVE_TASK_REF, nativeFault } from "./body.ts";
+import { invalidNative, NATIVE_LIMITS, NATIVE_TASK_REF, NATIVE_TASK_REF_RULE, nativeFault } from "./body.ts";
 
 const MAX_PREDICATE_BYTES = 7900;
 
@@ -77,8 +77,8 @@ export function readMintRequest(body: Uint8Array): MintRequest {
 }
 
 function checkedTaskRef(taskRef: string | undefined): string | undefined {
-  if (taskRef === undefined || (NATIVE_TASK_REF.test(taskRef) && taskRef.trim() === taskRef)) return taskRef;
-  throw badInput("task_ref must be 1 to 256 printable ASCII characters, without surrounding spaces");
+  if (taskRef === undefined || NATIVE_TASK_REF.test(taskRef)) return taskRef;
+  throw badInput(NATIVE_TASK_REF_RULE);
 }
 
 /** A reference among the predicates is signed, and the request may only repeat it. Any other stays unsigned. */

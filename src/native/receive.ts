@@ -7,7 +7,15 @@ import { isObject, readJson } from "../json/admit.ts";
 import type { Audit } from "../telemetry/audit.ts";
 import { readBody, slowBody } from "../transport/body.ts";
 import { type Call, jsonResponse } from "../transport/call.ts";
-import { BODY_DEADLINE_MS, invalidNative, NATIVE_BODY, NATIVE_LIMITS, NATIVE_TASK_REF, nativeFault } from "./body.ts";
+import {
+  BODY_DEADLINE_MS,
+  invalidNative,
+  NATIVE_BODY,
+  NATIVE_LIMITS,
+  NATIVE_TASK_REF,
+  NATIVE_TASK_REF_RULE,
+  nativeFault,
+} from "./body.ts";
 import { type Arrival, type Handled, type Invoker, provenanceOf } from "./invoker.ts";
 
 export const RECEIVE_PATH = "/v1/agent/receive";
@@ -31,7 +39,7 @@ function taskRefOf({ headers }: Request, grant: VerifiedGrant): string | undefin
     throw new Refusal("ERR_INVALID_REQUEST", "X-AAC-Task-Ref differs from the chain's task_ref");
   }
   if (taskRef !== undefined && !NATIVE_TASK_REF.test(taskRef)) {
-    throw new Refusal("ERR_INVALID_REQUEST", "the task reference must be 1 to 256 printable ASCII characters");
+    throw new Refusal("ERR_INVALID_REQUEST", NATIVE_TASK_REF_RULE);
   }
   return taskRef;
 }

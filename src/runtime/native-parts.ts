@@ -1,10 +1,10 @@
-import { attestationOf } from "../config/derive.ts";
 import type { Config } from "../config/load.ts";
 import { ChainStart } from "../native/chain-start.ts";
 import { Forwarder } from "../native/forwarder.ts";
 import { Invoker } from "../native/invoker.ts";
 import { ReceiptSigner, ReceiptVerifier } from "../native/receipt.ts";
 import { MAX_CONCURRENT_ARRIVALS, Receiver } from "../native/receive.ts";
+import { receiptCredentialOf } from "./credentials.ts";
 import type { Resources } from "./resources.ts";
 import type { SharedParts } from "./shared-parts.ts";
 import { tenantResolver } from "./trust-sources.ts";
@@ -15,7 +15,7 @@ export function nativeParts(
   shared: SharedParts,
 ): { chainStart: ChainStart; receiver: Receiver } {
   const { forwards: pending, slots, watchlist } = resources;
-  const attestation = attestationOf(config);
+  const attestation = receiptCredentialOf(config);
   const forwarder = new Forwarder({
     ...shared,
     gate: () => watchlist.newestGate ?? shared.gate,

@@ -1,7 +1,8 @@
-import { expiryOfCertificate, ownCertificates } from "../config/expiry.ts";
+import { ownCertificates } from "../config/expiry.ts";
 import type { Config } from "../config/load.ts";
 import { OperatorError } from "../errors.ts";
-import { fileStamp } from "../state/files.ts";
+import type { Trust } from "../identity/trust.ts";
+import { credentialFaults } from "./credentials.ts";
 
 /** The settings behind sockets and stores, which only a start can open. */
 const RESTART_ONLY: Record<string, (config: Config) => unknown> = {
@@ -22,28 +23,29 @@ const RESTART_ONLY: Record<string, (config: Config) => unknown> = {
   "a2a.egress_idempotency.state_file": ({ a2a }) => a2a?.egress_idempotency?.state_file,
 };
 
-/** Throws unless `next` can take over from `running` in the same process, and would serve no worse. */
-export function checkTakeover(running: Config, next: Config, nowMs: number): void {
+/**
+ * Throws unless `next` can take over from `running` in the same process, and would serve no worse. `trust` is that of
+ * `running`.
+ */
+export function checkTakeover(running: Config, next: Config, trust: Trust, nowMs: number): void {
   const fixed = Object.entries(RESTART_ONLY).filter(([, read]) => !Bun.deepEquals(read(running), read(next)));
   if (fixed.length > 0) throw new OperatorError(`Changing ${fixed.map(([name]) => name).join(", ")} needs a restart.`);
   const serving = ownCertificates(running);
-  for (const [setting, certificate] of ownCertificates(next)) {
-    const { state, text } = expiryOfCertificate(certificate, nowMs);
-    if ((state === "expired" || state === "early") && certificate.pem !== serving.get(setting)?.pem) {
-      throw new OperatorError(`${setting}: the new certificate ${text}.`);
-    }
+  for (const [setting, { pem, notBefore, notAfter }] of ownCertificates(next)) {
+    if (pem === serving.get(setting)?.pem || (notBefore <= nowMs && nowMs <= notAfter)) continue;
+    const [from, until] = [notBefore, notAfter].map((time) => new Date(time).toISOString());
+    throw new OperatorError(`${setting}: the new certificate is valid only from ${from} until ${until}.`);
   }
-}
-
-/** Notices when the files that a configuration names have changed and come to rest. */
-export class FileWatch {
-  #seen = "";
-
-  /** A certificate and its key are replaced one after the other, so a change counts once two polls agree on it. */
-  haveSettled({ files }: Config): boolean {
-    const stamps = [...files.keys()].map(fileStamp).join();
-    const isSteady = stamps === this.#seen;
-    this.#seen = stamps;
-    return isSteady && stamps !== [...files.values()].join();
+  // An edited configuration may bring other trust or another address, which the files then have to fit.
+  const termsOf = (config: Config): unknown => [
+    config.trust_anchors,
+    config.spiffe_bundles,
+    config.a2a?.public_base_url,
+  ];
+  if (!Bun.deepEquals(termsOf(running), termsOf(next))) return;
+  const known = credentialFaults(running, trust, nowMs);
+  for (const [setting, fault] of credentialFaults(next, trust, nowMs)) {
+    const hasRunOut = (serving.get(setting)?.notAfter ?? nowMs) < nowMs;
+    if (!known.has(setting) && !hasRunOut) throw new OperatorError(`${setting}: ${fault}.`);
   }
 }

@@ -25,6 +25,7 @@ import { EventLog } from "../tasks/events.ts";
 import { HandlerRuns } from "../tasks/hosted/handler-runs.ts";
 import { type HostedSettings, HostedTasks } from "../tasks/hosted/tasks.ts";
 import type { OwnerRecords, Retention } from "../tasks/records.ts";
+import { withSharedContexts } from "../tasks/records-hosted.ts";
 import { SqliteOwnerRecords } from "../tasks/records-sqlite.ts";
 import { ValkeyOwnerRecords } from "../tasks/records-valkey.ts";
 import { Audit } from "../telemetry/audit.ts";
@@ -32,7 +33,7 @@ import type { Log } from "../telemetry/log.ts";
 import { Metrics } from "../telemetry/metrics.ts";
 import { LineSink } from "../telemetry/sink.ts";
 import { Calls } from "../transport/call.ts";
-import { HttpClient } from "../transport/http.ts";
+import { HttpClient, systemRoots } from "../transport/http.ts";
 import { OutsideAgents } from "../transport/outside.ts";
 import { type StatePaths, stateFolderProblem } from "./state-paths.ts";
 import { TrustSources } from "./trust-sources.ts";
@@ -91,14 +92,16 @@ export class Resources {
     this.audit = new Audit(this.sink, clock);
     this.calls = new Calls({ audit: this.audit, metrics: this.metrics, log, clock });
 
-    this.valkey = openValkey(config, log);
+    this.valkey = openValkey(config, log, current.config);
     this.replay = this.#openReplay(config);
     this.rateCounts = this.valkey ? new ValkeyRateCounts(this.valkey) : new MemoryRateCounts(clock);
     const retention = (): Retention => this.#retention();
     this.#localRecords = new SqliteOwnerRecords(this.#working, retention, time);
-    // Hosted tasks live in one replica, and so does the record of whose they are.
-    const isShared = this.valkey && a2a?.profile !== "hosted";
-    this.records = isShared ? new ValkeyOwnerRecords(this.valkey, retention) : this.#localRecords;
+    const shared = this.valkey && new ValkeyOwnerRecords(this.valkey, retention);
+    this.records =
+      shared && a2a?.profile === "hosted"
+        ? withSharedContexts(this.#localRecords, shared)
+        : (shared ?? this.#localRecords);
 
     this.events = a2a && a2a.profile !== "unary" ? new EventLog(this.#working, time) : undefined;
     if (this.events && a2a?.profile === "hosted") {
@@ -192,11 +195,12 @@ function prepareFolder({ folder, outcomes }: StatePaths, stateDir: string | unde
   if (folder) createStateDir(folder);
 }
 
-export function openValkey({ replay_protection: settings, sidecar, agent }: Config, log: Log): Valkey | undefined {
+export function openValkey(config: Config, log: Log, newest: () => Config = () => config): Valkey | undefined {
+  const { replay_protection: settings, agent } = config;
   if (settings.backend !== "valkey" || !settings.url) return undefined;
   const options = {
     url: settings.url,
-    ca: sidecar.tls_ca_file?.content,
+    ca: () => newest().sidecar.tls_ca_file?.content ?? systemRoots(),
     connectTimeoutMs: settings.connect_timeout_ms,
     operationTimeoutMs: settings.operation_timeout_ms,
     maxConnections: settings.max_connections,

@@ -29,6 +29,8 @@ function agentSettings({ svid }: Plan): string {
 
 /** A commented configuration that runs as it is. */
 export function configText(plan: Plan, { spiffeId, tenantId, keyId }: Identity, card: JsonObject): string {
+  // A peer file carries the identity's CA, which is not the TLS certificate's where the identity was brought.
+  const tlsCa = plan.svid && plan.tls === "issue" ? SITE_FILES.caCert : plan.tlsCa;
   const isUnary = plan.profile === "unary";
   const outcomeBytes = BODY_BYTES + ACKNOWLEDGEMENT_BYTES;
   const cardText = stringify(card, { defaultStringType: "QUOTE_DOUBLE", defaultKeyType: "PLAIN", lineWidth: 0 });
@@ -86,7 +88,7 @@ access:
 
 a2a:
   profile: ${plan.profile} # unary, full (the agent has its own A2A server) or hosted (the sidecar keeps the tasks)
-  public_base_url: ${quoted(plan.url)}${plan.tlsCa ? `\n  public_tls_ca_file: ${quoted(plan.tlsCa)} # what peers verify that address against` : ""}
+  public_base_url: ${quoted(plan.url)}${tlsCa ? `\n  public_tls_ca_file: ${quoted(tlsCa)} # what peers verify that address against` : ""}
   ${plan.handler ? `local_handler_url: ${quoted(plan.handler)}` : "# No local_handler_url: the agent reads events and replies to tasks."}
   card_signing_key_file: ${SITE_FILES.cardKey}
   agent_card:

@@ -1,4 +1,5 @@
 import { type KeyObject, randomBytes } from "node:crypto";
+import { existsSync } from "node:fs";
 import { join } from "node:path";
 import { readConfig } from "../../config/load.ts";
 import { messageOf, OperatorError } from "../../errors.ts";
@@ -51,9 +52,13 @@ export function readSiteAuthority(folder: string): CertificateAuthority {
   };
 }
 
+/** Every TLS client takes a P-256 CA, which cannot be said of Ed25519. */
+function newAuthority(): Promise<CertificateAuthority> {
+  return createAuthority(generateKey("ES256"), startingAt(Date.now(), CA_LIFETIME_MS));
+}
+
 async function newTenant({ trustDomain }: Plan): Promise<Tenant> {
-  // Every TLS client takes a P-256 CA, which cannot be said of Ed25519.
-  const ca = await createAuthority(generateKey("ES256"), startingAt(Date.now(), CA_LIFETIME_MS));
+  const ca = await newAuthority();
   const derived = derivedNames(ca.key);
   return {
     ...derived,
@@ -64,20 +69,22 @@ async function newTenant({ trustDomain }: Plan): Promise<Tenant> {
   };
 }
 
-function existingTenant(folder: string, name: string): Tenant {
+async function existingTenant(folder: string, { name, svid }: Plan): Promise<Tenant> {
   const { tenant, agent } = readConfig(join(folder, SITE_FILES.config));
   if (!tenant.signing_key_file || !tenant.key_id)
     throw new OperatorError(`${folder} has no root key. Name a folder that init made.`);
+  const rootKey = tenant.signing_key_file.content.object;
+  const shared = { trustDomain: trustDomainOf(agent.spiffe_id), tenantId: tenant.id, keyId: tenant.key_id, rootKey };
+  if (svid) return { ...shared, ca: await newAuthority() };
   if (agent.spiffe_id.endsWith(`/${name}`))
     throw new OperatorError(`The agent in ${folder} is already called ${name}. Choose another name.`);
-  const ca = readSiteAuthority(folder);
-  if (!agent.svid_cert_file.content[0].isIssuedBy(ca.certificate)) {
+  const ca = existsSync(join(folder, SITE_FILES.caCert)) ? readSiteAuthority(folder) : undefined;
+  if (!ca || !agent.svid_cert_file.content[0].isIssuedBy(ca.certificate)) {
     throw new OperatorError(
-      `The agent in ${folder} has its identity from another issuer. Get one there too, and use --svid-cert.`,
+      `The agent in ${folder} has its identity from another issuer. Get one there too, and add --svid-cert.`,
     );
   }
-  const rootKey = tenant.signing_key_file.content.object;
-  return { ca, trustDomain: trustDomainOf(agent.spiffe_id), tenantId: tenant.id, keyId: tenant.key_id, rootKey };
+  return { ...shared, ca };
 }
 
 /** The ID in the user's own SVID, once that is seen to verify against the bundle. */
@@ -100,7 +107,7 @@ function ownIssuersId({ cert, bundle }: NonNullable<Plan["svid"]>): string {
 /** Makes the keys and certificates that the plan does not bring. */
 export async function makeIdentity(plan: Plan): Promise<Identity> {
   const { ca, tenantId, keyId, rootKey, ...tenant } = plan.tenantOf
-    ? existingTenant(plan.tenantOf, plan.name)
+    ? await existingTenant(plan.tenantOf, plan)
     : await newTenant(plan);
   const spiffeId = plan.svid ? ownIssuersId(plan.svid) : `spiffe://${tenant.trustDomain}/agents/${plan.name}`;
   const secret = `${randomBytes(32).toString("hex")}\n`;

@@ -55,7 +55,7 @@ function addressOf(text: string): { host?: string; port?: number } | undefined {
   if (isIP(text)) return { host: text };
   const [, host, digits = ""] = /^(?:\[?([\w.:-]*?)\]?:)?(\d+)$/.exec(text) ?? [];
   const port = portOf(digits);
-  return port ? { host: host || undefined, port } : undefined;
+  return port && (!host?.includes(":") || isIP(host)) ? { host: host || undefined, port } : undefined;
 }
 
 function freePort(taken: Set<number>): number {
@@ -87,6 +87,11 @@ export function hostOf(url: string): string {
   return new URL(url).hostname.replace(/^\[|\]$/g, "");
 }
 
+function localUrl(listenHost: string | undefined, port: number): string {
+  const host = !listenHost || listenHost === "0.0.0.0" || listenHost === "::" ? "127.0.0.1" : listenHost;
+  return new URL(`https://${isIP(host) === 6 ? `[${host}]` : host}:${port}`).origin;
+}
+
 function listenHost(url: string, isBehindProxy: boolean): string {
   const host = hostOf(url);
   if (isBehindProxy || host === "localhost") return "127.0.0.1";
@@ -97,7 +102,8 @@ export function readPlan(input: Input): Plan {
   const name = input.parsed("name", DESTINATION_NAME_RULE, (text) => DESTINATION_NAME.exec(text)?.[0]);
   if (!name) throw new UsageError("--name is missing. Give the agent one, such as --name orders.");
   refuseTogether(input, "behind-proxy", "tls-cert");
-  refuseTogether(input, "trust-domain", "tenant-of", "svid-cert");
+  refuseTogether(input, "trust-domain", "tenant-of");
+  refuseTogether(input, "trust-domain", "svid-cert");
   const [cert, key] = together(input, ["tls-cert", "tls-key"]) ?? [];
   const [svidCert, svidKey, bundle] = together(input, ["svid-cert", "svid-key", "bundle"]) ?? [];
   const [tlsCa] = together(input, ["tls-ca"]) ?? [];
@@ -114,9 +120,10 @@ export function readPlan(input: Input): Plan {
   const listen = input.parsed("listen", "HOST:PORT, or a port", addressOf);
   const givenLoopback = input.parsed("loopback-port", "a port", portOf);
   const urlPort = givenUrl && !isBehindProxy ? Number(new URL(givenUrl).port || 443) : undefined;
-  const taken = new Set([listen?.port ?? urlPort ?? 0, givenLoopback ?? 0]);
+  const handlerPort = Number(URL.parse(givenHandler ?? "")?.port);
+  const taken = new Set([listen?.port ?? urlPort ?? 0, givenLoopback ?? 0, handlerPort]);
   const port = listen?.port ?? urlPort ?? freePort(taken);
-  const url = givenUrl ?? `https://127.0.0.1:${port}`;
+  const url = givenUrl ?? localUrl(listen?.host, port);
   return {
     folder: input.arg(0),
     name,
