@@ -5,7 +5,8 @@ import type { RetentionClock } from "../state/retention-clock.ts";
 import type { Store } from "../state/store.ts";
 
 const FORMAT = [
-  `CREATE TABLE events (id INTEGER PRIMARY KEY AUTOINCREMENT, type TEXT NOT NULL, created_at INTEGER NOT NULL, payload TEXT NOT NULL);
+  `CREATE TABLE events (id INTEGER PRIMARY KEY AUTOINCREMENT, type TEXT NOT NULL, created_at INTEGER NOT NULL,
+     earlier TEXT, payload TEXT NOT NULL);
    CREATE TABLE event_log (one INTEGER PRIMARY KEY CHECK (one = 1), name TEXT NOT NULL, dropped_through INTEGER NOT NULL);
    INSERT INTO event_log VALUES (1, lower(hex(randomblob(6))), 0)`,
 ];
@@ -20,6 +21,7 @@ interface Row {
   id: number;
   type: EventType;
   created_at: number;
+  earlier: string | null;
   payload: string;
 }
 
@@ -28,6 +30,8 @@ interface Row {
  * was replaced is refused instead of skipping events.
  */
 export class EventLog {
+  /** Gives the turns of earlier tasks. Events hold only their ids, or each short message would store a whole context. */
+  historyOf: (taskIds: string[]) => unknown[] = () => [];
   readonly #name: string;
   readonly #insert;
   readonly #after;
@@ -40,16 +44,16 @@ export class EventLog {
   ) {
     store.migrate("events", FORMAT);
     this.#name = store.query<{ name: string }>("SELECT name FROM event_log").get()?.name ?? "";
-    this.#insert = store.query("INSERT INTO events (type, created_at, payload) VALUES (?, ?, ?)");
+    this.#insert = store.query("INSERT INTO events (type, created_at, earlier, payload) VALUES (?, ?, ?, ?)");
     this.#after = store.query<Row>("SELECT * FROM events WHERE id > ? ORDER BY id LIMIT 1");
     this.#bounds = store.query<{ first: number; last: number }>(
       "SELECT dropped_through AS first, coalesce((SELECT max(id) FROM events), dropped_through) AS last FROM event_log",
     );
   }
 
-  /** Joins the transaction of the change that the event reports. */
-  appendNow(type: EventType, payload: JsonObject): void {
-    this.#insert.run(type, this.time.latest(), JSON.stringify(payload));
+  /** Joins the transaction of the change that the event reports. With `earlier`, its payload gains a `history`. */
+  appendNow(type: EventType, payload: JsonObject, earlier?: string[]): void {
+    this.#insert.run(type, this.time.latest(), earlier ? JSON.stringify(earlier) : null, JSON.stringify(payload));
     for (const wake of this.#waiting) wake();
   }
 
@@ -93,13 +97,19 @@ export class EventLog {
       const row = this.#after.get(through);
       if (!row) break;
       const createdAt = new Date(row.created_at).toISOString();
+      const payload = this.#payloadOf(row);
       events.push(
-        `{"id":"${this.#name}-${row.id}","type":"${row.type}","createdAt":"${createdAt}","payload":${row.payload}}`,
+        `{"id":"${this.#name}-${row.id}","type":"${row.type}","createdAt":"${createdAt}","payload":${payload}}`,
       );
-      bytes += row.payload.length;
+      bytes += payload.length;
       through = row.id;
     }
     return { events, through };
+  }
+
+  #payloadOf({ payload, earlier }: Row): string {
+    if (earlier === null) return payload;
+    return `${payload.slice(0, -1)},"history":${JSON.stringify(this.historyOf(JSON.parse(earlier)))}}`;
   }
 
   #position(cursor: string | undefined): number {

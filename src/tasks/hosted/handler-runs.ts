@@ -16,9 +16,9 @@ const UNWANTED = new Error("the task has ended");
 export interface Run {
   handler: Handler;
   request: SendRequest;
-  /** The request's message with the task's ids, and the earlier turns of its context. */
+  /** The request's message with the task's ids, and the earlier tasks of its context. */
   message: Message;
-  history: Message[];
+  earlier: string[];
   headers: Record<string, string>;
   rules: BodyRules;
   timeoutMs: number;
@@ -48,13 +48,19 @@ export class HandlerRuns {
       });
   }
 
+  /** For a task that may have been stored although its caller was told otherwise, and whose handler was not called. */
+  abandon(taskId: string, cause: unknown): void {
+    void this.#conclude(taskId, new Refusal("ERR_AGENT_UNREACHABLE", NOT_CALLED, { cause }));
+  }
+
   stop(taskId: string): void {
     this.active.get(taskId)?.end(UNWANTED);
   }
 
   /** Undefined if the agent answered 202, and so will use the reply route. */
   async #call(taskId: string, run: Run, lifetime: Lifetime): Promise<Reply | undefined> {
-    const { handler, message, history, rules } = run;
+    const { handler, message, earlier, rules } = run;
+    const history = this.tasks.read(() => this.tasks.turnsNow(earlier));
     const { id, params } = run.request;
     const configuration = { acceptedOutputModes: params.configuration?.acceptedOutputModes };
     const metadata = { ...params.metadata, [HISTORY_KEY]: history };

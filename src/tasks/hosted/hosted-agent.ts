@@ -9,7 +9,7 @@ import type { Handler } from "../../transport/handler.ts";
 import type { Agent, AgentCall } from "../agent.ts";
 import { listTasks } from "../list.ts";
 import { taskBusy, taskFinished } from "../ownership.ts";
-import type { TaskRecord } from "../records.ts";
+import type { OwnerRecords, TaskRecord } from "../records.ts";
 import type { HandlerRuns } from "./handler-runs.ts";
 import type { HostedTask } from "./rows.ts";
 import type { Subscription } from "./subscription.ts";
@@ -18,6 +18,8 @@ import type { Arrival, HostedTasks } from "./tasks.ts";
 export interface HostedAgentOptions {
   tasks: HostedTasks;
   runs: HandlerRuns;
+  /** The same as `tasks.records`, unless replicas share who owns each context. */
+  records: OwnerRecords;
   /** Absent for an agent that only reads events. */
   handler: Handler | undefined;
   rules: BodyRules;
@@ -32,6 +34,9 @@ interface Watched {
 
 /** The A2A server for tasks that live in the sidecar. */
 export class HostedAgent implements Agent {
+  /** By repeat key, so that copies of a message that arrive together are counted once. */
+  readonly #admitting = new Map<string, Promise<void>>();
+
   constructor(private readonly options: HostedAgentOptions) {}
 
   async answer(agentCall: AgentCall): Promise<Answer> {
@@ -94,7 +99,8 @@ export class HostedAgent implements Agent {
   }
 
   /** A repeat gets the task that the message first went to, and causes no work. */
-  async #accept({ call, caller, headers, admitMessage }: AgentCall, request: SendRequest): Promise<Watched> {
+  async #accept(agentCall: AgentCall, request: SendRequest): Promise<Watched> {
+    const { call, caller, headers } = agentCall;
     const { tasks, runs, handler, rules, maxWaitMs } = this.options;
     const { message, configuration } = request.params;
     const arrival: Arrival = {
@@ -104,30 +110,55 @@ export class HostedAgent implements Agent {
       context: { ...readContext(headers) },
       mayApprove: caller.key?.scopes.includes("approve") ?? true,
     };
-    if (tasks.read(() => tasks.rows.repeated(arrival.repeatKey)) === undefined) {
-      const unlock = message.taskId ? await tasks.records.lockTask(message.taskId) : undefined;
-      if (unlock) call.defer(unlock);
-      else if (message.taskId) throw taskBusy();
-      tasks.read(() => tasks.checkNow(arrival));
-      await admitMessage();
-    }
+    if (tasks.read(() => tasks.rows.repeated(arrival.repeatKey)) === undefined) await this.#admit(agentCall, arrival);
     call.lifetime.throwIfEnded();
 
-    const { watched, opened } = await tasks.change(() => {
-      const repeated = tasks.rows.repeated(arrival.repeatKey);
-      const { task, opened } = repeated
-        ? { task: tasks.getNow(repeated), opened: undefined }
-        : tasks.acceptNow(arrival, handler !== undefined);
-      return { watched: this.#watchNow(call, task, configuration?.historyLength), opened };
-    });
+    let openedId: string | undefined;
+    const { watched, opened } = await tasks
+      .change(() => {
+        const repeated = tasks.rows.repeated(arrival.repeatKey);
+        const { task, opened } = repeated
+          ? { task: tasks.getNow(repeated), opened: undefined }
+          : tasks.acceptNow(arrival, handler !== undefined);
+        openedId = opened && task.id;
+        return { watched: this.#watchNow(call, task, configuration?.historyLength), opened };
+      })
+      .catch((error: unknown) => {
+        if (openedId && handler) runs.abandon(openedId, error);
+        throw error;
+      });
     call.acted = true;
     if (opened && handler)
       runs.start(watched.task.id, { handler, request, ...opened, headers, rules, timeoutMs: maxWaitMs });
     return watched;
   }
 
+  /** Everything that can refuse a new message. Quota comes last, so that a refused one uses none. */
+  async #admit({ call, admitMessage }: AgentCall, arrival: Arrival): Promise<void> {
+    const { tasks, records } = this.options;
+    const { owner, message } = arrival;
+    if (message.taskId) {
+      const unlock = await tasks.records.lockTask(message.taskId);
+      if (!unlock) throw taskBusy();
+      call.defer(unlock);
+    }
+    tasks.read(() => tasks.checkNow(arrival));
+    const key = arrival.repeatKey.toString("base64");
+    const admitted = this.#admitting.get(key) ?? admitMessage();
+    this.#admitting.set(key, admitted);
+    try {
+      await admitted;
+      if (records === tasks.records || message.taskId || message.contextId) return;
+      const contextId = Bun.randomUUIDv7();
+      await records.claimContext(owner, contextId);
+      arrival.message = { ...message, contextId };
+    } finally {
+      this.#admitting.delete(key);
+    }
+  }
+
   #watchNow(call: Call, task: HostedTask, historyLength: number | undefined): Watched {
-    const [updates, end] = this.options.tasks.subscribeNow(task.id);
+    const [updates, end] = this.options.tasks.subscriptions.add(task.id);
     call.defer(end);
     return { task: this.options.tasks.viewNow(task, historyLength), updates };
   }

@@ -1,18 +1,25 @@
-import type { Artifact, Message, Task, TaskStatus } from "../../a2a/objects.ts";
+import { type Artifact, isOpen, type Message, type Task, type TaskStatus } from "../../a2a/objects.ts";
 import { JsonBudget, type JsonLimits } from "../../json/counter.ts";
 import { parseExact } from "../../json/exact.ts";
 import type { Store } from "../../state/store.ts";
-import type { Waiting } from "./waiting.ts";
+import type { Pending, Waiting } from "./waiting.ts";
 
-/** The rows follow the ownership records, so retention and the per-caller cap cover both. */
+/**
+ * The rows follow the ownership records, so retention and the per-caller cap cover both. An open task is never removed.
+ * If it is idle when its retention ends it falls due instead, so that both sides hear that it was given up.
+ */
 const FORMAT = [
   `CREATE TABLE hosted_tasks (id TEXT PRIMARY KEY, owner TEXT NOT NULL, context_id TEXT NOT NULL, received INTEGER NOT NULL,
-     in_handler INTEGER NOT NULL, deadline INTEGER, waiting TEXT NOT NULL, status TEXT NOT NULL, artifacts TEXT NOT NULL);
+     in_handler INTEGER NOT NULL, deadline INTEGER, lapsed INTEGER NOT NULL, open INTEGER NOT NULL,
+     waiting TEXT NOT NULL, status TEXT NOT NULL, artifacts TEXT NOT NULL);
    CREATE INDEX hosted_deadlines ON hosted_tasks (deadline) WHERE deadline IS NOT NULL;
    CREATE INDEX hosted_in_handler ON hosted_tasks (in_handler) WHERE in_handler;
    CREATE TABLE hosted_messages (id INTEGER PRIMARY KEY, task_id TEXT NOT NULL, repeat_key BLOB, body TEXT NOT NULL);
    CREATE INDEX hosted_history ON hosted_messages (task_id);
    CREATE UNIQUE INDEX hosted_repeats ON hosted_messages (repeat_key) WHERE repeat_key IS NOT NULL;
+   CREATE TRIGGER hosted_task_kept BEFORE DELETE ON tasks WHEN (SELECT open FROM hosted_tasks WHERE id = old.id) BEGIN
+     UPDATE hosted_tasks SET deadline = 0 WHERE id = old.id AND deadline IS NULL AND NOT in_handler;
+     SELECT RAISE(IGNORE); END;
    CREATE TRIGGER hosted_task_removed AFTER DELETE ON tasks BEGIN
      DELETE FROM hosted_tasks WHERE id = old.id;
      DELETE FROM hosted_messages WHERE task_id = old.id; END`,
@@ -21,7 +28,7 @@ const FORMAT = [
 const MAX_HISTORY = 1000;
 const DUE_AT_ONCE = 100;
 
-export interface HostedTask {
+export interface HostedTask extends Pending {
   id: string;
   owner: string;
   contextId: string;
@@ -29,7 +36,6 @@ export interface HostedTask {
   received: number;
   /** Whether a handler call is under way, whose outcome a crash would leave unknown. */
   inHandler: boolean;
-  waiting: Waiting[];
   status: TaskStatus;
   artifacts: Artifact[];
 }
@@ -40,6 +46,7 @@ interface Row {
   context_id: string;
   received: number;
   in_handler: number;
+  lapsed: number;
   waiting: string;
   status: string;
   artifacts: string;
@@ -54,8 +61,8 @@ export class HostedRows {
     this.#sql = {
       get: store.query<Row>("SELECT * FROM hosted_tasks WHERE id = ?"),
       put: store.query(
-        `INSERT INTO hosted_tasks VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9) ON CONFLICT DO UPDATE
-         SET received = ?4, in_handler = ?5, deadline = ?6, waiting = ?7, status = ?8, artifacts = ?9`,
+        `INSERT INTO hosted_tasks VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11) ON CONFLICT DO UPDATE
+         SET received = ?4, in_handler = ?5, deadline = ?6, lapsed = ?7, open = ?8, waiting = ?9, status = ?10, artifacts = ?11`,
       ),
       due: store.query<{ id: string }>("SELECT id FROM hosted_tasks WHERE deadline <= ? LIMIT ?"),
       inHandler: store.query<{ id: string }>("SELECT id FROM hosted_tasks WHERE in_handler"),
@@ -76,16 +83,18 @@ export class HostedRows {
       contextId: row.context_id,
       received: row.received,
       inHandler: row.in_handler === 1,
+      lapsed: row.lapsed === 1,
       waiting: JSON.parse(row.waiting) as Waiting[],
       status: parseExact(row.status) as TaskStatus,
       artifacts: parseExact(row.artifacts) as Artifact[],
     };
   }
 
-  put({ id, owner, contextId, received, inHandler, waiting, status, artifacts }: HostedTask): void {
+  put({ id, owner, contextId, received, inHandler, lapsed, waiting, status, artifacts }: HostedTask): void {
     const deadline = waiting.length > 0 ? Math.min(...waiting.map((item) => Date.parse(item.deadline))) : null;
     const texts = [waiting, status, artifacts].map((value) => JSON.stringify(value));
-    this.#sql.put.run(id, owner, contextId, received, Number(inHandler), deadline, ...texts);
+    const flags = [lapsed, isOpen(status.state)].map(Number);
+    this.#sql.put.run(id, owner, contextId, received, Number(inHandler), deadline, ...flags, ...texts);
   }
 
   dueBy(nowMs: number): string[] {

@@ -26,3 +26,20 @@ export class Subscription {
     }
   }
 }
+
+/** Who is listening to which task. */
+export class Subscriptions {
+  readonly #byTask = new Map<string, Set<Subscription>>();
+
+  /** Returns the subscription and the function that ends it. */
+  add(taskId: string): [Subscription, () => void] {
+    const subscription = new Subscription();
+    const all = this.#byTask.get(taskId) ?? new Set();
+    this.#byTask.set(taskId, all.add(subscription));
+    return [subscription, () => all.delete(subscription) && all.size === 0 && this.#byTask.delete(taskId)];
+  }
+
+  of(taskId: string): Iterable<Subscription> {
+    return this.#byTask.get(taskId) ?? [];
+  }
+}

@@ -1,26 +1,29 @@
-import { randomBytes, randomUUID } from "node:crypto";
-import { HASH_KEY, hashParts } from "../../a2a/artifact-hash.ts";
-import { type Artifact, isOpen, type Message, type Part, type Task, type TaskStatus } from "../../a2a/objects.ts";
+import { isOpen, type Message, type Part, type Task, type TaskStatus } from "../../a2a/objects.ts";
 import type { Result } from "../../a2a/reply.ts";
 import { RpcError, taskNotFound } from "../../a2a/rpc.ts";
 import { splitOwner } from "../../access/caller.ts";
 import type { Clock } from "../../clock.ts";
 import { Refusal } from "../../errors.ts";
 import type { JsonObject } from "../../json/admit.ts";
-import { JsonBudget, type JsonLimits } from "../../json/counter.ts";
+import type { JsonLimits } from "../../json/counter.ts";
 import type { Store } from "../../state/store.ts";
 import type { EventLog, EventType } from "../events.ts";
 import { taskFinished } from "../ownership.ts";
 import type { SqliteOwnerRecords } from "../records-sqlite.ts";
+import { Author, type Output } from "./authoring.ts";
+import { earlierTasks, turnsOf } from "./earlier-turns.ts";
 import { HostedRows, type HostedTask } from "./rows.ts";
-import { Subscription } from "./subscription.ts";
-import { type Settlement, settlementBy, type Waiting } from "./waiting.ts";
+import { type Subscription, Subscriptions } from "./subscription.ts";
+import { isOverdue, newWaiting, type Settlement, settlementBy, textOf, type Waiting } from "./waiting.ts";
 
-const LABEL_KEY = "aac/ai-label";
 const MAX_MESSAGES_PER_TASK = 1000;
-const MAX_WAITING = 32;
-const MAX_EARLIER_TASKS = 50;
-const MAX_PROMPT_LENGTH = 1000;
+
+/** Why a task was canceled, and what its caller then reads. */
+const CANCEL_REASONS = {
+  caller: undefined,
+  access_withdrawn: "The task was canceled, as its caller's access was withdrawn.",
+  abandoned: "The task was canceled, as nothing happened to it for a2a.tasks.retention.",
+};
 
 type State = TaskStatus["state"];
 
@@ -43,7 +46,7 @@ export interface Arrival {
 export type WorkerReply =
   | { intent: "progress" | "fail"; parts: Part[] }
   | { intent: "ask_caller"; parts: Part[]; approval: boolean; deadlineMs: number }
-  | { intent: "complete"; artifacts: Omit<Artifact, "artifactId">[] };
+  | { intent: "complete"; artifacts: Output[] };
 
 /**
  * The life of hosted tasks. Methods ending in `Now` run inside `change`, which puts a change and its events on disk
@@ -51,7 +54,9 @@ export type WorkerReply =
  */
 export class HostedTasks {
   readonly rows: HostedRows;
-  readonly #subscriptions = new Map<string, Set<Subscription>>();
+  /** One that is added inside `change` hears every later change. */
+  readonly subscriptions = new Subscriptions();
+  readonly #author = new Author(() => this.settings().label);
   #unpublished: [Subscription, Result[]][] = [];
 
   constructor(
@@ -62,6 +67,7 @@ export class HostedTasks {
     private readonly clock: Clock,
   ) {
     this.rows = new HostedRows(store);
+    events.historyOf = (ids) => this.turnsNow(ids);
   }
 
   async change<T>(work: () => T): Promise<T> {
@@ -76,14 +82,6 @@ export class HostedTasks {
     return this.store.read(work);
   }
 
-  /** Hears every change made after this moment. Returns the subscription and the function that ends it. */
-  subscribeNow(id: string): [Subscription, () => void] {
-    const subscription = new Subscription();
-    const all = this.#subscriptions.get(id) ?? new Set();
-    this.#subscriptions.set(id, all.add(subscription));
-    return [subscription, () => all.delete(subscription) && all.size === 0 && this.#subscriptions.delete(id)];
-  }
-
   getNow(id: string): HostedTask {
     const task = this.rows.get(id);
     if (!task) throw taskNotFound();
@@ -91,7 +89,11 @@ export class HostedTasks {
   }
 
   viewNow(task: HostedTask, historyLength?: number): Task {
-    return this.rows.view(task, this.settings().limits, this.#label(), historyLength);
+    return this.rows.view(task, this.settings().limits, this.#author.label(), historyLength);
+  }
+
+  turnsNow(earlier: readonly string[]): Message[] {
+    return turnsOf(this.rows, earlier, this.settings().limits);
   }
 
   /** Throws if this message would be refused, so that it can be found out before any quota is used. */
@@ -107,30 +109,30 @@ export class HostedTasks {
     if (task.received >= MAX_MESSAGES_PER_TASK) {
       throw new RpcError("UNSUPPORTED_OPERATION", `A task takes ${MAX_MESSAGES_PER_TASK} messages; start a new one`);
     }
-    const live = task.waiting.filter((item) => Date.parse(item.deadline) > this.clock.now());
-    return { task, settled: settlementBy(message, live, mayApprove) };
+    return { task, settled: settlementBy(message, task, mayApprove, this.clock.now()) };
   }
 
   /** Opens a task, or adds to the one that the message names. `opened` is what a handler needs to begin. */
   acceptNow(
     arrival: Arrival,
     hasHandler: boolean,
-  ): { task: HostedTask; opened?: { message: Message; history: Message[] } } {
+  ): { task: HostedTask; opened?: { message: Message; earlier: string[] } } {
     const { owner, repeatKey, context } = arrival;
     const { task: existing, settled } = this.checkNow(arrival);
     const task = existing ?? this.#newTask(owner, arrival.message.contextId, hasHandler);
     const message: Message = { ...arrival.message, role: "ROLE_USER", taskId: task.id, contextId: task.contextId };
-    const history = !existing && arrival.message.contextId ? this.#earlierTurns(task) : [];
+    const earlier = !existing && arrival.message.contextId ? earlierTasks(this.records, owner, task.contextId) : [];
     this.rows.addMessage(task.id, message, repeatKey);
     task.received++;
     const heard = { messageId: message.messageId, parts: message.parts, metadata: message.metadata, context };
     if (existing) {
+      if (settled) task.lapsed = false;
       this.#settle(task, settled, heard);
       return { task };
     }
     this.#save(task, []);
-    this.#emit("a2a.task.created", task, { ...heard, history });
-    return { task, opened: { message, history } };
+    this.#emit("a2a.task.created", task, heard, earlier);
+    return { task, opened: { message, earlier } };
   }
 
   replyNow(id: string, reply: WorkerReply): { task: HostedTask; waitingId?: string } {
@@ -138,7 +140,7 @@ export class HostedTasks {
     if (!task) throw new Refusal("ERR_TASK_NOT_FOUND");
     if (!isOpen(task.status.state)) throw new Refusal("ERR_TASK_TERMINAL", task.status.state);
     if (reply.intent === "complete") {
-      task.artifacts = reply.artifacts.map((artifact) => this.#artifact(artifact));
+      task.artifacts = reply.artifacts.map((output) => this.#author.artifact(output));
       this.#close(task, "TASK_STATE_COMPLETED");
     } else if (reply.intent === "ask_caller") {
       return { task, waitingId: this.#ask(task, reply) };
@@ -162,14 +164,15 @@ export class HostedTasks {
   }
 
   /** Canceling twice is the same as canceling once. */
-  cancelNow(task: HostedTask, reason: "caller" | "access_withdrawn"): void {
+  cancelNow(task: HostedTask, reason: keyof typeof CANCEL_REASONS): void {
     if (task.status.state === "TASK_STATE_CANCELED") return;
     if (!isOpen(task.status.state)) throw new RpcError("TASK_NOT_CANCELABLE", "The task has finished");
-    this.#close(task, "TASK_STATE_CANCELED");
+    const text = CANCEL_REASONS[reason];
+    this.#close(task, "TASK_STATE_CANCELED", text ? this.#say(task, [{ text }]) : undefined);
     this.#emit("a2a.task.canceled", task, { reason });
   }
 
-  /** Denies whatever has passed its deadline. */
+  /** Denies whatever has passed its deadline, and gives up the tasks that were idle for their whole retention. */
   async expire(): Promise<void> {
     const now = this.clock.now();
     for (;;) {
@@ -177,10 +180,8 @@ export class HostedTasks {
       if (due.length === 0) return;
       await this.change(() => {
         for (const task of due.map((id) => this.getNow(id))) {
-          for (const { id, kind } of task.waiting.filter((item) => Date.parse(item.deadline) <= now)) {
-            const settled: Settlement = { id, kind, approve: false, expired: true };
-            this.#settle(task, settled, { parts: [{ data: { approve: false } }] });
-          }
+          if (task.waiting.length === 0) this.cancelNow(task, "abandoned");
+          for (const item of task.waiting.filter((one) => isOverdue(one, now))) this.#deny(task, item);
         }
       });
     }
@@ -208,6 +209,7 @@ export class HostedTasks {
       received: 0,
       inHandler: hasHandler,
       waiting: [],
+      lapsed: false,
       status: { state: hasHandler ? "TASK_STATE_WORKING" : "TASK_STATE_SUBMITTED", timestamp: this.#timestamp() },
       artifacts: [],
     };
@@ -216,48 +218,26 @@ export class HostedTasks {
     return task;
   }
 
-  /** The newest turns of a context that fit one body, oldest first. A finished task's artifacts are the agent's turn. */
-  #earlierTurns({ owner, contextId }: HostedTask): Message[] {
-    const budget = new JsonBudget(this.settings().limits);
-    const ids = this.records.pageNow(owner, { contextId, limit: MAX_EARLIER_TASKS }).records.map((record) => record.id);
-    const turns: Message[][] = [];
-    for (const id of ids.sort().reverse()) {
-      const outputs = (this.rows.get(id)?.artifacts ?? []).map(
-        ({ artifactId, parts }): Message => ({
-          messageId: artifactId,
-          role: "ROLE_AGENT",
-          taskId: id,
-          contextId,
-          parts,
-        }),
-      );
-      if (!budget.take(JSON.stringify(outputs), 3)) break;
-      const { messages, whole } = this.rows.history(id, budget);
-      turns.unshift([...messages, ...outputs]);
-      if (!whole) break;
-    }
-    return turns.flat();
-  }
-
   #ask(task: HostedTask, { parts, approval, deadlineMs }: WorkerReply & { intent: "ask_caller" }): string {
-    if (task.waiting.length >= MAX_WAITING)
-      throw new Refusal("ERR_INVALID_REQUEST", `a task waits for at most ${MAX_WAITING} things at once`);
-    const item: Waiting = {
-      id: `${approval ? "a" : "q"}-${randomBytes(6).toString("hex")}`,
-      kind: approval ? "approval" : "question",
-      prompt: textOf(parts),
-      deadline: new Date(this.clock.now() + deadlineMs).toISOString(),
-    };
+    const item = newWaiting(task, approval ? "approval" : "question", parts, this.clock.now() + deadlineMs);
     task.waiting = [...task.waiting, item];
     this.#move(task, "TASK_STATE_INPUT_REQUIRED", this.#say(task, [...parts, { data: { waiting: task.waiting } }]));
     return item.id;
   }
 
+  #deny(task: HostedTask, { id, kind }: Waiting): void {
+    const settled: Settlement = { id, kind, approve: false, expired: true };
+    task.lapsed ||= kind === "approval";
+    this.#say(task, [{ text: `The ${kind} passed its deadline and was denied.` }, { data: { settled } }]);
+    this.#settle(task, settled, { parts: [{ data: { approve: false } }] });
+  }
+
   #settle(task: HostedTask, settled: Settlement | undefined, heard: JsonObject): void {
     task.waiting = task.waiting.filter((item) => item.id !== settled?.id);
-    if (!settled) this.rows.put(task);
+    if (!settled) this.#save(task, []);
     else if (task.waiting.length === 0) this.#move(task, "TASK_STATE_WORKING");
-    else this.#move(task, "TASK_STATE_INPUT_REQUIRED", this.#message(task, [{ data: { waiting: task.waiting } }]));
+    else
+      this.#move(task, "TASK_STATE_INPUT_REQUIRED", this.#author.message(task, [{ data: { waiting: task.waiting } }]));
     this.#emit("a2a.task.message", task, { ...heard, settled });
   }
 
@@ -289,56 +269,21 @@ export class HostedTasks {
       updatedAt: Date.parse(status.timestamp ?? ""),
     });
     this.rows.put(task);
-    for (const subscription of this.#subscriptions.get(id) ?? []) this.#unpublished.push([subscription, updates]);
+    for (const subscription of this.subscriptions.of(id)) this.#unpublished.push([subscription, updates]);
   }
 
-  #emit(type: EventType, { id, contextId, status, owner }: HostedTask, more: JsonObject): void {
-    this.events.appendNow(type, { taskId: id, contextId, state: status.state, caller: splitOwner(owner)[0], ...more });
+  #emit(type: EventType, { id, contextId, status, owner }: HostedTask, more: JsonObject, earlier?: string[]): void {
+    const facts = { taskId: id, contextId, state: status.state, caller: splitOwner(owner)[0] };
+    this.events.appendNow(type, { ...facts, ...more }, earlier);
   }
 
   #say(task: HostedTask, parts: Part[]): Message {
-    const message = this.#message(task, parts);
+    const message = this.#author.message(task, parts);
     this.rows.addMessage(task.id, message);
     return message;
-  }
-
-  #message({ id, contextId }: HostedTask, parts: Part[]): Message {
-    return { messageId: randomUUID(), role: "ROLE_AGENT", taskId: id, contextId, parts, metadata: this.#label() };
-  }
-
-  #artifact({ name = "output", description, parts, metadata }: Omit<Artifact, "artifactId">): Artifact {
-    let hash: string;
-    try {
-      hash = hashParts(parts);
-    } catch {
-      throw new Refusal(
-        "ERR_INVALID_REQUEST",
-        "parts: hold a lone surrogate or an infinite number, which cannot be hashed",
-      );
-    }
-    return {
-      artifactId: randomUUID(),
-      name,
-      description,
-      parts,
-      metadata: { ...metadata, ...this.#label(), [HASH_KEY]: hash },
-    };
-  }
-
-  #label(): JsonObject | undefined {
-    const { label } = this.settings();
-    return label === undefined ? undefined : { [LABEL_KEY]: label };
   }
 
   #timestamp(): string {
     return new Date(this.clock.now()).toISOString();
   }
-}
-
-function textOf(parts: readonly Part[]): string {
-  return parts
-    .flatMap((part) => part.text ?? [])
-    .join("\n")
-    .slice(0, MAX_PROMPT_LENGTH)
-    .toWellFormed();
 }

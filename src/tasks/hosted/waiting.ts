@@ -1,9 +1,13 @@
+import { randomBytes } from "node:crypto";
 import * as z from "zod";
-import type { Message } from "../../a2a/objects.ts";
+import type { Message, Part } from "../../a2a/objects.ts";
 import { RpcError } from "../../a2a/rpc.ts";
 import { Refusal } from "../../errors.ts";
 import { isObject } from "../../json/admit.ts";
 import { firstIssue } from "../../json/text.ts";
+
+const MAX_WAITING = 32;
+const MAX_PROMPT_LENGTH = 1000;
 
 /** Something that a task waits for its owner to settle. */
 export interface Waiting {
@@ -22,6 +26,32 @@ export interface Settlement {
   approve?: boolean;
   comment?: string;
   expired?: true;
+}
+
+/** What a task waits for. */
+export interface Pending {
+  waiting: Waiting[];
+  /** Whether an approval has passed its deadline since the owner last settled anything. */
+  lapsed: boolean;
+}
+
+export function textOf(parts: readonly Part[]): string {
+  return parts
+    .flatMap((part) => part.text ?? [])
+    .join("\n")
+    .slice(0, MAX_PROMPT_LENGTH)
+    .toWellFormed();
+}
+
+export function newWaiting({ waiting }: Pending, kind: Waiting["kind"], parts: Part[], deadlineMs: number): Waiting {
+  if (waiting.length >= MAX_WAITING)
+    throw new Refusal("ERR_INVALID_REQUEST", `a task waits for at most ${MAX_WAITING} things at once`);
+  const id = `${kind[0]}-${randomBytes(6).toString("hex")}`;
+  return { id, kind, prompt: textOf(parts), deadline: new Date(deadlineMs).toISOString() };
+}
+
+export function isOverdue({ deadline }: Waiting, nowMs: number): boolean {
+  return Date.parse(deadline) <= nowMs;
 }
 
 const decision = z.object({
@@ -59,9 +89,11 @@ function decisionIn({ parts }: Message, waiting: readonly Waiting[]): z.output<t
  */
 export function settlementBy(
   message: Message,
-  waiting: readonly Waiting[],
+  pending: Pending,
   mayApprove: boolean,
+  nowMs: number,
 ): Settlement | undefined {
+  const waiting = pending.waiting.filter((item) => !isOverdue(item, nowMs));
   const { id, approve, comment } = decisionIn(message, waiting);
   if (waiting.length === 0 && id === undefined && approve === undefined) return undefined;
   if (id === undefined && waiting.length > 1) {
@@ -78,5 +110,10 @@ export function settlementBy(
   if (approve === undefined)
     throw invalid('An approval takes a data part, {"approve": true} or {"approve": false}; text never approves');
   if (!mayApprove) throw new Refusal("ERR_API_KEY_SCOPE", "deciding an approval needs the approve scope");
+  // A yes that comes late for one approval must not land on the next.
+  if (approve && id === undefined && (pending.lapsed || pending.waiting.length > 1))
+    throw invalid(
+      'An earlier approval passed its deadline, so name the one that you approve: {"id": "…", "approve": true}',
+    );
   return { id: item.id, kind: item.kind, approve, comment };
 }
