@@ -125,7 +125,11 @@ export class Gate {
   admitsOwner(owner: string): boolean {
     const [name, tenantOrKeyId] = splitOwner(owner);
     if (!name.startsWith("key:")) {
-      return this.verdict("inbound", this.workloadParty(name)).allowed && !this.#isBlocked(`tenant:${tenantOrKeyId}`);
+      const domain = trustDomainOf(name);
+      // While a polled source has nothing for its domain, the tenant that a rule may allow it by is unknown.
+      const allowed = this.trust.authorities(domain).length === 0 && this.trust.configuredNames().has(domain);
+      const party = { ...this.workloadParty(name), allowed };
+      return this.verdict("inbound", party).allowed && !this.#isBlocked(`tenant:${tenantOrKeyId}`);
     }
     const key = this.keysById.get(tenantOrKeyId);
     return key !== undefined && !key.revoked_at && this.verdict("inbound", this.keyParty(key)).allowed;

@@ -57,12 +57,10 @@ export function newInvitationToken(agents: readonly [Peer, ...Peer[]]): { text: 
   return { text: PREFIX + encodeSegment(token), sha256: sha256(secret) };
 }
 
-/** Mail programs break long lines, so white space is ignored. */
+/** Mail programs break and quote long lines, so white space and `>` are ignored, as is a message before the token. */
 export function readInvitationToken(text: string): InvitationToken {
-  const compact = text.replace(/\s/g, "");
-  const parsed = tokenSchema.safeParse(
-    compact.startsWith(PREFIX) ? decodeSegment(compact.slice(PREFIX.length)) : undefined,
-  );
+  const [, encoded] = new RegExp(`${PREFIX}(.*)`).exec(text.replace(/[\s>]/g, "")) ?? [];
+  const parsed = tokenSchema.safeParse(encoded && decodeSegment(encoded));
   // An index without its roots would fall back to the public CAs.
   if (!parsed.success || parsed.data.agents.some(({ tls }) => tls !== undefined && !parsed.data.tls_cas[tls]))
     throw new OperatorError(`This is not a whole invitation token. Copy all of it, starting with ${PREFIX}.`);
@@ -88,11 +86,18 @@ export function addInvitation(policy: Policy, invitation: Invitation, nowMs: num
   policy.invitations.push(invitation);
 }
 
-export function findInvitation(policy: Policy | undefined, secret: string): Invitation {
+/** One that is pending or accepted, and neither revoked nor past its time. */
+export function findInvitation(policy: Policy, secret: string, nowMs: number): Invitation {
   const hash = sha256(secret);
-  const invitation = policy?.invitations.find((one) => equalSecrets(hash, one.sha256));
-  if (!invitation) throw new Refusal("ERR_INVITATION_INVALID");
+  const invitation = policy.invitations.find((one) => equalSecrets(hash, one.sha256));
+  if (!invitation || invitation.revoked_at || nowMs >= Date.parse(invitation.expires_at))
+    throw new Refusal("ERR_INVITATION_INVALID");
   return invitation;
+}
+
+/** The name under which this same agent, with the same CAs, is a peer already. */
+export function knownAs(policy: Policy, { spiffe_id, identity_cas }: Peer): string | undefined {
+  return policy.peers.find(({ peer }) => peer.spiffe_id === spiffe_id && peer.identity_cas === identity_cas)?.name;
 }
 
 export function freeName(wanted: string, policy: Policy, configured: Configured): string {
@@ -126,35 +131,37 @@ export function applyStep(
   configured: Configured,
   { step, secret, invitee, nowMs }: { step: Step; secret: string; invitee: Peer; nowMs: number },
 ): { repeated: boolean } {
-  const invitation = findInvitation(policy, secret);
+  const invitation = findInvitation(policy, secret, nowMs);
   const { accepted } = invitation;
+  const known = knownAs(policy, invitee);
   if (accepted) {
-    const added = policy.peers.find((one) => one.name === accepted.peer_name)?.peer;
-    const isInvitee = accepted.spiffe_id === invitee.spiffe_id && added?.spiffe_id === invitee.spiffe_id;
-    if (!isInvitee || added.identity_cas !== invitee.identity_cas || nowMs >= Date.parse(invitation.expires_at)) {
+    if (accepted.spiffe_id !== invitee.spiffe_id || known !== accepted.peer_name)
       throw new Refusal("ERR_INVITATION_INVALID");
-    }
     if (step !== "withdraw") return { repeated: true };
     if (nowMs - Date.parse(accepted.at) > WITHDRAWAL_MS) throw new Refusal("ERR_INVITATION_INVALID");
-    removePeer(policy, accepted.peer_name);
+    if (!accepted.was_known) removePeer(policy, accepted.peer_name);
     invitation.accepted = undefined;
     // Otherwise its holder could shed a block by withdrawing and coming back under a new CA.
     invitation.to = invitee.spiffe_id;
     return { repeated: false };
   }
-  if (invitationStatus(invitation, nowMs) !== "pending") throw new Refusal("ERR_INVITATION_INVALID");
   if (step === "withdraw") return { repeated: true };
+  if (invitee.spiffe_id === configured.self)
+    throw new Refusal(
+      "ERR_INVITATION_REFUSED",
+      "an agent cannot accept its own invitation; run this on the other host",
+    );
   checkInvitee(invitation, invitee, policy);
-  const name = freeName(invitee.name, policy, configured);
+  const name = known ?? freeName(invitee.name, policy, configured);
   try {
-    if (invitee.spiffe_id === configured.self) throw new OperatorError("an agent cannot accept its own invitation");
-    addPeer(policy, configured, invitee, { name, replace: false, nowMs });
+    if (!known) addPeer(policy, configured, invitee, { name, replace: false, nowMs });
   } catch (cause) {
     if (!(cause instanceof OperatorError)) throw cause;
-    throw new Refusal("ERR_INVITATION_REFUSED", "the inviter already knows this agent, tenant or trust domain", {
+    throw new Refusal("ERR_INVITATION_REFUSED", "the inviter knows this agent, tenant or trust domain by other keys", {
       cause,
     });
   }
-  invitation.accepted = { at: new Date(nowMs).toISOString(), spiffe_id: invitee.spiffe_id, peer_name: name };
+  const at = new Date(nowMs).toISOString();
+  invitation.accepted = { at, spiffe_id: invitee.spiffe_id, peer_name: name, was_known: known ? true : undefined };
   return { repeated: false };
 }

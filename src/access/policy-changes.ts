@@ -1,12 +1,22 @@
+import * as z from "zod";
 import { sha256 } from "../identity/keys.ts";
 import type { AuditEvent } from "../telemetry/audit.ts";
 import type { Policy } from "./policy.ts";
 
-/** Each thing that a policy says, by a subject, with the state that it is in. */
-type Facts = Map<string, { kind: string; subject: string; state: string; direction?: string; content?: unknown }>;
+export const factSchema = z.object({
+  kind: z.string(),
+  subject: z.string(),
+  state: z.string(),
+  direction: z.string().optional(),
+  /** Differs when the thing is replaced under the same subject. */
+  content: z.string().optional(),
+});
 
-function factsOf(policy: Policy): Facts {
-  const facts = [
+/** One thing that a policy says, with the state that it is in. */
+export type Fact = z.output<typeof factSchema>;
+
+export function factsOf(policy: Policy): Fact[] {
+  return [
     ...(policy.suspended ? [{ kind: "sidecar", subject: "self", state: "suspended" }] : []),
     ...policy.keys.map((key) => ({
       kind: "key",
@@ -30,17 +40,18 @@ function factsOf(policy: Policy): Facts {
     ...policy.invitations.map(({ id, revoked_at, accepted }) => ({
       kind: "invitation",
       subject: id,
-      state: revoked_at ? "revoked" : accepted ? "accepted" : "pending",
+      state: accepted ? "accepted" : revoked_at ? "revoked" : "pending",
     })),
   ];
-  return new Map(
-    facts.map((fact) => [`${fact.kind} ${fact.subject} ${"direction" in fact ? fact.direction : ""}`, fact]),
-  );
+}
+
+function byId(facts: readonly Fact[]): Map<string, Fact> {
+  return new Map(facts.map((fact) => [`${fact.kind} ${fact.subject} ${fact.direction ?? ""}`, fact]));
 }
 
 /** One audit event for each difference between two policies. */
-export function policyChanges(before: Policy, after: Policy): AuditEvent[] {
-  const [old, current] = [factsOf(before), factsOf(after)];
+export function policyChanges(before: readonly Fact[], after: readonly Fact[]): AuditEvent[] {
+  const [old, current] = [byId(before), byId(after)];
   const changed = [...current].filter(
     ([id, fact]) => old.get(id)?.state !== fact.state || old.get(id)?.content !== fact.content,
   );

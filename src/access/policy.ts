@@ -47,7 +47,15 @@ const policySchema = z.strictObject({
       /** The state folders of the other agents that the same token opens. */
       bundled: z.array(z.string()),
       revoked_at: time.optional(),
-      accepted: z.strictObject({ at: time, spiffe_id: z.string(), peer_name: z.string() }).optional(),
+      accepted: z
+        .strictObject({
+          at: time,
+          spiffe_id: z.string(),
+          peer_name: z.string(),
+          /** The invitee was a peer already, so a withdrawal leaves it one. */
+          was_known: z.literal(true).optional(),
+        })
+        .optional(),
     }),
   ),
 });

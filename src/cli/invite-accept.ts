@@ -3,6 +3,7 @@ import {
   freeName,
   INVITATION_PATH,
   type InvitationToken,
+  knownAs,
   readInvitationToken,
   type Step,
 } from "../access/invitations.ts";
@@ -23,6 +24,7 @@ import { networkErrorName } from "../transport/http.ts";
 import { type Command, shellWord, tell, UsageError } from "./command.ts";
 import { openSite, policyHomeOf, type Site } from "./context.ts";
 import { nameOption } from "./peer-add.ts";
+import { warnIfRefused } from "./rules.ts";
 
 const ANSWER_LIMITS = { maxBytes: 256 * 1024, maxDepth: 8, maxNodes: 5000 };
 const TIMEOUT_MS = 20_000;
@@ -86,10 +88,8 @@ class Inviter {
 /** Adds each peer that we do not have yet, and gives the names of all. */
 function addAll(policy: Policy, configured: Configured, peers: readonly Peer[], wanted: string | undefined): string[] {
   return peers.map((peer) => {
-    const known = policy.peers.find(
-      (one) => one.peer.spiffe_id === peer.spiffe_id && one.peer.identity_cas === peer.identity_cas,
-    );
-    const name = known?.name ?? wanted ?? freeName(peer.name, policy, configured);
+    const known = knownAs(policy, peer);
+    const name = known ?? wanted ?? freeName(peer.name, policy, configured);
     if (!known) addPeer(policy, configured, peer, { name, replace: false, nowMs: Date.now() });
     return name;
   });
@@ -126,6 +126,7 @@ export const inviteAccept: Command = {
       const names = await updatePolicy(stateDir, (policy) => addAll(policy, configured, peers, wanted));
       const added = peers.map(({ spiffe_id }, index) => ({ name: names[index], spiffe_id }));
       input.result({ peers: added }, added.map(({ name, spiffe_id }) => `Added ${name}: ${spiffe_id}`).join("\n"));
+      for (const { spiffe_id } of peers) warnIfRefused({ ...site, policy: draft }, spiffe_id, ["inbound", "outbound"]);
       tell(`Try it: aac-sidecar send ${names[0]} hello -config ${shellWord(input.configPath)}`);
     } catch (error) {
       for (const inviter of asked) {

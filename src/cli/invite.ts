@@ -141,7 +141,8 @@ export const inviteRevoke: Command = {
     const revokeIn = (stateDir: string): Promise<Invitation | undefined> =>
       updatePolicy(stateDir, (policy) => {
         const invitation = policy.invitations.find((one) => one.id === id);
-        if (invitation && !invitation.accepted) invitation.revoked_at ??= new Date().toISOString();
+        // An accepted one is marked too, or its holder could withdraw and accept again.
+        if (invitation) invitation.revoked_at ??= new Date().toISOString();
         return invitation;
       });
     const own = await revokeIn(policyHomeOf(input).stateDir);

@@ -1,5 +1,6 @@
+import type { Direction } from "../access/decide.ts";
 import { Gate } from "../access/gate.ts";
-import { setRule, subjectsOf } from "../access/peers.ts";
+import { setRule } from "../access/peers.ts";
 import { type Policy, updatePolicy } from "../access/policy.ts";
 import { directionsOf, isSubject, SUBJECT_RULE } from "../access/rules.ts";
 import { accessOf } from "../config/derive.ts";
@@ -7,39 +8,46 @@ import type { PolicyHome } from "../config/load.ts";
 import { OperatorError } from "../errors.ts";
 import { isSpiffeId, trustDomainOf } from "../identity/spiffe.ts";
 import { type Command, type Input, tell } from "./command.ts";
-import { openSite, policyHomeOf } from "./context.ts";
+import { openSite, policyHomeOf, type Site } from "./context.ts";
 
 const OPTIONS = {
   direction: { value: "WAY", help: "inbound, outbound or both (the default)" },
   agent: { help: "This agent alone, not its trust domain and tenant" },
 };
 
+/** Rules must change even while the configuration is broken, so it is used only if it loads. */
+function siteOf(input: Input): Promise<Site | undefined> {
+  return openSite(input.configPath, { offline: true }).catch(() => undefined);
+}
+
 /** What a name or subject covers: the agent first, then, unless it is one of our own, its whole organization. */
 function resolve(
-  given: string,
+  name: string,
   policy: Policy,
   { self, tenantId }: PolicyHome,
+  site: Site | undefined,
 ): [agent: string, ...organization: string[]] {
-  const peer = policy.peers.find((one) => one.name === given || one.peer.spiffe_id === given)?.peer;
-  const id = peer?.spiffe_id ?? given;
+  const { destinations = {} } = site?.config ?? {};
+  const given = Object.hasOwn(destinations, name)
+    ? (destinations[name]?.audience_pattern ?? `destination:${name}`)
+    : name;
+  const id = policy.peers.find((one) => one.name === given)?.peer.spiffe_id ?? given;
   if (isSpiffeId(id)) {
-    if (trustDomainOf(id) === trustDomainOf(self) || peer?.tenant_id === tenantId) return [id];
-    return peer ? subjectsOf(peer) : [id, `spiffe://${trustDomainOf(id)}/*`];
+    const domain = trustDomainOf(id);
+    const sibling = policy.peers.find((one) => trustDomainOf(one.peer.spiffe_id) === domain)?.peer;
+    const tenant = sibling?.tenant_id ?? site?.trust.tenantOf(domain);
+    if (domain === trustDomainOf(self) || tenant === tenantId) return [id];
+    return [id, `spiffe://${domain}/*`, ...(tenant ? [`tenant:${tenant}`] : [])];
   }
   if (policy.outside_agents.some((one) => one.name === given)) return [`destination:${given}`];
-  if (isSubject(given)) return [given];
-  throw new OperatorError(`There is no such peer. Give a name from \`aac-sidecar peer list\`, or ${SUBJECT_RULE}.`);
+  if (!isSubject(given))
+    throw new OperatorError(`There is no such peer. Give a name from \`aac-sidecar peer list\`, or ${SUBJECT_RULE}.`);
+  if (given.startsWith("key:") && !policy.keys.some((key) => `key:${key.name}` === given))
+    tell("warning: no key has that name yet. See `aac-sidecar key list`.");
+  return [given];
 }
 
-/** A destination in the configuration file stands for its audience. Blocking must work even if that file is broken. */
-async function targetOf(input: Input): Promise<string> {
-  const given = input.arg(0);
-  const site = await openSite(input.configPath, { offline: true }).catch(() => undefined);
-  if (!site || !Object.hasOwn(site.config.destinations, given)) return given;
-  return site.config.destinations[given]?.audience_pattern ?? `destination:${given}`;
-}
-
-function directionsIn(input: Input) {
+function directionsIn(input: Input): Direction[] {
   return directionsOf(input.choice("direction", ["inbound", "outbound", "both"]) ?? "both");
 }
 
@@ -47,9 +55,9 @@ export const peerBlock: Command = {
   arguments: ["PEER"],
   options: OPTIONS,
   async run(input) {
-    const [home, directions, target] = [policyHomeOf(input), directionsIn(input), await targetOf(input)];
+    const [home, directions, site] = [policyHomeOf(input), directionsIn(input), await siteOf(input)];
     const subjects = await updatePolicy(home.stateDir, (policy) => {
-      const covered = resolve(target, policy, home).slice(0, input.has("agent") ? 1 : undefined);
+      const covered = resolve(input.arg(0), policy, home, site).slice(0, input.has("agent") ? 1 : undefined);
       for (const subject of covered) setRule(policy, subject, "block", directions);
       return covered;
     });
@@ -64,27 +72,34 @@ export const peerAllow: Command = {
   arguments: ["PEER"],
   options: { ...OPTIONS, agent: { help: "Leave any block on its trust domain and tenant in place" } },
   async run(input) {
-    const [home, directions, target] = [policyHomeOf(input), directionsIn(input), await targetOf(input)];
-    const subject = await updatePolicy(home.stateDir, (policy) => {
-      const [agent, ...organization] = resolve(target, policy, home);
-      const lifted = input.has("agent") ? [] : organization;
-      policy.rules = policy.rules.filter(
-        (rule) => !(rule.action === "block" && lifted.includes(rule.peer) && directions.includes(rule.direction)),
-      );
-      setRule(policy, agent, "allow", directions);
-      return agent;
+    const [home, directions, site] = [policyHomeOf(input), directionsIn(input), await siteOf(input)];
+    const { subject, unblocked, policy } = await updatePolicy(home.stateDir, (policy) => {
+      const [subject, ...organization] = resolve(input.arg(0), policy, home, site);
+      const isLifted = ({ action, peer, direction }: Policy["rules"][number]): boolean =>
+        !input.has("agent") && action === "block" && organization.includes(peer) && directions.includes(direction);
+      const unblocked = [...new Set(policy.rules.filter(isLifted).map((rule) => rule.peer))];
+      policy.rules = policy.rules.filter((rule) => !isLifted(rule));
+      setRule(policy, subject, "allow", directions);
+      return { subject, unblocked, policy };
     });
-    input.result({ allowed: subject, directions }, `Allowed ${directions.join(" and ")} calls: ${subject}`);
-
-    const { config, policy, trust } = await openSite(input.configPath, { offline: true });
-    const gate = new Gate(home.self, accessOf(config), policy, trust);
-    const party = isSpiffeId(subject) ? gate.workloadParty(subject) : { name: subject, sameOrganization: false };
-    for (const direction of directions) {
-      const { allowed, reason } = gate.verdict(direction, party);
-      if (!allowed) tell(`warning: ${direction} calls are still refused (${reason}). See \`aac-sidecar peer list\`.`);
-    }
+    const also = unblocked.length > 0 ? `\nNo longer blocked: ${unblocked.join(", ")}` : "";
+    input.result(
+      { allowed: subject, unblocked, directions },
+      `Allowed ${directions.join(" and ")} calls: ${subject}${also}`,
+    );
+    if (site) warnIfRefused({ ...site, policy }, subject, directions);
   },
 };
+
+/** An allow rule, or a new peer, does not overcome a suspension or a wider block. */
+export function warnIfRefused({ config, policy, trust }: Site, subject: string, directions: Direction[]): void {
+  const gate = new Gate(config.agent.spiffe_id, accessOf(config), policy, trust);
+  const party = isSpiffeId(subject) ? gate.workloadParty(subject) : { name: subject, sameOrganization: false };
+  for (const direction of directions) {
+    const { allowed, reason } = gate.verdict(direction, party);
+    if (!allowed) tell(`warning: ${direction} calls are still refused (${reason}). See \`aac-sidecar peer list\`.`);
+  }
+}
 
 export const suspend: Command = {
   options: { reason: { value: "TEXT", help: "Kept in the policy for whoever resumes" } },

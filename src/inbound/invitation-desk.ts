@@ -54,16 +54,19 @@ export class InvitationDesk {
         ...(failure instanceof Refusal && failureFields(failure)),
       });
     audit.assertWritable();
+    if (!policy) throw new Refusal("ERR_POLICY_UNAVAILABLE");
     const secret = /^Bearer (\S+)$/.exec(call.request.headers.get("authorization") ?? "")?.[1] ?? "";
-    facts.invitation_id = findInvitation(policy, secret).id;
+    const invitation = findInvitation(policy, secret, clock.now());
+    facts.invitation_id = invitation.id;
 
     const { step, invitee } = await this.#readRequest(call, secret);
     Object.assign(facts, { step, subject: invitee.spiffe_id });
     const peerFile = ownPeerFile();
     const apply = (current: Policy): { repeated: boolean } =>
       applyStep(current, configured(), { step, secret, invitee, nowMs: clock.now() });
-    const { repeated } =
-      step === "preview" ? apply(structuredClone(policy as Policy)) : await updatePolicy(stateDir, apply);
+    // Only a step that changes something may cost a write of the policy.
+    const changes = step === (invitation.accepted ? "withdraw" : "accept");
+    const { repeated } = changes ? await updatePolicy(stateDir, apply) : apply(structuredClone(policy));
     onChange();
     return jsonResponse(JSON.stringify({ peer_file: peerFile, repeated }));
   }

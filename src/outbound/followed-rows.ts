@@ -4,7 +4,7 @@ const FORMAT = [
   `CREATE TABLE followed_tasks (destination TEXT NOT NULL, taskId TEXT NOT NULL, contextId TEXT NOT NULL,
      state TEXT NOT NULL, seen TEXT NOT NULL, expiresAt INTEGER NOT NULL, cancelAt INTEGER, dueAt INTEGER NOT NULL,
      delayMs INTEGER NOT NULL, token TEXT, seals TEXT NOT NULL, PRIMARY KEY (destination, taskId));
-   CREATE INDEX followed_by_due ON followed_tasks (dueAt)`,
+   CREATE INDEX followed_by_due ON followed_tasks (destination, dueAt)`,
 ];
 
 interface Key {
@@ -41,8 +41,13 @@ export class FollowedRows {
       ),
       remove: store.query("DELETE FROM followed_tasks WHERE destination = ? AND taskId = ?"),
       count: store.query<{ count: number }>("SELECT count(*) AS count FROM followed_tasks"),
-      due: store.query<FollowedTask>("SELECT * FROM followed_tasks WHERE dueAt <= ? ORDER BY dueAt LIMIT ?"),
-      stranded: store.query<FollowedTask>("SELECT * FROM followed_tasks WHERE dueAt > ? LIMIT ?"),
+      nextDestination: store.query<Key>(
+        "SELECT destination FROM followed_tasks WHERE destination > ? ORDER BY destination LIMIT 1",
+      ),
+      due: store.query<FollowedTask>(
+        "SELECT * FROM followed_tasks WHERE destination = ? AND dueAt <= ? ORDER BY dueAt LIMIT ?",
+      ),
+      stranded: store.query<FollowedTask>("SELECT * FROM followed_tasks WHERE destination = ? AND dueAt > ? LIMIT ?"),
     };
   }
 
@@ -62,8 +67,13 @@ export class FollowedRows {
     return this.#sql.count.get()?.count ?? 0;
   }
 
+  *destinations(): Generator<string> {
+    const { nextDestination } = this.#sql;
+    for (let row = nextDestination.get(""); row; row = nextDestination.get(row.destination)) yield row.destination;
+  }
+
   /** Those due by `nowMs`, and those after `horizonMs`, where only a clock that was set back can have left them. */
-  due(nowMs: number, horizonMs: number, limit: number): FollowedTask[] {
-    return [...this.#sql.due.all(nowMs, limit), ...this.#sql.stranded.all(horizonMs, limit)];
+  due(destination: string, nowMs: number, horizonMs: number, limit: number): FollowedTask[] {
+    return [...this.#sql.due.all(destination, nowMs, limit), ...this.#sql.stranded.all(destination, horizonMs, limit)];
   }
 }

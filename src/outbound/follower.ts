@@ -16,14 +16,16 @@ import type { EventLog } from "../tasks/events.ts";
 import type { Log } from "../telemetry/log.ts";
 import { timedOut } from "../transport/courier.ts";
 import type { Destination } from "../transport/destination.ts";
-import type { PeerClient } from "../transport/peer.ts";
+import { failureBehind, type PeerClient } from "../transport/peer.ts";
 import { FollowedRows, type FollowedTask } from "./followed-rows.ts";
 
 const MAX_FOLLOWED = 10_000;
+/** For each destination, so that one that hangs delays no other. */
 const POLLS_AT_ONCE = 16;
 const FIRST_DELAY_MS = 500;
 const LONGEST_DELAY_MS = 5000;
 const POLL_TIMEOUT_MS = 10_000;
+const ANSWER_MS = 2000;
 
 /** What the follower needs of the current configuration and policy. */
 export interface FollowerReach {
@@ -49,6 +51,11 @@ function cancelTime(destination: Destination, { state, message }: TaskStatus): n
   return deadlines.length > 0 ? deadlines.reduce((a, b) => Math.min(a, b)) : null;
 }
 
+/** A peer's sidecar that no longer admits us has also canceled our tasks. */
+function isShutOut(error: unknown): boolean {
+  return failureBehind(error)?.message.includes("ERR_ACCESS_DENIED") ?? false;
+}
+
 /** Differs whenever the agent has something new to hear. */
 function fingerprint({ state, message }: TaskStatus, { task }: Result): string {
   return sha256(sortedJson([state, message, task?.artifacts ?? []]));
@@ -57,7 +64,8 @@ function fingerprint({ state, message }: TaskStatus, { task }: Result): string {
 /** Watches the tasks that our agent opened at peers, and turns their changes into `a2a.sent_task.updated` events. */
 export class Follower {
   readonly #rows: FollowedRows;
-  readonly #polling = new Map<string, Lifetime>();
+  /** By destination, then by task id. */
+  readonly #polling = new Map<string, Map<string, Lifetime>>();
   #stopped = false;
 
   constructor(
@@ -102,13 +110,13 @@ export class Follower {
     }
   }
 
-  /** The agent is answering this task, so its deadline no longer cancels it. */
+  /** The agent is answering this task, so its deadline cancels it only if a later poll finds it still waiting. */
   answering({ name }: Destination, taskId: string | undefined): void {
     if (!taskId) return;
     this.store
       .commit(() => {
         const task = this.#rows.get({ destination: name, taskId });
-        if (task?.cancelAt) this.#rows.put({ ...task, cancelAt: null });
+        if (task?.cancelAt) this.#rows.put({ ...task, cancelAt: null, dueAt: this.deps.clock.now() + ANSWER_MS });
       })
       .catch((error: unknown) => this.#warn(error));
   }
@@ -116,25 +124,33 @@ export class Follower {
   /** Starts the polls that are due. */
   tick(): void {
     if (this.#stopped) return;
-    const now = this.deps.clock.now();
-    for (const task of this.store.read(() => this.#rows.due(now, now + 2 * LONGEST_DELAY_MS, 2 * POLLS_AT_ONCE))) {
-      const name = `${task.destination} ${task.taskId}`;
-      if (this.#polling.size >= POLLS_AT_ONCE || this.#polling.has(name)) continue;
-      const lifetime = new Lifetime().endAfter(POLL_TIMEOUT_MS, () => timedOut("the time for a poll"));
-      this.#polling.set(name, lifetime);
-      void this.#poll(task, lifetime)
-        .finally(() => {
-          lifetime.release();
-          this.#polling.delete(name);
-        })
-        .then(() => this.tick())
-        .catch((error: unknown) => this.#warn(error));
-    }
+    for (const destination of this.store.read(() => [...this.#rows.destinations()])) this.#pollDue(destination);
   }
 
   stop(): void {
     this.#stopped = true;
-    for (const lifetime of this.#polling.values()) lifetime.end(new Refusal("ERR_SHUTTING_DOWN"));
+    for (const polls of this.#polling.values())
+      for (const lifetime of polls.values()) lifetime.end(new Refusal("ERR_SHUTTING_DOWN"));
+  }
+
+  #pollDue(destination: string): void {
+    const polls = this.#polling.get(destination) ?? new Map<string, Lifetime>();
+    this.#polling.set(destination, polls);
+    if (this.#stopped || polls.size >= POLLS_AT_ONCE) return;
+    const now = this.deps.clock.now();
+    const due = this.store.read(() => this.#rows.due(destination, now, now + 2 * LONGEST_DELAY_MS, POLLS_AT_ONCE));
+    for (const task of due) {
+      if (polls.size >= POLLS_AT_ONCE || polls.has(task.taskId)) continue;
+      const lifetime = new Lifetime().endAfter(POLL_TIMEOUT_MS, () => timedOut("the time for a poll"));
+      polls.set(task.taskId, lifetime);
+      void this.#poll(task, lifetime)
+        .finally(() => {
+          lifetime.release();
+          polls.delete(task.taskId);
+        })
+        .then(() => this.#pollDue(destination))
+        .catch((error: unknown) => this.#warn(error));
+    }
   }
 
   async #poll(task: FollowedTask, lifetime: Lifetime): Promise<void> {
@@ -152,12 +168,13 @@ export class Follower {
       historyLength: isOverdue ? undefined : 0,
     });
     const grant = task.token === null ? undefined : { text: task.token, seals: task.seals };
-    const reply = await peers.call({ destination, grant, ...request, lifetime }).then(
-      (answer) => answer.reply,
-      () => undefined,
+    const change = await peers.call({ destination, grant, ...request, lifetime }).then(
+      ({ reply }) =>
+        () =>
+          this.#applyNow(task, destination, reply, isOverdue),
+      (error: unknown) => () => (isShutOut(error) ? this.#endNow(task, "access_withdrawn") : this.#postponeNow(task)),
     );
-    if (this.#stopped) return;
-    return this.#ifUnchanged(task, () => this.#applyNow(task, destination, reply, isOverdue));
+    if (!this.#stopped) await this.#ifUnchanged(task, change);
   }
 
   #applyNow(task: FollowedTask, destination: Destination, reply: Reply | undefined, wasOverdue: boolean): void {
@@ -165,7 +182,7 @@ export class Follower {
     if (reply?.errorCode === RPC_CODES.TASK_NOT_FOUND) this.#endNow(task, "task_not_found");
     else if (!reply || !status) this.#postponeNow(reply ? { ...task, cancelAt: null } : task);
     else if (fingerprint(status, reply.result) === task.seen)
-      this.#postponeNow(wasOverdue ? { ...task, cancelAt: null } : task);
+      this.#postponeNow({ ...task, cancelAt: wasOverdue ? null : cancelTime(destination, status) });
     else {
       const seen = fingerprint(status, reply.result);
       const changed = { ...task, state: status.state, seen, cancelAt: cancelTime(destination, status), delayMs: 0 };

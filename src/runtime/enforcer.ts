@@ -1,8 +1,8 @@
 import { peersTrust } from "../access/peers.ts";
 import { emptyPolicy, type Policy } from "../access/policy.ts";
-import { policyChanges } from "../access/policy-changes.ts";
 import { cancelRevokedTasks } from "../tasks/revocation.ts";
 import type { Generation } from "./generation.ts";
+import { PolicyAudit } from "./policy-audit.ts";
 import type { Resources } from "./resources.ts";
 
 const RETRY_MS = 60_000;
@@ -13,18 +13,24 @@ export class Enforcer {
   #enforced: [Generation, trust: number] | undefined;
   /** When open tasks are next compared with the gate, as a reading of `Clock.elapsed`. */
   #cancelAt = 0;
+  readonly #audit: PolicyAudit;
 
-  constructor(private readonly resources: Resources) {}
+  constructor(
+    private readonly resources: Resources,
+    stateDir?: string,
+  ) {
+    this.#audit = new PolicyAudit(stateDir, resources);
+  }
 
   /** Takes the trust that a policy gives, and audits how it differs from the last one. */
   adopt(policy: Policy): void {
-    const { trustSources, audit } = this.resources;
+    const { trustSources } = this.resources;
     const earlier = this.#policy;
     if (policy === earlier) return;
     this.#policy = policy;
     if (!Bun.deepEquals(policy.peers, (earlier ?? emptyPolicy()).peers))
       trustSources.trust.setPeers(peersTrust(policy.peers));
-    if (earlier) for (const change of policyChanges(earlier, policy)) void audit.record(change);
+    void this.#audit.record(policy);
   }
 
   /** Ends the calls that may no longer go on, if anything has changed. */
