@@ -11,7 +11,7 @@ import type { TrustKind } from "./trust-folder.ts";
 export const UNKNOWN_KEY_FETCH_INTERVAL_MS = 30_000;
 /** A failed fetch is tried again after this, or after the refresh interval if that is shorter. */
 export const RETRY_MS = 10_000;
-const TICK_MS = 1000;
+const TICK_MS = 100;
 
 const DOCUMENTS: Record<TrustKind, { path: string; read: (name: string, document: JsonObject) => Reading }> = {
   trust_anchors: { path: "/.well-known/aac-root-keys/", read: readRootKeys },

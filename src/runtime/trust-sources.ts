@@ -85,7 +85,7 @@ export class TrustSources {
       kind === "trust_anchors" ? config.trust_anchors.tenant_ids : (config.spiffe_bundles?.trust_domains ?? []);
     const reach = { ca: config.sidecar.tls_ca_file?.content };
     const fetchJson = (url: string) => fetchDocument(http, url, reach);
-    const maxStaleMs = DEFAULT_MAX_STALE_MS;
+    const maxStaleMs = config[kind]?.max_stale ?? DEFAULT_MAX_STALE_MS;
     const options = { kind, baseUrl, names, refreshMs, maxStaleMs, fetchJson, trust: this.trust, log, clock };
     return new PolledTrust(options, this.#sources.get(kind)?.polled);
   }

@@ -16,7 +16,7 @@ export interface ValkeyOptions {
   /** `valkeys://user:password@host:6379/0`, with the user info percent-encoded. */
   url: string;
   /** The roots as PEM text. Asked for each connection, so that a replaced CA needs no restart. */
-  ca: string | undefined | (() => string | Promise<string>);
+  ca(): string | Promise<string>;
   connectTimeoutMs: number;
   operationTimeoutMs: number;
   maxConnections: number;
@@ -94,6 +94,21 @@ function toValkeyError(error: unknown): ValkeyError {
   const reply = messageOf(error).slice(0, 200);
   const passing = /^(READONLY|MASTERDOWN|LOADING|BUSY|NOREPLICAS|MISCONF|NOAUTH)\b/.test(reply);
   return new ValkeyError(/^OOM\b/.test(reply) ? "full" : passing ? "down" : "refused", `Valkey answered: ${reply}`);
+}
+
+const CONNECT_ADVICE: [code: RegExp, advice: string][] = [
+  [/AUTHENTICATION/, "correct the user or password in replay_protection.url"],
+  [/ALTNAME/, "its certificate must name the host in replay_protection.url"],
+  [/CERT|SIGNATURE/, "its certificate must be valid, and its CA in sidecar.tls_ca_file"],
+  [/INVALID_COMMAND/, "check the database number in replay_protection.url, and that its user may run SELECT"],
+  [/TIMEOUT/, "check its address and load, or raise replay_protection.connect_timeout_ms"],
+];
+
+/** Gives only the error's code: a server that does not know the greeting quotes it back, password and all. */
+function connectProblem(error: unknown): string {
+  const code = codeOf(error) ?? "no code";
+  const advice = CONNECT_ADVICE.find(([pattern]) => pattern.test(code))?.[1];
+  return `connecting failed (${code}); ${advice ?? "check that it serves TLS at replay_protection.url"}`;
 }
 
 /**
@@ -205,7 +220,7 @@ export class Valkey {
     if (problem) return this.report(`its URL ${problem}`);
     let timer: ReturnType<typeof setTimeout> | undefined;
     try {
-      const roots = typeof ca === "function" ? await ca() : ca;
+      const roots = await ca();
       if (this.#closed) return;
       const client = new RedisClient(new URL(url).href, {
         autoReconnect: false,
@@ -221,10 +236,7 @@ export class Valkey {
       this.#adopt({ client, pending: 0, sentScripts: new Set() });
     } catch (error) {
       this.#connecting?.close();
-      // Only the code: a server that does not know the greeting quotes it back, password and all.
-      this.#retryLater(
-        `connecting failed (${codeOf(error) ?? "no code"}); check its address, certificate and password`,
-      );
+      this.#retryLater(connectProblem(error));
     } finally {
       this.#connecting = undefined;
       clearTimeout(timer);

@@ -2,6 +2,7 @@ import { afterEach, beforeEach, describe, expect, test } from "bun:test";
 import { join } from "node:path";
 import { createAuthority, generateKey, startingAt } from "../../src/identity/issue.ts";
 import { PENDING_PER_CONNECTION, Script, type Valkey, ValkeyError, valkeyUrlProblem } from "../../src/state/valkey.ts";
+import { systemRoots } from "../../src/transport/http.ts";
 import { eventually } from "../support/binary.ts";
 import { PASSWORD, startValkey, type ValkeyServer } from "../support/valkey.ts";
 
@@ -75,21 +76,24 @@ describe("a connection", () => {
     const cases = [
       { url: server.url, ca: server.caPem },
       { url: server.url, ca: other.certificate.pem },
-      { url: server.url },
+      { url: server.url, ca: await systemRoots() },
       { url: misnamed.url, ca: misnamed.caPem },
       { url: misnamed.url.replace("127.0.0.1", "localhost"), ca: misnamed.caPem },
     ];
     const program = `
       import { Script, Valkey } from ${JSON.stringify(join(import.meta.dir, "../../src/state/valkey.ts"))};
       const common = { connectTimeoutMs: 5000, operationTimeoutMs: 5000, maxConnections: 1, namespace: "n" };
-      for (const options of ${JSON.stringify(cases)}) {
-        const valkey = new Valkey({ ...common, ...options }, { info() {}, warn() {} });
+      for (const { url, ca } of await Bun.stdin.json()) {
+        const valkey = new Valkey({ ...common, url, ca: () => ca }, { info() {}, warn() {} });
         await valkey.start();
         console.log(await valkey.run(new Script("run when full", "return 'ok'"), []).catch((error) => error.trouble));
         valkey.close();
       }`;
     try {
-      const child = Bun.spawn([process.execPath, "-e", program], { env: { NODE_TLS_REJECT_UNAUTHORIZED: "0" } });
+      const child = Bun.spawn([process.execPath, "-e", program], {
+        stdin: Response.json(cases),
+        env: { NODE_TLS_REJECT_UNAUTHORIZED: "0" },
+      });
       expect((await child.stdout.text()).trim().split("\n")).toEqual(["ok", "down", "down", "down", "down"]);
     } finally {
       await misnamed.stop();

@@ -27,7 +27,18 @@ function installedIn(folder: string): ServerBinary | undefined {
 }
 
 function fromCondaForge(work: string, target: string, failures: string[]): boolean {
-  const command = ["micromamba", "create", "-y", "-q", "-p", target, "-c", "conda-forge", "valkey-server"];
+  const command = [
+    "micromamba",
+    "create",
+    "-y",
+    "-q",
+    "-p",
+    target,
+    "--override-channels",
+    "-c",
+    "conda-forge",
+    "valkey-server",
+  ];
   return Bun.which("micromamba") !== null && succeeds(command, work, failures);
 }
 

@@ -119,7 +119,7 @@ export async function startValkey(hosts: readonly string[] = [HOST, "localhost"]
     async connect(options = {}, logLines = []) {
       const timeouts = { connectTimeoutMs: 5000, operationTimeoutMs: 5000 };
       const client = new Valkey(
-        { url, ca: server.caPem, ...timeouts, maxConnections: 32, namespace: newNamespace(), ...options },
+        { url, ca: () => server.caPem, ...timeouts, maxConnections: 32, namespace: newNamespace(), ...options },
         new Log("debug", systemClock, (line) => logLines.push(line)),
       );
       clients.push(client);
