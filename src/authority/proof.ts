@@ -3,7 +3,7 @@ import { Refusal } from "../errors.ts";
 import { JwsError, type JwsSigner, type JwsVerifier, splitJws } from "../identity/jws.ts";
 import { sha256 } from "../identity/keys.ts";
 import type { SpiffeId } from "../identity/spiffe.ts";
-import { SvidError } from "../identity/svid.ts";
+import { type Svid, SvidError } from "../identity/svid.ts";
 
 export const PROOF_TYPE = "aac-dpop+jwt";
 const MAX_LIFETIME_SECONDS = 60;
@@ -39,7 +39,7 @@ function isInteger(value: unknown): value is number {
   return Number.isSafeInteger(value);
 }
 
-function checkWindow(iat: number, exp: number, now: number): void {
+export function checkWindow(iat: number, exp: number, now: number): void {
   if (exp - iat > MAX_LIFETIME_SECONDS) throw new Refusal("ERR_DPOP_TTL_TOO_LONG", `it declares ${exp - iat} s`);
   if (exp < iat) throw new Refusal("ERR_DPOP_TIME", "it expires before it is issued");
   if (iat > now + MAX_AHEAD_SECONDS || exp < now) {
@@ -53,7 +53,7 @@ export async function verifyProof(
   text: string,
   target: ProofTarget,
   nowMs: number,
-): Promise<Proof> {
+): Promise<Proof & Pick<Svid, "anchor">> {
   let verified: Awaited<ReturnType<JwsVerifier["verify"]>>;
   try {
     verified = await verifier.verify(splitJws(text), { from: nowMs, until: nowMs });
@@ -70,5 +70,6 @@ export async function verifyProof(
   if (typeof jti !== "string" || !jti || jti.length > 256) {
     throw new Refusal("ERR_DPOP_SIG", "its jti must be 1 to 256 characters");
   }
-  return { presenter: verified.signer.id, jti, issuedAt: iat, expiresAt: exp };
+  const { id: presenter, anchor } = verified.signer;
+  return { presenter, anchor, jti, issuedAt: iat, expiresAt: exp };
 }

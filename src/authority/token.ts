@@ -4,7 +4,6 @@ import { isSpiffePattern } from "../identity/spiffe.ts";
 
 export const MAX_CAVEATS = 128;
 const VERSION = Buffer.from([0x01, 0x00]);
-const MAC_BYTES = 32;
 const HASH = /^[0-9a-f]{64}$/;
 const ALGORITHM_NAMES: Record<Algorithm, string> = { EdDSA: "Ed25519", ES256: "ES256" };
 
@@ -147,9 +146,10 @@ export function decodeToken(text: string): { token: Token; macMatches: boolean }
     const encoded = reader.bytes.subarray(start, reader.at);
     caveats.push({ predicates, creatorHash, audience, encoded, mac: nextMac(token, encoded) });
   }
-  const mac = reader.take(MAC_BYTES);
+  const expected = macAt(token, count);
+  const mac = reader.take(expected.length);
   if (reader.at !== reader.bytes.length) throw malformed("the token has trailing bytes");
-  return { token, macMatches: mac.equals(macAt(token, count)) };
+  return { token, macMatches: mac.equals(expected) };
 }
 
 /** The token's text as it stood with its first `hop` caveats. */

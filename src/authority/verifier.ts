@@ -1,5 +1,6 @@
 import type { Clock } from "../clock.ts";
 import { Refusal } from "../errors.ts";
+import type { Certificate } from "../identity/certificate.ts";
 import { JwsVerifier } from "../identity/jws.ts";
 import { matchesPattern, type SpiffeId } from "../identity/spiffe.ts";
 import type { Trust } from "../identity/trust.ts";
@@ -17,6 +18,8 @@ export interface Presented extends ProofTarget {
 
 export interface VerifiedGrant extends Grant {
   presenter: SpiffeId;
+  /** The CA that vouched for the presenter. */
+  anchor: Certificate;
   provenance: Provenance;
 }
 
@@ -67,7 +70,7 @@ export class Verifier {
     const proof = await verifyProof(this.#proofs, presented.proof, presented, clock.now());
     await replay.claim(proof);
 
-    const { presenter } = proof;
+    const { presenter, anchor } = proof;
     if (!matchesPattern(token.caveats.at(-2)?.audience ?? "", presenter)) {
       throw new Refusal("ERR_PRESENTER_NOT_PREVIOUS_HOLDER", `the authority was not delegated to ${presenter}`);
     }
@@ -87,6 +90,7 @@ export class Verifier {
       rootTokenId: tokenId(token, 0),
       tokenId: tokenId(token),
       presenter,
+      anchor,
       provenance,
     };
   }

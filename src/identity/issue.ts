@@ -9,6 +9,7 @@ import type { Period } from "./svid.ts";
 const DAY_MS = 86_400_000;
 /** Lets a host whose clock is a little behind accept a new certificate. */
 const BACKDATE_MS = 300_000;
+const CA_NAME_PREFIX = "CN=aac-sidecar CA ";
 
 export const CA_LIFETIME_MS = 3650 * DAY_MS;
 export const LEAF_LIFETIME_MS = 365 * DAY_MS;
@@ -63,12 +64,17 @@ async function issue(
 }
 
 export async function createAuthority(key: KeyObject, validity: Period): Promise<CertificateAuthority> {
-  const name = `CN=aac-sidecar CA ${keyFingerprint(key).slice(0, 16)}`;
+  const name = CA_NAME_PREFIX + keyFingerprint(key).slice(0, 16);
   const extensions = [
     new x509.BasicConstraintsExtension(true, 0, true),
     new x509.KeyUsagesExtension(x509.KeyUsageFlags.keyCertSign | x509.KeyUsageFlags.cRLSign, true),
   ];
   return { key, certificate: await issue({ name, key, extensions }, { name, key }, validity) };
+}
+
+/** Whether a certificate names a CA of `createAuthority` as its issuer. Only that CA's key can confirm it. */
+export function namesOurIssuer({ x509: { issuer } }: Certificate): boolean {
+  return issuer?.startsWith(CA_NAME_PREFIX) === true;
 }
 
 /** A workload's certificate when given its SPIFFE ID, or a TLS server's when given its host names. */

@@ -17,6 +17,8 @@ export interface Period {
 export interface Svid {
   id: SpiffeId;
   key: Key;
+  /** The trusted CA at the end of its path. */
+  anchor: Certificate;
   /** When the whole path is valid, tolerance included. */
   validity: Period;
 }
@@ -86,7 +88,7 @@ export function verifySvid(
         until: Math.min(...path.map((link) => link.notAfter)) + TOLERANCE_MS,
       };
       const unfit = authorityProblem(anchor, depth);
-      if (!unfit && overlaps(validity, during)) return { id, key, validity };
+      if (!unfit && overlaps(validity, during)) return { id, key, anchor, validity };
       problem = unfit ? `the trusted CA ${unfit}` : "the certificate or its CA has expired or is not yet valid";
     }
     const issuer = chain[depth + 1];

@@ -62,6 +62,11 @@ export class Trust {
     return (this.#authorities.get(trustDomain) ?? []).map((entry) => entry.certificate);
   }
 
+  /** Whether this CA's key still speaks for the trust domain. Renewing its certificate changes nothing. */
+  hasAuthority(trustDomain: string, { publicKey }: Certificate): boolean {
+    return publicKey !== undefined && this.authorities(trustDomain).some((ca) => ca.publicKey?.equals(publicKey));
+  }
+
   /** The tenant that a trust domain belongs to, if its sources name exactly one. */
   tenantOf(trustDomain: string): string | undefined {
     const tenants = new Set(this.#authorities.get(trustDomain)?.flatMap((entry) => entry.tenantId ?? []));

@@ -1,5 +1,16 @@
 import { randomUUID } from "node:crypto";
-import { chownSync, closeSync, fsyncSync, openSync, renameSync, rmSync, statSync, writeFileSync } from "node:fs";
+import {
+  closeSync,
+  fchmodSync,
+  fchownSync,
+  fsyncSync,
+  lchownSync,
+  openSync,
+  renameSync,
+  rmSync,
+  statSync,
+  writeFileSync,
+} from "node:fs";
 import { dirname } from "node:path";
 
 export function syncDirectory(path: string): void {
@@ -15,17 +26,23 @@ export function syncDirectory(path: string): void {
 export function keepFolderOwner(path: string): void {
   if (process.getuid?.() !== 0) return;
   const { uid, gid } = statSync(dirname(path));
-  chownSync(path, uid, gid);
+  // Whoever owns the folder could have put a link there.
+  lchownSync(path, uid, gid);
 }
 
-/** Readers see the old content or the new, whatever is killed when. */
-export function replaceFile(path: string, content: string, mode: number): void {
+/** Readers see the old content or the new, whatever is killed when. Without an `owner`, it gets its folder's. */
+export function replaceFile(path: string, content: string, mode: number, owner?: { uid: number; gid: number }): void {
   const draft = `${path}.${randomUUID()}.tmp`;
+  const fd = openSync(draft, "wx", 0o600);
   try {
-    writeFileSync(draft, content, { mode, flag: "wx", flush: true });
-    keepFolderOwner(draft);
+    writeFileSync(fd, content);
+    if (owner) fchownSync(fd, owner.uid, owner.gid);
+    else keepFolderOwner(draft);
+    fchmodSync(fd, mode);
+    fsyncSync(fd);
     renameSync(draft, path);
   } finally {
+    closeSync(fd);
     rmSync(draft, { force: true });
   }
   syncDirectory(dirname(path));
