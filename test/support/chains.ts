@@ -68,3 +68,8 @@ export function presentedBy(presenter: Workload, token: Token, seals = "", nowSe
   const proof = signProof(new JwsSigner(presenter, PROOF_TYPE), tokenText, RECEIVER_URL, nowSeconds);
   return { tokenText, proof, seals, isOurUrl: (htu) => htu === RECEIVER_URL };
 }
+
+/** A chain that `first` starts and hands to `second`, as one direct call carries it. */
+export function directChain(first: Workload, second: Workload, predicates = "", root: Token = rootBy(first)): Token {
+  return withHops(root, [first, first, TEN_MINUTES], [first, second, predicates]);
+}
