@@ -51,7 +51,9 @@ async function addSidecar(
 /** A base URL stands for the card at its well-known path. */
 function cardUrlOf(given: string): string {
   if (!isSecureUrl(given)) throw new UsageError("A card URL must be https://, without credentials or a fragment.");
-  return given.endsWith("/") || new URL(given).pathname === "/" ? given.replace(/\/$/, "") + CARD_PATH : given;
+  const url = new URL(given);
+  url.pathname = url.pathname.replace(/\/$/, CARD_PATH);
+  return url.href;
 }
 
 async function addOutside(
@@ -69,9 +71,10 @@ async function addOutside(
     tls_cas: caFile && readNamedFile(caFile, readRoots),
   };
   const { card } = await discover(http, outsideDestination(config, agent)).catch((error: unknown) => {
-    throw new OperatorError(
-      `The card at ${agent.card_url} cannot be used: ${messageOf(error)}. The options are in --help.`,
-    );
+    const advice = agent.card_url.endsWith(".json")
+      ? "The options are in --help"
+      : "If that is a base URL, end it with /";
+    throw new OperatorError(`The card at ${agent.card_url} cannot be used: ${messageOf(error)}. ${advice}.`);
   });
   agent.name ||= (card.agent.name ?? "")
     .toLowerCase()

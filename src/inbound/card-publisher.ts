@@ -1,7 +1,7 @@
 import type { KeyObject } from "node:crypto";
 import { JWKS_PATH } from "../a2a/card.ts";
 import { cardJwk, signCard } from "../a2a/card-signature.ts";
-import type { Clock } from "../clock.ts";
+import { type Clock, unixSeconds } from "../clock.ts";
 import { keyFingerprint, sha256 } from "../identity/keys.ts";
 import type { JsonObject } from "../json/admit.ts";
 import { jsonResponse } from "../transport/call.ts";
@@ -28,7 +28,7 @@ function served(document: unknown): Served {
 /** One version of the Agent Card and its keys. It is signed when it is first asked for. */
 export class PublishedCard {
   readonly #identity: string;
-  readonly #lastModified: string;
+  #modifiedAt: number;
   #documents: Promise<{ card: Served; keys: Served }> | undefined;
 
   constructor(
@@ -36,22 +36,30 @@ export class PublishedCard {
     clock: Clock,
   ) {
     this.#identity = JSON.stringify([content.card, content.signingKey && keyFingerprint(content.signingKey)]);
-    this.#lastModified = new Date(clock.now()).toUTCString();
+    this.#modifiedAt = unixSeconds(clock) * 1000;
   }
 
   /** A reload that changes nothing keeps the earlier one, and so its validators. */
   orUnchanged(earlier: PublishedCard | undefined): PublishedCard {
-    return earlier && earlier.#identity === this.#identity ? earlier : this;
+    if (!earlier) return this;
+    if (earlier.#identity === this.#identity) return earlier;
+    // A date counts whole seconds, and must tell two versions of one second apart.
+    this.#modifiedAt = Math.max(this.#modifiedAt, earlier.#modifiedAt + 1000);
+    return this;
   }
 
   async respond(document: "card" | "keys", { headers }: Request): Promise<Response> {
     this.#documents ??= this.#build();
     const { body, etag } = (await this.#documents)[document];
-    const validators = { etag, "last-modified": this.#lastModified, "cache-control": CACHE_CONTROL };
+    const validators = {
+      etag,
+      "last-modified": new Date(this.#modifiedAt).toUTCString(),
+      "cache-control": CACHE_CONTROL,
+    };
     const tags = headers.get("if-none-match")?.split(",");
     const isCurrent = tags
       ? tags.some((tag) => ["*", etag, `W/${etag}`].includes(tag.trim()))
-      : Date.parse(headers.get("if-modified-since") ?? "") >= Date.parse(this.#lastModified);
+      : Date.parse(headers.get("if-modified-since") ?? "") >= this.#modifiedAt;
     return isCurrent ? new Response(null, { status: 304, headers: validators }) : jsonResponse(body, 200, validators);
   }
 

@@ -7,6 +7,7 @@ import { NO_LIMITS } from "../authority/limits.ts";
 import { type Clock, unixSeconds } from "../clock.ts";
 import { Refusal } from "../errors.ts";
 import { equalSecrets } from "../pairing.ts";
+import { taskBusy } from "../tasks/ownership.ts";
 import { readA2aBody, slowBody } from "../transport/body.ts";
 import { type Call, type Calls, jsonResponse } from "../transport/call.ts";
 import { type Destination, findDestination } from "../transport/destination.ts";
@@ -119,10 +120,16 @@ export class Mirror {
       else await claim.retain(refusalOutcome(refusal, call.id));
       throw new Refusal(refusal.code, refusal.detail, { status: refusal.status });
     }
-    await claim.retain({ status: answer.events ? STREAM_BEGUN : 200, body: first.bytes });
+    if (isBusy(first, sending.request.id)) await claim.release();
+    else await claim.retain({ status: answer.events ? STREAM_BEGUN : 200, body: first.bytes });
     if (answer.events) call.endWithCaller();
     return answer;
   }
+}
+
+/** A sidecar that says its task is busy has not called its agent, and expects the same message again. */
+function isBusy({ errorCode, bytes }: Reply, id: string | number): boolean {
+  return errorCode !== undefined && Buffer.from(taskBusy().body(id)).equals(bytes);
 }
 
 /** The first reply of an answer, and an answer that still has it. */

@@ -5,6 +5,7 @@ import type { A2aSettings } from "../config/schema.ts";
 import { OperatorError } from "../errors.ts";
 import { PublishedCard } from "../inbound/card-publisher.ts";
 import { Ingress } from "../inbound/ingress.ts";
+import { withFreeRepeats } from "../inbound/repeats.ts";
 import { AgentDesk } from "../outbound/agent-desk.ts";
 import { Directory } from "../outbound/directory.ts";
 import { Dispatch } from "../outbound/dispatch.ts";
@@ -39,7 +40,7 @@ export function a2aParts(config: Config, a2a: A2aSettings, resources: Resources,
   const common = { ...shared, ...timeouts, profile, rules: bodyRulesOf(a2a), records, outside };
   const agent = hosted
     ? new HostedAgent({ ...common, ...hosted, handler })
-    : handler && new GuardedAgent({ ...common, handler });
+    : handler && withFreeRepeats(new GuardedAgent({ ...common, handler }), config.access?.rate_limits, common);
   if (!secret || !agent) throw new OperatorError("An a2a block needs a pairing secret and a handler.");
 
   const retentionMs = (a2a.continuation_authority?.retention_seconds ?? 0) * 1000;

@@ -1,78 +1,150 @@
 import { type Answer, type BodyRules, inspectAnswer } from "../a2a/answer.ts";
 import { isActive, isOpen } from "../a2a/objects.ts";
 import { type Reply, reportedTask } from "../a2a/reply.ts";
-import { isSend, type ListRequest, type TaskRequest, taskIdOf, taskRequest } from "../a2a/request.ts";
+import {
+  type A2aRequest,
+  isSend,
+  type ListRequest,
+  type SendRequest,
+  type TaskRequest,
+  taskIdOf,
+  taskRequest,
+} from "../a2a/request.ts";
 import { RPC_CODES, taskNotFound } from "../a2a/rpc.ts";
 import { revocationHeaders } from "../access/caller.ts";
 import type { Clock } from "../clock.ts";
 import { Refusal } from "../errors.ts";
 import type { JsonObject } from "../json/admit.ts";
+import { replaceMember } from "../json/member.ts";
 import { Lifetime } from "../lifetime.ts";
+import type { Audit } from "../telemetry/audit.ts";
+import type { Log } from "../telemetry/log.ts";
 import type { Handler, HandlerCall } from "../transport/handler.ts";
 import type { Agent, AgentCall } from "./agent.ts";
 import { listTasks, READS_AT_ONCE } from "./list.ts";
 import { openTasks, ReplyRecorder, taskBusy } from "./ownership.ts";
 import type { OwnerRecords, TaskRecord } from "./records.ts";
+import { UnnamedTasks } from "./unnamed-tasks.ts";
 
 const MAX_REFRESHED_TASKS = 100;
 const REVOKE_TIMEOUT_MS = 10_000;
+
+type OwnCall = Omit<HandlerCall, "bytes">;
 
 export interface GuardedAgentOptions {
   handler: Handler;
   records: OwnerRecords;
   rules: BodyRules;
+  audit: Audit;
+  log: Log;
   clock: Clock;
 }
 
 /** An agent that answers A2A itself. Its replies pass unchanged, once the ids in them are recorded as the caller's. */
 export class GuardedAgent implements Agent {
-  constructor(private readonly options: GuardedAgentOptions) {}
+  readonly #unnamed: UnnamedTasks;
+
+  constructor(private readonly options: GuardedAgentOptions) {
+    const { records, audit } = options;
+    this.#unnamed = new UnnamedTasks({
+      records,
+      audit,
+      ask: (owner, method, params) => asRevoker(owner, (call) => this.#request(method, params, call)),
+    });
+  }
 
   async answer(agentCall: AgentCall): Promise<Answer> {
-    const { call, caller, request, bytes, headers } = agentCall;
-    const { handler, records, rules } = this.options;
+    const { request } = agentCall;
     if (request.method === "ListTasks") return { reply: await this.#list(agentCall, request) };
+    if (isSend(request)) return this.#send(agentCall, request);
+    const { records } = this.options;
+    const recorder = new ReplyRecorder(
+      records,
+      agentCall.caller.owner,
+      undefined,
+      await records.task(request.params.id),
+    );
+    return inspectAnswer(await this.#forward(agentCall), (reply) => this.#check(request, recorder, reply));
+  }
 
+  revoke(task: TaskRecord): Promise<boolean> {
+    return asRevoker(task.owner, async (call) => {
+      let reply = await this.#ask("CancelTask", task, undefined, call);
+      if (reply.errorCode === RPC_CODES.TASK_NOT_CANCELABLE) reply = await this.#ask("GetTask", task, 0, call);
+      return reply.result.task ? !isOpen(reply.result.task.status.state) : reply.errorCode === RPC_CODES.TASK_NOT_FOUND;
+    });
+  }
+
+  async #send(agentCall: AgentCall, request: SendRequest): Promise<Answer> {
+    const { call, caller } = agentCall;
+    const { records, rules } = this.options;
+    const sent = request.params.message;
     let unlock: (() => void) | undefined;
     const release = (): void => {
       unlock?.();
       unlock = undefined;
     };
-    const sent = isSend(request) ? request.params.message : undefined;
-    if (sent) {
-      if (rules.profile !== "unary") call.defer(release);
-      if (sent.taskId) unlock = await records.lockTask(sent.taskId);
-      if (sent.taskId && !unlock) throw taskBusy();
-      await agentCall.admitMessage();
+    if (sent.taskId) {
+      unlock = await records.lockTask(sent.taskId);
+      if (!unlock) throw taskBusy();
     }
-    call.lifetime.throwIfEnded();
-    call.acted = true;
-    const answer = await handler.answer({ bytes, headers, lifetime: call.lifetime }, request, rules);
+    let isFirst = true;
+    if (rules.profile !== "unary") {
+      call.defer(() => {
+        release();
+        if (isFirst && call.acted && !sent.taskId && isWithdrawal(call.lifetime.reason)) {
+          this.#unnamed.cancelTaskOf(caller.owner, sent);
+        }
+      });
+    }
+    await agentCall.admitMessage();
+    const answer = await this.#forward(agentCall);
 
-    const recorder = new ReplyRecorder(records, caller.owner, sent?.contextId);
-    let lockIsDue = sent !== undefined && !sent.taskId && answer.events !== undefined;
+    const recorder = new ReplyRecorder(records, caller.owner, sent.contextId);
     return inspectAnswer(answer, async (reply) => {
-      // The agent's own words for a missing task must not differ from ours for a foreign one.
-      if (reply.errorCode === RPC_CODES.TASK_NOT_FOUND && taskIdOf(request)) throw taskNotFound();
-      await this.#record(recorder, reply);
+      await this.#check(request, recorder, reply);
       const task = reportedTask(reply.result);
-      if (task && !isActive(task.status.state)) release();
-      else if (task && lockIsDue) unlock = await records.lockTask(task.id);
-      lockIsDue &&= !task;
+      // A continued stream opens with the task as it stood, still waiting for the message that is now in progress.
+      const isSnapshot = isFirst && sent.taskId && reply.result.task;
+      if (task && !isActive(task.status.state) && !isSnapshot) release();
+      else if (task && isFirst && !sent.taskId && answer.events) unlock = await records.lockTask(task.id);
+      isFirst = false;
     });
   }
 
-  async revoke({ id, owner }: TaskRecord): Promise<boolean> {
-    const lifetime = new Lifetime().endAfter(REVOKE_TIMEOUT_MS, () => new Refusal("ERR_AGENT_TIMEOUT"));
-    const call = { headers: { ...revocationHeaders(owner), "a2a-version": "1.0" }, lifetime };
-    try {
-      let reply = await this.#ask("CancelTask", { id }, owner, call);
-      if (reply.errorCode === RPC_CODES.TASK_NOT_CANCELABLE)
-        reply = await this.#ask("GetTask", { id, historyLength: 0 }, owner, call);
-      return reply.result.task ? !isOpen(reply.result.task.status.state) : reply.errorCode === RPC_CODES.TASK_NOT_FOUND;
-    } finally {
-      lifetime.release();
+  async #forward({ call, request, bytes, headers }: AgentCall): Promise<Answer> {
+    const { handler, rules } = this.options;
+    const { lifetime } = call;
+    lifetime.throwIfEnded();
+    call.acted = true;
+    const answer = await handler.answer({ bytes, headers, lifetime }, request, rules);
+    if (request.method !== "SendStreamingMessage" || !answer.reply || !cannotStream(answer.reply)) return answer;
+
+    // Our card offers streams, so an agent that has none gets a blocking send, whose reply is the only event.
+    const blocking = { bytes: replaceMember(bytes, "method", "SendMessage"), lifetime };
+    async function* events(): AsyncGenerator<Reply> {
+      const { accept: _, ...rest } = headers;
+      const { reply } = await handler.answer(
+        { ...blocking, headers: rest },
+        { ...(request as SendRequest), method: "SendMessage" },
+        rules,
+      );
+      if (reply) yield reply;
     }
+    return { events: events() };
+  }
+
+  async #check(request: A2aRequest, recorder: ReplyRecorder, reply: Reply): Promise<void> {
+    const { errorCode } = reply;
+    // The agent's own words for a missing task must not differ from ours for a foreign one.
+    if (errorCode === RPC_CODES.TASK_NOT_FOUND && taskIdOf(request)) throw taskNotFound();
+    if (
+      errorCode === RPC_CODES.VERSION_NOT_SUPPORTED ||
+      (errorCode === RPC_CODES.METHOD_NOT_FOUND && isSend(request))
+    ) {
+      this.options.log.warn("the agent does not speak A2A 1.0; upgrade it to @a2a-js/sdk or a2a-sdk 1.0 or later");
+    }
+    await this.#record(recorder, reply);
   }
 
   async #record(recorder: ReplyRecorder, { result }: Reply): Promise<void> {
@@ -84,29 +156,35 @@ export class GuardedAgent implements Agent {
     }
   }
 
+  async #request(method: A2aRequest["method"], params: object, call: OwnCall): Promise<Reply> {
+    const { handler, rules } = this.options;
+    const { request, bytes } = taskRequest(method as TaskRequest["method"], params as TaskRequest["params"]);
+    const { reply } = await handler.answer({ ...call, bytes }, request, rules);
+    if (!reply) throw new Refusal("ERR_INVALID_AGENT_RESPONSE");
+    return reply;
+  }
+
   /** Asks the agent about one task on its owner's behalf, and brings our record up to date. */
   async #ask(
     method: TaskRequest["method"],
-    params: TaskRequest["params"],
-    owner: string,
-    call: Omit<HandlerCall, "bytes">,
+    task: TaskRecord,
+    historyLength: number | undefined,
+    call: OwnCall,
   ): Promise<Reply> {
-    const { handler, records, rules } = this.options;
-    const { request, bytes } = taskRequest(method, params);
-    const { reply } = await handler.answer({ ...call, bytes }, request, rules);
-    if (!reply) throw new Refusal("ERR_INVALID_AGENT_RESPONSE");
-    if (reply.errorCode === RPC_CODES.TASK_NOT_FOUND) await records.forgetTask(params.id);
-    else await this.#record(new ReplyRecorder(records, owner), reply);
+    const { records } = this.options;
+    const reply = await this.#request(method, { id: task.id, historyLength }, call);
+    if (reply.errorCode === RPC_CODES.TASK_NOT_FOUND) await records.forgetTask(task.id);
+    else await this.#record(new ReplyRecorder(records, task.owner, undefined, task), reply);
     return reply;
   }
 
   async #list({ call, caller: { owner }, headers }: AgentCall, request: ListRequest): Promise<Reply> {
     const { records, rules } = this.options;
     const read = async (
-      { id }: TaskRecord,
+      task: TaskRecord,
       historyLength = request.params.historyLength,
     ): Promise<JsonObject | undefined> => {
-      const { written, errorCode } = await this.#ask("GetTask", { id, historyLength }, owner, {
+      const { written, errorCode } = await this.#ask("GetTask", task, historyLength, {
         headers,
         lifetime: call.lifetime,
       });
@@ -122,4 +200,24 @@ export class GuardedAgent implements Agent {
     }
     return listTasks(records, owner, request, rules.limits, (record) => read(record));
   }
+}
+
+/** Runs requests that the sidecar makes because `owner` lost access. */
+async function asRevoker<T>(owner: string, work: (call: OwnCall) => Promise<T>): Promise<T> {
+  const lifetime = new Lifetime().endAfter(REVOKE_TIMEOUT_MS, () => new Refusal("ERR_AGENT_TIMEOUT"));
+  try {
+    return await work({ headers: { ...revocationHeaders(owner), "a2a-version": "1.0" }, lifetime });
+  } finally {
+    lifetime.release();
+  }
+}
+
+function isWithdrawal(reason: Error | undefined): boolean {
+  return reason instanceof Refusal && (reason.code === "ERR_API_KEY_INVALID" || reason.code === "ERR_ACCESS_DENIED");
+}
+
+/** Whether the agent refused a stream as such, and so has not seen the message. -32004 also has other meanings. */
+function cannotStream({ errorCode, bytes }: Reply): boolean {
+  if (errorCode !== RPC_CODES.UNSUPPORTED_OPERATION) return errorCode === RPC_CODES.METHOD_NOT_FOUND;
+  return /\bstreaming\b.* not supported/i.test(JSON.parse(Buffer.from(bytes).toString()).error.message);
 }

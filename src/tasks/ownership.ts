@@ -1,7 +1,8 @@
-import { isOpen, isTerminal, OPEN_STATES, type Profile, type TaskState, type TaskStatus } from "../a2a/objects.ts";
+import { isOpen, isTerminal, OPEN_STATES, type Profile, type TaskState } from "../a2a/objects.ts";
 import { messagesIn, type Result, reportedTask } from "../a2a/reply.ts";
 import { type A2aRequest, isSend } from "../a2a/request.ts";
 import { RpcError, taskNotFound } from "../a2a/rpc.ts";
+import { contextKey } from "./context-key.ts";
 import type { OwnerRecords, Position, TaskRecord } from "./records.ts";
 
 const PAGE = 100;
@@ -45,25 +46,24 @@ export async function checkOwnership(
       ? taskFinished()
       : new RpcError("UNSUPPORTED_OPERATION", "The unary profile has no multi-turn tasks");
   const context = contextId || task?.contextId;
-  if (context && !(await records.claimContext(owner, context))) {
+  if (context && !(await records.claimContext(owner, contextKey(context)))) {
     throw new RpcError("INVALID_PARAMS", "params.message.contextId: cannot be used; leave it out or choose another");
   }
-}
-
-function statusTime({ timestamp }: TaskStatus, nowMs: number): number {
-  return Date.parse(timestamp ?? "") || nowMs;
 }
 
 /** Gives one caller the ids that the replies to one call name. */
 export class ReplyRecorder {
   readonly #contexts = new Set<string>();
-  readonly #tasks = new Set<string>();
+  /** The state last written for each task, so that a stream writes once for each change and not for each event. */
+  readonly #tasks = new Map<string, TaskState>();
 
   constructor(
     private readonly records: OwnerRecords,
     private readonly owner: string,
     /** A context that the request has already claimed. */
     claimed?: string,
+    /** The task that a read is about. Without a timestamp from the agent, reading it must not move it in the list. */
+    private readonly known?: TaskRecord,
   ) {
     if (claimed) this.#contexts.add(claimed);
   }
@@ -73,7 +73,8 @@ export class ReplyRecorder {
     const { records, owner } = this;
     const writes: Promise<boolean>[] = [];
     const context = (id: string | undefined): void => {
-      if (id && !this.#contexts.has(id) && this.#contexts.add(id)) writes.push(records.claimContext(owner, id));
+      if (id && !this.#contexts.has(id) && this.#contexts.add(id))
+        writes.push(records.claimContext(owner, contextKey(id)));
     };
     const task = (
       id: string | undefined,
@@ -81,8 +82,9 @@ export class ReplyRecorder {
       state: TaskState = "TASK_STATE_UNSPECIFIED",
       updatedAt = nowMs,
     ): void => {
-      if (!id || (this.#tasks.has(id) && state === "TASK_STATE_UNSPECIFIED")) return;
-      this.#tasks.add(id);
+      const written = this.#tasks.get(id ?? "");
+      if (!id || (written && (state === written || state === "TASK_STATE_UNSPECIFIED"))) return;
+      this.#tasks.set(id, state);
       writes.push(records.recordTask({ id, owner, contextId, state, updatedAt }));
     };
     const reported = reportedTask(result);
@@ -91,7 +93,11 @@ export class ReplyRecorder {
     // A task in someone else's context must not become this caller's.
     const mayOwnTasks = reported !== undefined || named.some((one) => one.taskId);
     if (mayOwnTasks && !(await Promise.all(writes)).every(Boolean)) return false;
-    if (reported) task(reported.id, reported.contextId, reported.status.state, statusTime(reported.status, nowMs));
+    if (reported) {
+      const { state, timestamp = "" } = reported.status;
+      const unstamped = this.known?.state === state ? this.known.updatedAt : nowMs;
+      task(reported.id, reported.contextId, state, Date.parse(timestamp) || unstamped);
+    }
     for (const one of named) task(one.taskId, one.contextId);
     for (const id of messagesIn(result).flatMap((one) => one.referenceTaskIds ?? [])) task(id);
     return (await Promise.all(writes)).every(Boolean);

@@ -1,6 +1,7 @@
 import { ERRORS, type ErrorCode } from "../errors.ts";
 import { isObject, readJson } from "../json/admit.ts";
 import type { Lifetime } from "../lifetime.ts";
+import { NOT_CALLED } from "./handler.ts";
 import { type HttpClient, networkErrorName, provesNothingSent, type Reach } from "./http.ts";
 
 const ERROR_LIMITS = { maxBytes: 16_384, maxDepth: 8, maxNodes: 256 };
@@ -10,7 +11,8 @@ const BEFORE_THE_AGENT =
   /^ERR_(A2A_OVERLOADED|A2A_AUTHORITY_REGISTRATION_FAILED|AUDIT_UNAVAILABLE|POLICY_UNAVAILABLE|RATE_LIMITED|REPLAY_AUTHORITY_\w+|DPOP_\w+|UNKNOWN_TENANT_KEY|RECIPIENT_NOT_AUTHORIZED|CHAIN_UNSEALED|REQUEST_TOO_LARGE)$/;
 
 /** A peer chooses its own words, so only these few details are repeated to our agent and our audit file. */
-const REPEATABLE_DETAIL = /^(worker|its issue time is \d{1,12} s (ahead of|behind) the receiver's clock)$/;
+const REPEATABLE_DETAIL =
+  /^(worker|(its issue time is \d{1,12} s (ahead of|behind)|it is not valid yet: its issue time or valid_from is \d{1,12} s ahead of|it expired \d{1,12} s ago by) the receiver's clock)$/;
 
 export type FailureKind = "unsent" | "rejected" | "uncertain" | "timeout";
 
@@ -22,6 +24,8 @@ export class DeliveryFailure extends Error {
     /** True only with proof that the peer's agent was not called. */
     readonly undelivered: boolean = kind === "unsent",
     readonly status?: number,
+    /** The error code of a peer's sidecar. */
+    readonly code?: string,
   ) {
     super(message);
   }
@@ -52,7 +56,7 @@ async function rejection(response: Response, isSidecar: boolean): Promise<Delive
   const code = typeof error.code === "string" && /^ERR_[A-Z0-9_]{1,60}$/.test(error.code) ? error.code : undefined;
   if (code === undefined) {
     const fromProxy = status === 502 || status === 504;
-    const undelivered = !isSidecar && status === 429;
+    const undelivered = !isSidecar && (status === 429 || status === 401);
     return new DeliveryFailure(
       fromProxy ? "uncertain" : "rejected",
       `the peer answered HTTP ${status}`,
@@ -66,9 +70,16 @@ async function rejection(response: Response, isSidecar: boolean): Promise<Delive
   return new DeliveryFailure(
     kind,
     `the peer answered HTTP ${status} ${code}${detail}${advice}`,
-    BEFORE_THE_AGENT.test(code),
+    BEFORE_THE_AGENT.test(code) || (code === "ERR_AGENT_UNREACHABLE" && error.detail === NOT_CALLED),
     status,
+    code,
   );
+}
+
+/** `Retry-After` is seconds or a date. Without either, the result is NaN, which fits no lifetime. */
+function retryAfterMs({ headers }: Response): number {
+  const given = headers.get("retry-after") ?? "";
+  return Math.max(1000, /^\d+$/.test(given) ? Number(given) * 1000 : Date.parse(given) - Date.now());
 }
 
 export interface Delivery {
@@ -99,7 +110,7 @@ export async function deliver(
     }
     if (response.status === 200) return response;
     const failure = await rejection(response, isSidecar);
-    const waitMs = Math.max(1, Number(response.headers.get("retry-after") ?? Number.NaN)) * 1000;
+    const waitMs = retryAfterMs(response);
     if (!(response.status === 429 && failure.undelivered && waitMs < lifetime.remainingMs - 250)) throw failure;
     await lifetime.sleep(waitMs).catch(() => Promise.reject(failure));
   }

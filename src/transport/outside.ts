@@ -3,7 +3,7 @@ import { JWKS_PATH } from "../a2a/card.ts";
 import { verifyCard } from "../a2a/card-signature.ts";
 import { CardError, type ForeignCard, readForeignCard } from "../a2a/foreign-card.ts";
 import type { Clock } from "../clock.ts";
-import { isObject, type JsonObject, readJson } from "../json/admit.ts";
+import { admitJson, isObject, type JsonObject, readBytes } from "../json/admit.ts";
 import { JsonFault } from "../json/counter.ts";
 import { Lifetime } from "../lifetime.ts";
 import type { OutsideDestination } from "./destination.ts";
@@ -33,8 +33,11 @@ export async function fetchDocument(
   try {
     const response = await http.request(url, reach, { headers: { "a2a-version": "1.0", ...headers } }, lifetime);
     const { status } = response;
-    if (status !== 200) throw new CardError(`it answered HTTP ${status}; name the final URL`, { cause: status });
-    const { value } = await readJson(response, DOCUMENT_LIMITS);
+    const advice = status >= 300 && status < 400 ? "; name the final URL" : "";
+    if (status !== 200) throw new CardError(`it answered HTTP ${status}${advice}`, { cause: status });
+    // These bytes go to no other parser, so a byte order mark may be dropped.
+    const text = new TextDecoder().decode(await readBytes(response, DOCUMENT_LIMITS.maxBytes));
+    const { value } = admitJson(Buffer.from(text), DOCUMENT_LIMITS);
     if (!isObject(value)) throw new JsonFault("syntax");
     return value;
   } catch (error) {

@@ -6,7 +6,6 @@ import type { Grant } from "../authority/grant.ts";
 import type { Issuer } from "../authority/issuer.ts";
 import { type ErrorCode, messageOf, Refusal } from "../errors.ts";
 import { parseExact } from "../json/exact.ts";
-import { memberBytes, replaceMember } from "../json/member.ts";
 import type { Lifetime } from "../lifetime.ts";
 import { type Delivery, DeliveryFailure, deliver, deliveryFailure, type FailureKind } from "./courier.ts";
 import type { AacDestination, Destination, OutsideDestination } from "./destination.ts";
@@ -116,6 +115,6 @@ export class PeerClient {
 
 /** A client must repeat the `tenant` that the chosen interface declares. */
 function withTenant(bytes: Uint8Array, tenant: string): Uint8Array {
-  const params = parseExact(Buffer.from(memberBytes(bytes, "params")).toString()) as object;
-  return replaceMember(bytes, "params", { ...params, tenant });
+  const request = parseExact(Buffer.from(bytes).toString()) as { params?: object };
+  return Buffer.from(JSON.stringify({ ...request, params: { ...request.params, tenant } }));
 }

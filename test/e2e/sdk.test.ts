@@ -51,7 +51,7 @@ describe.each([
     expect(JSON.stringify(await other.listTasks(ListTasksRequest.fromJSON({})))).not.toContain(id);
 
     const second = await sdkEvents(client.sendMessageStream(sdkMessage("Paris", { taskId: id, contextId })));
-    expect(second.map(outline)).toEqual(["SUBMITTED", "WORKING", "echo: Paris", "COMPLETED"]);
+    expect(second.map(outline)).toEqual(["INPUT_REQUIRED", "WORKING", "echo: Paris", "COMPLETED"]);
     const { tasks, totalSize } = await client.listTasks(ListTasksRequest.fromJSON({ contextId }));
     expect([tasks.map((task) => task.id), totalSize]).toEqual([[id], 1]);
   });

@@ -41,8 +41,7 @@ class Executor implements AgentExecutor {
     this.#contexts.set(taskId, contextId);
     if (text === "say") return bus.publish(AgentEvent.message(Message.fromJSON(agentMessage("said", { contextId }))));
 
-    const submitted = Task.fromJSON({ id: taskId, contextId, status: status("SUBMITTED") });
-    bus.publish(AgentEvent.task(task ? { ...task, status: submitted.status } : submitted));
+    bus.publish(AgentEvent.task(task ?? Task.fromJSON({ id: taskId, contextId, status: status("SUBMITTED") })));
     this.#move(bus, taskId, "WORKING");
     if (text === "ask") return this.#move(bus, taskId, "INPUT_REQUIRED", "Which city?");
     if (text === "wait" && !(await new Promise((resolve) => this.#waiting.set(taskId, resolve)))) return;
