@@ -61,7 +61,7 @@ export class Sidecar {
     this.#policy = new PolicyWatch(config.sidecar.state_dir, log);
     const reach = () => ({ ...this.#generation.shared, peers: this.#generation.a2a?.peers as PeerClient });
     this.#resources = new Resources({ config: () => this.#config, reach }, paths, log, clock);
-    this.#enforcer = new Enforcer(this.#resources);
+    this.#enforcer = new Enforcer(this.#resources, config.sidecar.state_dir);
     this.#chores = new Chores(log);
     this.#generation = this.#build(config, undefined);
   }

@@ -57,6 +57,7 @@ function destinationWarnings({ config, policy, trust }: Site, errors: string[]):
       [
         config.sidecar.agent_invoke_url &&
           !receiveUrl.endsWith(A2A_PATH) &&
+          !destination.tenantId &&
           !tenantOf(terms.audience as SpiffeId) &&
           !published.includes(trustDomainOf(terms.audience)),
         `has no known tenant, so its receipts would be workload_unresolved; add ${terms.audience} to workload_projection.static_workloads`,

@@ -157,7 +157,7 @@ export class Forwarder {
     lifetime: Lifetime,
   ): Promise<ReceiptVerdict | undefined> {
     const { http, issuer, receipts, clock } = this.options;
-    const { receiveUrl: url, reach, terms } = destination;
+    const { receiveUrl: url, reach, terms, tenantId } = destination;
     const headers = (): Record<string, string> => ({
       ...passed,
       ...issuer.present(grant, url),
@@ -174,7 +174,7 @@ export class Forwarder {
     if (value.status !== "settled") return undefined;
     return receipts.verdict(
       value.terminal_attestation,
-      { audience: terms.audience, rootTokenId: grant.rootTokenId },
+      { audience: terms.audience, rootTokenId: grant.rootTokenId, tenantId },
       clock.now(),
     );
   }

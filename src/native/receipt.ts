@@ -85,16 +85,17 @@ export class ReceiptVerifier {
     return { signer: signer.id, claims: parsed.data };
   }
 
+  /** `expected.tenantId` is what the destination's peer file says, for a workload that is not known otherwise. */
   async verdict(
     receipt: unknown,
-    expected: { audience: string; rootTokenId: string },
+    expected: { audience: string; rootTokenId: string; tenantId?: string },
     nowMs: number,
   ): Promise<ReceiptVerdict> {
     if (receipt == null || receipt === "") return "absent";
     const opened = typeof receipt === "string" ? await this.open(receipt, nowMs).catch(() => undefined) : undefined;
     if (!opened) return "signature_invalid";
     const { signer, claims } = opened;
-    const tenant = this.tenantOf(signer);
+    const tenant = this.tenantOf(signer) ?? expected.tenantId;
     if (signer !== expected.audience || (tenant !== undefined && claims.iss !== tenant)) return "identity_mismatch";
     if (claims.root_token_id !== expected.rootTokenId) return "chain_mismatch";
     return tenant === undefined ? "workload_unresolved" : "verified";

@@ -16,15 +16,14 @@ export function receiptCredentialOf(config: Config): Credential | undefined {
   return attestationOf(config) ?? (config.sidecar.state_dir ? identityOf(config) : undefined);
 }
 
-/** Judged as of its own start, since whether a leaf is in date is reported apart. */
+/** A leaf that is out of date is reported as that, elsewhere. */
 function identityFault(credential: Credential | undefined, trust: Trust, nowMs: number): string | undefined {
   if (!credential) return undefined;
   const { id, chain } = credential;
   const authorities = trust.authorities(trustDomainOf(id));
-  if (authorities.length === 0) return undefined;
-  const at = Math.min(Math.max(nowMs, chain[0].notBefore), chain[0].notAfter);
+  if (authorities.length === 0 || nowMs < chain[0].notBefore || nowMs > chain[0].notAfter) return undefined;
   try {
-    verifySvid(chain, () => authorities, { from: at, until: at });
+    verifySvid(chain, () => authorities, { from: nowMs, until: nowMs });
     return undefined;
   } catch (error) {
     return `peers that have the CAs in spiffe_bundles would refuse it, as ${messageOf(error)}; add its intermediates to the file, or its CA to spiffe_bundles`;

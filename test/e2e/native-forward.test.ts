@@ -6,21 +6,12 @@ import type { Credential } from "../../src/identity/jws.ts";
 import { ReceiptSigner } from "../../src/native/receipt.ts";
 import { cleanUp, eventually, freePort } from "../support/binary.ts";
 import type { Json } from "../support/messages.ts";
-import {
-  dispatchOf,
-  eventsOfChain,
-  forward,
-  mockPeer,
-  obey,
-  REFUSE,
-  route,
-  SETTLE,
-  startChain,
-} from "../support/native.ts";
+import { MockPeer } from "../support/mock-peer.ts";
+import { dispatchOf, eventsOfChain, forward, obey, REFUSE, route, SETTLE, startChain } from "../support/native.ts";
 import type { MockAgent } from "../support/site.ts";
 import { VendorSite } from "../support/vendor-site.ts";
 
-const peer = mockPeer();
+const peer = new MockPeer();
 let a: VendorSite;
 let b: VendorSite;
 let c: VendorSite;
@@ -133,7 +124,7 @@ describe("the verdict on an acknowledgement", () => {
     ["absent", "no receipt", () => settled(null)],
     [undefined, "a refusal", () => ({ status: "refused" })],
   ])("is %s for %s", async (...[verdict, , answer, destination = "mock"]) => {
-    peer.answer = ({ headers }) => {
+    peer.behaviour = ({ headers }) => {
       const { token } = decodeToken(headers.get("authorization")?.split(" ")[1] ?? "");
       return Response.json(answer(tokenId(token, 0)));
     };
@@ -145,9 +136,9 @@ describe("the verdict on an acknowledgement", () => {
 const refusal = (status: number, code: string): Response => Response.json({ error: { code } }, { status });
 
 test("a forward that cannot have been delivered is sent again, under a new proof", async () => {
-  peer.answer = () => (peer.requests.length === 1 ? refusal(503, "ERR_A2A_OVERLOADED") : Response.json({}));
+  peer.behaviour = () => (peer.requests.length === 1 ? refusal(503, "ERR_A2A_OVERLOADED") : Response.json({}));
   expect((await dispatchOf(a, await startChain(a, forward("mock")))).result).toBe("success");
-  const distinct = (name: string): number => new Set(peer.requests.map((headers) => headers.get(name))).size;
+  const distinct = (name: string): number => new Set(peer.requests.map(({ headers }) => headers.get(name))).size;
   expect([distinct("authorization"), distinct("dpop")]).toEqual([1, 2]);
 });
 
@@ -159,13 +150,13 @@ test.each<[string, () => Response, string]>([
   ["a proxy's 503", () => new Response(null, { status: 503 }), "ERR_DOWNSTREAM_REJECTED"],
   ["a redirect", () => Response.redirect(peer.url, 307), "ERR_DOWNSTREAM_REJECTED"],
 ])("after %s it is not sent again", async (_, answer, code) => {
-  peer.answer = answer;
+  peer.behaviour = answer;
   const event = await dispatchOf(a, await startChain(a, forward("mock")));
   expect([event.failure_code, peer.requests.length]).toEqual([code, 1]);
 });
 
 test("a silent peer and one that is down each end in a failure that says which", async () => {
-  peer.answer = () => new Promise(() => {});
+  peer.behaviour = () => new Promise(() => {});
   const started = await startChain(a, forward("hasty", SETTLE, { additional_forwards: [forward("down")] }));
   expect([await dispatchOf(a, started, "hasty"), await dispatchOf(a, started, "down")]).toMatchObject([
     { failure_code: "ERR_DOWNSTREAM_TIMEOUT", failure_detail: expect.stringContaining("no answer within") },
@@ -176,7 +167,7 @@ test("a silent peer and one that is down each end in a failure that says which",
 
 test("a shutdown waits for an arrival in progress, and for the forward that it leads to", async () => {
   const [decided, acknowledged] = [Promise.withResolvers<Json>(), Promise.withResolvers<Response>()];
-  peer.answer = () => acknowledged.promise;
+  peer.behaviour = () => acknowledged.promise;
   const agent = stranger.agent(() => decided.promise);
   await stranger.destination("mock", c, { url: peer.url }).start();
   const starting = startChain(stranger, {});

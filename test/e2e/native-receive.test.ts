@@ -4,11 +4,12 @@ import { readFileSync } from "node:fs";
 import { compactVerify } from "jose";
 import { cleanUp } from "../support/binary.ts";
 import type { Json } from "../support/messages.ts";
-import { forward, mockPeer, nativeCredentials, obey, REFUSE, receive, SETTLE } from "../support/native.ts";
+import { MockPeer } from "../support/mock-peer.ts";
+import { forward, nativeCredentials, obey, REFUSE, receive, SETTLE } from "../support/native.ts";
 import type { MockAgent } from "../support/site.ts";
 import { VendorSite } from "../support/vendor-site.ts";
 
-const onward = mockPeer();
+const onward = new MockPeer();
 let sender: VendorSite;
 let site: VendorSite;
 let stranger: VendorSite;

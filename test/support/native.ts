@@ -1,5 +1,5 @@
 import { RECEIVE_PATH } from "../../src/native/receive.ts";
-import { eventually, onCleanUp } from "./binary.ts";
+import { eventually } from "./binary.ts";
 import { type Answered, answered, envelope, type Json } from "./messages.ts";
 import { type Behaviour, post, type Site } from "./site.ts";
 import type { VendorSite } from "./vendor-site.ts";
@@ -52,26 +52,4 @@ export function dispatchOf(site: Site, started: Answered, destination?: string):
   const isIt = (event: Json): boolean =>
     event.event_type === "dispatch" && event.destination === (destination ?? event.destination);
   return eventually(() => eventsOfChain(site, started).find(isIt));
-}
-
-export interface MockPeer {
-  url: string;
-  requests: Headers[];
-  answer(request: Request): Response | Promise<Response>;
-}
-
-/** Stands where a peer's sidecar would, over plain HTTP, and verifies nothing. */
-export function mockPeer(): MockPeer {
-  const server = Bun.serve({
-    hostname: "127.0.0.1",
-    port: 0,
-    idleTimeout: 0,
-    fetch: (request) => {
-      peer.requests.push(request.headers);
-      return peer.answer(request);
-    },
-  });
-  onCleanUp(() => void server.stop(true));
-  const peer: MockPeer = { url: server.url.origin + RECEIVE_PATH, requests: [], answer: () => Response.json({}) };
-  return peer;
 }
