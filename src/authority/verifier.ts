@@ -18,8 +18,8 @@ export interface Presented extends ProofTarget {
 
 export interface VerifiedGrant extends Grant {
   presenter: SpiffeId;
-  /** The CA that vouched for the presenter. */
-  anchor: Certificate;
+  /** The CA that vouched for the presenter. Absent where we started the chain ourselves. */
+  anchor?: Certificate;
   provenance: Provenance;
 }
 

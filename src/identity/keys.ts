@@ -62,7 +62,13 @@ export function parsePrivateKey(pem: string): KeyObject {
 
 export function parsePublicKey(pem: string): Key {
   if (!pem.includes("-----BEGIN PUBLIC KEY-----")) throw new Error("it is not a PEM public key; supply one");
-  return new Key(createPublicKey(pem));
+  let key: KeyObject;
+  try {
+    key = createPublicKey(pem);
+  } catch {
+    throw new Error("it holds a damaged public key; copy the file again");
+  }
+  return new Key(key);
 }
 
 function publicHalf(key: KeyObject): KeyObject {

@@ -63,7 +63,8 @@ export class Trust {
   }
 
   /** Whether this CA's key still speaks for the trust domain. Renewing its certificate changes nothing. */
-  hasAuthority(trustDomain: string, { publicKey }: Certificate): boolean {
+  hasAuthority(trustDomain: string, anchor: Certificate | undefined): boolean {
+    const publicKey = anchor?.publicKey;
     return publicKey !== undefined && this.authorities(trustDomain).some((ca) => ca.publicKey?.equals(publicKey));
   }
 
