@@ -77,7 +77,7 @@ describe.each(["EdDSA", "ES256"] as const)("with %s keys", async (algorithm) => 
   ])("%s is accepted", async (_, presented) => expect(await verify(presented)).toHaveProperty("presenter", a.id));
 
   const wrongMac = { ...token, caveats: token.caveats.map((caveat) => ({ ...caveat, mac: Buffer.alloc(32) })) };
-  const [leaf] = decodeSegment(header)?.x5c as string[];
+  const leaf = a.chain[0].x509.raw.toString("base64");
 
   test.each([
     ["ERR_TOKEN_FORMAT", "text that is no token", { ...chain(token), tokenText: "AQAA" }],

@@ -1,0 +1,85 @@
+import { describe, expect, test } from "bun:test";
+import { createPublicKey } from "node:crypto";
+import { generateAgentCardSignature, verifyAgentCardSignature } from "@a2a-js/sdk";
+import { buildCard, inboundSecurity } from "../../src/a2a/card.ts";
+import { cardJwk, signCard, verifyCard } from "../../src/a2a/card-signature.ts";
+import { readForeignCard } from "../../src/a2a/foreign-card.ts";
+import { generateKey } from "../../src/identity/issue.ts";
+import { encodeSegment } from "../../src/identity/jws.ts";
+import type { Json } from "../support/messages.ts";
+
+const url = "https://a.example/a2a/v1";
+const key = generateKey("ES256");
+const card: Json = buildCard(
+  { name: "Zoë", description: "" },
+  { url, profile: "full", security: inboundSecurity(true) },
+);
+const signed: Json = await signCard(card, key, "https://a.example/.well-known/jwks.json");
+const verifies = (given: Json, signer = key): Promise<boolean> => verifyCard(given, () => createPublicKey(signer));
+
+describe("a card's signature", () => {
+  test("holds for the official SDK, and the SDK's for us", async () => {
+    await verifyAgentCardSignature(() => cardJwk(key))(signed);
+    const sign = generateAgentCardSignature(key, { alg: "ES256", typ: "JOSE", kid: "k" });
+    expect(await verifies(await sign(structuredClone(card)))).toBe(true);
+  });
+
+  test("comes twice only where escaping changes the signed bytes, and either holds alone", async () => {
+    expect(signed.signatures).toHaveLength(2);
+    for (const one of signed.signatures) expect(await verifies({ ...card, signatures: [one] })).toBe(true);
+    expect((await signCard({ ...card, name: "Zoe" }, key, url)).signatures).toHaveLength(1);
+  });
+
+  test("survives reordering and empty members", async () => {
+    expect(await verifies({ iconUrl: "", ...Object.fromEntries(Object.entries(signed).reverse()) })).toBe(true);
+  });
+
+  test.each<[string, Json]>([
+    ["another address", { supportedInterfaces: [{ ...card.supportedInterfaces[0], url: "https://b.example" }] }],
+    ["an added member", { future: false }],
+    ["a removed member", { securityRequirements: undefined }],
+    ["no signatures", { signatures: undefined }],
+    ["alg none", { signatures: [{ protected: encodeSegment({ alg: "none" }), signature: "" }] }],
+    ["signatures that are not text", { signatures: [null, { protected: { toString: 1 }, signature: 1 }] }],
+    ["text that has no canonical form", { name: "\ud800" }],
+  ])("fails with %s", async (_, change) => expect(await verifies({ ...signed, ...change })).toBe(false));
+
+  test("fails under another key", async () => expect(await verifies(signed, generateKey("ES256"))).toBe(false));
+
+  test("has a published key without the private part", async () => {
+    expect(Object.keys(await cardJwk(key)).sort()).toEqual(["alg", "crv", "kid", "kty", "use", "x", "y"]);
+  });
+});
+
+describe("another agent's card", () => {
+  const header = (name: string, location = "header"): Json => ({ apiKeySecurityScheme: { location, name } });
+
+  test("may be one of ours", () => {
+    expect(readForeignCard(signed)).toMatchObject({
+      streaming: true,
+      interfaces: [{ url }],
+      keyHeader: { name: "authorization", prefix: "Bearer " },
+      needsCredential: true,
+    });
+  });
+
+  test.each<[string | undefined, Json]>([
+    ["x-key", header("X-Key")],
+    ["authorization", { scheme: { $case: "httpAuthSecurityScheme", value: { scheme: "bearer" } } }],
+    [undefined, header("key", "query")],
+    [undefined, header("Host")],
+    [undefined, header("x\r\ny")],
+  ])("puts a key in %p for %j", (name, only) => {
+    const { keyHeader } = readForeignCard({ ...card, securitySchemes: { only }, securityRequirements: null });
+    expect(keyHeader?.name).toBe(name);
+  });
+
+  test.each<[string, Json]>([
+    ["speaks A2A 0.3", { name: "old", url, protocolVersion: "0.3.0" }],
+    [
+      "no JSON-RPC interface",
+      { ...card, supportedInterfaces: [{ url, protocolBinding: "GRPC", protocolVersion: "1.0" }] },
+    ],
+    ["not an A2A 1.0 Agent Card", { hello: "world" }],
+  ])("is refused: %s", (reason, given) => expect(() => readForeignCard(given)).toThrow(reason));
+});

@@ -1,0 +1,37 @@
+import { afterAll, expect, test } from "bun:test";
+import { mkdirSync, readdirSync, readFileSync, statSync, writeFileSync } from "node:fs";
+import { join } from "node:path";
+import { fileStamp, replaceFile } from "../../src/state/files.ts";
+import { withLock } from "../../src/state/lock.ts";
+import { cleanUp, run, tempFolder } from "../support/binary.ts";
+
+afterAll(cleanUp);
+
+test("a replaced file has its new content, exact mode and a new stamp, and leaves no draft", () => {
+  const folder = tempFolder();
+  const path = join(folder, "file");
+  replaceFile(path, "old", 0o600);
+  const stamp = fileStamp(path);
+  replaceFile(path, "new", 0o664);
+  expect([readFileSync(path, "utf8"), statSync(path).mode & 0o777]).toEqual(["new", 0o664]);
+  expect(fileStamp(path)).not.toBe(stamp);
+  mkdirSync(join(folder, "taken"));
+  expect(() => replaceFile(join(folder, "taken"), "", 0o600)).toThrow();
+  expect(readdirSync(folder).sort()).toEqual(["file", "taken"]);
+});
+
+test("processes take turns at a lock, and a killed one leaves it free", async () => {
+  const folder = tempFolder();
+  const [lock, counter] = [join(folder, "lock"), join(folder, "counter")];
+  writeFileSync(counter, "0");
+  const script = `import { readFileSync, writeFileSync } from "node:fs";
+    import { withLock } from ${JSON.stringify(join(import.meta.dir, "../../src/state/lock.ts"))};
+    for (let turn = 1; ; turn++) await withLock("lock", () => {
+      const count = Number(readFileSync("counter", "utf8"));
+      Bun.sleepSync(3);
+      writeFileSync("counter", String(count + 1));
+      if (turn === 10) process.kill(process.pid, "SIGKILL");
+    });`;
+  await Promise.all([1, 2, 3].map(() => run([process.execPath, "-e", script], { cwd: folder })));
+  expect(await withLock(lock, () => readFileSync(counter, "utf8"))).toBe("30");
+});
