@@ -1,5 +1,6 @@
 import { systemClock } from "../clock.ts";
-import { readConfig } from "../config/load.ts";
+import { loadConfig } from "../config/load.ts";
+import { ConfigSource } from "../config/source.ts";
 import { messageOf } from "../errors.ts";
 import { Sidecar } from "../sidecar.ts";
 import { Log } from "../telemetry/log.ts";
@@ -11,7 +12,7 @@ export const serve: Command = {
   async run(input) {
     process.umask(0o077);
     const flags = migrationFlags(input);
-    const config = readConfig(input.configPath);
+    const config = loadConfig(new ConfigSource(input.configPath), { isStarting: true });
     const log = new Log(config.sidecar.log_level, systemClock);
     // A log that has gone away must not take the sidecar with it.
     process.stderr.on("error", () => {});

@@ -162,7 +162,8 @@ export function mentionsOf(config: Config): string[] {
 }
 
 /** Settings that start the sidecar but that its operator should hear about. */
-export function warningsOf({ sidecar, workload_projection, spiffe_bundles }: Config): string[] {
+export function warningsOf(config: Config): string[] {
+  const { sidecar, workload_projection, trust_anchors, spiffe_bundles, replay_protection } = config;
   const warnings: [unknown, string][] = [
     [
       !sidecar.tls_cert_file && !sidecar.dev_mode,
@@ -178,6 +179,27 @@ export function warningsOf({ sidecar, workload_projection, spiffe_bundles }: Con
       "workload_projection's lookup is not carried out, as its protocol is not public; a receipt's tenant comes from static_workloads, a peer file or the bundle's publisher",
     ],
     [!spiffe_bundles, "there is no spiffe_bundles block, so only peers added with `peer add` can call"],
+    [
+      trust_anchors.source === "filesystem" && trust_anchors.tenant_ids.length > 0,
+      "trust_anchors.tenant_ids limits nothing with source: filesystem; every root key in the folder is trusted",
+    ],
+    [
+      spiffe_bundles?.source === "filesystem" && spiffe_bundles.trust_domains.length > 0,
+      "spiffe_bundles.trust_domains limits nothing with source: filesystem; every CA in the folder is trusted",
+    ],
+    ...Object.entries({ trust_anchors, spiffe_bundles }).map(([kind, trust]): [unknown, string] =>
+      trust?.source === "filesystem"
+        ? [trust.control_plane_url, `${kind}.control_plane_url is not polled with source: filesystem; remove one`]
+        : [trust?.directory, `${kind}.directory is not read with source: control_plane; remove one`],
+    ),
+    [
+      replay_protection.backend === "memory" && replay_protection.url,
+      "replay_protection.url is not used with backend: memory, so replicas do not share proofs; set backend: valkey",
+    ],
+    [
+      sidecar.agent_invoke_context?.include_full_prior_payloads,
+      "sidecar.agent_invoke_context.include_full_prior_payloads adds nothing, as each arrival is delivered alone",
+    ],
   ];
   return warnings.flatMap(([applies, warning]) => (applies ? [warning] : []));
 }

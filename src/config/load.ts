@@ -5,6 +5,7 @@ import { isObject } from "../json/admit.ts";
 import { fileStamp } from "../state/files.ts";
 import { checkSettings, type Readable, type Refuse } from "./checks.ts";
 import { fileFields } from "./file-fields.ts";
+import { checkFolders } from "./folders.ts";
 import { type Settings, settingsSchema, spiffeId, tenantId } from "./schema.ts";
 import { ConfigError, ConfigSource, type KeyPath, type Problem } from "./source.ts";
 
@@ -55,8 +56,11 @@ function problemsOf(source: ConfigSource, error: z.ZodError | undefined): Proble
   });
 }
 
-/** Validates a source and reads the files that it names as they are now. Throws every mistake at once. */
-export function loadConfig(source: ConfigSource): Config {
+/**
+ * Validates a source and reads the files that it names as they are now. Throws every mistake at once. A missing folder
+ * is listed with the others, but on its own it stops only a start.
+ */
+export function loadConfig(source: ConfigSource, { isStarting = false } = {}): Config {
   const files = new Map<string, string>();
   const schema = settingsSchema(fileFields(source, (path) => files.set(path, files.get(path) ?? fileStamp(path))));
   const value = withoutBlanks(source.value);
@@ -70,7 +74,9 @@ export function loadConfig(source: ConfigSource): Config {
       unreadable.some((known) => !known.key || `${at}.`.startsWith(`${known.key}.`));
     if (![problem.key, ...related].some(follows)) problems.push(problem);
   };
-  checkSettings(parsed.data ?? (salvage(schema, value) as Readable | undefined) ?? {}, refuse);
+  const readable = parsed.data ?? (salvage(schema, value) as Readable | undefined) ?? {};
+  checkSettings(readable, refuse);
+  if (isStarting || problems.length > 0) checkFolders(readable, refuse);
   if (!parsed.success || problems.length > 0) throw new ConfigError(source.path, problems);
 
   const { telemetry } = parsed.data.sidecar;

@@ -1,4 +1,4 @@
-import * as z from "zod";
+import type * as z from "zod";
 import type { Rate } from "../access/rate-limits.ts";
 import { isSubject, SUBJECT_RULE } from "../access/rules.ts";
 import { parseDuration } from "../clock.ts";
@@ -156,7 +156,7 @@ export function settingsSchema(files: FileFields) {
     max_stale: duration.optional(),
   };
   return block({
-    schema_version: oneOf(["1.0"]).or(z.literal(1)).optional(),
+    schema_version: field('"1.0"', (value) => (value === "1.0" || value === 1 ? "1.0" : undefined)).optional(),
     sidecar: sidecar(files),
     tenant: block({
       id: tenantId,

@@ -1,5 +1,5 @@
 import { dirname, resolve } from "node:path";
-import { type Document, isMap, isNode, isScalar, isSeq, LineCounter, parseDocument, visit } from "yaml";
+import { type Document, isMap, isNode, isPair, isScalar, isSeq, LineCounter, parseDocument, visit } from "yaml";
 import { codeOf, messageOf, OperatorError } from "../errors.ts";
 import { readText } from "../json/text.ts";
 
@@ -23,6 +23,19 @@ export class ConfigError extends OperatorError {
   }
 }
 
+/** What editors and web pages put into YAML, where it is hard to see. */
+const LOOK_ALIKES: readonly [RegExp, string][] = [
+  [/^ *\t/, "is indented with a tab, where YAML needs spaces"],
+  [/[\u00a0\u2000-\u200b\u202f\ufeff]/, "has a no-break or invisible space, so type it again"],
+  [/[\u2018\u2019\u201c\u201d]/, "has curly quotes, where YAML needs straight ones"],
+  [/^```/, "is a Markdown fence, so remove it"],
+];
+
+/** The parser ends some messages with the text that it stumbled on, which may be a secret. */
+function withoutQuotation(message: string): string {
+  return message.replace(/: .*$/s, "");
+}
+
 /** A configuration file as it was read: its values, and the line on which each stands. */
 export class ConfigSource {
   readonly path: string;
@@ -30,11 +43,14 @@ export class ConfigSource {
   /** Faults of the YAML that still leave its values readable. */
   readonly problems: Problem[] = [];
   readonly #lines = new LineCounter();
+  readonly #text: string;
   readonly #document: Document;
 
   constructor(path: string) {
     this.path = resolve(path);
-    this.#document = parseDocument(this.#read(), {
+    // YAML counts a lone CR as a line break. The parser does not, and would read the next line as part of a comment.
+    this.#text = this.#read().replace(/\r(?!\n)/g, "\n");
+    this.#document = parseDocument(this.#text, {
       lineCounter: this.#lines,
       intAsBigInt: true,
       merge: true,
@@ -44,14 +60,21 @@ export class ConfigSource {
     });
     const faults = [...this.#document.errors, ...this.#document.warnings];
     for (const { code, message, pos } of faults) {
-      if (code !== "DUPLICATE_KEY") this.#note(pos[0], `this is not valid YAML (${message}); correct it`);
+      if (code !== "DUPLICATE_KEY")
+        this.#note(pos[0], `this is not valid YAML (${withoutQuotation(message)}); correct it`);
     }
     if (this.problems.length > 0) throw new ConfigError(this.path, this.problems);
+    if (!isMap(this.#document.contents)) {
+      throw new OperatorError(
+        `${this.path} holds no settings. Name a configuration, or make one with \`aac-sidecar init\`.`,
+      );
+    }
     this.#checkSpelling();
     try {
       this.value = this.#document.toJS();
     } catch (error) {
-      throw new ConfigError(this.path, [{ key: "", line: 1, message: `${messageOf(error)}; write the value out` }]);
+      const message = `${withoutQuotation(messageOf(error))}; write the value out, in quotes if it starts with *`;
+      throw new ConfigError(this.path, [{ key: "", line: 1, message }]);
     }
   }
 
@@ -70,7 +93,7 @@ export class ConfigSource {
       if (!isNode(marker)) break;
       offset = marker.range?.[0] ?? offset;
     }
-    return { key: path.map(String).join("."), line: this.#lineAt(offset), message };
+    return this.#problemAt(offset, message, path.map(String).join("."));
   }
 
   #read(): string {
@@ -87,27 +110,32 @@ export class ConfigSource {
 
   /** YAML parsers disagree on repeated keys and on numbers such as 010, so neither is guessed at. */
   #checkSpelling(): void {
+    const keyOf = (above: readonly unknown[], key: unknown): string =>
+      [...above.filter(isPair).map((pair) => pair.key), key].join(".");
     visit(this.#document, {
-      Map: (_, { items }) => {
+      Map: (_, { items }, above) => {
         const seen = new Set<unknown>();
         for (const { key } of items) {
           if (!isScalar(key)) continue;
-          if (seen.has(key.value)) this.#note(key.range?.[0], "is given twice; remove one", String(key.value));
+          if (seen.has(key.value)) this.#note(key.range?.[0], "is given twice; remove one", keyOf(above, key));
           seen.add(key.value);
         }
       },
-      Pair: (_, { key, value }) => {
+      Pair: (_, { key, value }, above) => {
         if (!isScalar(value) || typeof value.value !== "bigint" || value.source === String(value.value)) return;
-        this.#note(value.range?.[0], "is not a plain decimal number; write it as one, or quote it", String(key));
+        this.#note(value.range?.[0], "is not a plain decimal number; write it as one, or quote it", keyOf(above, key));
       },
     });
   }
 
   #note(offset: number | undefined, message: string, key = ""): void {
-    this.problems.push({ key, line: this.#lineAt(offset ?? 0), message });
+    this.problems.push(this.#problemAt(offset ?? 0, message, key));
   }
 
-  #lineAt(offset: number): number {
-    return Math.max(1, this.#lines.linePos(offset).line);
+  #problemAt(offset: number, message: string, key: string): Problem {
+    const line = Math.max(1, this.#lines.linePos(offset).line);
+    const text = this.#text.slice(this.#lines.lineStarts[line - 1], this.#lines.lineStarts[line]);
+    const hint = LOOK_ALIKES.find(([pattern]) => pattern.test(text.replace(/ #.*/s, "")))?.[1];
+    return { key, line, message: hint ? `${message} (this line ${hint})` : message };
   }
 }
