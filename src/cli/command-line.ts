@@ -1,11 +1,14 @@
 import { parseArgs } from "node:util";
-import { codeOf, messageOf, Refusal } from "../errors.ts";
+import { messageOf, Refusal } from "../errors.ts";
 import { VERSION } from "../version.ts";
 import { type Command, Input, type Option, print, table, tell, UsageError } from "./command.ts";
 import { COMMANDS } from "./commands.ts";
 
 const COMMON: Record<string, Option> = {
-  config: { value: "FILE", help: "The configuration (else ./sidecar-config.yaml, else /etc/aac/sidecar-config.yaml)" },
+  config: {
+    value: "FILE",
+    help: "The configuration, or its folder (else ./sidecar-config.yaml, else /etc/aac/sidecar-config.yaml)",
+  },
   json: { help: "Print the result as JSON" },
   help: { help: "Show this help" },
 };
@@ -43,20 +46,25 @@ function helpOf(name: string, command: Command): string {
   return `${about}\n\n${overview()}\n\nOptions take one dash or two, and every command has --help. To run the sidecar:\n\n${rows}`;
 }
 
+/** An empty or repeated value is refused, since an unset shell variable or a dropped value would go unseen. */
 function parse(command: Command, args: string[]): Input {
-  const declared = Object.entries({ ...command.options, ...COMMON });
+  const declared = new Map(Object.entries({ ...command.options, ...COMMON }));
   const options = Object.fromEntries(
-    declared.map(([flag, { value, repeats }]) => [
-      flag,
-      { type: value ? "string" : "boolean", multiple: repeats === true } as const,
-    ]),
+    [...declared].map(([flag, { value }]) => [flag, { type: value ? "string" : "boolean", multiple: true } as const]),
   );
-  try {
-    const { values, positionals } = parseArgs({ args, options, allowPositionals: true });
-    return new Input(positionals, values);
-  } catch (error) {
-    throw codeOf(error)?.startsWith("ERR_PARSE_ARGS") ? new UsageError(messageOf(error)) : error;
+  const { values, positionals, tokens } = parseArgs({ args, options, strict: false, tokens: true });
+  for (const token of tokens) {
+    if (token.kind !== "option") continue;
+    const { name, rawName, value, inlineValue } = token;
+    const option = declared.get(name);
+    if (!option)
+      throw new UsageError(`There is no option ${rawName}. Put -- before an argument that starts with a dash.`);
+    if (!option.value && value !== undefined) throw new UsageError(`${rawName} takes no value.`);
+    if (!option.value) continue;
+    if (!value || (!inlineValue && /^-./.test(value))) throw new UsageError(`${rawName} needs its ${option.value}.`);
+    if (!option.repeats && values[name]?.length !== 1) throw new UsageError(`${rawName} is given twice. Give it once.`);
   }
+  return new Input(positionals, values);
 }
 
 function checkArguments({ arguments: declared = [] }: Command, { args }: Input): void {

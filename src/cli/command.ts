@@ -1,4 +1,5 @@
-import { existsSync, writeSync } from "node:fs";
+import { existsSync, statSync, writeSync } from "node:fs";
+import { join } from "node:path";
 import { codeOf } from "../errors.ts";
 
 const LOCAL_CONFIG = "sidecar-config.yaml";
@@ -82,9 +83,10 @@ export class Input {
   ) {}
 
   get configPath(): string {
-    return (
-      this.option("config") ?? (existsSync(LOCAL_CONFIG) || !existsSync(VENDOR_CONFIG) ? LOCAL_CONFIG : VENDOR_CONFIG)
-    );
+    const given = this.option("config");
+    if (given === undefined)
+      return existsSync(LOCAL_CONFIG) || !existsSync(VENDOR_CONFIG) ? LOCAL_CONFIG : VENDOR_CONFIG;
+    return existsSync(given) && statSync(given).isDirectory() ? join(given, LOCAL_CONFIG) : given;
   }
 
   /** An argument that the command declares as required. */

@@ -14,7 +14,7 @@ function answerA2a(request: { method?: string; params?: { message?: Message } },
   if (!sent) return new RpcError("TASK_NOT_FOUND", "The echo agent keeps no tasks").body(id);
   const said = sent.parts.flatMap((part) => part.text ?? []).join(" ");
   const parts = [{ text: `Echo for ${caller}: ${said}` }];
-  const message = { messageId: randomUUID(), contextId: sent.contextId || undefined, role: "ROLE_AGENT", parts };
+  const message = { messageId: randomUUID(), contextId: sent.contextId || randomUUID(), role: "ROLE_AGENT", parts };
   return JSON.stringify({ jsonrpc: "2.0", id, result: { message } });
 }
 

@@ -27,13 +27,13 @@ function replyText({ message, task }: SendResult): string {
 }
 
 function predicatesOf(input: Input): Record<string, string> {
-  return Object.fromEntries(
-    input.options("predicate").map((pair) => {
-      const [, name, value] = /^(\w+)=(.+)$/s.exec(pair) ?? [];
-      if (!name || !value) throw new UsageError("--predicate takes NAME=VALUE.");
-      return [name, value];
-    }),
-  );
+  const predicates = new Map<string, string>();
+  for (const pair of input.options("predicate")) {
+    const [, name, value] = /^(\w+)=(.+)$/s.exec(pair) ?? [];
+    if (!name || !value || predicates.has(name)) throw new UsageError("--predicate takes NAME=VALUE, each name once.");
+    predicates.set(name, value);
+  }
+  return Object.fromEntries(predicates);
 }
 
 function partsOf(input: Input): Part[] {
