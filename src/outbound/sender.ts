@@ -144,8 +144,9 @@ export class Sender {
   async #authorize(call: Call, destination: Destination, sending: Sending, trail: Trail): Promise<Grant | undefined> {
     const { authority, taskRef, predicates } = sending;
     const { issuer, actor, audit } = this.options;
-    if (authority.presenterTokenId !== undefined)
-      trail.grant = await this.continued(authority.presenterTokenId, taskRef);
+    const { presenterTokenId: handle } = authority;
+    // One call may make several sends, and none starts from the grant of the one before.
+    trail.grant = handle === undefined ? undefined : await this.continued(handle, taskRef);
     if (destination.kind === "outside") {
       if ([...predicates.keys()].every((name) => name === "task_ref")) return undefined;
       throw new Refusal("ERR_INVALID_REQUEST", "additional_predicates: cannot limit an agent that has no AAC");
