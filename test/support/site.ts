@@ -53,6 +53,7 @@ export class Site {
   /** The agent library, pointed at this sidecar. */
   readonly client: Sidecar;
   #issuer: Issuer | undefined;
+  #collected: Promise<void> | undefined;
 
   protected constructor(
     readonly name: string,
@@ -122,7 +123,7 @@ export class Site {
       for await (const chunk of stream) if (this.process === child) this[into] += Buffer.from(chunk).toString();
     };
     let hasEnded = false;
-    void Promise.all([collect(child.stderr, "log"), collect(child.stdout, "output")]).then(() => {
+    this.#collected = Promise.all([collect(child.stderr, "log"), collect(child.stdout, "output")]).then(() => {
       hasEnded = true;
     });
     await eventually(() => hasEnded || this.log.includes(" INFO ready "));
@@ -130,10 +131,13 @@ export class Site {
     return this;
   }
 
-  /** Resolves to the exit status. */
+  /** Resolves to the exit status, once `log` and `output` are whole. */
   async stop(signal: NodeJS.Signals = "SIGTERM"): Promise<number | undefined> {
-    this.process?.kill(signal);
-    return this.process?.exited;
+    const { process: child } = this;
+    child?.kill(signal);
+    // A wrapper's own children may hold the pipes open after it is killed.
+    await Promise.race([this.#collected, child?.exited.then(() => Bun.sleep(1000))]);
+    return child?.exited;
   }
 
   audit(): Json[] {
