@@ -2,12 +2,25 @@
 import { readFileSync, rmSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { ROOT, runTool } from "./compile.ts";
+import { bundledPackages, NOTICES_FILE, notices } from "./release/contents.ts";
 
-rmSync(join(ROOT, "lib"), { recursive: true, force: true });
-const flags = ["--target=bun", "--splitting", "--packages=external", "--outdir=lib/cli"];
-await runTool([process.execPath, "build", "src/main.ts", ...flags]);
-await runTool([join(ROOT, "node_modules", ".bin", "tsc"), "--project", "packaging/npm"]);
+const LIB = join(ROOT, "lib");
 
-// The types name Buffer, and TypeScript loads Node's types only when asked.
-const types = join(ROOT, "lib", "agent", "index.d.ts");
-writeFileSync(types, `/// <reference types="node" />\n${readFileSync(types, "utf8")}`);
+/** Its packages are bundled, not installed: some ask for a newer Node than the library needs, though Bun runs them. */
+async function buildCommand(): Promise<void> {
+  const metafile = join(LIB, "cli", "inputs.json");
+  const flags = ["--target=bun", "--splitting", "--outdir=lib/cli", `--metafile=${metafile}`];
+  await runTool([process.execPath, "build", "src/main.ts", ...flags]);
+  writeFileSync(join(LIB, NOTICES_FILE), notices(bundledPackages(metafile), { hasRuntime: false }));
+  rmSync(metafile);
+}
+
+async function buildLibrary(): Promise<void> {
+  await runTool([join(ROOT, "node_modules", ".bin", "tsc"), "--project", "packaging/npm"]);
+  // The types name Buffer, and TypeScript loads Node's types only when asked.
+  const types = join(LIB, "agent", "index.d.ts");
+  writeFileSync(types, `/// <reference types="node" />\n${readFileSync(types, "utf8")}`);
+}
+
+rmSync(LIB, { recursive: true, force: true });
+await Promise.all([buildCommand(), buildLibrary()]);

@@ -5,7 +5,7 @@ import { devDependencies, version } from "../package.json";
 import { messageOf } from "../src/errors.ts";
 import { compile, ROOT } from "./compile.ts";
 import { readSigningKey, SIGNATURE, writeArchive, writeChecksums } from "./release/archive.ts";
-import { bundledPackages, notices, sbom } from "./release/contents.ts";
+import { bundledPackages, NOTICES_FILE, notices, sbom } from "./release/contents.ts";
 import { crossFlags, HOST, installRuntimes, PLATFORMS, type Platform } from "./release/platforms.ts";
 
 const USAGE = "Usage: bun run release [--key FILE] [--platform NAME|host]... [--out DIR]";
@@ -27,7 +27,7 @@ async function build(platforms: readonly Platform[], work: string, draft: string
     await compile("src/main.ts", join(stage, "aac-sidecar"), flags);
     const packages = bundledPackages(metafile);
     for (const folder of [stage, draft]) {
-      writeFileSync(join(folder, "THIRD-PARTY-NOTICES.txt"), notices(packages));
+      writeFileSync(join(folder, NOTICES_FILE), notices(packages, { hasRuntime: true }));
       writeFileSync(join(folder, `aac-sidecar_${version}.cdx.json`), sbom(packages));
     }
     writeArchive(stage, draft, version, platform.name);
