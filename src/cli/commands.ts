@@ -37,4 +37,8 @@ export const COMMANDS: ReadonlyMap<string, Entry> = new Map([
   ],
   ["invite list", entry("Show the invitations", () => import("./invite.ts"), "inviteList")],
   ["invite revoke", entry("Revoke a pending invitation", () => import("./invite.ts"), "inviteRevoke")],
+  ["doctor", entry("Find what would fail calls, and how to fix it", () => import("./doctor.ts"), "doctor")],
+  ["renew", entry("Reissue the certificates from init that are due", () => import("./renew.ts"), "renew")],
+  ["audit", entry("Filter audit files, or draw who delegated what", () => import("./audit.ts"), "audit")],
+  ["inspect", entry("Explain and verify a token, a proof or a receipt", () => import("./inspect.ts"), "inspect")],
 ]);

@@ -1,0 +1,59 @@
+import { resolve } from "node:path";
+import { FILTER_OPTIONS, filterOf } from "./audit/filter.ts";
+import { gather } from "./audit/gather.ts";
+import { drawPage } from "./audit/page.ts";
+import { AuditFile, type Filter, merged } from "./audit/read.ts";
+import { drawTrees, eventLine } from "./audit/terminal.ts";
+import { type Command, type Input, print, tell, UsageError } from "./command.ts";
+import { counted } from "./wording.ts";
+
+const VIEWS = ["list", "tree", "html"] as const;
+const CHAINS = { usual: 200, most: 10_000 };
+
+function viewOf(input: Input): (typeof VIEWS)[number] {
+  const [view, other] = VIEWS.filter((name) => input.has(name));
+  if (other) throw new UsageError(`--${view} does not go with --${other}.`);
+  if (view === "html" && input.has("json")) throw new UsageError("--html does not go with --json.");
+  return view ?? ((input.has("task") || input.has("chain")) && !input.has("json") ? "tree" : "list");
+}
+
+/** Resolves to whether any event matched. */
+async function list(input: Input, files: readonly AuditFile[], filter: Filter): Promise<boolean> {
+  if (input.has("limit")) throw new UsageError("--limit goes with --tree or --html. Pipe a list to head or tail.");
+  let hasMatched = false;
+  for await (const batch of merged(files, filter)) {
+    print(batch.map(input.has("json") ? ({ line }) => line : eventLine).join("\n"));
+    hasMatched = true;
+  }
+  for (const { warning } of files) if (warning) tell(`warning: ${warning}`);
+  return hasMatched;
+}
+
+async function draw(input: Input, files: readonly AuditFile[], filter: Filter): Promise<boolean> {
+  const limit = input.parsed("limit", `a number from 1 to ${CHAINS.most}`, (text) =>
+    /^[1-9]\d*$/.test(text) && Number(text) <= CHAINS.most ? Number(text) : undefined,
+  );
+  const gathered = await gather(files, filter, limit ?? CHAINS.usual);
+  const { chains, truncated, unverified_refusals } = gathered;
+  if (input.has("html")) print(await drawPage(gathered, input.args));
+  else input.result(gathered, drawTrees(gathered));
+  if (truncated) tell(`Older chains matched too. To see more than ${counted(chains.length, "chain")}, raise --limit.`);
+  return chains.length + unverified_refusals.length > 0;
+}
+
+export const audit: Command = {
+  arguments: ["FILE..."],
+  options: {
+    ...FILTER_OPTIONS,
+    list: { help: "Print one line for each event (the default)" },
+    tree: { help: "Draw each chain that has a matching event" },
+    html: { help: "Print those chains as one offline page; redirect it to a file" },
+    limit: { value: "N", help: `Draw only the newest N chains (else ${CHAINS.usual})` },
+  },
+  async run(input) {
+    const [view, filter] = [viewOf(input), filterOf(input)];
+    const names = new Map(input.args.map((name) => [resolve(name), name]));
+    const files = [...names.values()].map((name) => new AuditFile(name));
+    if (!(await (view === "list" ? list : draw)(input, files, filter))) tell("No event matched.");
+  },
+};

@@ -1,0 +1,87 @@
+import { isObject, type JsonObject } from "../../json/admit.ts";
+
+/** One line of an audit file. The file may be another organization's, so no field is taken on trust. */
+export class Recorded {
+  private constructor(
+    readonly line: string,
+    private readonly fields: JsonObject,
+    readonly type: string,
+    readonly timeMs: number,
+  ) {}
+
+  static parse(line: string): Recorded | undefined {
+    if (!line.startsWith("{")) return undefined;
+    try {
+      const fields: unknown = JSON.parse(line);
+      if (!isObject(fields)) return undefined;
+      const { event_type: type, timestamp_unix_seconds: seconds } = fields;
+      if (typeof type !== "string" || typeof seconds !== "number" || !Number.isFinite(seconds)) return undefined;
+      return new Recorded(line, fields, type, Math.round(seconds * 1000));
+    } catch {
+      return undefined;
+    }
+  }
+
+  /** A copy to keep. This one's line is a slice, which would keep a whole chunk of its file alive. */
+  detached(): Recorded {
+    return Recorded.parse(Buffer.from(this.line).toString()) ?? this;
+  }
+
+  text(name: string): string | undefined {
+    const value = this.fields[name];
+    return typeof value === "string" && value !== "" ? value : undefined;
+  }
+
+  get hopIndex(): number | undefined {
+    const { hop_index: index } = this.fields;
+    return Number.isSafeInteger(index) ? (index as number) : undefined;
+  }
+
+  get isRetained(): boolean {
+    return this.fields.retained === true;
+  }
+
+  get isFailure(): boolean {
+    return !/^(success|accepted)$/.test(this.text("result") ?? "");
+  }
+
+  /** Whether it says that something was not done, by a sidecar's word or by an agent's. */
+  get isTrouble(): boolean {
+    return this.isFailure || this.text("agent_decision_action") === "refuse" || this.badReceipt !== undefined;
+  }
+
+  get badReceipt(): string | undefined {
+    const verdict = this.text("terminal_attestation_verification");
+    return verdict === "verified" ? undefined : verdict;
+  }
+
+  get code(): string | undefined {
+    return this.text("failure_code") ?? this.text("error_category");
+  }
+
+  /** The code with which a peer refused what we sent. */
+  get peerCode(): string | undefined {
+    return /^the peer answered HTTP \d+ (ERR_\w+)/.exec(this.text("failure_detail") ?? "")?.[1];
+  }
+
+  get actor(): string | undefined {
+    return this.text("actor_spiffe_id");
+  }
+
+  get isInbound(): boolean {
+    return this.type === "receive" || this.type === "a2a_ingress" || this.type === "respond";
+  }
+
+  get sender(): string | undefined {
+    return this.isInbound ? (this.text("presenter_spiffe_id") ?? this.text("caller")) : this.actor;
+  }
+
+  get receiver(): string | undefined {
+    return this.isInbound ? this.actor : (this.text("caveat_audience") ?? this.text("destination"));
+  }
+}
+
+/** The last segment of a SPIFFE ID. Any other name is short already. */
+export function shortName(name: string): string {
+  return name.startsWith("spiffe://") && !name.endsWith("*") ? name.slice(name.lastIndexOf("/") + 1) : name;
+}

@@ -1,0 +1,37 @@
+import { catalogued } from "../wording.ts";
+import type { Recorded } from "./event.ts";
+
+/** What became of one call, by the word of one sidecar. */
+export interface Outcome {
+  state: "started" | "delivered" | "settled" | "declined" | "refused" | "failed" | "canceled";
+  /** Which end of the hop decided it. Absent where neither is known to have. */
+  at?: "sender" | "receiver";
+  code?: string;
+  detail?: string;
+}
+
+export function isTrouble({ state }: Outcome): boolean {
+  return state !== "started" && state !== "delivered" && state !== "settled";
+}
+
+function failureOf(event: Recorded): Outcome {
+  const { peerCode, isInbound, type } = event;
+  const given = event.text("failure_detail");
+  const code = peerCode ?? event.code;
+  const detail = peerCode ? /^[^(:]*\(([^)]*)\)/.exec(given ?? "")?.[1] : given;
+  const isInTransit = type === "dispatch" && event.text("token_id") !== undefined;
+  const isSent = isInTransit || /^ERR_(A2A_(DISPATCH|REMOTE)|DOWNSTREAM)_/.test(code ?? "");
+  const at = isInbound || peerCode ? "receiver" : isSent ? undefined : "sender";
+  if (event.text("result") === "canceled") return { state: "canceled" };
+  const isRefusal = at !== undefined && (catalogued(code)?.[0] ?? 0) < 500;
+  return { state: isRefusal ? "refused" : "failed", at, code, detail };
+}
+
+export function outcomeOf(event: Recorded): Outcome {
+  if (event.isFailure) return failureOf(event);
+  if (event.type === "mint") return { state: "started" };
+  const action = event.isInbound ? event.text("agent_decision_action") : undefined;
+  if (action === "refuse") return { state: "declined", at: "receiver" };
+  const isSettled = action === "settle" || event.text("terminal_attestation_verification") === "verified";
+  return { state: isSettled ? "settled" : "delivered" };
+}

@@ -1,0 +1,73 @@
+import { agentAsHuman } from "../../authority/human.ts";
+import { trustDomainOf } from "../../identity/spiffe.ts";
+import { meaningOf } from "../wording.ts";
+import { shortName } from "./event.ts";
+import type { Gathered } from "./gather.ts";
+import type { Outcome } from "./outcome.ts";
+import { allHops, type Chain, type Hop } from "./tree.ts";
+
+const UNKNOWN = "(unknown)";
+
+/** Short names for the parties. Anyone may name an agent after another's, so two never share one. */
+export class Names {
+  readonly #names = new Map<string, string>();
+
+  constructor({ chains, unverified_refusals: strays }: Gathered) {
+    const parties = [
+      ...chains.flatMap(({ hops }) => allHops(hops)).flatMap(({ from, to }) => [from, to]),
+      ...strays.flatMap(({ at, caller }) => [at, caller]),
+    ];
+    const ids = new Set(parties.filter((id) => id?.startsWith("spiffe://")) as string[]);
+    for (const [short, same] of Map.groupBy(ids, shortName)) {
+      const byDomain = new Set(same.map(trustDomainOf)).size === same.length;
+      for (const id of same)
+        this.#names.set(id, same.length === 1 ? short : byDomain ? `${short}@${trustDomainOf(id)}` : id);
+    }
+  }
+
+  /** Each SPIFFE ID with its short name. */
+  get legend(): [id: string, name: string][] {
+    return [...this.#names];
+  }
+
+  of(party: string | undefined): string {
+    return party === undefined ? UNKNOWN : (this.#names.get(party) ?? party);
+  }
+}
+
+export function isStart({ hop_index, outcome }: Hop): boolean {
+  return hop_index === 1 || outcome.state === "started";
+}
+
+export function onBehalf({ originator_issuer: issuer }: Chain): string {
+  if (issuer === undefined) return "";
+  return issuer === agentAsHuman("").iss ? "on its own account" : `for a person signed in at ${issuer}`;
+}
+
+export function verdictOf({ state, at }: Outcome, hop: Hop, names: Names): string {
+  const party = names.of(at === "sender" ? hop.from : hop.to);
+  if (state === "declined") return `declined by the agent at ${party}`;
+  if (state === "refused") return `refused at ${party}${at === "sender" ? ", not sent" : ""}`;
+  if (state === "failed") return at ? `failed at ${party}` : "failed on the way";
+  return state;
+}
+
+export function reasonOf({ code, detail }: Outcome): string {
+  // The detail of a denial only names the side, which the verdict has done.
+  return meaningOf(code, code === "ERR_ACCESS_DENIED" ? undefined : detail);
+}
+
+/** What else a reader should know before relying on a hop. */
+export function notesOf(hop: Hop): { text: string; isWarning: boolean }[] {
+  const { receipt, custody, disputed, orphaned, recorded_by: ends, token_id: token } = hop;
+  const notes: [unknown, string, boolean][] = [
+    [disputed, "the files disagree about this hop", true],
+    [receipt, `receipt ${receipt}`, receipt !== "verified"],
+    [hop.calls, `${hop.calls} times`, false],
+    [custody === "vouched", "unsealed, vouched for by a trusted relay", false],
+    [custody === "sealed", "earlier hops sealed", false],
+    [orphaned, "earlier hops and their limits are not in these files", false],
+    [token && ends.length === 1 && !isStart(hop), `recorded by the ${ends[0]} only`, false],
+  ];
+  return notes.flatMap(([applies, text, isWarning]) => (applies ? [{ text, isWarning }] : []));
+}

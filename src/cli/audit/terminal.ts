@@ -1,0 +1,79 @@
+import { table } from "../command.ts";
+import { oneLine, pair, predicateValue, utc } from "../wording.ts";
+import { type Recorded, shortName } from "./event.ts";
+import type { Gathered } from "./gather.ts";
+import { isTrouble } from "./outcome.ts";
+import { isStart, Names, notesOf, onBehalf, reasonOf, verdictOf } from "./phrases.ts";
+import type { Chain, Hop, Limit } from "./tree.ts";
+
+const LISTED = ["change", "subject", "step", "method", "agent_decision_action", "task_ref", "request_id"];
+
+/** One event on one line. The columns are fixed, as the next line is not known yet. */
+export function eventLine(event: Recorded): string {
+  const { type, timeMs, sender, receiver, code } = event;
+  const [from, to] = [sender, receiver].map((party) => shortName(party ?? "?"));
+  const parties = type === "mint" ? from : type === "respond" ? to : (sender ?? receiver) && `${from} -> ${to}`;
+  const root = event.text("root_token_id")?.slice(0, 12);
+  const facts = Object.entries({
+    code,
+    ...Object.fromEntries(LISTED.map((name) => [name.replace("agent_decision_", ""), event.text(name)])),
+    chain: root,
+    receipt: event.text("terminal_attestation_verification"),
+    detail: event.text("failure_detail"),
+  }).flatMap(([name, value]) => (value ? [pair(name, value)] : []));
+  const columns = [utc(timeMs), type.padEnd(11), (event.text("result") ?? "").padEnd(8), parties, facts.join(" ")];
+  return oneLine(columns.filter(Boolean).join("  "));
+}
+
+function limitText({ name, value, was }: Limit): string {
+  return `${pair(name, predicateValue(name, value))}${was === undefined ? "" : ` (${pair("was", predicateValue(name, was)).replace("=", " ")})`}`;
+}
+
+function hopLines(hop: Hop, chain: Chain, names: Names): string[] {
+  const outcomes = [hop.outcome, ...hop.also].filter(({ state }) => state !== "started");
+  const verdicts = outcomes.map((one) => `${isTrouble(one) ? "✗" : "✓"} ${verdictOf(one, hop, names)}`);
+  const who = isStart(hop)
+    ? `${names.of(hop.from)} starts the chain ${onBehalf(chain)}`.trimEnd()
+    : `${names.of(hop.from)} → ${names.of(hop.to)}`;
+  const notes = notesOf(hop).map(({ text, isWarning }) => (isWarning ? `! ${text}` : text));
+  const details = [
+    hop.limits?.map(limitText).join("  "),
+    ...outcomes.map((one) => one.code && [one.code, reasonOf(one)].filter(Boolean).join(": ")),
+    notes.length > 0 && `(${notes.join("; ")})`,
+  ];
+  const rail = hop.children.length > 0 ? "│ " : "  ";
+  return [
+    [who, ...verdicts].join("  "),
+    ...details.flatMap((line) => (line ? [rail + line] : [])),
+    ...branches(hop.children, chain, names),
+  ];
+}
+
+function branches(hops: readonly Hop[], chain: Chain, names: Names): string[] {
+  return hops.flatMap((hop, index) => {
+    const [corner, rail] = index === hops.length - 1 ? ["└─ ", "   "] : ["├─ ", "│  "];
+    return hopLines(hop, chain, names).map((line, at) => (at === 0 ? corner : rail) + line);
+  });
+}
+
+export function drawTrees(gathered: Gathered): string {
+  const names = new Names(gathered);
+  const trees = gathered.chains.map((chain) => {
+    const root = chain.root_token_id ? `chain ${chain.root_token_id.slice(0, 12)}` : "no chain";
+    const heading = `Task ${chain.task_ref ?? "(no reference)"}  ${root}  ${utc(chain.time_unix_seconds * 1000)}`;
+    return [heading, ...branches(chain.hops, chain, names)].map(oneLine).join("\n");
+  });
+  const strays = gathered.unverified_refusals.map(({ at, caller, code = "", count, last_unix_seconds: last }) => [
+    names.of(at),
+    names.of(caller),
+    code,
+    String(count),
+    utc(last * 1000),
+  ]);
+  const tables = [
+    [["REFUSED WITH NO CHAIN AT", "CALLER", "CODE", "CALLS", "LAST"], ...strays],
+    [["AGENT", "SPIFFE ID"], ...names.legend.map(([id, name]) => [name, id])],
+  ];
+  const drawn = tables.filter((rows) => rows.length > 1).map((rows) => table(rows.map((row) => row.map(oneLine))));
+  return [...trees, ...drawn].join("\n\n");
+}

@@ -1,0 +1,182 @@
+import { isEnforced, widens } from "../../authority/predicates.ts";
+import { MAX_CAVEATS } from "../../authority/token.ts";
+import type { Recorded } from "./event.ts";
+import { isTrouble, type Outcome, outcomeOf } from "./outcome.ts";
+
+/** A predicate in force after a hop, and what that hop did to it. */
+export interface Limit {
+  name: string;
+  value: string;
+  change: "set" | "narrowed" | "changed" | "kept";
+  was?: string;
+}
+
+/** One passing of authority, or an attempt at one. */
+export interface Hop {
+  token_id?: string;
+  hop_index?: number;
+  time_unix_seconds: number;
+  from?: string;
+  to?: string;
+  /** Absent where no token was made. */
+  limits?: Limit[];
+  outcome: Outcome;
+  /** Other calls under the same token that went wrong, or went well after one that did not. */
+  also: Outcome[];
+  /** How often the same attempt was made, if more than once. */
+  calls?: number;
+  /** `direct`, `sealed` or `vouched`, as the receiver found. */
+  custody?: string;
+  /** The sender's verdict on the receipt. */
+  receipt?: string;
+  /** The ends whose files record it. */
+  recorded_by: ("sender" | "receiver")[];
+  /** Its files do not agree on its parties or predicates. */
+  disputed?: true;
+  /** The hop before it is in none of the files. */
+  orphaned?: true;
+  children: Hop[];
+}
+
+export interface Chain {
+  root_token_id?: string;
+  task_ref?: string;
+  /** The identity provider of the person on whose behalf it began. */
+  originator_issuer?: string;
+  time_unix_seconds: number;
+  hops: Hop[];
+}
+
+type InForce = ReadonlyMap<string, string>;
+
+function first(events: readonly Recorded[], read: (event: Recorded) => string | undefined): string | undefined {
+  return events.map(read).find((value) => value !== undefined);
+}
+
+function field(events: readonly Recorded[], name: string): string | undefined {
+  return first(events, (event) => event.text(name));
+}
+
+/** Unlike a token's decoder, it takes any name, since a file may come from a release that knows more. */
+function limitsAfter(before: InForce, caveat: string): Limit[] {
+  const limits = new Map([...before].map(([name, value]): [string, Limit] => [name, { name, value, change: "kept" }]));
+  for (const pair of caveat.split(",", 64)) {
+    const [, name, value] = /^([^:]+):(.*)$/s.exec(pair) ?? [];
+    if (name === undefined || value === undefined || name === "task_ref") continue;
+    const was = before.get(name);
+    if (was === value || (was !== undefined && name === "valid_until" && widens(name, was, value))) continue;
+    const isNarrower = was !== undefined && isEnforced(name) && !widens(name, was, value);
+    limits.set(name, { name, value, was, change: was === undefined ? "set" : isNarrower ? "narrowed" : "changed" });
+  }
+  return [...limits.values()].sort((a, b) => (a.name < b.name ? -1 : 1)).slice(0, 64);
+}
+
+/** Both ends describe each call, the receiver better. So what they say is merged, and nothing that went wrong is lost. */
+function outcomesOf(events: readonly Recorded[]): Pick<Hop, "outcome" | "also"> {
+  const distinct = new Map<string, Outcome>();
+  for (const event of events.toSorted((a, b) => Number(b.isInbound) - Number(a.isInbound))) {
+    const outcome = outcomeOf(event);
+    const key = `${outcome.state} ${outcome.code}`;
+    if (!distinct.has(key)) distinct.set(key, outcome);
+  }
+  const all = [...distinct.values()];
+  // A sender counts any answer as a delivery, even one that is an A2A error or the agent's refusal.
+  const isHeard = events.some((event) => event.isInbound && outcomeOf(event).state === "delivered");
+  const isIdle = ({ state }: Outcome): boolean =>
+    state === "delivered" && !isHeard && all.some((other) => other.at === "receiver" || other.state === "settled");
+  const [outcome = { state: "delivered" }, ...also] = all.filter((one) => !isIdle(one));
+  return { outcome, also };
+}
+
+function hopOf(events: readonly Recorded[], tokenId?: string): Hop {
+  const differs = (read: (event: Recorded) => string | undefined): boolean =>
+    new Set(events.flatMap((event) => read(event) ?? [])).size > 1;
+  const chained = events.filter((event) => event.text("caveat_audience"));
+  const isDisputed =
+    differs((event) => event.text("caveat_predicates")) ||
+    differs((event) => event.sender) ||
+    new Set(chained.map((event) => event.receiver)).size > 1;
+  return {
+    token_id: tokenId,
+    hop_index: tokenId ? events.find((event) => event.hopIndex !== undefined)?.hopIndex : undefined,
+    time_unix_seconds: events.reduce((least, { timeMs }) => Math.min(least, timeMs), Number.POSITIVE_INFINITY) / 1000,
+    from: first(events, (event) => event.sender),
+    to: first([...chained, ...events], (event) => event.receiver),
+    ...outcomesOf(events),
+    custody: field(events, "chain"),
+    receipt: field(events, "terminal_attestation_verification"),
+    recorded_by: (["sender", "receiver"] as const).filter((end) =>
+      events.some((event) => event.isInbound === (end === "receiver")),
+    ),
+    disputed: isDisputed || undefined,
+    children: [],
+  };
+}
+
+/**
+ * Sorts events into those about a token, and attempts that made none, by the token that they would have continued.
+ * An `a2a_egress` event names the token that it sent if there was one, and otherwise the one that the agent held.
+ */
+function sortEvents(events: readonly Recorded[]): {
+  tokens: Map<string, Recorded[]>;
+  attempts: [string | undefined, Recorded][];
+} {
+  const sendKey = (event: Recorded): string => `${event.text("token_id")} ${event.actor} ${event.text("destination")}`;
+  const dispatched = new Set(events.filter(({ type }) => type === "dispatch").map(sendKey));
+  const ofTokens: Recorded[] = [];
+  const attempts: [string | undefined, Recorded][] = [];
+  for (const event of events) {
+    const tokenId = event.text("token_id");
+    if (tokenId === undefined) attempts.push([event.text("parent_token_id"), event]);
+    else if (event.type !== "a2a_egress") ofTokens.push(event);
+    else if (!dispatched.has(sendKey(event))) attempts.push([tokenId, event]);
+  }
+  return { tokens: Map.groupBy(ofTokens, (event) => event.text("token_id") ?? ""), attempts };
+}
+
+/** Puts together the events of one chain, from any number of sidecars. */
+export function buildChain(events: readonly Recorded[]): Chain {
+  const { tokens, attempts } = sortEvents(events);
+  const hops = new Map([...tokens].map(([id, own]) => [id, hopOf(own, id)]));
+  const tops: Hop[] = [];
+  for (const [id, hop] of hops) {
+    const parent = hops.get(field(tokens.get(id) ?? [], "parent_token_id") ?? "");
+    const index = hop.hop_index ?? 0;
+    // Counting hops keeps a forged file from making a cycle, or a tree of any depth.
+    const follows = parent?.hop_index === index - 1 && index > 1 && index <= MAX_CAVEATS;
+    if (!follows && index > 1) hop.orphaned = true;
+    (follows ? parent.children : tops).push(hop);
+  }
+  const alike = Map.groupBy(attempts, ([parentId, event]) =>
+    JSON.stringify([parentId, event.type, event.sender, event.receiver, outcomeOf(event)]),
+  );
+  for (const same of alike.values()) {
+    const hop = { ...hopOf(same.map(([, event]) => event)), calls: same.length > 1 ? same.length : undefined };
+    (hops.get(same[0]?.[0] ?? "")?.children ?? tops).push(hop);
+  }
+
+  const settle = (siblings: Hop[], before: InForce): void => {
+    siblings.sort((a, b) => a.time_unix_seconds - b.time_unix_seconds);
+    for (const hop of siblings) {
+      const caveat = field(tokens.get(hop.token_id ?? "") ?? [], "caveat_predicates");
+      hop.limits = caveat === undefined ? undefined : limitsAfter(before, caveat);
+      settle(hop.children, hop.limits ? new Map(hop.limits.map(({ name, value }) => [name, value])) : before);
+    }
+  };
+  settle(tops, new Map());
+  return {
+    root_token_id: field(events, "root_token_id"),
+    task_ref: field(events, "task_ref") ?? field(events, "task_id"),
+    originator_issuer: field(events, "originator_issuer"),
+    time_unix_seconds: (events[0]?.timeMs ?? 0) / 1000,
+    hops: tops,
+  };
+}
+
+export function allHops(hops: readonly Hop[]): Hop[] {
+  return hops.flatMap((hop) => [hop, ...allHops(hop.children)]);
+}
+
+export function hasTrouble({ outcome, also, receipt, disputed }: Hop): boolean {
+  return [outcome, ...also].some(isTrouble) || (receipt ?? "verified") !== "verified" || disputed === true;
+}

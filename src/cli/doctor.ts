@@ -1,0 +1,80 @@
+import { Gate } from "../access/gate.ts";
+import { accessOf, destinationsOf } from "../config/derive.ts";
+import { messageOf, OperatorError } from "../errors.ts";
+import { findDestination } from "../transport/destination.ts";
+import type { Command, Input } from "./command.ts";
+import { MIGRATION_OPTIONS, migrationFlags, openSite, type Site } from "./context.ts";
+import { checkCertificates } from "./doctor/certificates.ts";
+import { checkDestination } from "./doctor/destination.ts";
+import { checkFiles } from "./doctor/files.ts";
+import { type Finding, Findings } from "./doctor/finding.ts";
+import { checkHandlers } from "./doctor/handler.ts";
+import { addProblem, checkConfiguration, checkSidecar } from "./doctor/own.ts";
+import { counted, oneLine } from "./wording.ts";
+
+const PEERS_AT_ONCE = 32;
+const MARKS = { ok: "ok  ", warning: "warn", failed: "FAIL" };
+
+async function checkDestinations(site: Site, names: readonly string[]): Promise<Finding[]> {
+  const { config, policy, trust } = site;
+  const gate = new Gate(config.agent.spiffe_id, accessOf(config), policy, trust);
+  // One that cannot be used is reported with the configuration.
+  const all = destinationsOf(config, policy, () => {});
+  if (!names.every((name) => all.has(name))) {
+    throw new OperatorError("There is no such destination. See `aac-sidecar peer list`.");
+  }
+  const chosen = names.length > 0 ? names.map((name) => findDestination(all, name)) : [...all.values()];
+  const found: Finding[][] = [];
+  for (let at = 0; at < chosen.length; at += PEERS_AT_ONCE) {
+    const batch = chosen.slice(at, at + PEERS_AT_ONCE);
+    found.push(...(await Promise.all(batch.map((destination) => checkDestination(site, gate, destination)))));
+  }
+  return found.flat();
+}
+
+async function examine(input: Input): Promise<Finding[]> {
+  const flags = migrationFlags(input);
+  let site: Site;
+  try {
+    site = await openSite(input.configPath);
+  } catch (error) {
+    const findings = new Findings("configuration");
+    for (const problem of messageOf(error).split("\n")) addProblem(findings, "failed", problem);
+    return findings.all;
+  }
+  const local = [checkConfiguration(site, flags), checkFiles(site), checkCertificates(site)];
+  const remote = await Promise.all([
+    checkSidecar(site),
+    checkHandlers(site, input.has("signed")),
+    checkDestinations(site, input.args),
+  ]);
+  return [...local, ...remote].flat();
+}
+
+function report(findings: readonly Finding[]): string {
+  const sections = [...Map.groupBy(findings, ({ area }) => area)].map(([area, found]) => [
+    area,
+    ...found.flatMap(({ status, message, fix }) => [
+      `  ${MARKS[status]}  ${message}`,
+      ...(fix ? [`        ${fix}`] : []),
+    ]),
+    "",
+  ]);
+  const count = (wanted: Finding["status"]): number => findings.filter(({ status }) => status === wanted).length;
+  const total = `${count("ok")} ok, ${counted(count("warning"), "warning")}, ${count("failed")} failed.`;
+  return [...sections.flat(), total].map(oneLine).join("\n");
+}
+
+export const doctor: Command = {
+  arguments: ["[DESTINATION...]"],
+  options: {
+    signed: { help: "Also try the pairing secret on a plain handler, with a request that holds no message" },
+    ...MIGRATION_OPTIONS,
+  },
+  async run(input) {
+    const findings = await examine(input);
+    const ok = findings.every(({ status }) => status !== "failed");
+    input.result({ ok, findings }, report(findings));
+    return ok ? 0 : 1;
+  },
+};

@@ -1,0 +1,126 @@
+import { existsSync } from "node:fs";
+import { mentionsOf } from "../config/derive.ts";
+import { fileProblem } from "../config/file-fields.ts";
+import { OperatorError } from "../errors.ts";
+import { Trust } from "../identity/trust.ts";
+import { TrustFolder } from "../identity/trust-folder.ts";
+import { tenantResolver } from "../runtime/trust-sources.ts";
+import { type Command, type Input, tell, UsageError } from "./command.ts";
+import { MIGRATION_OPTIONS, migrationFlags, openSite } from "./context.ts";
+import { findExhibits, type Kind } from "./inspect/exhibits.ts";
+import { Judge, type Judgement, type Knowledge } from "./inspect/judge.ts";
+import { type Reading, read, readJws } from "./inspect/reading.ts";
+import { timeOption } from "./time-option.ts";
+import { oneLine } from "./wording.ts";
+
+const MAX_INPUT_BYTES = 1024 * 1024;
+
+const HEADLINES: Record<Judgement["verdict"], string> = {
+  verified: "VERIFIED",
+  partial: "PARTLY VERIFIED",
+  expired: "EXPIRED",
+  untrusted: "NOT VERIFIED",
+  invalid: "INVALID",
+};
+
+/** An argument is a file if there is one. It is never repeated in an error, as it may be a secret. */
+async function textOf(argument: string): Promise<string> {
+  if (argument !== "-" && !existsSync(argument)) {
+    if (Object.values(findExhibits(argument)).flat().length > 0) return argument;
+    throw new OperatorError("An argument is neither a file nor a token, a proof or a receipt. Check the path.");
+  }
+  const chunks: Uint8Array[] = [];
+  let size = 0;
+  try {
+    for await (const chunk of (argument === "-" ? Bun.stdin : Bun.file(argument)).stream()) {
+      size += chunk.length;
+      if (size > MAX_INPUT_BYTES) throw new Error("it is over 1 MiB; cut out the lines that matter");
+      chunks.push(chunk);
+    }
+  } catch (error) {
+    throw new OperatorError(`${fileProblem(argument === "-" ? "Standard input" : argument, error)}.`);
+  }
+  return Buffer.concat(chunks).toString();
+}
+
+/** Whom to trust: a folder, or else a configuration and its peers, or else nobody. */
+async function knowledgeOf(input: Input): Promise<Knowledge & { ids: string[] }> {
+  const { trustedRelays } = migrationFlags(input);
+  const folder = input.option("trust");
+  if (folder !== undefined && input.has("config")) throw new UsageError("--trust does not go with --config.");
+  if (folder === undefined && (input.has("config") || existsSync(input.configPath))) {
+    const { config, policy, trust } = await openSite(input.configPath, { offline: true });
+    if ([config.trust_anchors, config.spiffe_bundles].some((source) => source?.source === "control_plane")) {
+      tell("warning: polled trust is not fetched. Put those keys and CAs in a folder, and name it with --trust.");
+    }
+    return {
+      trust,
+      tenantOf: tenantResolver(config, trust),
+      trustedRelays: new Set([...trustedRelays, ...config.authority.trusted_relays]),
+      ids: [...mentionsOf(config), ...policy.peers.map(({ peer }) => peer.spiffe_id)],
+    };
+  }
+  const trust = new Trust();
+  for (const kind of ["trust_anchors", "spiffe_bundles"] as const) {
+    if (folder === undefined) break;
+    const source = new TrustFolder(kind, folder);
+    const [problem] = source.scan().problems;
+    if (problem) throw new OperatorError(`${problem}.`);
+    trust.set(kind, source.material);
+  }
+  return { trust, tenantOf: () => undefined, trustedRelays: new Set(trustedRelays), ids: [] };
+}
+
+function explanation({ summary, rows }: Reading, { verdict, code, reason }: Judgement): string {
+  const facts = rows.flatMap(([label, value]) => (value ? [`  ${label.padEnd(11)}  ${value}`] : []));
+  return [summary, ...facts, `${HEADLINES[verdict]}${code ? ` (${code})` : ""}: ${reason}`].map(oneLine).join("\n");
+}
+
+export const inspect: Command = {
+  arguments: ["[TEXT|FILE...]"],
+  options: {
+    at: { value: "TIME", help: "Verify as of then: 2027-01-31T09:00:00Z, Unix seconds, or an age such as 2h" },
+    trust: { value: "DIR", help: "Trust this folder's root keys and CAs instead of the configuration's" },
+    ...Object.fromEntries(Object.entries(MIGRATION_OPTIONS).filter(([name]) => name === "trusted-relay")),
+  },
+  async run(input) {
+    const nowMs = timeOption(input, "at") ?? Date.now();
+    const knowledge = await knowledgeOf(input);
+    if (input.args.length === 0 && process.stdin.isTTY) tell("Paste a token, a proof or a receipt, then press Ctrl-D.");
+    const texts = await Promise.all([...new Set(input.args.length > 0 ? input.args : ["-"])].map(textOf));
+    const exhibits = findExhibits(texts.join("\n"));
+    const { token, proof, seal, receipt } = exhibits;
+    const ids = [...knowledge.ids, ...[...proof, ...seal, ...receipt].flatMap((jws) => readJws(jws)?.signer ?? [])];
+    const judge = new Judge(knowledge, exhibits);
+    if (token.length > 1 && seal.length > 0) {
+      throw new OperatorError("There are seals and several tokens. Give the headers of one request at a time.");
+    }
+    // With its token and proof, a seal is checked as part of the chain.
+    const kinds: Kind[] = [
+      "token",
+      "proof",
+      ...(token[0] && judge.proofFor(token[0]) ? [] : ["seal" as const]),
+      "receipt",
+    ];
+    const items = [];
+    for (const kind of kinds) {
+      for (const text of exhibits[kind]) {
+        const reading = read(kind, text, ids);
+        const presented = kind === "token" ? judge.proofFor(text) : undefined;
+        const madeAtMs = (presented && read("proof", presented, []).madeAtMs) || reading.madeAtMs;
+        items.push({ kind, reading, judgement: await judge.judge(kind, text, nowMs, madeAtMs) });
+      }
+    }
+    if (items.length === 0) {
+      throw new OperatorError(
+        "There is no token, proof or receipt in that. Give each whole, on one line of UTF-8 text.",
+      );
+    }
+    const ok = items.every(({ judgement: { verdict } }) => verdict === "verified" || verdict === "partial");
+    input.result(
+      { ok, items: items.map(({ kind, reading, judgement }) => ({ kind, ...judgement, claims: reading.claims })) },
+      items.map(({ reading, judgement }) => explanation(reading, judgement)).join("\n\n"),
+    );
+    return ok ? 0 : 1;
+  },
+};

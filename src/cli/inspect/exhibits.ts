@@ -1,0 +1,33 @@
+import { PROOF_TYPE } from "../../authority/proof.ts";
+import { SEAL_TYPE } from "../../authority/seals.ts";
+import { decodeSegment } from "../../identity/jws.ts";
+import { RECEIPT_TYPE } from "../../native/receipt.ts";
+
+export type Kind = "token" | "proof" | "seal" | "receipt";
+
+/** The credentials in some text, each once. */
+export type Exhibits = Record<Kind, string[]>;
+
+const KINDS = new Map<unknown, Kind>([
+  [PROOF_TYPE, "proof"],
+  [SEAL_TYPE, "seal"],
+  [RECEIPT_TYPE, "receipt"],
+]);
+
+/** The version bytes of a token in base64url, and enough after them not to be a word. */
+const TOKEN = /^AQA[\w-]{20,}$/;
+
+function kindOf(word: string): Kind | undefined {
+  if (TOKEN.test(word)) return "token";
+  return word.startsWith("ey") ? KINDS.get(decodeSegment(word.split(".", 1)[0] ?? "")?.typ) : undefined;
+}
+
+/** Finds them bare, in a dump of headers, in JSON or in an audit file. */
+export function findExhibits(text: string): Exhibits {
+  const exhibits: Exhibits = { token: [], proof: [], seal: [], receipt: [] };
+  for (const word of new Set(text.match(/[\w-]+(?:\.[\w-]+){0,2}/g))) {
+    const kind = kindOf(word);
+    if (kind) exhibits[kind].push(word);
+  }
+  return exhibits;
+}

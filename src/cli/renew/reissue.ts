@@ -1,0 +1,159 @@
+import type { KeyObject } from "node:crypto";
+import { existsSync, realpathSync, statSync } from "node:fs";
+import { join } from "node:path";
+import { expiryOfCertificate } from "../../config/expiry.ts";
+import { fileProblem } from "../../config/file-fields.ts";
+import type { Config } from "../../config/load.ts";
+import { codeOf, messageOf, OperatorError } from "../../errors.ts";
+import { Certificate, parseCertificates } from "../../identity/certificate.ts";
+import {
+  CA_LIFETIME_MS,
+  type CertificateAuthority,
+  createAuthority,
+  issueLeaf,
+  LEAF_LIFETIME_MS,
+  namesOurIssuer,
+  startingAt,
+} from "../../identity/issue.ts";
+import { parsePrivateKey } from "../../identity/keys.ts";
+import { trustDomainOf } from "../../identity/spiffe.ts";
+import { readText } from "../../json/text.ts";
+import { replaceFile } from "../../state/files.ts";
+import { readNamedFile } from "../context.ts";
+import { hostOf } from "../init/plan.ts";
+import { SITE_FILES } from "../site-files.ts";
+
+const DUE_AT_LIFE_GONE = 2 / 3;
+const PEM_CERTIFICATE = /-----BEGIN CERTIFICATE-----[^-]*-----END CERTIFICATE-----/g;
+
+export type CertificateKind = "ca" | "tls" | "workload" | "receipt";
+
+export interface Renewal {
+  kind: CertificateKind;
+  file: string;
+  /** `due` is what a dry run would renew, and `foreign` is another issuer's. */
+  status: "renewed" | "due" | "current" | "foreign" | "failed";
+  /** What the file holds now, and what it held before. */
+  certificate: Certificate;
+  previous: Certificate;
+  problem?: string;
+}
+
+export interface RenewOptions {
+  nowMs: number;
+  force?: boolean;
+  dryRun?: boolean;
+  caKeyFile?: string;
+}
+
+interface Held {
+  kind: CertificateKind;
+  file: string;
+  certificate: Certificate;
+  /** A leaf's own key. */
+  key?: KeyObject;
+}
+
+export function dueAt({ notBefore, notAfter }: Certificate): number {
+  return notBefore + (notAfter - notBefore) * DUE_AT_LIFE_GONE;
+}
+
+function leavesOf({ sidecar, agent }: Config): Held[] {
+  const pairs = [
+    ["tls", sidecar.tls_cert_file, sidecar.tls_key_file?.content],
+    ["workload", agent.svid_cert_file, agent.svid_key_file.content.object],
+    ["receipt", agent.attestation_cert_file, agent.attestation_key_file?.content.object],
+  ] as const;
+  return pairs.flatMap(([kind, chain, key]) =>
+    chain ? [{ kind, file: chain.path, certificate: chain.content[0], key }] : [],
+  );
+}
+
+/** Every copy of the CA that `init` made. One that the agent has spoiled in its own folder holds up nothing else. */
+function authoritiesOf({ source, spiffe_bundles, agent, sidecar, a2a }: Config, leaves: readonly Held[]): Held[] {
+  const files = [
+    source.resolve(SITE_FILES.caCert),
+    spiffe_bundles?.directory && join(spiffe_bundles.directory, `${trustDomainOf(agent.spiffe_id)}.ca.pem`),
+    sidecar.tls_ca_file?.path,
+    a2a?.public_tls_ca_file?.path,
+    ...leaves.map((leaf) => leaf.file),
+  ].flatMap((file) => (file && existsSync(file) ? [file] : []));
+  const isOurs = (ca: Certificate): boolean =>
+    namesOurIssuer(ca) && ca.isIssuedBy(ca) && leaves.some((leaf) => leaf.certificate.isIssuedBy(ca));
+  return [...new Set(files)].flatMap((file) => {
+    try {
+      const certificate = parseCertificates(readText(file)).find(isOurs);
+      return certificate ? [{ kind: "ca" as const, file, certificate }] : [];
+    } catch {
+      return [];
+    }
+  });
+}
+
+/** The names that the TLS certificate has, and the one at which peers now call. */
+function hostsOf({ x509 }: Certificate, { a2a }: Config): string[] {
+  const hosts = [...(x509.subjectAltName ?? "").matchAll(/(?:^|, )(?:DNS|IP Address):([^,]+)/g)].map(([, host = ""]) =>
+    host.includes(":") ? hostOf(`https://[${host}]`) : host,
+  );
+  return [...new Set(a2a ? [...hosts, hostOf(a2a.public_base_url)] : hosts)];
+}
+
+/** Changes one certificate and leaves the rest of its file, which may hold a chain or the key, as it is. */
+function replaceCertificate(file: string, previous: Certificate, next: Certificate): void {
+  try {
+    const path = realpathSync(file);
+    const stats = statSync(path);
+    const text = readText(path);
+    const changed = text.replace(PEM_CERTIFICATE, (block) =>
+      new Certificate(block).pem === previous.pem ? next.pem.trimEnd() : block,
+    );
+    if (changed !== text) replaceFile(path, changed, stats.mode & 0o777, stats);
+  } catch (error) {
+    if (!/^(EACCES|EPERM|EROFS)$/.test(codeOf(error) ?? "")) throw new OperatorError(fileProblem(file, error));
+    throw new OperatorError(
+      `${file} cannot be replaced (${codeOf(error)}). Run renew as root, or as its owner with write access to its folder.`,
+    );
+  }
+}
+
+/**
+ * Reissues what is due. Keys stay the same, so each step is one rename that leaves a working site, and whatever
+ * trusted the old certificate trusts the new one. The CA goes first, so that no new leaf outlives it.
+ */
+export async function renewCertificates(config: Config, options: RenewOptions): Promise<Renewal[]> {
+  const { nowMs, force, dryRun, caKeyFile = config.source.resolve(SITE_FILES.caKey) } = options;
+  let authority: Promise<CertificateAuthority> | undefined;
+
+  const openAuthority = async (): Promise<CertificateAuthority> => {
+    if (!existsSync(caKeyFile)) throw new OperatorError(`The CA's key is not at ${caKeyFile}. Name it with --ca-key.`);
+    const key = readNamedFile(caKeyFile, (path) => parsePrivateKey(readText(path)));
+    return createAuthority(key, startingAt(nowMs, CA_LIFETIME_MS));
+  };
+
+  const renew = async ({ kind, file, certificate, key }: Held): Promise<Partial<Renewal>> => {
+    if (!namesOurIssuer(certificate)) return { status: "foreign" };
+    const { state, text } = expiryOfCertificate(certificate, nowMs);
+    // If it is the clock that is wrong, a certificate dated by it would already have expired for everyone else.
+    if (state === "early" && !force) throw new OperatorError(`${file} ${text}. If that is right, pass --force.`);
+    if (nowMs < dueAt(certificate) && state !== "early" && !(force && key)) return { status: "current" };
+    authority ??= openAuthority();
+    const ca = await authority;
+    if (!certificate.isIssuedBy(ca.certificate)) {
+      throw new OperatorError(`The key in ${caKeyFile} did not issue ${file}. Name the one that did with --ca-key.`);
+    }
+    if (dryRun) return { status: "due" };
+    const names = kind === "tls" ? { hosts: hostsOf(certificate, config) } : { spiffeId: config.agent.spiffe_id };
+    const next = key ? await issueLeaf(ca, key, names, startingAt(nowMs, LEAF_LIFETIME_MS)) : ca.certificate;
+    replaceCertificate(file, certificate, next);
+    return { status: "renewed", certificate: next };
+  };
+
+  const leaves = leavesOf(config);
+  const renewals: Renewal[] = [];
+  for (const held of [...authoritiesOf(config, leaves), ...leaves]) {
+    const { kind, file, certificate } = held;
+    const outcome = await renew(held).catch((error: unknown) => ({ problem: messageOf(error) }));
+    renewals.push({ kind, file, certificate, previous: certificate, status: "failed", ...outcome });
+  }
+  return renewals;
+}
