@@ -1,8 +1,13 @@
-import { expect, test } from "bun:test";
+import { afterAll, expect, test } from "bun:test";
 import { createHmac } from "node:crypto";
+import { join } from "node:path";
 import { sha256 } from "../src/identity/keys.ts";
 import { localToken, type PairedRequest, pairingSecret, signPairing, verifyPairing } from "../src/pairing.ts";
+import { cleanUp, tempFolder } from "./support/binary.ts";
 import { NOW_MS, NOW_SECONDS } from "./support/clock.ts";
+import { example, runShell } from "./support/docs.ts";
+
+afterAll(cleanUp);
 
 const SECRET = "a secret of at least thirty-two bytes";
 const secret = pairingSecret(SECRET);
@@ -53,4 +58,15 @@ test("a secret file may be saved on Windows, or hold any bytes, but not be short
   expect(pairingSecret(`\ufeff ${SECRET}\r\n\r\n`)).toEqual(secret);
   expect(pairingSecret(Buffer.alloc(32, 0xa0))).toEqual(Buffer.alloc(32, 0xa0));
   expect(() => pairingSecret(`${"x".repeat(31)}\n`)).toThrow("has 31 bytes; give it at least 32");
+});
+
+test("the manual's shell example signs a dispatch", async () => {
+  const folder = tempFolder();
+  await Bun.write(join(folder, "agent/pairing.secret"), `${SECRET}\n`);
+  await Bun.write(join(folder, "envelope.json"), body);
+  const { stdout } = await runShell(example("docs/wire-formats.md", "pairing"), folder);
+  const headers = [...stdout.matchAll(/^(.+): (.+)$/gm)].map(([, name = "", value = ""]) => [name, value] as const);
+  const signedAt = Number(new Map(headers).get("X-AAC-Invoke-Timestamp")) * 1000;
+  const verified = verifyPairing(secret, { ...request, path: "/v1/agent/a2a/dispatch", headers }, signedAt);
+  expect(verified).toHaveProperty("x-aac-envelope-schema", "aac.a2a.egress.v1");
 });

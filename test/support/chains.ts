@@ -26,9 +26,9 @@ export function issuerFor(identity: Workload, clock: Clock = new TestClock()): I
 }
 
 export function verifierFor(
-  self: Workload,
+  self: Pick<Workload, "id">,
   trust: Trust,
-  { relays = [], clock = new TestClock() }: { relays?: readonly Workload[]; clock?: Clock } = {},
+  { relays = [], clock = new TestClock() }: { relays?: readonly { id: string }[]; clock?: Clock } = {},
 ): Verifier {
   const replay = new MemoryReplay({ maxEntries: 100_000, shared: false, journal: undefined, clock });
   return new Verifier({ self: self.id, trust, replay, trustedRelays: new Set(relays.map(({ id }) => id)), clock });
