@@ -42,7 +42,8 @@ export class MemoryReplay implements ReplayGuard {
 
   constructor(readonly options: MemoryReplayOptions) {
     const recovered = options.journal?.recover(unixSeconds(options.clock));
-    this.#knownSince = recovered?.knownSince ?? unixSeconds(options.clock);
+    // Proofs are dated in whole seconds, so one from the second that has begun could be the last run's.
+    this.#knownSince = recovered?.knownSince ?? Math.ceil(options.clock.now() / 1000);
     this.#forgottenThrough = recovered?.forgottenThrough ?? 0;
     if (recovered) Object.assign(this.#current(), recovered.claims);
   }

@@ -49,10 +49,10 @@ test("one organization cannot fill a shared store, under however many names", as
   await replay.claim(proofAt(clock, "b.example/agent"));
 });
 
-test("without a journal, proofs from before the start are refused", async () => {
+test.each([1, 1000])("without a journal, a proof from %d ms before the start is refused", async (ms) => {
   const clock = new TestClock();
   const proof = proofAt(clock);
-  clock.advance(1000);
+  clock.advance(ms);
   expect(await refusal(() => guard(clock).claim(proof))).toStartWith("ERR_DPOP_REPLAY: it was issued 1 s before");
 });
 
