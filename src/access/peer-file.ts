@@ -96,7 +96,11 @@ export async function readPeerFile(file: unknown, nowMs: number): Promise<Peer> 
   const { signature, ...content } = isObject(file) ? file : {};
   const { format, version, ...fields } = content;
   if (format !== FORMAT) throw new OperatorError(`This is not a peer file. ${again}`);
-  if (version !== VERSION) throw new OperatorError("The peer file is from a newer release. Upgrade aac-sidecar.");
+  if (typeof version === "number" && version > VERSION) {
+    throw new OperatorError("The peer file is from a newer release. Upgrade aac-sidecar.");
+  }
+  if (version !== VERSION)
+    throw new OperatorError(`The peer file is invalid (version: must be the number ${VERSION}). ${again}`);
   const parsed = peerSchema.safeParse(fields);
   if (!parsed.success) throw new OperatorError(`The peer file is invalid (${firstIssue(parsed.error)}). ${again}`);
   const peer = parsed.data;

@@ -41,6 +41,7 @@ test.each<[string, unknown]>([
   ["not a peer file", null],
   ["not a peer file", { ...file, format: "other" }],
   ["from a newer release", { ...file, version: 2 }],
+  ["version: must be the number 1", { ...file, version: "1" }],
   ["a member that is not allowed", { ...file, admin: true }],
   ["not a compact JWS", { ...file, signature: undefined }],
   ["not a compact JWS", { ...file, signature: [file.signature] }],
