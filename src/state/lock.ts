@@ -1,6 +1,6 @@
 import { Database } from "bun:sqlite";
 import { closeSync, existsSync, openSync } from "node:fs";
-import { codeOf, OperatorError } from "../errors.ts";
+import { codeOf, messageOf, OperatorError } from "../errors.ts";
 import { keepFolderOwner } from "./files.ts";
 
 const WAIT_MS = 10_000;
@@ -17,7 +17,7 @@ export async function withLock<T>(path: string, work: () => T): Promise<T> {
       database.run("PRAGMA journal_mode = OFF; BEGIN EXCLUSIVE");
     } catch (error) {
       if (codeOf(error) === "SQLITE_BUSY") continue;
-      throw error;
+      throw new OperatorError(`${path} cannot be locked: ${messageOf(error)}. Remove it; it holds no data.`);
     }
     return work();
   }

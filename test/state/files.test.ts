@@ -35,3 +35,9 @@ test("processes take turns at a lock, and a killed one leaves it free", async ()
   await Promise.all([1, 2, 3].map(() => run([process.execPath, "-e", script], { cwd: folder })));
   expect(await withLock(lock, () => readFileSync(counter, "utf8"))).toBe("30");
 });
+
+test("a damaged lock file is named, with its remedy", async () => {
+  const lock = join(tempFolder(), "lock");
+  writeFileSync(lock, "x".repeat(4096));
+  await expect(withLock(lock, () => {})).rejects.toThrow(/lock cannot be locked: .* Remove it/);
+});

@@ -10,7 +10,7 @@ export function statusEvent(text: string, taskId = "t1"): string {
   return JSON.stringify({ jsonrpc: "2.0", id: 1, result: { statusUpdate } });
 }
 
-export function streamOf(chunks: readonly (Uint8Array | string)[]): ReadableStream<Uint8Array> {
+function streamOf(chunks: readonly (Uint8Array | string)[]): ReadableStream<Uint8Array> {
   return new ReadableStream({
     start(output) {
       for (const chunk of chunks) if (chunk.length > 0) output.enqueue(Buffer.from(chunk));
