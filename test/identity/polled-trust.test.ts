@@ -221,6 +221,12 @@ describe("root keys", () => {
     expect(requests).toEqual([`/base${KEYS}`]);
   });
 
+  test("a key set saved with a BOM and CRLF reads as a clean one", async () => {
+    published[KEYS] = `\ufeff${JSON.stringify({ keys: [jwk("k")] }, null, 2)}\n\n`.replaceAll("\n", "\r\n");
+    await create("trust_anchors").start();
+    expect(keyIds()).toEqual(["k"]);
+  });
+
   test("once stopped, it neither fetches nor changes trust", async () => {
     published[KEYS] = { keys: [jwk("k")] };
     const started = create("trust_anchors").start();

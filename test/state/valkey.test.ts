@@ -55,6 +55,13 @@ describe("a connection", () => {
     expect(await server.admin("GET", "aac:1:{spiffe://a.example/agent}:count")).toBe("2");
   });
 
+  test("works under an ACL for one agent's keys, and for that agent only", async () => {
+    const namespace = "spiffe://a.example/agent";
+    await server.admin("ACL", "SETUSER", "sidecar", "resetkeys", `~aac:1:{${namespace}}:*`);
+    const [own, other] = [await server.connect({ namespace }), await server.connect()];
+    expect([await outcome(own), await outcome(other)]).toEqual(["ok", "refused"]);
+  });
+
   test("sends a script again after the server has forgotten it", async () => {
     const valkey = await server.connect();
     await valkey.run(COUNT, []);
