@@ -4,10 +4,11 @@ import { type Config, readConfig } from "./config/load.ts";
 import { messageOf, OperatorError, Refusal } from "./errors.ts";
 import { Chores } from "./runtime/chores.ts";
 import { Enforcer } from "./runtime/enforcer.ts";
+import { Expiries } from "./runtime/expiries.ts";
 import { FileWatch } from "./runtime/file-watch.ts";
 import { buildGeneration, type Generation, replayProfileOf } from "./runtime/generation.ts";
 import { Listener, type TlsFiles } from "./runtime/listener.ts";
-import { expiryWarner, registerGauges } from "./runtime/observe.ts";
+import { registerGauges } from "./runtime/observe.ts";
 import { PolicyWatch } from "./runtime/policy-watch.ts";
 import { checkTakeover } from "./runtime/reload.ts";
 import { Resources } from "./runtime/resources.ts";
@@ -166,18 +167,20 @@ export class Sidecar {
   #startChores(): void {
     const chores = this.#chores;
     const { trustSources, hosted, sending } = this.#resources;
+    const { log, clock } = this.options;
     const adopt = (config: Config): void => this.#adopt(config);
-    const files = new FileWatch({ config: () => this.#config, adopt, log: this.options.log });
-    const warnOfExpiry = expiryWarner(this.#resources, () => this.#config);
-    registerGauges(this.#resources, () => this.#config);
+    const files = new FileWatch({ config: () => this.#config, adopt, trust: trustSources.trust, log, clock });
+    const expiries = new Expiries(this.#resources, () => ({ config: this.#config, policy: this.#policy.policy }));
+    const warnOfExpiry = (): void => expiries.warn();
+    registerGauges(this.#resources, expiries);
     warnOfExpiry();
     chores.every(200, "reading the policy", () => this.#pollPolicy());
     chores.every(10_000, "reading the policy", () => this.#policy.retry());
     chores.every(200, "canceling the tasks of callers that lost access", () =>
       this.#enforcer.cancelTasks(this.#generation),
     );
-    chores.every(500, "reading the trust folders", () => trustSources.scan());
-    chores.every(500, "taking up changed certificates and keys", () => files.poll());
+    chores.every(250, "reading the trust folders", () => trustSources.scan());
+    chores.every(250, "taking up changed certificates and keys", () => files.poll());
     chores.every(10_000, "checking expiry", warnOfExpiry);
     chores.every(5000, "forgetting expired state", () => this.#resources.sweep());
     if (hosted) chores.every(200, "denying overdue questions", () => hosted.tasks.expire());

@@ -1,9 +1,14 @@
+import type { Clock } from "../clock.ts";
 import { checkSettings } from "../config/checks.ts";
 import { type Chain, fileFields, type Loaded } from "../config/file-fields.ts";
 import { type Config, loadConfig } from "../config/load.ts";
 import { OperatorError } from "../errors.ts";
+import type { Trust } from "../identity/trust.ts";
 import { fileStamp } from "../state/files.ts";
 import type { Log } from "../telemetry/log.ts";
+
+/** Reading every file is costly, so files that were refused are not read at each poll. */
+const RETRY_MS = 5000;
 
 /** The certificates that run out, each with its key and the way that key is read. */
 const PAIRS = [
@@ -36,23 +41,29 @@ export interface FileWatchOptions {
   config(): Config;
   /** Throws, and changes nothing, unless the configuration can take over. */
   adopt(config: Config): void;
+  trust: Trust;
   log: Log;
+  clock: Clock;
 }
 
 /** Takes up the files that a configuration names once they have changed and come to rest. */
 export class FileWatch {
   #seen = "";
+  #refused: { state: string; until: number; error: unknown } | undefined;
 
   constructor(private readonly options: FileWatchOptions) {}
 
-  /** Throws while a changed file cannot be used. It is tried again at each poll, as time or trust may mend it. */
+  /** Throws while a changed file cannot be used. It is tried again, as time or other trust may mend it. */
   poll(): void {
-    const { config, adopt, log } = this.options;
+    const { config, adopt, trust, log, clock } = this.options;
     if (!this.#haveSettled(config())) return;
+    const state = `${trust.generation} ${this.#seen}`;
+    if (this.#refused?.state === state && clock.elapsed() < this.#refused.until) throw this.#refused.error;
     try {
       adopt(loadConfig(config().source));
       log.info("changed certificates and keys were taken up");
     } catch (error) {
+      this.#refused = { state, until: clock.elapsed() + RETRY_MS, error };
       this.#takeUpSoundPairs();
       throw error;
     }

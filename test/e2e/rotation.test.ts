@@ -13,8 +13,10 @@ import {
 } from "../../src/identity/issue.ts";
 import { decodeSegment, headerChain } from "../../src/identity/jws.ts";
 import { publicPem } from "../../src/identity/keys.ts";
+import { trustDomainOf } from "../../src/identity/spiffe.ts";
 import type { Period } from "../../src/identity/svid.ts";
 import { cleanUp, eventually } from "../support/binary.ts";
+import { example, runShell } from "../support/docs.ts";
 import { type Answered, answered, envelope } from "../support/messages.ts";
 import { obey, SETTLE, startChain, withNative } from "../support/native.ts";
 import { KEY_ID } from "../support/pki.ts";
@@ -206,4 +208,27 @@ test("expiry warnings scale with the lifetime", async () => {
       warnings: [expect.stringMatching(/^sidecar.tls_cert_file/)],
     },
   ]);
+});
+
+test("a peer's CA that is running out is named, with the way to replace it", async () => {
+  const [site, peer] = await Promise.all([Site.init("watching"), Site.init("fading")]);
+  const validity = { from: Date.now() - 9 * HOUR_MS, until: Date.now() + HOUR_MS };
+  const { certificate } = await createAuthority(readSiteAuthority(peer.folder).key, validity);
+  writeFileSync(peer.path(`trust/${trustDomainOf(peer.id)}.ca.pem`), certificate.pem);
+  await site.add(peer);
+  await site.start();
+  expect(site.log).toMatch(/WARN a peer's CA expires at .*peer add FILE --replace.*fading/);
+  const metrics = await (await fetch(`${site.made.loopback_url}/metrics`)).text();
+  expect(metrics).toContain('aac_certificate_expiry_days{setting="peers"} 0.04');
+});
+
+test("the page's renew commands replace an ageing certificate in a running sidecar", async () => {
+  const site = await Site.init("renewed");
+  const validity = { from: Date.now() - 9 * HOUR_MS, until: Date.now() + HOUR_MS };
+  const ageing = await replace(site, "sidecar/server", { validity });
+  await site.start();
+  await logged(site, TAKEN_UP, async () => {
+    expect((await runShell(example("docs/certificates.md", "renew"), site.folder)).code).toBe(0);
+  });
+  expect(await servedSerial(site)).not.toBe(ageing);
 });
