@@ -2,11 +2,11 @@ import { afterAll, beforeAll, beforeEach, expect, test } from "bun:test";
 import { X509Certificate } from "node:crypto";
 import { readFileSync } from "node:fs";
 import { compactVerify } from "jose";
-import { cleanUp } from "../support/binary.ts";
+import { cleanUp, eventually } from "../support/binary.ts";
 import type { Json } from "../support/messages.ts";
 import { MockPeer } from "../support/mock-peer.ts";
 import { forward, nativeCredentials, obey, REFUSE, receive, SETTLE } from "../support/native.ts";
-import type { MockAgent } from "../support/site.ts";
+import { type MockAgent, post } from "../support/site.ts";
 import { VendorSite } from "../support/vendor-site.ts";
 
 const onward = new MockPeer();
@@ -84,6 +84,21 @@ test("a refusal gives the agent's reason, and no receipt", async () => {
   const { status, json } = await receive(site, { decide: REFUSE }, credentials());
   expect([status, json]).toMatchObject([200, { status: "refused", reason: "sold out", terminal_attestation: null }]);
   expect(site.audit().at(-1)).toMatchObject({ event_type: "receive", agent_decision_action: "refuse" });
+});
+
+test("a settlement is recorded although its sender has hung up", async () => {
+  const hangUp = new AbortController();
+  const init = { ...post({}, credentials()), signal: hangUp.signal };
+  const sent = site.fetch("/v1/agent/receive", init).catch(() => undefined);
+  agent.behaviour = async () => {
+    hangUp.abort();
+    await sent;
+    await site.fetch("/healthz");
+    return SETTLE;
+  };
+  const root = await eventually(() => agent.calls[0]?.context.chain?.rootTokenId);
+  const respond = await eventually(() => site.audit().findLast((event) => event.root_token_id === root));
+  expect([await sent, respond.event_type]).toEqual([undefined, "respond"]);
 });
 
 test("a proof is good for one delivery", async () => {

@@ -43,12 +43,12 @@ export function withNative(site: Site): Site {
   });
 }
 
-export function eventsOfChain(site: Site, started: Answered): Json[] {
+export function eventsOfChain(site: Site, started: Pick<Answered, "json">): Json[] {
   return site.audit().filter((event) => event.root_token_id === started.json.root_token_id);
 }
 
 /** Waits for the event that ends a forward of this chain. */
-export function dispatchOf(site: Site, started: Answered, destination?: string): Promise<Json> {
+export function dispatchOf(site: Site, started: Pick<Answered, "json">, destination?: string): Promise<Json> {
   const isIt = (event: Json): boolean =>
     event.event_type === "dispatch" && event.destination === (destination ?? event.destination);
   return eventually(() => eventsOfChain(site, started).find(isIt));
