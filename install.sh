@@ -168,7 +168,7 @@ fetch() {
       if has curl; then
         curl -fsSLg --proto-redir "=https,${from%%:*}" --connect-timeout 30 --speed-time 60 -o "$work/$1" "$from/$1"
       elif has wget; then
-        wget -q -T 60 -O "$work/$1" "$from/$1"
+        wget -q -O "$work/$1" "$from/$1"
       else
         fail "Downloading needs curl or wget. Install one, or copy the release here and give --from its folder."
       fi
