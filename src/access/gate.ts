@@ -115,7 +115,7 @@ export class Gate {
       if (key?.sha256 !== caller.key.sha256 || key.revoked_at) throw new Refusal("ERR_API_KEY_INVALID");
     } else {
       const { tenantId, keyId } = caller.grant.token.root;
-      if (!this.trust.rootKey(tenantId, keyId) || this.trust.authorities(caller.organization).length === 0)
+      if (!this.trust.rootKey(tenantId, keyId) || !this.trust.hasAuthority(caller.organization, caller.grant.anchor))
         throw denied("worker");
     }
     this.admit(caller);

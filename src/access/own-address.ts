@@ -24,6 +24,5 @@ export function isOwnUrl(htu: string, requestUrl: string, { publicBaseUrl, tlsCe
   if (!url || url.pathname !== path || url.username || url.password) return false;
   if (url.origin === publicBaseUrl) return true;
   if (tlsCertificate) return url.protocol === "https:" && names(tlsCertificate, url.hostname);
-  // A proxy in front may have ended TLS, so the scheme can differ.
-  return !publicBaseUrl && /^https?:$/.test(url.protocol) && url.host === URL.parse(requestUrl)?.host;
+  return !publicBaseUrl && url.origin === URL.parse(requestUrl)?.origin;
 }

@@ -53,7 +53,7 @@ function cancelTime(destination: Destination, { state, message }: TaskStatus): n
 
 /** A peer's sidecar that no longer admits us has also canceled our tasks. */
 function isShutOut(error: unknown): boolean {
-  return failureBehind(error)?.message.includes("ERR_ACCESS_DENIED") ?? false;
+  return failureBehind(error)?.code === "ERR_ACCESS_DENIED";
 }
 
 /** Differs whenever the agent has something new to hear. */

@@ -17,7 +17,7 @@ export class Enforcer {
 
   constructor(
     private readonly resources: Resources,
-    stateDir?: string,
+    stateDir: string | undefined,
   ) {
     this.#audit = new PolicyAudit(stateDir, resources);
   }

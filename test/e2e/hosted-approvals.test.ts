@@ -1,7 +1,7 @@
 // Only an explicit verdict from a task's owner approves, and silence denies.
 import { afterAll, beforeAll, expect, test } from "bun:test";
 import { cleanUp } from "../support/binary.ts";
-import { Caller, eventsAbout, hashOf, heard, reply, workerSite } from "../support/hosted.ts";
+import { eventsAbout, hashOf, heard, Requester, reply, workerSite } from "../support/hosted.ts";
 import type { Json } from "../support/messages.ts";
 import { keyClient, sdkMessage, wireJson } from "../support/sdk.ts";
 import type { Site } from "../support/site.ts";
@@ -9,7 +9,7 @@ import type { Site } from "../support/site.ts";
 const APPROVAL = { approval: true };
 const YES = { data: { approve: true } };
 let site: Site;
-let boss: Caller;
+let boss: Requester;
 
 async function settlements(id: string): Promise<Json[]> {
   const events = await eventsAbout(site, id);
@@ -22,7 +22,7 @@ function waitingIn(task: Json): Json[] {
 
 beforeAll(async () => {
   site = await workerSite("desk");
-  boss = await Caller.withKey(site, "boss", "--scope", "send,read,approve");
+  boss = await Requester.withKey(site, "boss", "--scope", "send,read,approve");
   await site.start();
 });
 afterAll(cleanUp);
@@ -81,7 +81,7 @@ test("a verdict that nobody asked for never reaches the worker", async () => {
 });
 
 test("a key needs the approve scope, and the scope gives nothing over another's task", async () => {
-  const clerk = await Caller.withKey(site, "clerk");
+  const clerk = await Requester.withKey(site, "clerk");
   const { id } = await clerk.open();
   await reply(site, id, "ask_caller", "May I?", APPROVAL);
   expect(await clerk.answer(id, YES)).toMatchObject({ status: 403, code: "ERR_API_KEY_SCOPE" });

@@ -1,20 +1,21 @@
 // A plain handler behind the hosted profile is called once for each task, whatever happens.
 import { afterAll, beforeAll, expect, test } from "bun:test";
 import { cleanUp, eventually } from "../support/binary.ts";
-import { AT_ONCE, Caller, hashOf, reply, textsOf } from "../support/hosted.ts";
+import { AT_ONCE, hashOf, Requester, reply, textsOf } from "../support/hosted.ts";
 import { agentMessage, type Json, resultFor, rpc, sendMessage } from "../support/messages.ts";
 import { type AgentCall, type Behaviour, type MockAgent, Site } from "../support/site.ts";
+import { taskIn } from "../support/task-agent.ts";
 
 let site: Site;
 let agent: MockAgent;
-let ada: Caller;
+let ada: Requester;
 
 const never: Behaviour = () => new Promise(() => {});
 const echo: Behaviour = ({ json }) =>
   resultFor(json, { message: agentMessage(`echo ${json.params.message.parts[0].text}`) });
 
-function taskIn(state: string, more: Json = {}): Behaviour {
-  return ({ json }) => resultFor(json, { task: { id: "its-own", status: { state: `TASK_STATE_${state}` }, ...more } });
+function reports(state: string, more: Json = {}): Behaviour {
+  return ({ json }) => resultFor(json, { task: taskIn(state, more) });
 }
 
 function callsFor(id: string): AgentCall[] {
@@ -27,7 +28,7 @@ function errorOf(task: Json): Json {
 
 beforeAll(async () => {
   site = await Site.init("desk", "--profile", "hosted");
-  ada = await Caller.withKey(site, "ada");
+  ada = await Requester.withKey(site, "ada");
   agent = site.agent();
   await site.start();
 });
@@ -54,7 +55,7 @@ test("the handler's message completes the task, and the next turn brings the ear
 
 test("the artifacts of a task that it answers with get our hash, not its own", async () => {
   const parts = [{ data: { total: 5 } }];
-  agent.behaviour = taskIn("COMPLETED", {
+  agent.behaviour = reports("COMPLETED", {
     artifacts: [{ artifactId: "a", name: "bill", parts, metadata: { "aac/sha256": "wrong" } }],
   });
   expect((await ada.send()).artifacts).toMatchObject([
@@ -80,8 +81,8 @@ test.each<[string, Behaviour, string, string]>([
     "FAILED",
     "agent_failed",
   ],
-  ["a rejected task", taskIn("REJECTED"), "REJECTED", "agent_failed"],
-  ["a request for credentials", taskIn("AUTH_REQUIRED"), "FAILED", "outcome_unknown"],
+  ["a rejected task", reports("REJECTED"), "REJECTED", "agent_failed"],
+  ["a request for credentials", reports("AUTH_REQUIRED"), "FAILED", "outcome_unknown"],
   ["HTTP 500", () => new Response("private", { status: 500 }), "FAILED", "outcome_unknown"],
   ["something that is not A2A", () => ({ private: true }), "FAILED", "outcome_unknown"],
 ])("%s ends the task without the handler's words", async (_, behaviour, state, type) => {
@@ -96,7 +97,7 @@ test("the call goes on when the caller leaves, and a repeat waits for the same t
   const { promise: released, resolve: release } = Promise.withResolvers<void>();
   agent.behaviour = (call) => released.then(() => echo(call));
   const [request, before, leave] = [sendMessage("slow"), agent.calls.length, new AbortController()];
-  const left = ada.stream(request, { signal: leave.signal }).catch(() => "left");
+  const left = ada.call.open(request, { signal: leave.signal }).catch(() => "left");
   await eventually(() => agent.calls.length > before);
   leave.abort();
   expect(await left).toBe("left");
@@ -128,9 +129,12 @@ test("a call that kill -9 cut off fails with an unknown outcome, and is never ma
   expect(callsFor(id)).toHaveLength(1);
 });
 
-test("a handler that is down fails the task, saying that nothing was done", async () => {
-  await agent.stop();
+test("a handler that is too slow leaves the outcome unknown, and one that is down has done nothing", async () => {
   await site.stop();
-  await site.start();
-  expect(errorOf(await ada.send()).type).toBe("agent_unreachable");
+  await site.edit(({ a2a }) => Object.assign(a2a, { max_wait_seconds: 2 })).start();
+  const failure = async (): Promise<string> => errorOf(await ada.reaches((await ada.open()).id, "FAILED")).type;
+  agent.behaviour = never;
+  expect(await failure()).toBe("outcome_unknown");
+  await agent.stop();
+  expect(await failure()).toBe("agent_unreachable");
 });

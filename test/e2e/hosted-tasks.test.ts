@@ -4,24 +4,24 @@ import { statSync } from "node:fs";
 import { cleanUp, eventually } from "../support/binary.ts";
 import {
   AT_ONCE,
-  Caller,
   eventsAbout,
   eventsAt,
   hashOf,
   heard,
+  Requester,
   reply,
-  streamed,
   textsOf,
   workerSite,
 } from "../support/hosted.ts";
-import { eventsOf, type Json, rpc, sendMessage } from "../support/messages.ts";
+import { type Answered, eventsOf, type Json, rpc, sendMessage } from "../support/messages.ts";
 import { keyClient, sdkEvents, sdkMessage, wireJson } from "../support/sdk.ts";
 import type { Site } from "../support/site.ts";
+import { streaming } from "../support/task-agent.ts";
 
 const LABEL = { "aac/ai-label": "An AI agent wrote this." };
 let site: Site;
-let ada: Caller;
-let eve: Caller;
+let ada: Requester;
+let eve: Requester;
 
 function created(text: string): Promise<Json> {
   return heard(site, "a2a.task.created", ({ parts }) => parts[0].text === text);
@@ -29,7 +29,7 @@ function created(text: string): Promise<Json> {
 
 beforeAll(async () => {
   site = await workerSite("desk");
-  [ada, eve] = [await Caller.withKey(site, "ada"), await Caller.withKey(site, "eve")];
+  [ada, eve] = [await Requester.withKey(site, "ada"), await Requester.withKey(site, "eve")];
   await site.start();
 });
 afterAll(cleanUp);
@@ -70,6 +70,14 @@ describe("a task", () => {
     });
   });
 
+  test("is handed to a waiting caller when the sidecar stops", async () => {
+    const pending = ada.send("interrupted");
+    const { taskId } = await created("interrupted");
+    expect(await site.stop()).toBe(0);
+    await site.start();
+    expect(await pending).toEqual(await ada.task(taskId));
+  });
+
   test("is canceled once, and then takes nothing from either side", async () => {
     const { id } = await ada.open();
     for (const _ of [1, 2])
@@ -108,7 +116,7 @@ describe("a task", () => {
   });
 
   test("is listed for its owner alone, newest first, in pages", async () => {
-    const bob = await Caller.withKey(site, "bob");
+    const bob = await Requester.withKey(site, "bob");
     const ids: string[] = [];
     for (const text of ["1", "2", "3"]) ids.unshift((await bob.open(text)).id);
     const list = async (params: Json): Promise<Json> => (await bob.call(rpc("ListTasks", params))).json.result;
@@ -139,9 +147,9 @@ describe("streams", () => {
   });
 
   test("a send's stream ends at a question, and a subscription goes on to the end", async () => {
-    const send = eventsOf(await ada.stream(streamed(sendMessage())));
+    const send = eventsOf(await ada.call.open(streaming(sendMessage())));
     const { id } = (await send.next()).value.result.task;
-    const subscription = eventsOf(await ada.stream(rpc("SubscribeToTask", { id })));
+    const subscription = eventsOf(await ada.call.open(rpc("SubscribeToTask", { id })));
     await subscription.next();
     await reply(site, id, "ask_caller");
     const states = async (events: AsyncIterable<Json>): Promise<string[]> =>
@@ -165,7 +173,7 @@ describe("a context", () => {
 
   test("is not stored again with each turn", async () => {
     const own = await workerSite("long");
-    const caller = await Caller.withKey(own, "ada");
+    const caller = await Requester.withKey(own, "ada");
     await own.start();
     const { contextId } = await caller.open("a long text ".repeat(100_000));
     for (let turn = 0; turn < 20; turn++) await caller.open("short", { contextId });
@@ -284,7 +292,7 @@ describe("limits", () => {
         ai_label: false,
       }),
     );
-    const [one, other] = [await Caller.withKey(small, "one"), await Caller.withKey(small, "other")];
+    const [one, other] = [await Requester.withKey(small, "one"), await Requester.withKey(small, "other")];
     await small.start();
     const [first, waited] = [await one.open(), await one.send()];
     expect(waited.status.state).toBe("TASK_STATE_SUBMITTED");
@@ -300,9 +308,23 @@ describe("limits", () => {
     expect([await one.task(first.id), await one.task(waited.id)]).toEqual([first, undefined]);
   });
 
+  test("a task refuses a reply past the body limits, a 33rd question and a 1,001st message", async () => {
+    const { id } = await ada.open();
+    const data = JSON.parse(`${"[".repeat(26)}${"]".repeat(26)}`);
+    await expect(site.client.replyToTask(id, { intent: "complete", parts: [{ data }] })).rejects.toMatchObject({
+      status: 413,
+    });
+    const note = (): Promise<Answered> =>
+      ada.call(sendMessage("note", { taskId: id }, { configuration: { returnImmediately: true, historyLength: 0 } }));
+    for (let sent = 2; sent < 1000; sent++) await note();
+    expect([(await note()).code, (await note()).code]).toEqual([undefined, -32004]);
+    await Promise.all(Array.from({ length: 32 }, () => reply(site, id, "ask_caller")));
+    await expect(reply(site, id, "ask_caller")).rejects.toMatchObject({ status: 400 });
+  });
+
   test("retention forgets a finished task and old events, cancels an idle task, and keeps one that waits", async () => {
     const brief = (await workerSite("brief")).edit(({ a2a }) => Object.assign(a2a, { tasks: { retention: "2s" } }));
-    const caller = await Caller.withKey(brief, "ada");
+    const caller = await Requester.withKey(brief, "ada");
     await brief.start();
     const start = (await brief.paired("/v1/agent/events", {})).json.cursor;
     const [done, idle, waiting] = [await caller.open(), await caller.open(), await caller.open()];

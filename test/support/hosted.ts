@@ -2,8 +2,9 @@ import { createHash } from "node:crypto";
 import canonicalize from "canonicalize";
 import type { WorkerReply } from "../../src/agent/types.ts";
 import { eventually } from "./binary.ts";
-import { type Answered, answered, type Json, rpc, sendMessage } from "./messages.ts";
+import { type Answered, type Json, rpc, sendMessage } from "./messages.ts";
 import { Site } from "./site.ts";
+import { type Caller, callerBy, keyCaller } from "./task-agent.ts";
 
 export const AT_ONCE = { configuration: { returnImmediately: true } };
 
@@ -13,27 +14,15 @@ export function workerSite(name: string, ...flags: string[]): Promise<Site> {
 }
 
 /** Someone who calls a site's external listener, with an API key or as another site. */
-export class Caller {
-  constructor(
-    readonly site: Site,
-    private readonly credentials: () => Record<string, string>,
-  ) {}
+export class Requester {
+  constructor(readonly call: Caller) {}
 
-  static async withKey(site: Site, name: string, ...flags: string[]): Promise<Caller> {
-    const key = await site.must("key", "create", name, ...flags);
-    return new Caller(site, () => ({ authorization: `Bearer ${key}` }));
+  static async withKey(site: Site, name: string, ...flags: string[]): Promise<Requester> {
+    return new Requester(keyCaller(site, await site.must("key", "create", name, ...flags)));
   }
 
-  static as(from: Site, site: Site): Caller {
-    return new Caller(site, () => from.credentials(site));
-  }
-
-  stream(body: Json, init?: BunFetchRequestInit): Promise<Response> {
-    return this.site.a2a(body, this.credentials(), init);
-  }
-
-  call(body: Json): Promise<Answered> {
-    return answered(this.stream(body));
+  static as(from: Site, site: Site): Requester {
+    return new Requester(callerBy((body, init) => site.a2a(body, from.credentials(site), init)));
   }
 
   /** Sends a message that must be taken, and gives its task. */
@@ -63,10 +52,6 @@ export class Caller {
       return task?.status.state === `TASK_STATE_${state}` && task;
     });
   }
-}
-
-export function streamed(request: Json): Json {
-  return { ...request, method: "SendStreamingMessage" };
 }
 
 /** The worker's reply with one text part. Gives the id of what it asked, if it did. */
