@@ -56,6 +56,12 @@ function cardUrlOf(given: string): string {
   return url.href;
 }
 
+function adviceFor(problem: string): string {
+  if (/UNABLE_TO_|SELF_SIGNED/.test(problem)) return " If its CA is private, name it with --ca-file.";
+  if (/API key;|HTTP 401/.test(problem)) return " Name the key's file with --api-key-file.";
+  return /HTTP 40[45]|not a JSON/.test(problem) ? " Give the card's URL, or a base URL that ends in /." : "";
+}
+
 async function addOutside(
   input: Input,
   { config, trust, http }: Site,
@@ -71,10 +77,8 @@ async function addOutside(
     tls_cas: caFile && readNamedFile(caFile, readRoots),
   };
   const { card } = await discover(http, outsideDestination(config, agent)).catch((error: unknown) => {
-    const advice = agent.card_url.endsWith(".json")
-      ? "The options are in --help"
-      : "If that is a base URL, end it with /";
-    throw new OperatorError(`The card at ${agent.card_url} cannot be used: ${messageOf(error)}. ${advice}.`);
+    const problem = messageOf(error);
+    throw new OperatorError(`The card at ${agent.card_url} cannot be used: ${problem}.${adviceFor(problem)}`);
   });
   agent.name ||= (card.agent.name ?? "")
     .toLowerCase()

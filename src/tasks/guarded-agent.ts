@@ -8,14 +8,12 @@ import {
   type SendRequest,
   type TaskRequest,
   taskIdOf,
-  taskRequest,
 } from "../a2a/request.ts";
 import { RPC_CODES, taskNotFound } from "../a2a/rpc.ts";
 import { revocationHeaders } from "../access/caller.ts";
 import type { Clock } from "../clock.ts";
 import { Refusal } from "../errors.ts";
 import type { JsonObject } from "../json/admit.ts";
-import { replaceMember } from "../json/member.ts";
 import { Lifetime } from "../lifetime.ts";
 import type { Audit } from "../telemetry/audit.ts";
 import type { Log } from "../telemetry/log.ts";
@@ -24,6 +22,7 @@ import type { Agent, AgentCall } from "./agent.ts";
 import { listTasks, READS_AT_ONCE } from "./list.ts";
 import { openTasks, ReplyRecorder, taskBusy } from "./ownership.ts";
 import type { OwnerRecords, TaskRecord } from "./records.ts";
+import { answerWithFallback } from "./stream-fallback.ts";
 import { UnnamedTasks } from "./unnamed-tasks.ts";
 
 const MAX_REFRESHED_TASKS = 100;
@@ -58,12 +57,8 @@ export class GuardedAgent implements Agent {
     if (request.method === "ListTasks") return { reply: await this.#list(agentCall, request) };
     if (isSend(request)) return this.#send(agentCall, request);
     const { records } = this.options;
-    const recorder = new ReplyRecorder(
-      records,
-      agentCall.caller.owner,
-      undefined,
-      await records.task(request.params.id),
-    );
+    const known = await records.task(request.params.id);
+    const recorder = new ReplyRecorder(records, agentCall.caller.owner, undefined, known);
     return inspectAnswer(await this.#forward(agentCall), (reply) => this.#check(request, recorder, reply));
   }
 
@@ -112,26 +107,12 @@ export class GuardedAgent implements Agent {
     });
   }
 
-  async #forward({ call, request, bytes, headers }: AgentCall): Promise<Answer> {
+  #forward({ call, request, bytes, headers }: AgentCall): Promise<Answer> {
     const { handler, rules } = this.options;
     const { lifetime } = call;
     lifetime.throwIfEnded();
     call.acted = true;
-    const answer = await handler.answer({ bytes, headers, lifetime }, request, rules);
-    if (request.method !== "SendStreamingMessage" || !answer.reply || !cannotStream(answer.reply)) return answer;
-
-    // Our card offers streams, so an agent that has none gets a blocking send, whose reply is the only event.
-    const blocking = { bytes: replaceMember(bytes, "method", "SendMessage"), lifetime };
-    async function* events(): AsyncGenerator<Reply> {
-      const { accept: _, ...rest } = headers;
-      const { reply } = await handler.answer(
-        { ...blocking, headers: rest },
-        { ...(request as SendRequest), method: "SendMessage" },
-        rules,
-      );
-      if (reply) yield reply;
-    }
-    return { events: events() };
+    return answerWithFallback(handler, { bytes, headers, lifetime }, request, rules);
   }
 
   async #check(request: A2aRequest, recorder: ReplyRecorder, reply: Reply): Promise<void> {
@@ -158,7 +139,8 @@ export class GuardedAgent implements Agent {
 
   async #request(method: A2aRequest["method"], params: object, call: OwnCall): Promise<Reply> {
     const { handler, rules } = this.options;
-    const { request, bytes } = taskRequest(method as TaskRequest["method"], params as TaskRequest["params"]);
+    const request = { id: "aac-sidecar", method, params } as A2aRequest;
+    const bytes = Buffer.from(JSON.stringify({ jsonrpc: "2.0", ...request }));
     const { reply } = await handler.answer({ ...call, bytes }, request, rules);
     if (!reply) throw new Refusal("ERR_INVALID_AGENT_RESPONSE");
     return reply;
@@ -214,10 +196,4 @@ async function asRevoker<T>(owner: string, work: (call: OwnCall) => Promise<T>):
 
 function isWithdrawal(reason: Error | undefined): boolean {
   return reason instanceof Refusal && (reason.code === "ERR_API_KEY_INVALID" || reason.code === "ERR_ACCESS_DENIED");
-}
-
-/** Whether the agent refused a stream as such, and so has not seen the message. -32004 also has other meanings. */
-function cannotStream({ errorCode, bytes }: Reply): boolean {
-  if (errorCode !== RPC_CODES.UNSUPPORTED_OPERATION) return errorCode === RPC_CODES.METHOD_NOT_FOUND;
-  return /\bstreaming\b.* not supported/i.test(JSON.parse(Buffer.from(bytes).toString()).error.message);
 }

@@ -13,7 +13,7 @@ let key: string;
 beforeAll(async () => {
   shop = await Site.init("shop");
   key = await shop.must("key", "create", "app");
-  // The official server refuses streams unless its card offers them, and ADK's card does not by default.
+  // The official server refuses streams unless its card offers them.
   [agent] = await Promise.all([sdkAgent(shop.made.handler_url, { capabilities: {} }), shop.start()]);
 });
 afterAll(cleanUp);

@@ -206,4 +206,15 @@ describe("a chain that is given back", () => {
     );
     expect(await Promise.all(codes)).toEqual([undefined, -32001]);
   });
+
+  test("is refused past max_delegation_depth", async () => {
+    await buyer.stop();
+    await buyer.edit((config) => Object.assign(config.a2a, { max_delegation_depth: 1 })).start();
+    buyersAgent.calls = [];
+    await mirror(sendMessage());
+    const relayed = await answered(shop.mirror("buyer", sendMessage(), chainOf(sendsTo(agent)[0] as AgentCall)));
+    expect([relayed.code, sendsTo(buyersAgent)]).toEqual([-32004, []]);
+    buyersAgent.behaviour = onSends(answerOk);
+    expect(verdict(await answered(shop.mirror("buyer", sendMessage())))).toBe("200");
+  });
 });

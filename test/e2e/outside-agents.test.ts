@@ -150,7 +150,7 @@ test.each<[string, () => Json, string[], string]>([
     "own origin",
   ],
   ["that redirects", () => Response.redirect(elsewhere.url), WITH_KEY, "name the final URL"],
-  ["that needs a key when none is given", () => requiring(BEARER), [], "needs an API key"],
+  ["that needs a key when none is given", () => requiring(BEARER), [], "--api-key-file"],
   [
     "that wants the key in a query",
     () => requiring({ apiKeySecurityScheme: { location: "query", name: "k" } }),
@@ -184,6 +184,20 @@ test("a card behind the key is read with it, and its tenant goes into every requ
     await callTo(name, request);
     expect(JSON.parse(lastCall().text)).toEqual({ ...request, params: { ...request.params, tenant: "acme" } });
   }
+});
+
+test("a configured card_url may be another sidecar's, over TLS from a CA of its own", async () => {
+  const [caller, shop] = [await Site.init("caller"), await Site.init("shop")];
+  writeFileSync(caller.path("shop.key"), await shop.must("key", "create", "app"), { mode: 0o600 });
+  const common = { card_url: `${shop.made.url}/.well-known/agent-card.json`, api_key_file: "shop.key" };
+  const destinations = { shop: { ...common, ca_file: shop.path("agent/ca.crt") }, untrusted: common };
+  caller.edit((config) => Object.assign(config, { destinations }));
+  for (const name in destinations) await caller.must("peer", "allow", name);
+  const agent = shop.agent();
+  await Promise.all([caller.start(), shop.start()]);
+  expect(verdict(await caller.dispatch(envelope("shop")))).toBe("200");
+  expect(verdict(await caller.dispatch(envelope("untrusted")))).toBe("502 ERR_A2A_DISPATCH_FAILED");
+  expect(agent.calls.map(({ context }) => context.caller)).toEqual(["key:app"]);
 });
 
 describe("once added", () => {
