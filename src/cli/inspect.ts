@@ -116,7 +116,8 @@ export const inspect: Command = {
         "There is no token, proof or receipt in that. Give each whole, on one line of UTF-8 text.",
       );
     }
-    const ok = items.every(({ judgement: { verdict } }) => verdict === "verified" || verdict === "partial");
+    // A token alone may have been rewritten by any holder, so a partial check must not pass for a yes.
+    const ok = items.every(({ judgement: { verdict } }) => verdict === "verified");
     input.result(
       { ok, items: items.map(({ kind, reading, judgement }) => ({ kind, ...judgement, claims: reading.claims })) },
       items.map(({ reading, judgement }) => explanation(reading, judgement)).join("\n\n"),

@@ -41,13 +41,22 @@ export class Recorded {
     return this.fields.retained === true;
   }
 
+  get isA2aError(): boolean {
+    return this.text("result_kind") === "error";
+  }
+
   get isFailure(): boolean {
     return !/^(success|accepted)$/.test(this.text("result") ?? "");
   }
 
   /** Whether it says that something was not done, by a sidecar's word or by an agent's. */
   get isTrouble(): boolean {
-    return this.isFailure || this.text("agent_decision_action") === "refuse" || this.badReceipt !== undefined;
+    return (
+      this.isFailure ||
+      this.isA2aError ||
+      this.text("agent_decision_action") === "refuse" ||
+      this.badReceipt !== undefined
+    );
   }
 
   get badReceipt(): string | undefined {

@@ -46,7 +46,7 @@ export function filterOf(input: Input): Filter {
   }
   const filters = Object.entries(MATCHERS).flatMap(([name, matches]): Filter[] => {
     const values = input.options(name);
-    if (values.includes("")) throw new UsageError(`--${name} is empty.`);
+
     return values.length > 0 ? [(event) => values.some((wanted) => matches(event, wanted))] : [];
   });
   const [since, until] = [timeOption(input, "since"), timeOption(input, "until")];

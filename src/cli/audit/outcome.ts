@@ -29,6 +29,7 @@ function failureOf(event: Recorded): Outcome {
 
 export function outcomeOf(event: Recorded): Outcome {
   if (event.isFailure) return failureOf(event);
+  if (event.isA2aError) return { state: "failed", at: "receiver", detail: "The answer was an A2A error" };
   if (event.type === "mint") return { state: "started" };
   const action = event.isInbound ? event.text("agent_decision_action") : undefined;
   if (action === "refuse") return { state: "declined", at: "receiver" };

@@ -16,8 +16,9 @@ code, .limit { font-family: ui-monospace, Menlo, Consolas, "Liberation Mono", mo
 .totals div, details, table { background: var(--card); border: 1px solid var(--line); border-radius: 10px; }
 .totals div { flex: 1 1 8rem; padding: .6rem 1rem; color: var(--dim); }
 .totals b { display: block; font-size: 1.5rem; color: var(--text); } .totals .some b { color: var(--bad); }
-details { margin: .75rem 0; } summary { padding: .7rem 1rem; cursor: pointer; }
-summary > span { display: inline-flex; width: calc(100% - 1.4rem); }
+details { margin: .75rem 0; } summary { display: flex; gap: .5rem; padding: .7rem 1rem; cursor: pointer; }
+summary > span { flex: 1; } summary::-webkit-details-marker { display: none; }
+summary::before { content: "▸"; color: var(--dim); } details[open] summary::before { content: "▾"; }
 details[open] summary { border-bottom: 1px solid var(--line); }
 .row { display: flex; flex-wrap: wrap; align-items: baseline; gap: .3rem .6rem; } .row time { margin-left: auto; }
 ul { list-style: none; margin: 0; padding: 0; } details > ul { padding: .5rem 1rem .9rem; overflow-x: auto; }

@@ -52,7 +52,7 @@ ${outcomes.map((one) => badge(toneOf(one), verdictOf(one, hop, names)))}
 ${notes.map((note) => note.isWarning && badge("warn", note.text))}
 ${time(hop.time_unix_seconds, (whole) => whole.split(" ")[1] ?? whole)}</div>
 ${hop.limits && html`<div class="row limits">${hop.limits.map(limitChip)}</div>`}
-${outcomes.map((one) => one.code && html`<p class="reason"><code>${text(one.code)}</code> ${text(reasonOf(one))}</p>`)}
+${outcomes.map((one) => (one.code ?? one.detail) && html`<p class="reason"><code>${text(one.code ?? "")}</code> ${text(reasonOf(one))}</p>`)}
 ${remarks.length > 0 && html`<p class="notes">${text(remarks.join(" · "))}</p>`}
 </div>${hop.children.length > 0 && html`<ul>${hop.children.map((child) => hopItem(child, chain, names))}</ul>`}</li>`;
 }
@@ -93,7 +93,7 @@ export async function drawPage(gathered: Gathered, files: readonly string[]): Pr
   const totals: [number, string, boolean][] = [
     [chains.length, "Chains", false],
     [hops.filter((hop) => !isStart(hop)).length, "Hops", false],
-    [refused, "Refused", true],
+    [refused, "Refused hops", true],
     [hops.filter(hasTrouble).length - refused, "Other faults", true],
   ];
   const strayRows = strays.map(({ at, caller, code = "", count, last_unix_seconds: last }) => [

@@ -54,7 +54,10 @@ export function verdictOf({ state, at }: Outcome, hop: Hop, names: Names): strin
 
 export function reasonOf({ code, detail }: Outcome): string {
   // The detail of a denial only names the side, which the verdict has done.
-  return meaningOf(code, code === "ERR_ACCESS_DENIED" ? undefined : detail);
+  return meaningOf(
+    code,
+    code === "ERR_ACCESS_DENIED" ? undefined : detail?.replace(/^candidate delegation refused: /, ""),
+  );
 }
 
 /** What else a reader should know before relying on a hop. */

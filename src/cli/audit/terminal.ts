@@ -38,7 +38,7 @@ function hopLines(hop: Hop, chain: Chain, names: Names): string[] {
   const notes = notesOf(hop).map(({ text, isWarning }) => (isWarning ? `! ${text}` : text));
   const details = [
     hop.limits?.map(limitText).join("  "),
-    ...outcomes.map((one) => one.code && [one.code, reasonOf(one)].filter(Boolean).join(": ")),
+    ...outcomes.map((one) => [one.code, reasonOf(one)].filter(Boolean).join(": ")),
     notes.length > 0 && `(${notes.join("; ")})`,
   ];
   const rail = hop.children.length > 0 ? "│ " : "  ";

@@ -73,8 +73,10 @@ function limitsAfter(before: InForce, caveat: string): Limit[] {
 
 /** Both ends describe each call, the receiver better. So what they say is merged, and nothing that went wrong is lost. */
 function outcomesOf(events: readonly Recorded[]): Pick<Hop, "outcome" | "also"> {
+  const isRecordedThere = events.some((event) => event.isInbound);
   const distinct = new Map<string, Outcome>();
   for (const event of events.toSorted((a, b) => Number(b.isInbound) - Number(a.isInbound))) {
+    if (event.isA2aError && !event.isInbound && isRecordedThere) continue;
     const outcome = outcomeOf(event);
     const key = `${outcome.state} ${outcome.code}`;
     if (!distinct.has(key)) distinct.set(key, outcome);
@@ -130,6 +132,7 @@ function sortEvents(events: readonly Recorded[]): {
     if (tokenId === undefined) attempts.push([event.text("parent_token_id"), event]);
     else if (event.type !== "a2a_egress") ofTokens.push(event);
     else if (!dispatched.has(sendKey(event))) attempts.push([tokenId, event]);
+    else if (event.isA2aError) ofTokens.push(event);
   }
   return { tokens: Map.groupBy(ofTokens, (event) => event.text("token_id") ?? ""), attempts };
 }
