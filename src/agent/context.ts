@@ -8,7 +8,7 @@ export interface CallContext {
   predicates: Record<string, string>;
   /** What relays added. These are not the originator's word. */
   relayPredicates: Record<string, string>;
-  /** Absent for an API key. Pass it to `dispatch` as `continue` to send onward under the same authority. */
+  /** Absent for an API key. Pass it to `send` as `continue` to send onward under the same authority. */
   chain?: ChainContext;
   /** The id of a hosted task. */
   taskId?: string;
@@ -35,7 +35,9 @@ export interface IncomingCall {
 }
 
 /** The call is not from the paired sidecar. Answer it with 401. */
-export class PairingError extends Error {}
+export class PairingError extends Error {
+  override readonly name = "PairingError";
+}
 
 /** Reads `x-aac-` headers that have been verified. */
 export function readContext(headers: Record<string, string>): CallContext {

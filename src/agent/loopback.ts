@@ -1,12 +1,16 @@
-import { request } from "node:http";
+import { Agent, request } from "node:http";
 import { setTimeout as sleep } from "node:timers/promises";
 import { signPairing } from "../pairing.ts";
 
 const FIRST_DELAY_MS = 100;
 const LONGEST_DELAY_MS = 2000;
 
+/** Ours, because the global one may take a proxy from the environment. Idle sockets do not keep the process alive. */
+const agent = new Agent({ keepAlive: true, timeout: 5000 });
+
 /** The sidecar refused a call, or could not be reached (`code` is then the system's, such as `ECONNREFUSED`). */
 export class SidecarError extends Error {
+  override readonly name = "SidecarError";
   /** Set by `dispatch`. Passing it back as `dispatchId`, with the same arguments, can never deliver twice. */
   dispatchId?: string;
 
@@ -45,7 +49,7 @@ function parseAnswer(status: number, text: string): unknown {
   throw new SidecarError(code, message, status, detail, request_id);
 }
 
-/** One signed POST. It uses `node:http`, which takes no proxy from the environment and sets no time limit. */
+/** One signed POST. It uses `node:http` because `fetch` would give up on an answer that takes minutes. */
 export async function post(
   base: string,
   secret: Uint8Array,
@@ -62,7 +66,7 @@ export async function post(
       );
     request(
       new URL(path, base),
-      { method: "POST", headers: { ...signed, "content-length": body.length }, signal },
+      { method: "POST", headers: { ...signed, "content-length": body.length }, agent, signal },
       (response) => {
         const chunks: Buffer[] = [];
         response.on("data", (chunk: Buffer) => chunks.push(chunk));

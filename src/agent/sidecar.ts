@@ -23,7 +23,10 @@ export interface SidecarOptions {
 }
 
 export interface SendOptions {
-  /** Sends onward under the authority of a call that was received. Without it, a new chain starts. */
+  /**
+   * Sends onward under the authority of a call that was received. Without it, a new chain starts. Giving it as
+   * undefined, which an API key's `chain` is, throws: the message must not go out under the agent's own authority unasked.
+   */
   continue?: Pick<ChainContext, "presenterTokenId" | "taskRef">;
   /** For a new chain. Defaults to the destination's class. */
   classOfAction?: string;
@@ -45,16 +48,20 @@ export interface MessageOptions extends SendOptions {
 
 /** The peer's agent answered with a JSON-RPC error. */
 export class A2aError extends Error {
+  override readonly name = "A2aError";
+
   constructor(
     readonly code: number,
     message: string,
+    readonly data?: unknown[],
   ) {
     super(message);
   }
 }
 
 function resultOf<Result>({ result, error }: RpcResponse<Result>): Result {
-  if (result === undefined) throw new A2aError(error?.code ?? -32603, error?.message ?? "The reply has no result.");
+  if (result === undefined)
+    throw new A2aError(error?.code ?? -32603, error?.message ?? "The reply has no result.", error?.data);
   return result;
 }
 
@@ -81,6 +88,9 @@ export class Sidecar {
       throw new Error("Give the pairing secret as `secretFile`, or set AAC_INVOKE_AUTH_SECRET_FILE.");
     this.#secret = pairingSecret(content);
     this.#url = url ?? process.env.AAC_SIDECAR_URL ?? "http://127.0.0.1:8080";
+    if (!/^http:\/\//.test(this.#url) || !URL.canParse(this.#url)) {
+      throw new Error("Give `url` as the http:// address of the sidecar's loopback listener.");
+    }
     this.#retryForMs = retryForMs;
   }
 
@@ -163,8 +173,8 @@ export class Sidecar {
   }
 
   /** Whom this agent may call. */
-  async peers(): Promise<DirectoryEntry[]> {
-    return ((await this.#safely({ path: "/v1/agent/peers", body: {} })) as { peers: DirectoryEntry[] }).peers;
+  async peers({ signal }: { signal?: AbortSignal } = {}): Promise<DirectoryEntry[]> {
+    return ((await this.#safely({ path: "/v1/agent/peers", body: {}, signal })) as { peers: DirectoryEntry[] }).peers;
   }
 
   #safely(call: Post, forMs: number = this.#retryForMs): Promise<unknown> {
@@ -191,9 +201,14 @@ export class Sidecar {
   }
 
   async #authority(destination: string, options: SendOptions): Promise<unknown> {
-    if (options.continue) return { mode: "continue", presenter_token_id: options.continue.presenterTokenId };
+    if ("continue" in options) {
+      if (options.continue) return { mode: "continue", presenter_token_id: options.continue.presenterTokenId };
+      throw new TypeError(
+        "There is no chain to continue, as with an API key's call. Leave `continue` out to start one.",
+      );
+    }
     if (!options.classOfAction && !this.#classes.has(destination)) {
-      for (const { name, class_of_action } of await this.peers())
+      for (const { name, class_of_action } of await this.peers(options))
         if (class_of_action) this.#classes.set(name, class_of_action);
     }
     const { iss, sub, authTime = 0 } = options.human ?? { iss: "https://agent.invalid", sub: "agent" };

@@ -38,7 +38,7 @@ export interface RpcResponse<Result = SendResult> {
   jsonrpc: "2.0";
   id: string | number | null;
   result?: Result;
-  error?: { code: number; message: string };
+  error?: { code: number; message: string; data?: unknown[] };
 }
 
 export interface DirectoryEntry {
