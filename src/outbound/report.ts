@@ -37,6 +37,8 @@ export class EgressReport implements Trail {
   repeated(outcome: Outcome): void {
     this.#repeated = outcome;
     this.call.code = "retained";
+    // The first attempt may have been delivered, so no later fault may say that nothing was done.
+    this.call.acted = true;
   }
 
   #write(failure: Failure | undefined): void {

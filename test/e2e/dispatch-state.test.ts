@@ -1,9 +1,9 @@
 // Outcomes outlast the process, are never evicted, and belong to one owner.
 import { Database } from "bun:sqlite";
 import { afterAll, expect, test } from "bun:test";
-import { chmodSync, readFileSync, statSync, utimesSync, writeFileSync } from "node:fs";
+import { chmodSync, existsSync, readFileSync, statSync, utimesSync, writeFileSync } from "node:fs";
 import { cleanUp, eventually, freePort } from "../support/binary.ts";
-import { envelope, type Json, verdict } from "../support/messages.ts";
+import { agentMessage, envelope, type Json, resultFor, verdict } from "../support/messages.ts";
 import { MockPeer } from "../support/mock-peer.ts";
 import type { MockAgent } from "../support/site.ts";
 import { VendorSite } from "../support/vendor-site.ts";
@@ -86,6 +86,24 @@ test.each([
   expect(verdict(await site.dispatch(three))).toBe("200");
   expect(site.audit().at(-1)).toMatchObject({ egress_entries: 1, egress_expired_reclaimed_total: 2 });
 });
+
+test.skipIf(!existsSync("/dev/full"))(
+  "with a failing audit sink, a retry is never told that nothing was done",
+  async () => {
+    const peer = new MockPeer(() => resultFor({ id: 1 }, { message: agentMessage("ok") }));
+    const site = await VendorSite.create("solo");
+    const startWith = (sink: string) => site.edit(({ sidecar }) => Object.assign(sidecar.telemetry, { sink })).start();
+    const sent = envelope("peer");
+    site.destination("peer", site, { url: peer.url });
+    await startWith("/dev/full");
+    const verdicts = [];
+    for (const body of [sent, sent, envelope("peer")]) verdicts.push(verdict(await site.dispatch(body)));
+    expect(verdicts).toEqual(["500 ERR_OUTCOME_WITHHELD", "500 ERR_OUTCOME_WITHHELD", "503 ERR_AUDIT_UNAVAILABLE"]);
+    await site.stop();
+    await startWith("none");
+    expect([verdict(await site.dispatch(sent)), peer.requests.length]).toEqual(["200", 1]);
+  },
+);
 
 test("a second owner of the state file is refused, and the first goes on", async () => {
   const [site] = await talkingToItself();
