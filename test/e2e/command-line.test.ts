@@ -2,7 +2,7 @@
 import { afterAll, beforeAll, describe, expect, test } from "bun:test";
 import { randomUUID } from "node:crypto";
 import { VERSION } from "../../src/version.ts";
-import { BINARY, cleanUp, cli, eventually, onCleanUp, tempFolder } from "../support/binary.ts";
+import { BINARY, background, cleanUp, cli, eventually, tempFolder } from "../support/binary.ts";
 import { agentMessage, type Json, resultFor, sendMessage } from "../support/messages.ts";
 import { answerOk, connect, type MockAgent, post, Site } from "../support/site.ts";
 
@@ -112,8 +112,7 @@ describe("between two sites", () => {
   });
 
   test("echo answers its sidecar, and nobody else", async () => {
-    const echo = Bun.spawn([BINARY, "echo", "-config", alice.folder], { stderr: "ignore" });
-    onCleanUp(() => echo.kill("SIGKILL"));
+    const echo = background([BINARY, "echo", "-config", alice.folder]);
     const unsigned = () => fetch(alice.made.handler_url ?? "", post(sendMessage(), {})).catch(() => undefined);
     expect((await eventually(unsigned)).status).toBe(401);
     expect(await bob.must("send", "alice", "héllo")).toBe(`Echo for ${bob.id}: héllo`);

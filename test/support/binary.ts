@@ -35,6 +35,21 @@ export function tempFolder(): string {
   return folder;
 }
 
+const portsGiven = new Set<number>();
+
+/** Below the range from which systems give out ports to outgoing connections, so it stays free until it is used. */
+export function freePort(): number {
+  const port = 10_000 + Math.floor(Math.random() * 20_000);
+  if (portsGiven.has(port)) return freePort();
+  portsGiven.add(port);
+  try {
+    Bun.listen({ hostname: "127.0.0.1", port, exclusive: true, socket: { data: () => {} } }).stop(true);
+    return port;
+  } catch {
+    return freePort();
+  }
+}
+
 export async function run(command: string[], { stdin = "", cwd, env }: RunOptions = {}): Promise<Ran> {
   const child = Bun.spawn(command, { cwd, env: { ...process.env, ...env }, stdin: Buffer.from(stdin), stderr: "pipe" });
   onCleanUp(() => child.kill("SIGKILL"));
@@ -53,4 +68,19 @@ export async function eventually<T>(read: () => T | Promise<T>, limitMs = 20_000
     if (value) return value;
   }
   throw new Error(`This never came true: ${read}`);
+}
+
+/** Waits until a plain HTTP server answers at `url`, with any status. */
+export async function untilListening(url: string): Promise<void> {
+  await eventually(() => fetch(url).catch(() => undefined));
+}
+
+/** Starts a program that runs until `cleanUp`. */
+export function background(command: string[], { cwd, env }: RunOptions = {}): Bun.Subprocess<"ignore", "pipe", "pipe"> {
+  const child = Bun.spawn(command, { cwd, env: { ...process.env, ...env }, stderr: "pipe" });
+  onCleanUp(() => {
+    child.kill("SIGKILL");
+    return child.exited;
+  });
+  return child;
 }

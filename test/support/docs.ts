@@ -41,3 +41,14 @@ export async function runShell(
   });
   return { code: await child.exited, stdout: readFileSync(stdout, "utf8"), stderr: readFileSync(stderr, "utf8") };
 }
+
+/** The cells of each table row in Markdown text, heading rows included. */
+export function tableRows(text: string): string[][] {
+  const rows = text.split("\n").filter((line) => line.startsWith("| "));
+  return rows.map((row) =>
+    row
+      .split(/(?<!\\)\|/)
+      .slice(1, -1)
+      .map((cell) => cell.trim().replaceAll("\\|", "|")),
+  );
+}

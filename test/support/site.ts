@@ -11,7 +11,7 @@ import { systemClock } from "../../src/clock.ts";
 import { identityOf } from "../../src/config/derive.ts";
 import { readConfig } from "../../src/config/load.ts";
 import { localToken, pairingSecret, signPairing } from "../../src/pairing.ts";
-import { BINARY, cli, eventually, onCleanUp, type Ran, tempFolder } from "./binary.ts";
+import { BINARY, background, cli, eventually, onCleanUp, type Ran, tempFolder } from "./binary.ts";
 import { type Answered, agentMessage, answered, asBytes, type Json, resultFor, sendMessage } from "./messages.ts";
 
 /** One call that reached the agent with a valid pairing signature. */
@@ -113,11 +113,7 @@ export class Site {
   /** Resolves once it is ready. If it exits instead, the error is its log. */
   async start({ args = [], env, under = [] }: StartOptions = {}): Promise<this> {
     const command = [...under, BINARY, "-config", this.made.config, ...args];
-    const child = Bun.spawn(command, { env: { ...process.env, ...env }, stderr: "pipe" });
-    onCleanUp(() => {
-      child.kill("SIGKILL");
-      return child.exited;
-    });
+    const child = background(command, { env });
     Object.assign(this, { process: child, log: "", output: "" });
     const collect = async (stream: ReadableStream<Uint8Array>, into: "log" | "output"): Promise<void> => {
       for await (const chunk of stream) if (this.process === child) this[into] += Buffer.from(chunk).toString();
