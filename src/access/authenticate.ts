@@ -29,7 +29,9 @@ export class Authenticator {
     if (headers.has("x-api-key")) throw twoCredentials();
     const proof = headers.get("dpop");
     if (!proof || proof.includes(",")) throw new Refusal("ERR_MISSING_DPOP_PROOF");
-    const isOurUrl = (htu: string): boolean => isOwnUrl(htu, url, this.options.address);
+    // Like `Host`, this counts only for a sidecar that knows no address of its own.
+    const sentTo = headers.get("x-forwarded-proto") === "https" ? url.replace(/^http:/, "https:") : url;
+    const isOurUrl = (htu: string): boolean => isOwnUrl(htu, sentTo, this.options.address);
     return workloadCaller(
       await this.options.verifier.verify({ tokenText, proof, seals: headers.get("aac-seals") ?? "", isOurUrl }),
     );
