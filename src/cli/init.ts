@@ -2,7 +2,8 @@ import { existsSync, mkdirSync, rmSync, symlinkSync, writeFileSync } from "node:
 import { dirname, join } from "node:path";
 import { expiryOfCertificate, ownCertificates } from "../config/expiry.ts";
 import { type Config, readConfig } from "../config/load.ts";
-import { messageOf, OperatorError } from "../errors.ts";
+import { ConfigError } from "../config/source.ts";
+import { codeOf, messageOf, OperatorError } from "../errors.ts";
 import { Trust } from "../identity/trust.ts";
 import { credentialFaults } from "../runtime/credentials.ts";
 import { type Command, type Input, shellWord, tell } from "./command.ts";
@@ -20,6 +21,13 @@ function checkServes(config: Config): void {
   }
   for (const [setting, fault] of credentialFaults(config, new Trust(), Date.now()))
     throw new Error(`${setting}: ${fault}.`);
+}
+
+/** The configuration has been removed again, so its lines are not cited. */
+function faultOf(error: unknown, folder: string): string {
+  if (error instanceof ConfigError) return error.problems.map(({ key, message }) => `${key}: ${message}.`).join("\n");
+  if (!codeOf(error)) return messageOf(error);
+  return `${folder} cannot be written (${codeOf(error)}). Name a folder that this user may create or write in.`;
 }
 
 /** Writes every file or none, and never over one that exists. */
@@ -44,7 +52,7 @@ function writeSite(folder: string, { files, links }: Identity): void {
     checkServes(readConfig(join(folder, SITE_FILES.config)));
   } catch (error) {
     for (const path of made.reverse()) if (path) rmSync(path, { recursive: true, force: true });
-    throw new OperatorError(`Nothing was made: ${messageOf(error)}`);
+    throw new OperatorError(`Nothing was made. ${faultOf(error, folder)}`);
   }
 }
 

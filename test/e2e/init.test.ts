@@ -4,6 +4,7 @@ import { join } from "node:path";
 import { parse } from "yaml";
 import { cleanUp, cli, freePort, tempFolder } from "../support/binary.ts";
 import { envelope, type Json } from "../support/messages.ts";
+import { MockPeer } from "../support/mock-peer.ts";
 import { dispatchOf, forward, obey, startChain, withNative } from "../support/native.ts";
 import { CA, type Issued, issue, publicCertificate, svid } from "../support/openssl.ts";
 import { connect, Site } from "../support/site.ts";
@@ -75,6 +76,26 @@ test.each<[string, Json]>([
   const site = await Site.init("no", ...flags.split(" "));
   expect(settingsOf(site)).toMatchObject(settings);
   expect(await site.cli("check")).toMatchObject({ code: 0, stderr: expect.not.stringContaining("_file: ") });
+});
+
+test("--handler takes the description from the agent's own card, and its text stays text", async () => {
+  const skills = [{ id: "quote", name: "Quote", description: "Prices", tags: ["sales"] }];
+  const described = {
+    name: "no",
+    description: 'Line one\naccess: {discoverable: true} # "two"',
+    version: "1.10",
+    skills,
+  };
+  const agent: MockPeer = new MockPeer(() => ({
+    ...described,
+    supportedInterfaces: [{ url: agent.url, protocolBinding: "JSONRPC", protocolVersion: "1.0" }],
+  }));
+  const { a2a, access } = settingsOf(await Site.init("own", "--handler", `${agent.url}/rpc`));
+  expect([a2a.local_handler_url, a2a.agent_card, access.discoverable]).toEqual([
+    `${agent.url}/rpc`,
+    described,
+    undefined,
+  ]);
 });
 
 test("--tenant-of makes a second agent of the same organization", async () => {
@@ -153,6 +174,7 @@ const unfit: [string, () => Promise<string[]>][] = [
     async () => ["--url", "https://other.example", "--tls-cert", web.chain, "--tls-key", web.key],
   ],
   ["does not exist", async () => ["--url", "https://localhost", "--tls-cert", "absent.pem", "--tls-key", web.key]],
+  ["a folder that init made", async () => ["--tenant-of", tempFolder()]],
   ["already called", async () => ["--tenant-of", caller.folder]],
 ];
 
@@ -171,6 +193,7 @@ test.each([
   ["--name a --tls-cert a.pem", "go together"],
   ["--name a --svid-cert a.pem --svid-key a.key", "go together"],
   ["--name a --tls-ca a.pem", "--tls-ca goes with"],
+  ["--name a --listen 8000 --handler http://localhost:8000/", "Give each its own"],
   ["--name a --handler none", "--handler"],
   ["--name a --trust-domain a.example --tenant-of .", "does not go with"],
 ])("init %s is wrong usage", async (flags, cause) => {

@@ -1,5 +1,7 @@
 import { afterAll, beforeAll, beforeEach, expect, test } from "bun:test";
-import { createServer } from "node:http";
+import { readFileSync } from "node:fs";
+import { createServer, type Server } from "node:http";
+import { createServer as createTlsServer } from "node:https";
 import { type AddressInfo, connect as connectTcp } from "node:net";
 import { parse } from "yaml";
 import { cleanUp, freePort, onCleanUp } from "../support/binary.ts";
@@ -7,6 +9,7 @@ import { example } from "../support/docs.ts";
 import { envelope, type Json } from "../support/messages.ts";
 import { dispatchOf, forward, obey, startChain, withNative } from "../support/native.ts";
 import { connect, type MockAgent, Site } from "../support/site.ts";
+import { tlsFilesOf } from "../support/stand-in.ts";
 
 const PASSWORD = "s3cret@:/";
 let sender: Site;
@@ -16,9 +19,9 @@ let tunnels: string[] = [];
 let carried = "";
 
 /** Tunnels to the peer and nowhere else, for a client that has the password. */
-async function startProxy(): Promise<number> {
+async function startProxy(server: Server): Promise<number> {
   const { host, port } = new URL(peer.made.url);
-  const server = createServer().on("connect", ({ url = "", headers }, client) => {
+  server.on("connect", ({ url = "", headers }, client) => {
     tunnels.push(url);
     onCleanUp(() => client.destroy());
     if (headers["proxy-authorization"] !== `Basic ${btoa(`aac:${PASSWORD}`)}`)
@@ -41,7 +44,9 @@ async function startProxy(): Promise<number> {
 beforeAll(async () => {
   [sender, peer] = await Promise.all([Site.init("sender"), Site.init("billing")]);
   await connect(sender, peer);
-  const address = `127.0.0.1:${await startProxy()}`;
+  const address = `127.0.0.1:${await startProxy(createServer())}`;
+  const [cert, key] = tlsFilesOf(peer).map((file) => readFileSync(file));
+  const tlsPort = await startProxy(createTlsServer({ cert, key }));
   const billing: Json = {
     ...parse(example("docs/networks.md", "proxy")).destinations.billing,
     url: `${peer.made.url}/a2a/v1`,
@@ -53,6 +58,7 @@ beforeAll(async () => {
     config.destinations = {
       billing,
       native: { ...billing, url: `${peer.made.url}/v1/agent/receive` },
+      "over-tls": { ...billing, proxy: `https://aac:${encodeURIComponent(PASSWORD)}@127.0.0.1:${tlsPort}` },
       direct: { ...billing, proxy: undefined },
       "wrong-password": { ...billing, proxy: `http://aac:s3cret-old@${address}` },
       "proxy-down": { ...billing, proxy: `http://aac:s3cret@127.0.0.1:${freePort()}` },
@@ -81,7 +87,11 @@ test("a message goes through a tunnel that shows the proxy nothing, and the peer
   expect(carried).not.toMatch(/AAC-Macaroon|hello/);
 });
 
-test("so does a native forward", async () => {
+test("the proxy itself may speak TLS", async () => {
+  expect([(await sender.dispatch(envelope("over-tls"))).status, tunnels.length]).toEqual([200, 1]);
+});
+
+test("a native forward goes through the tunnel too", async () => {
   agent.behaviour = obey;
   carried = "";
   const event = await dispatchOf(sender, await startChain(sender, forward("native")));

@@ -70,7 +70,9 @@ async function newTenant({ trustDomain }: Plan): Promise<Tenant> {
 }
 
 async function existingTenant(folder: string, { name, svid }: Plan): Promise<Tenant> {
-  const { tenant, agent } = readConfig(join(folder, SITE_FILES.config));
+  const path = join(folder, SITE_FILES.config);
+  if (!existsSync(path)) throw new OperatorError(`${path} does not exist. Give --tenant-of a folder that init made.`);
+  const { tenant, agent } = readConfig(path);
   if (!tenant.signing_key_file || !tenant.key_id)
     throw new OperatorError(`${folder} has no root key. Name a folder that init made.`);
   const rootKey = tenant.signing_key_file.content.object;

@@ -87,6 +87,11 @@ export function hostOf(url: string): string {
   return new URL(url).hostname.replace(/^\[|\]$/g, "");
 }
 
+function localPortOf(url: string | undefined): number | undefined {
+  const { hostname = "", port } = URL.parse(url ?? "") ?? {};
+  return ["localhost", "127.0.0.1"].includes(hostname) ? Number(port) : undefined;
+}
+
 function localUrl(listenHost: string | undefined, port: number): string {
   const host = !listenHost || listenHost === "0.0.0.0" || listenHost === "::" ? "127.0.0.1" : listenHost;
   return new URL(`https://${isIP(host) === 6 ? `[${host}]` : host}:${port}`).origin;
@@ -120,8 +125,14 @@ export function readPlan(input: Input): Plan {
   const listen = input.parsed("listen", "HOST:PORT, or a port", addressOf);
   const givenLoopback = input.parsed("loopback-port", "a port", portOf);
   const urlPort = givenUrl && !isBehindProxy ? Number(new URL(givenUrl).port || 443) : undefined;
-  const handlerPort = Number(URL.parse(givenHandler ?? "")?.port);
-  const taken = new Set([listen?.port ?? urlPort ?? 0, givenLoopback ?? 0, handlerPort]);
+  const taken = new Set([listen?.port ?? urlPort ?? 0, givenLoopback ?? 0]);
+  const handlerPort = localPortOf(givenHandler);
+  if (handlerPort && taken.has(handlerPort)) {
+    throw new UsageError(
+      `--handler is the agent's address, and the sidecar would also listen on port ${handlerPort}. Give each its own.`,
+    );
+  }
+  taken.add(handlerPort ?? 0);
   const port = listen?.port ?? urlPort ?? freePort(taken);
   const url = givenUrl ?? localUrl(listen?.host, port);
   return {
