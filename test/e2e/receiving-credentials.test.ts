@@ -69,7 +69,6 @@ describe.each(["EdDSA", "ES256"] as const)("with %s keys", (algorithm) => {
     const bytes = Buffer.from(encodeToken(direct()), "base64url");
     return bytes.fill(~bytes.readUInt8(bytes.length - 1), bytes.length - 1).toString("base64url");
   };
-  const rootAlone = (): string => Buffer.from(encodeToken(root()), "base64url").subarray(0, -32).toString("base64url");
   const twice = (name: string): Json => {
     const headers = presented();
     return { ...headers, [name]: `${headers[name]}, ${headers[name]}` };
@@ -86,7 +85,7 @@ describe.each(["EdDSA", "ES256"] as const)("with %s keys", (algorithm) => {
     ["a token and an API key", "400 ERR_INVALID_REQUEST", () => ({ ...presented(), "x-api-key": "k" })],
     ["text that is no token", "403 ERR_TOKEN_FORMAT", () => presented("not-a-token")],
     ["a token cut short", "403 ERR_TOKEN_FORMAT", () => presented(encodeToken(direct()).slice(0, 200))],
-    ["a root alone", "403 ERR_T0_ON_WIRE", () => presented(rootAlone())],
+    ["a root alone", "403 ERR_T0_ON_WIRE", () => presented(root())],
     ["a token never delegated", "403 ERR_T1_ON_WIRE", () => presented(withHops(root(), first()))],
     ["an unknown tenant", "403 ERR_UNKNOWN_TENANT_KEY", () => presented(direct(undefined, stranger), {}, stranger)],
     ["an unknown key id", "403 ERR_UNKNOWN_TENANT_KEY", () => presented(withHops(root(buyer, { keyId: "other" }), first(), [buyer, receiver.id]))],
