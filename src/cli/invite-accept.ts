@@ -1,3 +1,4 @@
+import { isatty } from "node:tty";
 import {
   ACCEPTANCE_TYPE,
   freeName,
@@ -100,6 +101,7 @@ export const inviteAccept: Command = {
   options: { name: { value: "NAME", help: "What to call the inviter here (else its own name)" } },
   async run(input) {
     const given = input.args[0] ?? "-";
+    if (given === "-" && isatty(0)) tell("Paste the token, then press Enter and Ctrl-D.");
     const token = readInvitationToken(given === "-" ? readText(0) : given);
     const wanted = nameOption(input);
     if (wanted && token.agents.length > 1) throw new UsageError("--name cannot name a bundle of agents.");

@@ -60,10 +60,10 @@ function letter({ email, expires_at }: Invitation, names: string, token: string)
   return `To: ${email}
 Subject: An invitation to connect your agent with ${names}
 
-To let our agents call each other, run this on your sidecar's host before ${expires_at},
-paste the token below, and end the input with Ctrl-D:
+To let our agents call each other, save the token below as token.txt on your sidecar's host,
+and run this there before ${expires_at}:
 
-  aac-sidecar invite accept -
+  aac-sidecar invite accept < token.txt
 
 The token works once, so keep it private.
 
