@@ -90,7 +90,8 @@ export const inspect: Command = {
     const texts = await Promise.all([...new Set(input.args.length > 0 ? input.args : ["-"])].map(textOf));
     const exhibits = findExhibits(texts.join("\n"));
     const { token, proof, seal, receipt } = exhibits;
-    const ids = [...knowledge.ids, ...[...proof, ...seal, ...receipt].flatMap((jws) => readJws(jws)?.signer ?? [])];
+    const named = [...knowledge.ids, ...[...proof, ...seal, ...receipt].flatMap((jws) => readJws(jws)?.signer ?? [])];
+    const ids = [...new Set(named)];
     const judge = new Judge(knowledge, exhibits);
     if (token.length > 1 && seal.length > 0) {
       throw new OperatorError("There are seals and several tokens. Give the headers of one request at a time.");

@@ -122,3 +122,8 @@ export function parseCertificates(pem: string): [Certificate, ...Certificate[]] 
   if (!first) throw new Error("it holds no PEM certificate; supply one");
   return [first, ...rest];
 }
+
+/** A set of CAs serves until its last one ends. */
+export function longestLived(authorities: readonly Certificate[]): Certificate | undefined {
+  return authorities.toSorted((a, b) => b.notAfter - a.notAfter)[0];
+}

@@ -105,7 +105,7 @@ test("from the sender's file alone, an A2A error is still a fault", async () => 
 
 test("others' text stays text in every field and view", async () => {
   const names =
-    "event_type result root_token_id token_id task_ref actor_spiffe_id presenter_spiffe_id caveat_audience destination failure_code failure_detail originator_issuer terminal_attestation_verification subject";
+    "event_type root_token_id token_id task_ref actor_spiffe_id presenter_spiffe_id caveat_audience destination failure_code failure_detail originator_issuer terminal_attestation_verification subject";
   const hostile = Object.fromEntries(names.split(" ").map((name) => [name, `spiffe://x/${HOSTILE}\u009b"'`]));
   const rest = { caveat_predicates: `${HOSTILE}:${HOSTILE}`, hop_index: 1 };
   const stray = { event_type: "receive", result: "failure", caller: HOSTILE, failure_code: HOSTILE };
@@ -153,10 +153,12 @@ test("files as they are saved, rotated or piped give the same tree", async () =>
   expect((await cli(["audit", "-", "--tree"], { stdin: text.trimEnd() })).stdout).toBe(tree);
   const damaged = await cli([
     "audit",
-    saved(`a log line\n{"${"x".repeat(3 << 20)}":1}\n${text}{"timestamp_un`),
+    saved(
+      `a log line\n${lines([{ event_type: "mint", result: "Success" }])}{"${"x".repeat(3 << 20)}":1}\n${text}{"timestamp_un`,
+    ),
     "--tree",
   ]);
-  expect(damaged).toMatchObject({ code: 0, stdout: tree, stderr: expect.stringContaining("skipped 3 lines") });
+  expect(damaged).toMatchObject({ code: 0, stdout: tree, stderr: expect.stringContaining("skipped 4 lines") });
 });
 
 test("a file of many chunks is read whole, and only the newest chains are held", async () => {

@@ -124,11 +124,18 @@ test("trust that goes one way only is found, and its fix works", async () => {
   expect(await problems(newcomer)).not.toHaveProperty(["peer billing/trust"]);
   await peer.must("peer", "block", "newcomer");
   expect((await problems(newcomer))["peer billing/trust"]).toMatch(/ERR_ACCESS_DENIED.*peer allow/);
+  const follow = async (at: Site, problem = ""): Promise<string> =>
+    at.must(...(/`aac-sidecar (.*?)`/.exec(problem)?.[1]?.split(" ") ?? []));
+  await follow(peer, (await problems(newcomer))["peer billing/trust"]);
+  expect(await problems(newcomer)).not.toHaveProperty(["peer billing/trust"]);
   await newcomer.must("peer", "block", "billing");
   expect(Object.keys(await problems(newcomer)).filter((key) => key.startsWith("peer"))).toEqual([
     "peer billing/inbound",
     "peer billing/outbound",
   ]);
+  for (const [key, problem] of Object.entries(await problems(newcomer)))
+    if (key.startsWith("peer")) await follow(newcomer, problem);
+  expect(Object.keys(await problems(newcomer))).toEqual(["sidecar/ready", "handler/reach"]);
   expect(peerAgent.calls).toEqual([]);
 });
 
@@ -160,7 +167,9 @@ test("loose modes, old certificates and a broken configuration each come with th
   chmodSync(sick.path("sidecar/root.key"), 0o644);
   chmodSync(sick.path("trust"), 0o777);
   chmodSync(sick.path("state"), 0o777);
+  sick.edit((config) => Object.assign(config.a2a, { public_base_url: "https://localhost" }));
   const found = await problems(sick);
+  expect(found["certificates/credential"]).toMatch(/does not name localhost.*renew --force/);
   expect(found["files/mode"]).toContain(`chmod o= ${sick.path("sidecar/root.key")}`);
   expect(found["files/mode"]).toContain(`chmod o-w ${sick.path("trust")}`);
   expect(found["configuration/settings"]).toMatch(/^failed: .*chmod 700 \S+$/);

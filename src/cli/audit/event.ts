@@ -1,5 +1,9 @@
 import { isObject, type JsonObject } from "../../json/admit.ts";
 
+const RESULT = /^(success|failure|accepted|rejected|failed|canceled)$/;
+/** Anything later is a time in another unit. */
+const LAST_SECOND = 1e11;
+
 /** One line of an audit file. The file may be another organization's, so no field is taken on trust. */
 export class Recorded {
   private constructor(
@@ -14,8 +18,9 @@ export class Recorded {
     try {
       const fields: unknown = JSON.parse(line);
       if (!isObject(fields)) return undefined;
-      const { event_type: type, timestamp_unix_seconds: seconds } = fields;
-      if (typeof type !== "string" || typeof seconds !== "number" || !Number.isFinite(seconds)) return undefined;
+      const { event_type: type, result, timestamp_unix_seconds: seconds } = fields;
+      const isDated = typeof seconds === "number" && seconds >= 0 && seconds < LAST_SECOND;
+      if (typeof type !== "string" || !isDated || typeof result !== "string" || !RESULT.test(result)) return undefined;
       return new Recorded(line, fields, type, Math.round(seconds * 1000));
     } catch {
       return undefined;

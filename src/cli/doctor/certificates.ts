@@ -1,17 +1,12 @@
-import { isOwnUrl } from "../../access/own-address.ts";
 import { expiryOfCertificate, ownCertificates } from "../../config/expiry.ts";
-import { messageOf } from "../../errors.ts";
-import type { Certificate } from "../../identity/certificate.ts";
+
+import { type Certificate, longestLived } from "../../identity/certificate.ts";
 import { namesOurIssuer } from "../../identity/issue.ts";
 import { trustDomainOf } from "../../identity/spiffe.ts";
-import { verifySvid } from "../../identity/svid.ts";
+import { credentialFaults } from "../../runtime/credentials.ts";
 import type { Site } from "../context.ts";
 import { utc } from "../wording.ts";
 import { type Finding, Findings } from "./finding.ts";
-
-export function longestLived(certificates: readonly Certificate[]): Certificate | undefined {
-  return certificates.toSorted((a, b) => b.notAfter - a.notAfter)[0];
-}
 
 export function checkExpiry(findings: Findings, name: string, certificate: Certificate, fix: string): void {
   const { state } = expiryOfCertificate(certificate, Date.now());
@@ -30,28 +25,18 @@ function renewalFix(certificate: Certificate): string {
 
 export function checkCertificates({ config, trust }: Site): Finding[] {
   const findings = new Findings("certificates");
-  const { agent, sidecar, a2a } = config;
+  const { agent, sidecar } = config;
   for (const [setting, certificate] of ownCertificates(config)) {
     checkExpiry(findings, setting, certificate, renewalFix(certificate));
   }
   const domain = trustDomainOf(agent.spiffe_id);
   const ca = longestLived(trust.authorities(domain));
   if (ca) checkExpiry(findings, "our CA", ca, renewalFix(ca));
-  for (const file of ca ? [agent.svid_cert_file, agent.attestation_cert_file] : []) {
-    try {
-      // Expiry has been reported, so any time will do.
-      if (file) verifySvid(file.content, () => trust.authorities(domain), { from: 0, until: Number.MAX_SAFE_INTEGER });
-    } catch (error) {
-      const fix = `Put the CA that issued it in spiffe_bundles for ${domain}, and any intermediates after it in its file.`;
-      findings.add("failed", "chain", `${file?.path} does not verify: ${messageOf(error)}`, fix);
-    }
-  }
-  const tls = sidecar.tls_cert_file?.content[0];
-  const url = a2a && `${a2a.public_base_url}/`;
-  if (tls && url && !isOwnUrl(url, url, { publicBaseUrl: undefined, tlsCertificate: tls.x509 })) {
-    const fix = namesOurIssuer(tls) ? "run `aac-sidecar renew --force`" : "get a certificate for that name";
-    const message = "the TLS certificate does not name the host of a2a.public_base_url";
-    findings.add("warning", "name", message, `Unless a proxy ends TLS at that address, ${fix}.`);
+  for (const [setting, fault] of credentialFaults(config, trust, Date.now())) {
+    const [cause, fix] = fault.split("; ");
+    const tls = setting === "sidecar.tls_cert_file" ? sidecar.tls_cert_file?.content[0] : undefined;
+    const step = tls && namesOurIssuer(tls) ? "run `aac-sidecar renew --force`" : fix;
+    findings.add("warning", "credential", `${setting}: ${cause}`, `Unless a proxy or other trust covers it, ${step}.`);
   }
   return findings.all;
 }

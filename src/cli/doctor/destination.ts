@@ -6,14 +6,14 @@ import { Issuer } from "../../authority/issuer.ts";
 import { systemClock } from "../../clock.ts";
 import { identityOf } from "../../config/derive.ts";
 import { messageOf } from "../../errors.ts";
-import { parseCertificates } from "../../identity/certificate.ts";
+import { longestLived, parseCertificates } from "../../identity/certificate.ts";
 import { trustDomainOf } from "../../identity/spiffe.ts";
 import { DeliveryFailure, deliver } from "../../transport/courier.ts";
 import type { AacDestination, Destination, OutsideDestination } from "../../transport/destination.ts";
 import { discover } from "../../transport/outside.ts";
 import { shellWord } from "../command.ts";
 import type { Site } from "../context.ts";
-import { checkExpiry, longestLived } from "./certificates.ts";
+import { checkExpiry } from "./certificates.ts";
 import { type Finding, Findings } from "./finding.ts";
 import { checkClock, NOT_A_MESSAGE, networkFix, type Probed, probe, withinTime } from "./probe.ts";
 

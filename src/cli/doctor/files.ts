@@ -7,7 +7,8 @@ import { SITE_FILES } from "../site-files.ts";
 import { counted } from "../wording.ts";
 import { type Finding, Findings } from "./finding.ts";
 
-const [OTHERS_READ, OTHERS_WRITE, GROUP_READ, STICKY] = [0o004, 0o002, 0o040, 0o1000];
+const [OTHERS_READ, OTHERS_WRITE, STICKY] = [0o004, 0o002, 0o1000];
+const NOT_OWNER = { read: 0o044, enter: 0o011 };
 
 function existing(paths: readonly (string | undefined)[]): string[] {
   return [...new Set(paths)].flatMap((path) => (path && existsSync(path) ? [path] : []));
@@ -43,8 +44,9 @@ function trustFilesOf({ trust_anchors, spiffe_bundles }: Config): string[] {
 function checkOwners({ sidecar }: Config, paths: readonly string[], findings: Findings): void {
   const service = sidecar.state_dir ? statSync(sidecar.state_dir, { throwIfNoEntry: false })?.uid : undefined;
   for (const path of service ? paths : []) {
-    const { uid, mode } = statSync(path);
-    if (uid === service || mode & (GROUP_READ | OTHERS_READ)) continue;
+    const stats = statSync(path);
+    const { uid, mode } = stats;
+    if (uid === service || mode & (stats.isDirectory() ? NOT_OWNER.enter : NOT_OWNER.read)) continue;
     const message = `${path} cannot be read by user ${service}, who owns the state folder`;
     findings.add("failed", "owner", message, `Run: chown ${service} ${shellWord(path)}`);
   }
@@ -68,7 +70,7 @@ export function checkFiles(site: Site): Finding[] {
     if (!(mode & OTHERS_WRITE) || (mode & STICKY && !trustFolders.includes(path))) continue;
     findings.add("failed", "mode", `any user may change ${path}`, `Run: chmod o-w ${shellWord(path)}`);
   }
-  checkOwners(config, read, findings);
+  checkOwners(config, existing([...read, ...read.map(dirname)]), findings);
   if (findings.all.length === 0) {
     findings.ok("mode", `other users can read none of ${counted(secrets.length, "secret")}, and change no file`);
   }

@@ -21,8 +21,8 @@ export function checkConfiguration(site: Site, flags: ReturnType<typeof migratio
   const findings = new Findings("configuration");
   const { errors, warnings } = checkSite(site, flags);
   // Certificates have a section of their own.
-  const settings = [...ownCertificates(config).keys()];
-  const isNew = (problem: string): boolean => !settings.some((key) => problem.startsWith(`${key}: the certificate`));
+  const settings = [...ownCertificates(config).keys(), "tenant.signing_key_file"];
+  const isNew = (problem: string): boolean => !settings.some((key) => problem.startsWith(`${key}: `));
   if (!errors.some(isNew)) findings.ok("settings", `${config.source.path} is valid`);
   for (const error of errors.filter(isNew)) addProblem(findings, "failed", error);
   for (const warning of warnings.filter(isNew)) addProblem(findings, "warning", warning);

@@ -38,10 +38,23 @@ function invalid(error: unknown): Judgement {
 
 /** Verifies credentials with the sidecar's own checks. Those that came together are checked against each other. */
 export class Judge {
+  readonly #proofs = new Map<string, string>();
+  readonly #tokens = new Map<string, string>();
+
   constructor(
     private readonly knowledge: Knowledge,
     private readonly exhibits: Exhibits,
-  ) {}
+  ) {
+    const { proof: proofs, token: tokens } = exhibits;
+    const byHash = new Map(tokens.map((token): [unknown, string] => [sha256(token, "base64url"), token]));
+    for (const proof of proofs) {
+      // One of each were meant for each other, and it is a fault if they do not fit.
+      const token = proofs.length === 1 && tokens.length === 1 ? tokens[0] : byHash.get(readJws(proof)?.claims.ath);
+      if (token === undefined) continue;
+      this.#tokens.set(proof, token);
+      if (!this.#proofs.has(token)) this.#proofs.set(token, proof);
+    }
+  }
 
   /** `ownTimeMs` is when it says that it was made, which tells what has merely expired from what never held. */
   async judge(kind: Kind, text: string, nowMs: number, ownTimeMs: number | undefined): Promise<Judgement> {
@@ -54,11 +67,8 @@ export class Judge {
     return { verdict: "expired", code: now.code, reason };
   }
 
-  /** The proof that was made for a token, or else the only one, which was then meant to be. */
   proofFor(token: string): string | undefined {
-    const { proof: proofs, token: tokens } = this.exhibits;
-    if (proofs.length === 1 && tokens.length === 1) return proofs[0];
-    return proofs.find((proof) => readJws(proof)?.claims.ath === sha256(token, "base64url"));
+    return this.#proofs.get(token);
   }
 
   async #check(kind: Kind, text: string, nowMs: number): Promise<Judgement> {
@@ -115,7 +125,7 @@ export class Judge {
 
   async #proof(text: string, nowMs: number): Promise<Judgement> {
     const verifier = new JwsVerifier(this.knowledge.trust, PROOF_TYPE);
-    const tokenText = this.exhibits.token.find((token) => this.proofFor(token) === text);
+    const tokenText = this.#tokens.get(text);
     if (tokenText) {
       await verifyProof(verifier, text, { tokenText, isOurUrl: () => true }, nowMs);
       return { verdict: "verified", reason: "A trusted workload signed it for that token, and it is within its time." };

@@ -1,5 +1,5 @@
 import type { KeyObject } from "node:crypto";
-import { existsSync, realpathSync, statSync } from "node:fs";
+import { existsSync, realpathSync, type Stats, statSync } from "node:fs";
 import { join } from "node:path";
 import { expiryOfCertificate } from "../../config/expiry.ts";
 import { fileProblem } from "../../config/file-fields.ts";
@@ -98,6 +98,16 @@ function hostsOf({ x509 }: Certificate, { a2a }: Config): string[] {
   return [...new Set(a2a ? [...hosts, hostOf(a2a.public_base_url)] : hosts)];
 }
 
+/**
+ * `chown USER` leaves a file in root's group, which USER cannot give to a new one. Where the mode treats that group as
+ * it does others, the group means nothing, and must not stop a renewal.
+ */
+function ownerOf({ uid, gid, mode }: Stats): { uid: number; gid: number } {
+  const mayKeep = process.getuid?.() === 0 || process.getgroups?.().includes(gid);
+  const isIdle = ((mode >> 3) & 7) === (mode & 7);
+  return { uid, gid: mayKeep || !isIdle ? gid : (process.getgid?.() ?? gid) };
+}
+
 /** Changes one certificate and leaves the rest of its file, which may hold a chain or the key, as it is. */
 function replaceCertificate(file: string, previous: Certificate, next: Certificate): void {
   try {
@@ -107,11 +117,11 @@ function replaceCertificate(file: string, previous: Certificate, next: Certifica
     const changed = text.replace(PEM_CERTIFICATE, (block) =>
       new Certificate(block).pem === previous.pem ? next.pem.trimEnd() : block,
     );
-    if (changed !== text) replaceFile(path, changed, stats.mode & 0o777, stats);
+    if (changed !== text) replaceFile(path, changed, stats.mode & 0o777, ownerOf(stats));
   } catch (error) {
     if (!/^(EACCES|EPERM|EROFS)$/.test(codeOf(error) ?? "")) throw new OperatorError(fileProblem(file, error));
     throw new OperatorError(
-      `${file} cannot be replaced (${codeOf(error)}). Run renew as root, or as its owner with write access to its folder.`,
+      `${file} cannot be replaced (${codeOf(error)}). Run renew as root, or as its owner, in its group and with write access to its folder.`,
     );
   }
 }
