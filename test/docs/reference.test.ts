@@ -36,7 +36,7 @@ function keysOf(schema: z.core.$ZodType, at: string): string[] {
 test("configuration.md has one row for each setting", () => {
   const tables = page("docs/configuration.md")
     .split("\n\n")
-    .filter((block) => block.startsWith("| Key |"));
+    .filter((block) => block.startsWith("| Key "));
   const documented = tables.flatMap(tableRows).flatMap(([keys]) => quotedIn(keys));
   const schema = settingsSchema(fileFields({} as ConfigSource, () => {}));
   expect(documented.sort()).toEqual(keysOf(schema, "").sort());
