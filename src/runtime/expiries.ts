@@ -1,7 +1,7 @@
 import type { Policy } from "../access/policy.ts";
 import { expiryOfCertificate, ownCertificates } from "../config/expiry.ts";
 import type { Config } from "../config/load.ts";
-import { type Certificate, parseCertificates } from "../identity/certificate.ts";
+import { type Certificate, longestLived, parseCertificates } from "../identity/certificate.ts";
 import { trustDomainOf } from "../identity/spiffe.ts";
 import type { Resources } from "./resources.ts";
 
@@ -16,16 +16,11 @@ interface Watched {
   certificate: Certificate;
 }
 
-/** A set of CAs serves until its last one ends. */
-function longestLived(authorities: readonly Certificate[]): Certificate[] {
-  return authorities.toSorted((a, b) => b.notAfter - a.notAfter).slice(0, 1);
-}
-
 /** Watches the certificates whose end would stop calls: our own, our trust domain's CA, and those of peer files. */
 export class Expiries {
   readonly #quietUntil = new Map<string, number>();
   /** Each set of peers' CAs by its PEM text, so that a change of policy parses only what is new. */
-  #parsed = new Map<string, Certificate[]>();
+  #parsed = new Map<string, Certificate | undefined>();
 
   constructor(
     private readonly resources: Pick<Resources, "trustSources" | "log" | "clock">,
@@ -62,14 +57,15 @@ export class Expiries {
     const { config, policy } = this.current();
     const ownCas = this.resources.trustSources.trust.authorities(trustDomainOf(config.agent.spiffe_id));
     const watched: Watched[] = [...ownCertificates(config)].map(([setting, certificate]) => ({ setting, certificate }));
-    for (const certificate of longestLived(ownCas)) watched.push({ setting: "spiffe_bundles", certificate });
-    const parsed = new Map<string, Certificate[]>();
+    const ownCa = longestLived(ownCas);
+    if (ownCa) watched.push({ setting: "spiffe_bundles", certificate: ownCa });
+    const parsed = new Map<string, Certificate | undefined>();
     for (const { name, peer } of policy?.peers ?? []) {
       for (const pem of [peer.identity_cas, peer.tls_cas]) {
         if (!pem) continue;
         const last = parsed.get(pem) ?? this.#parsed.get(pem) ?? longestLived(parseCertificates(pem));
         parsed.set(pem, last);
-        for (const certificate of last) watched.push({ setting: "peers", peer: name, certificate });
+        if (last) watched.push({ setting: "peers", peer: name, certificate: last });
       }
     }
     this.#parsed = parsed;
