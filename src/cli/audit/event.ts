@@ -21,6 +21,7 @@ export class Recorded {
       const { event_type: type, result, timestamp_unix_seconds: seconds } = fields;
       const isDated = typeof seconds === "number" && seconds >= 0 && seconds < LAST_SECOND;
       if (typeof type !== "string" || !isDated || typeof result !== "string" || !RESULT.test(result)) return undefined;
+      if (!Number.isSafeInteger(fields.hop_index ?? 0)) return undefined;
       return new Recorded(line, fields, type, Math.round(seconds * 1000));
     } catch {
       return undefined;
@@ -38,8 +39,7 @@ export class Recorded {
   }
 
   get hopIndex(): number | undefined {
-    const { hop_index: index } = this.fields;
-    return Number.isSafeInteger(index) ? (index as number) : undefined;
+    return (this.fields.hop_index ?? undefined) as number | undefined;
   }
 
   get isRetained(): boolean {
