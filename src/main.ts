@@ -1,6 +1,6 @@
 import { ensureCleanEnvironment } from "./cli/environment.ts";
 
 const args = process.argv.slice(2);
-ensureCleanEnvironment(args);
+await ensureCleanEnvironment(args);
 const { runCommandLine } = await import("./cli/command-line.ts");
 process.exit(await runCommandLine(args));

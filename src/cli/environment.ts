@@ -1,3 +1,6 @@
+import { existsSync } from "node:fs";
+import { basename } from "node:path";
+
 /** Bun queues requests beyond 256 in flight unless this is set when the process starts. */
 const REQUEST_CAP = "BUN_CONFIG_MAX_HTTP_REQUESTS";
 const MAX_REQUESTS = "65000";
@@ -10,8 +13,23 @@ export function selfCommand(): [string, ...string[]] {
   return Bun.main.startsWith("/$bunfs/") ? [process.execPath] : [process.execPath, ...process.execArgv, Bun.main];
 }
 
+/** The open descriptors that arguments name, as a shell's `<(command)` does. */
+function descriptorsIn(args: readonly string[]): number[] {
+  const named = args.flatMap((arg) => /(?<=^|=)\/(?:dev|proc\/self)\/fd\/\d{1,3}$/.exec(arg)?.[0] ?? []);
+  return named.filter(existsSync).map((path) => Number(basename(path)));
+}
+
+/** Bun's `execve` closes every descriptor above stderr, so a command that needs one runs as a child instead. */
+async function runAsChild(command: string[], env: NodeJS.ProcessEnv, descriptors: readonly number[]): Promise<never> {
+  const length = Math.max(2, ...descriptors) - 2;
+  const more = Array.from({ length }, (_, index) => (descriptors.includes(index + 3) ? index + 3 : "ignore"));
+  const child = Bun.spawn(command, { env, stdio: ["inherit", "inherit", "inherit", ...more] });
+  for (const signal of ["SIGTERM", "SIGINT", "SIGHUP"] as const) process.on(signal, () => child.kill(signal));
+  process.exit(await child.exited);
+}
+
 /** Starts the program afresh, before any key is read, unless its environment is already one that changes nothing. */
-export function ensureCleanEnvironment(args: readonly string[]): void {
+export async function ensureCleanEnvironment(args: readonly string[]): Promise<void> {
   const { env } = process;
   if (env.BUN_OPTIONS) {
     process.stderr.write("aac-sidecar: BUN_OPTIONS is set, and could expose keys or load code. Unset it.\n");
@@ -21,6 +39,8 @@ export function ensureCleanEnvironment(args: readonly string[]): void {
   const kept = names.filter((name) => !MEDDLING.test(name));
   if (env[REQUEST_CAP] === MAX_REQUESTS && kept.length === names.length - 1) return;
   const command = selfCommand();
-  const clean = Object.fromEntries(kept.map((name) => [name, env[name]]));
-  process.execve?.(command[0], [...command, ...args], { ...clean, [REQUEST_CAP]: MAX_REQUESTS });
+  const clean = { ...Object.fromEntries(kept.map((name) => [name, env[name]])), [REQUEST_CAP]: MAX_REQUESTS };
+  const descriptors = descriptorsIn(args);
+  if (descriptors.length === 0) process.execve?.(command[0], [...command, ...args], clean);
+  await runAsChild([...command, ...args], clean, descriptors);
 }

@@ -3,6 +3,7 @@ import { afterAll, beforeAll, describe, expect, test } from "bun:test";
 import { randomUUID } from "node:crypto";
 import { VERSION } from "../../src/version.ts";
 import { BINARY, background, cleanUp, cli, eventually, tempFolder } from "../support/binary.ts";
+import { runShell } from "../support/docs.ts";
 import { agentMessage, type Json, resultFor, sendMessage } from "../support/messages.ts";
 import { answerOk, connect, type MockAgent, post, Site } from "../support/site.ts";
 
@@ -118,6 +119,13 @@ describe("between two sites", () => {
     expect(await bob.must("send", "alice", "héllo")).toBe(`Echo for ${bob.id}: héllo`);
     echo.kill();
     expect([await echo.exited, await echo.stdout.text()]).toEqual([0, expect.stringContaining(`call from ${bob.id}`)]);
+  });
+
+  test("a file may be a descriptor from the shell, and the status still comes back", async () => {
+    const addFrom = (source: string) =>
+      runShell(`${source} | aac-sidecar peer add /dev/fd/7 --replace 7<&0 </dev/null`, alice.folder);
+    expect((await addFrom(`aac-sidecar peer export -config '${bob.folder}'`)).code).toBe(0);
+    expect(await addFrom("echo nothing")).toMatchObject({ code: 1, stderr: expect.stringContaining("peer file") });
   });
 
   test("peer remove withdraws the trust and the destination", async () => {
