@@ -12,7 +12,7 @@ const SUITES = { verified, keys, rules, dispatch, "end-to-end": endToEnd, bodies
 
 const args = process.argv.slice(2);
 // Lifts the runtime's cap on requests in flight, which 2,000 streams would meet.
-ensureCleanEnvironment(args);
+await ensureCleanEnvironment(args);
 const wanted = args.filter((arg) => arg !== "--quick");
 if (wanted.some((name) => !(name in SUITES))) {
   console.error(`Usage: bun run bench [${Object.keys(SUITES).join(" | ")}]… [--quick]`);

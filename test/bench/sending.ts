@@ -1,4 +1,5 @@
 import { readFileSync } from "node:fs";
+import { onCleanUp } from "../support/binary.ts";
 import { fire, inParallel, percentile } from "../support/load.ts";
 import { connect, Site } from "../support/site.ts";
 import { tlsFilesOf } from "../support/stand-in.ts";
@@ -24,6 +25,8 @@ async function sender(name: string, peer: Site, under: string[]): Promise<[Conte
   await site.add(peer);
   const first = await startPinned(site, under);
   const pid = under.length > 0 ? Number(readFileSync(`/proc/${first}/task/${first}/children`, "latin1")) : first;
+  // A traced process outlives its tracer.
+  onCleanUp(() => process.kill(pid, "SIGKILL"));
   return [{ ...dispatches(name, site, peer), pid }, inbound(name, site, () => a2aShot(peer.credentials(site)), 500)];
 }
 

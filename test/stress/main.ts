@@ -33,7 +33,7 @@ const SCENARIOS = {
 };
 
 // Lifts the runtime's cap on requests in flight, which the overload would meet.
-ensureCleanEnvironment(process.argv.slice(2));
+await ensureCleanEnvironment(process.argv.slice(2));
 const { values, positionals } = parseArgs({ options: { seed: { type: "string" } }, allowPositionals: true });
 const run = { seed: Number(values.seed ?? 1), isShort: false };
 const rows = [["Scenario", "Result", "Seconds", "What was seen"]];
