@@ -6,6 +6,7 @@ import { Lifetime } from "../lifetime.ts";
 import { type Audit, type AuditEvent, type AuditFields, failureFields } from "../telemetry/audit.ts";
 import type { Log } from "../telemetry/log.ts";
 import type { Metrics, Route } from "../telemetry/metrics.ts";
+import { endOfTurn } from "../turn.ts";
 import { eventStream, SSE_HEADERS } from "./sse.ts";
 
 /** Longer than the 60 s for which load balancers keep an idle connection, so that they are the ones to close it. */
@@ -125,6 +126,8 @@ export class Calls {
     const call = new Call(route, request, this.deps.clock.elapsed());
     this.active.add(call);
     connection.timeout(request, 0);
+    // Calls that arrive together then take each step together, which keeps the processor's caches warm.
+    await endOfTurn();
     let answer: Response | Answer | undefined;
     let failure: Failure | undefined;
     try {
