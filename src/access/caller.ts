@@ -1,6 +1,7 @@
 import { expiryOf } from "../authority/limits.ts";
 import type { Predicates } from "../authority/predicates.ts";
 import type { VerifiedGrant } from "../authority/verifier.ts";
+import { Refusal } from "../errors.ts";
 import { trustDomainOf } from "../identity/spiffe.ts";
 import { asciiJson } from "../json/text.ts";
 import { type ApiKey, keyExpiry } from "./api-keys.ts";
@@ -41,6 +42,12 @@ export function keyCaller(key: ApiKey, predicates: Predicates | undefined, ownDo
   const name = `key:${key.name}`;
   const organization = key.organization ? `org:${key.organization.name}` : ownDomain;
   return { name, owner: `${name} ${key.id}`, organization, expiresAt: keyExpiry(key), key, predicates };
+}
+
+/** A credential is checked when the headers arrive, and its holder decides when the body does. */
+export function assertUnexpired(caller: Caller, nowMs: number): void {
+  if (nowMs < caller.expiresAt) return;
+  throw new Refusal(caller.key ? "ERR_API_KEY_INVALID" : "ERR_TOKEN_EXPIRED", "it expired before the body arrived");
 }
 
 export function splitOwner(owner: string): [name: string, tenantOrKeyId: string] {

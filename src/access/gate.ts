@@ -103,6 +103,7 @@ export class Gate {
   /** Throws unless this caller may call us. An open task or an earlier call counts for nothing. */
   admit(caller: Caller): void {
     this.assertPolicyReadable();
+    if (caller.grant?.isUnclaimed) throw denied("worker");
     const party = caller.key ? this.keyParty(caller.key) : this.workloadParty(caller.name);
     if (!this.verdict("inbound", party).allowed || (caller.grant && this.#isTainted(caller.grant)))
       throw denied("worker");
@@ -115,8 +116,9 @@ export class Gate {
       if (key?.sha256 !== caller.key.sha256 || key.revoked_at) throw new Refusal("ERR_API_KEY_INVALID");
     } else {
       const { tenantId, keyId } = caller.grant.token.root;
-      if (!this.trust.rootKey(tenantId, keyId) || !this.trust.hasAuthority(caller.organization, caller.grant.anchor))
-        throw denied("worker");
+      const { rootKey, anchor } = caller.grant;
+      const isSameKey = rootKey && this.trust.rootKey(tenantId, keyId)?.object.equals(rootKey.object);
+      if (!isSameKey || !this.trust.hasAuthority(caller.organization, anchor)) throw denied("worker");
     }
     this.admit(caller);
   }
@@ -127,7 +129,8 @@ export class Gate {
     if (!name.startsWith("key:")) {
       const domain = trustDomainOf(name);
       // While a polled source has nothing for its domain, the tenant that a rule may allow it by is unknown.
-      const allowed = this.trust.authorities(domain).length === 0 && this.trust.configuredNames().has(domain);
+      const allowed = this.trust.authorities(domain).length === 0;
+      if (allowed && !this.trust.configuredNames().has(domain)) return false;
       const party = { ...this.workloadParty(name), allowed };
       return this.verdict("inbound", party).allowed && !this.#isBlocked(`tenant:${tenantOrKeyId}`);
     }
@@ -155,9 +158,13 @@ export class Gate {
   #isTainted({ token, holders }: Grant): boolean {
     return (
       this.#isBlocked(`tenant:${token.root.tenantId}`) ||
-      holders.some((holder) => holder !== this.self && this.#isBlocked(holder)) ||
+      holders.some((holder) => holder !== this.self && this.#isBlockedWorkload(holder)) ||
       token.caveats.some(({ creatorHash }) => this.#rules.blockedCreators.has(creatorHash))
     );
+  }
+
+  #isBlockedWorkload(id: string): boolean {
+    return [id, ...(this.workloadParty(id).aliases ?? [])].some((subject) => this.#isBlocked(subject));
   }
 
   #isBlocked(subject: string): boolean {

@@ -143,6 +143,8 @@ export function applyStep(
     invitation.accepted = undefined;
     // Otherwise its holder could shed a block by withdrawing and coming back under a new CA.
     invitation.to = invitee.spiffe_id;
+    // Nor may it come and go for as long as the invitation lasts.
+    invitation.expires_at = new Date(Math.min(Date.parse(invitation.expires_at), nowMs + HOUR_MS)).toISOString();
     return { repeated: false };
   }
   if (step === "withdraw") return { repeated: true };

@@ -2,6 +2,7 @@ import type { Clock } from "../clock.ts";
 import { Refusal } from "../errors.ts";
 import type { Certificate } from "../identity/certificate.ts";
 import { JwsVerifier } from "../identity/jws.ts";
+import type { Key } from "../identity/keys.ts";
 import { matchesPattern, type SpiffeId } from "../identity/spiffe.ts";
 import type { Trust } from "../identity/trust.ts";
 import type { Grant } from "./grant.ts";
@@ -20,6 +21,10 @@ export interface VerifiedGrant extends Grant {
   presenter: SpiffeId;
   /** The CA that vouched for the presenter. Absent where we started the chain ourselves. */
   anchor?: Certificate;
+  /** The key that signed the root. Absent where we started the chain ourselves. */
+  rootKey?: Key;
+  /** Its proof was not recorded as used, so it must not be admitted. */
+  isUnclaimed?: boolean;
   provenance: Provenance;
 }
 
@@ -28,6 +33,8 @@ export interface VerifierOptions {
   trust: Trust;
   replay: ReplayGuard;
   trustedRelays: ReadonlySet<string>;
+  /** A presenter that will be refused anyway takes no room in the replay store. */
+  isRefused?(presenter: SpiffeId): boolean;
   clock: Clock;
 }
 
@@ -36,7 +43,7 @@ export async function verifyChain(
   text: string,
   trust: Trust,
   nowMs: number,
-): Promise<{ token: Token; limits: Limits }> {
+): Promise<{ token: Token; limits: Limits; rootKey: Key }> {
   const { token, macMatches } = decodeToken(text);
   const { root, caveats } = token;
   if (caveats.length < 2) throw new Refusal(caveats.length === 0 ? "ERR_T0_ON_WIRE" : "ERR_T1_ON_WIRE");
@@ -50,7 +57,7 @@ export async function verifyChain(
   if (!macMatches) throw new Refusal("ERR_HMAC_CHAIN_MISMATCH");
   const limits = limitsOf(token);
   checkTimes(token, limits, nowMs);
-  return { token, limits };
+  return { token, limits, rootKey: key };
 }
 
 /** Decides who is calling and on whose authority. Whether they may call is decided elsewhere. */
@@ -66,9 +73,10 @@ export class Verifier {
   async verify(presented: Presented): Promise<VerifiedGrant> {
     const { self, trust, replay, trustedRelays, clock } = this.options;
     const { tokenText: text, seals } = presented;
-    const { token, limits } = await verifyChain(text, trust, clock.now());
+    const { token, limits, rootKey } = await verifyChain(text, trust, clock.now());
     const proof = await verifyProof(this.#proofs, presented.proof, presented, clock.now());
-    await replay.claim(proof);
+    const isUnclaimed = this.options.isRefused?.(proof.presenter);
+    if (!isUnclaimed) await replay.claim(proof);
 
     const { presenter, anchor } = proof;
     if (!matchesPattern(token.caveats.at(-2)?.audience ?? "", presenter)) {
@@ -91,6 +99,8 @@ export class Verifier {
       tokenId: tokenId(token),
       presenter,
       anchor,
+      rootKey,
+      isUnclaimed,
       provenance,
     };
   }

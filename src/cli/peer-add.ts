@@ -104,6 +104,9 @@ export const peerAdd: Command = {
     "ca-file": { value: "FILE", help: "With a card URL: its TLS roots, if they are private" },
   },
   async run(input) {
+    // Otherwise the file or the card would choose which peer it replaces.
+    if (input.has("replace") && !input.has("name"))
+      throw new UsageError("--replace needs --name, the peer to replace.");
     const { stateDir } = policyHomeOf(input);
     const isUrl = /^https?:\/\//i.test(input.arg(0));
     const { name, id } = await (isUrl ? addOutside : addSidecar)(input, await openSite(input.configPath), stateDir);

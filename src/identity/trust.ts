@@ -50,6 +50,13 @@ export class Trust {
     this.#index();
   }
 
+  /** What the configured sources alone say now. */
+  withoutPeers(): Trust {
+    const trust = new Trust();
+    for (const [source, material] of this.#configured) trust.set(source, material);
+    return trust;
+  }
+
   rootKey(tenantId: string, keyId: string): Key | undefined {
     return this.rootKeys(tenantId).find((entry) => entry.keyId === keyId)?.key;
   }

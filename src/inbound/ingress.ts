@@ -3,7 +3,7 @@ import { type A2aRequest, isSend, isStreaming, isWait } from "../a2a/request.ts"
 import { RpcError } from "../a2a/rpc.ts";
 import type { Admission } from "../access/admission.ts";
 import type { Authenticator } from "../access/authenticate.ts";
-import { type Caller, contextHeaders } from "../access/caller.ts";
+import { assertUnexpired, type Caller, contextHeaders } from "../access/caller.ts";
 import type { Continuations } from "../authority/continuations.ts";
 import { isLoop } from "../authority/grant.ts";
 import { isTaskRef, TASK_REF_RULE } from "../authority/predicates.ts";
@@ -55,6 +55,7 @@ export class Ingress {
 
     const { request, bytes, extensions } = await readA2aBody(call, rules, report.sawBody);
     report.request = request;
+    assertUnexpired(caller, this.options.clock.now());
     checkScope(caller, request);
     this.#checkLoop(caller, request);
     await checkOwnership(records, caller.owner, request, rules.profile);

@@ -133,6 +133,7 @@ export class Forwarder {
       try {
         return await this.#attempt(grant, branch, passed, lifetime);
       } catch (error) {
+        if (error instanceof Refusal && /^ERR_(ACCESS_DENIED|POLICY_UNAVAILABLE)$/.test(error.code)) throw error;
         const failure = error instanceof DeliveryFailure ? error : deliveryFailure(error, lifetime);
         const pause = BACKOFF_MS[attempt];
         if (pause === undefined || all.reason || !isRetryable(failure)) {
@@ -152,10 +153,11 @@ export class Forwarder {
 
   async #attempt(
     grant: Grant,
-    { destination, payload, taskRef }: Branch,
+    branch: Branch,
     passed: Record<string, string>,
     lifetime: Lifetime,
   ): Promise<ReceiptVerdict | undefined> {
+    const { destination, payload, taskRef } = branch;
     const { http, issuer, receipts, clock } = this.options;
     const { receiveUrl: url, reach, terms, tenantId } = destination;
     const headers = (): Record<string, string> => ({
@@ -164,7 +166,8 @@ export class Forwarder {
       ...(taskRef !== undefined && { "x-aac-task-ref": taskRef }),
       "content-type": "application/json",
     });
-    const response = await deliver(http, { url, reach, headers, body: payload, isSidecar: true, lifetime });
+    const permit = (): void => this.#permit(grant, branch);
+    const response = await deliver(http, { url, reach, headers, permit, body: payload, isSidecar: true, lifetime });
     const { value } = await readJson(response, NATIVE_LIMITS).catch((error: unknown) => {
       if (!(error instanceof JsonFault)) throw error;
       lifetime.end(error);

@@ -1,7 +1,9 @@
 import type { Admission } from "../access/admission.ts";
 import type { Authenticator } from "../access/authenticate.ts";
+import { assertUnexpired } from "../access/caller.ts";
 import { type Actor, chainEvent } from "../authority/chain-events.ts";
 import type { VerifiedGrant } from "../authority/verifier.ts";
+import type { Clock } from "../clock.ts";
 import { Refusal } from "../errors.ts";
 import { isObject, readJson } from "../json/admit.ts";
 import type { Audit } from "../telemetry/audit.ts";
@@ -29,6 +31,7 @@ export interface ReceiverOptions {
   invoker: Invoker;
   actor: Actor;
   audit: Audit;
+  clock: Clock;
 }
 
 /** No signature covers the header, so it may only repeat a reference that the chain has. */
@@ -90,6 +93,7 @@ export class Receiver {
       (error: unknown) => Promise.reject(nativeFault(error)),
     );
     if (!isObject(body.value)) throw invalidNative("the payload must be a JSON object");
+    assertUnexpired(caller, this.options.clock.now());
     await admission.countMessage(caller);
 
     const arrival = { grant: caller.grant, taskRef: seen.taskRef, payload: body.bytes };

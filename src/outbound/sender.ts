@@ -147,6 +147,14 @@ export class Sender {
     const { presenterTokenId: handle } = authority;
     // One call may make several sends, and none starts from the grant of the one before.
     trail.grant = handle === undefined ? undefined : await this.continued(handle, taskRef);
+    const { grant: received } = trail;
+    if (received) {
+      // This replaces the check that `permit` left for the call.
+      this.options.watchlist.watch(call, this.options.gate, (current) => {
+        current.permit(destination);
+        current.permitContinuing(received);
+      });
+    }
     if (destination.kind === "outside") {
       if ([...predicates.keys()].every((name) => name === "task_ref")) return undefined;
       throw new Refusal("ERR_INVALID_REQUEST", "additional_predicates: cannot limit an agent that has no AAC");

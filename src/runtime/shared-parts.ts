@@ -28,7 +28,8 @@ export function sharedParts(
   const classes = classesOf(config);
   const gate = new Gate(self, accessOf(config), policy, trust);
   const relays = new Set([...config.authority.trusted_relays, ...trustedRelays]);
-  const verifier = new Verifier({ self, trust, replay, trustedRelays: relays, clock });
+  const isRefused = (id: string): boolean => !gate.verdict("inbound", gate.workloadParty(id)).allowed;
+  const verifier = new Verifier({ self, trust, replay, trustedRelays: relays, isRefused, clock });
   const rootKey = tenant.signing_key_file?.content;
   const reach = { ca: sidecar.tls_ca_file?.content };
   return {

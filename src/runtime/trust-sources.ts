@@ -103,7 +103,7 @@ export function tenantResolver(config: Config, trust: Trust): (id: SpiffeId) => 
 export function configuredOf(config: Config, trust: Trust): Configured {
   return {
     self: config.agent.spiffe_id,
-    trust,
+    trust: trust.withoutPeers(),
     mentions: mentionsOf(config),
     destinations: new Set(Object.keys(config.destinations)),
   };

@@ -87,6 +87,8 @@ export interface Delivery {
   reach: Reach;
   /** Called for each attempt, since a proof is good for one. */
   headers(): Record<string, string>;
+  /** Throws if it may no longer be sent. Called after each wait. */
+  permit?(): void;
   body: Uint8Array;
   isSidecar: boolean;
   lifetime: Lifetime;
@@ -98,7 +100,7 @@ export interface Delivery {
  */
 export async function deliver(
   http: HttpClient,
-  { url, reach, headers, body, isSidecar, lifetime }: Delivery,
+  { url, reach, headers, permit, body, isSidecar, lifetime }: Delivery,
 ): Promise<Response> {
   for (;;) {
     if (lifetime.reason) throw new DeliveryFailure("unsent", "the call ended before it could be sent");
@@ -113,5 +115,6 @@ export async function deliver(
     const waitMs = retryAfterMs(response);
     if (!(response.status === 429 && failure.undelivered && waitMs < lifetime.remainingMs - 250)) throw failure;
     await lifetime.sleep(waitMs).catch(() => Promise.reject(failure));
+    permit?.();
   }
 }
