@@ -3,6 +3,7 @@ import { readFileSync, writeFileSync } from "node:fs";
 import { connect as connectTcp } from "node:net";
 import { join } from "node:path";
 import { cleanUp, cli, eventually, freePort, onCleanUp, tempFolder } from "../support/binary.ts";
+import { debianProgram } from "../support/debian.ts";
 import { example, runShell } from "../support/docs.ts";
 import { answered, envelope, eventsOf, type Json, resultFor, sendMessage } from "../support/messages.ts";
 import { dispatchOf, forward, obey, route, startChain } from "../support/native.ts";
@@ -10,6 +11,7 @@ import { publicCertificate } from "../support/openssl.ts";
 import { connect, type MockAgent, Site } from "../support/site.ts";
 import { VendorSite } from "../support/vendor-site.ts";
 
+const NGINX = debianProgram("nginx");
 const PAGE = "docs/networks.md";
 let web: Awaited<ReturnType<typeof publicCertificate>>;
 let caller: Site;
@@ -28,8 +30,7 @@ async function startNginx(url: string, port: number): Promise<void> {
   const paths = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"].map((kind) => `${kind}_temp_path ${kind};`);
   const main = "daemon off; master_process off; pid pid; error_log stderr; events {}";
   writeFileSync(join(folder, "nginx.conf"), `${main} http { access_log off; ${paths.join(" ")} ${server} }`);
-  const program = Bun.which("nginx") ?? "/usr/sbin/nginx";
-  const nginx = Bun.spawn([program, "-e", "stderr", "-p", folder, "-c", "nginx.conf"]);
+  const nginx = Bun.spawn([NGINX, "-e", "stderr", "-p", folder, "-c", "nginx.conf"]);
   onCleanUp(() => nginx.kill("SIGKILL"));
   await eventually(async () => (await outside(`${url}/healthz`).catch(() => undefined))?.ok);
 }

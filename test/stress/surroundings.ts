@@ -2,15 +2,14 @@ import { expect } from "bun:test";
 import { closeSync, constants, openSync, readSync, renameSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { eventually, onCleanUp, run, tempFolder } from "../support/binary.ts";
+import { debianLibrary } from "../support/debian.ts";
 import { answered, envelope, sendMessage } from "../support/messages.ts";
 import { standIn } from "../support/stand-in.ts";
 import { Deliveries } from "./deliveries.ts";
 import { expectRecovery, type Scenario, siteAndPeer, verdict } from "./scenario.ts";
 
-/** Where Debian's libfaketime is. The loader expands `$LIB`. */
-const FAKETIME = "/usr/$LIB/faketime/libfaketimeMT.so.1";
-
 async function steppedClock(): Promise<string> {
+  const faketime = debianLibrary("libfaketime", "faketime/libfaketimeMT.so.1");
   const { site, peer } = await siteAndPeer();
   const [agent, atPeer] = [site.agent(), new Deliveries()];
   await standIn(peer, "sidecar", atPeer.listener);
@@ -21,8 +20,8 @@ async function steppedClock(): Promise<string> {
   };
   step("+0");
   const faked = { FAKETIME_TIMESTAMP_FILE: offsetFile, FAKETIME_NO_CACHE: "1", FAKETIME_DONT_FAKE_MONOTONIC: "1" };
-  await site.start({ env: { LD_PRELOAD: FAKETIME, NO_FAKE_STAT: "1", ...faked } });
-  if (site.log.includes("cannot be preloaded")) throw new Error("Install libfaketime, which steps the clock.");
+  await site.start({ env: { LD_PRELOAD: faketime, NO_FAKE_STAT: "1", ...faked } });
+  if (site.log.includes("cannot be preloaded")) throw new Error(`${faketime}, which steps the clock, does not load.`);
 
   const [used, kept] = [peer.credentials(site), envelope(peer.name, { a2a_request: sendMessage("once") })];
   expect(verdict(await answered(site.a2a(sendMessage(), used)))).toBe("200");
