@@ -1,14 +1,30 @@
-import { closeSync, fstatSync, openSync, write, writeSync } from "node:fs";
+import { closeSync, fstatSync, openSync, readSync, type Stats, write, writeSync } from "node:fs";
 import { promisify } from "node:util";
 import { codeOf, messageOf, OperatorError } from "../errors.ts";
 import type { Log } from "./log.ts";
 
 const STDOUT = 1;
+const NEWLINE = Buffer.from("\n");
 const RETRY_MS = 200;
 const BLOCKED_AFTER_MS = 2000;
 const MAX_BACKLOG_BYTES = 8 * 1024 * 1024;
 
 const writeLater = promisify(write);
+
+/** A full disk or a power cut can leave half a line. If that cannot be ruled out, a blank line is the lesser harm. */
+function endsInMidLine(path: string, { size }: Stats): boolean {
+  if (size === 0) return false;
+  const last = Buffer.alloc(1);
+  let fd: number | undefined;
+  try {
+    fd = openSync(path, "r");
+    return readSync(fd, last, 0, 1, size - 1) === 1 && !last.equals(NEWLINE);
+  } catch {
+    return true;
+  } finally {
+    if (fd !== undefined) closeSync(fd);
+  }
+}
 
 /**
  * Writes whole lines to a file or a pipe, one write for each turn of the event loop. Lines that cannot be written
@@ -18,6 +34,8 @@ export class LineSink {
   failing = false;
   #fd = STDOUT;
   #isFile = false;
+  #inode: number | undefined;
+  #isTorn = false;
   #lines = "";
   #waiting: PromiseWithResolvers<boolean> | undefined;
   #flushing: Promise<void> | undefined;
@@ -66,7 +84,12 @@ export class LineSink {
     const previous = this.#fd;
     if (this.target !== "stdout") this.#fd = openSync(this.target, "a", 0o600);
     if (previous !== STDOUT) closeSync(previous);
-    this.#isFile = fstatSync(this.#fd).isFile();
+    const stats = fstatSync(this.#fd);
+    this.#isFile = stats.isFile();
+    // In the same file, half a line is ours, and its rest is still to come.
+    if (stats.ino !== this.#inode)
+      this.#isTorn = this.#isFile && this.#fd !== STDOUT && endsInMidLine(this.target, stats);
+    this.#inode = stats.ino;
   }
 
   async #flush(): Promise<void> {
@@ -81,6 +104,8 @@ export class LineSink {
       do {
         try {
           if (this.#reopen) this.#reopenNow();
+          if (this.#isTorn) bytes = Buffer.concat([NEWLINE, bytes]);
+          this.#isTorn = false;
           const written = this.#isFile ? writeSync(this.#fd, bytes) : (await writeLater(this.#fd, bytes)).bytesWritten;
           bytes = bytes.subarray(written);
         } catch (error) {

@@ -1,5 +1,15 @@
 import { afterAll, expect, test } from "bun:test";
-import { closeSync, constants, mkdirSync, openSync, readFileSync, readSync, renameSync, statSync } from "node:fs";
+import {
+  closeSync,
+  constants,
+  mkdirSync,
+  openSync,
+  readFileSync,
+  readSync,
+  renameSync,
+  statSync,
+  writeFileSync,
+} from "node:fs";
 import { join } from "node:path";
 import { codeOf } from "../../src/errors.ts";
 import { Audit, type AuditEvent } from "../../src/telemetry/audit.ts";
@@ -96,4 +106,20 @@ test("outside text cannot forge a log line, and levels below the set one are lef
   log.info("quiet");
   log.warn("refused", { peer: "a\nERROR \x1b[2J", absent: undefined });
   expect(lines).toEqual(['1970-01-01T00:00:00.000Z WARN refused peer="a\\nERROR \\u001b[2J"\n']);
+});
+
+test("half a line that an earlier run left does not swallow the next event, and a whole one gets no blank line", async () => {
+  const path = join(tempFolder(), "audit.jsonl");
+  writeFileSync(path, '{"torn');
+  const { sink } = auditTo(path);
+  await sink.append("first\n");
+  sink.reopen();
+  await sink.append("second\n");
+  await auditTo(path).sink.append("third\n");
+  expect(readFileSync(path, "utf8")).toBe('{"torn\nfirst\nsecond\nthird\n');
+  renameSync(path, `${path}.1`);
+  writeFileSync(path, "{");
+  sink.reopen();
+  await sink.append("fourth\n");
+  expect(readFileSync(path, "utf8")).toBe("{\nfourth\n");
 });
