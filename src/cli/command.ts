@@ -1,6 +1,7 @@
 import { existsSync, statSync, writeSync } from "node:fs";
 import { join } from "node:path";
 import { codeOf } from "../errors.ts";
+import { becomeOwnerOf, becomeSiteOwner } from "./site-owner.ts";
 
 const LOCAL_CONFIG = "sidecar-config.yaml";
 const VENDOR_CONFIG = "/etc/aac/sidecar-config.yaml";
@@ -77,12 +78,34 @@ export function shellWord(text: string): string {
 
 /** A parsed command line. */
 export class Input {
+  #configPath: string | undefined;
+
   constructor(
     readonly args: readonly string[],
     private readonly values: Readonly<Record<string, string | boolean | (string | boolean)[] | undefined>>,
   ) {}
 
+  /**
+   * The only way to a site, so root becomes the site's owner here, for good. A command reads the files that its
+   * arguments name first, since that user may not be able to.
+   */
   get configPath(): string {
+    return this.#enter(becomeSiteOwner);
+  }
+
+  /** For a command that never touches the state, and so need not become its owner. */
+  get configPathWithoutState(): string {
+    return this.#enter(becomeOwnerOf);
+  }
+
+  /** The path is chosen once, as another user might find another. */
+  #enter(become: (path: string) => void): string {
+    this.#configPath ??= this.#findConfig();
+    become(this.#configPath);
+    return this.#configPath;
+  }
+
+  #findConfig(): string {
     const given = this.option("config");
     if (given === undefined)
       return existsSync(LOCAL_CONFIG) || !existsSync(VENDOR_CONFIG) ? LOCAL_CONFIG : VENDOR_CONFIG;

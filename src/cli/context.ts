@@ -11,6 +11,7 @@ import { TrustSources } from "../runtime/trust-sources.ts";
 import { Log } from "../telemetry/log.ts";
 import { HttpClient } from "../transport/http.ts";
 import { type Input, type Option, tell, UsageError } from "./command.ts";
+import { becomeOwnerOf } from "./site-owner.ts";
 
 /** The flags for replacing the vendor's sidecar, which leave its configuration file as it is. */
 export const MIGRATION_OPTIONS: Record<string, Option> = {
@@ -50,7 +51,10 @@ export interface Site {
 
 /** With `offline`, polled trust is not fetched. */
 export async function openSite(configPath: string, { offline = false } = {}): Promise<Site> {
+  // This may be a second site, or a piped configuration, whose state could not be found beforehand.
+  becomeOwnerOf(configPath);
   const config = readConfig(configPath);
+  if (config.sidecar.state_dir) becomeOwnerOf(config.sidecar.state_dir);
   const policy = policyOf(config.sidecar.state_dir);
   const http = new HttpClient();
   const log = new Log("warn", systemClock, (line) => tell(line.trimEnd()));

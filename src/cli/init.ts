@@ -12,6 +12,9 @@ import { describeAgent } from "./init/describe-agent.ts";
 import { type Identity, makeIdentity } from "./init/identity.ts";
 import { hostOf, INIT_OPTIONS, readPlan } from "./init/plan.ts";
 import { SITE_FILES } from "./site-files.ts";
+import { becomeOwnerOf } from "./site-owner.ts";
+
+const PRIVATE_FOLDERS = ["agent", "sidecar", "keep", SITE_FILES.state];
 
 /** A certificate that the user brought may be out of date, or for another host. */
 function checkServes(config: Config): void {
@@ -30,15 +33,16 @@ function faultOf(error: unknown, folder: string): string {
   return `${folder} cannot be written (${codeOf(error)}). Name a folder that this user may create or write in.`;
 }
 
-/** Writes every file or none, and never over one that exists. */
+/** Writes every file or none, and never into a folder that exists, whose content the site would trust or share. */
 function writeSite(folder: string, { files, links }: Identity): void {
-  const taken = [...files.keys(), ...links.keys(), SITE_FILES.state].find((name) => existsSync(join(folder, name)));
+  const taken = [SITE_FILES.config, ...PRIVATE_FOLDERS, SITE_FILES.trust].find((name) =>
+    existsSync(join(folder, name)),
+  );
   if (taken)
     throw new OperatorError(`${join(folder, taken)} exists, and init never overwrites. Choose another folder.`);
   const made: (string | undefined)[] = [];
   try {
     made.push(mkdirSync(folder, { recursive: true }));
-    made.push(mkdirSync(join(folder, SITE_FILES.state), { recursive: true, mode: 0o700 }));
     for (const [name, content] of files) {
       const path = join(folder, name);
       made.push(mkdirSync(dirname(path), { recursive: true, mode: 0o700 }));
@@ -69,6 +73,9 @@ export async function initialize(input: Input): Promise<Initialized> {
   const plan = readPlan(input);
   const [identity, card] = await Promise.all([makeIdentity(plan), describeAgent(plan)]);
   identity.files.set(SITE_FILES.config, configText(plan, identity, card));
+  const filled = new Set([SITE_FILES.state, ...[...identity.files.keys()].map(dirname)]);
+  for (const name of PRIVATE_FOLDERS) if (filled.has(name)) identity.files.set(`${name}/.gitignore`, "*\n");
+  if (existsSync(plan.folder)) becomeOwnerOf(join(plan.folder, SITE_FILES.config));
   writeSite(plan.folder, identity);
   return {
     config: join(plan.folder, SITE_FILES.config),

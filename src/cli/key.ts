@@ -92,6 +92,7 @@ export const keyCreate: Command = {
     if (key.class_of_action !== undefined && !Object.hasOwn(config.classes_of_action, key.class_of_action)) {
       throw new OperatorError("There is no such class. Name one from classes_of_action.");
     }
+    const curl = curlFor(config, key);
     await updatePolicy(policyHomeOf(input).stateDir, (policy) => {
       if (policy.keys.some((one) => one.name === name && !one.revoked_at)) {
         throw new OperatorError(`There is already a key called ${name}. Rotate it, revoke it, or choose another name.`);
@@ -99,7 +100,7 @@ export const keyCreate: Command = {
       policy.keys = [...policy.keys.filter((one) => one.name !== name), key];
     });
     input.result({ ...publicPart(key), key: secret }, secret);
-    tell(`The key is shown only now. To try it:\n\nAAC_API_KEY=${secret}\n${curlFor(config, key)}`);
+    tell(`The key is shown only now. To try it:\n\nAAC_API_KEY=${secret}\n${curl}`);
   },
 };
 

@@ -1,7 +1,7 @@
 import { expiryOfCertificate } from "../config/expiry.ts";
 import { readConfig } from "../config/load.ts";
 import { type Command, table, tell } from "./command.ts";
-import { dueAt, type Renewal, renewCertificates } from "./renew/reissue.ts";
+import { dueAt, type Renewal, readCaKey, renewCertificates } from "./renew/reissue.ts";
 import { utc } from "./wording.ts";
 
 function describe({ status, certificate }: Renewal): string {
@@ -20,7 +20,7 @@ function remarks({ kind, file, status, certificate, previous, problem }: Renewal
   if (problem) return [`error: ${problem}`];
   if (kind === "ca" && status === "renewed") {
     return [
-      `The CA was renewed with the same key. Peers' and clients' copies of the old one end at ${utc(previous.notAfter)}. Before then, give each peer a new \`aac-sidecar peer export\` to add with \`peer add --replace\`.`,
+      `The CA was renewed with the same key. Peers' and clients' copies of the old one end at ${utc(previous.notAfter)}. Before then, give each peer a new \`aac-sidecar peer export\` to add with \`peer add FILE --name NAME --replace\`.`,
     ];
   }
   const isNearItsEnd = /^expir/.test(expiryOfCertificate(certificate, nowMs).state);
@@ -36,11 +36,14 @@ export const renew: Command = {
   },
   async run(input) {
     const nowMs = Date.now();
-    const renewals = await renewCertificates(readConfig(input.configPath), {
+    const caKeyFile = input.option("ca-key");
+    const caKey = caKeyFile === undefined ? undefined : readCaKey(caKeyFile);
+    const renewals = await renewCertificates(readConfig(input.configPathWithoutState), {
       nowMs,
       force: input.has("force"),
       dryRun: input.has("dry-run"),
-      caKeyFile: input.option("ca-key"),
+      caKeyFile,
+      caKey,
     });
     const ok = renewals.every(({ status }) => status !== "failed");
     const certificates = renewals.map(({ kind, file, status, certificate, problem }) => ({

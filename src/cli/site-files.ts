@@ -2,12 +2,15 @@ import { existsSync } from "node:fs";
 import type { Config } from "../config/load.ts";
 import { parseCertificates } from "../identity/certificate.ts";
 import { readText } from "../json/text.ts";
+import { readNamedFile } from "./context.ts";
 
 /** Where `init` puts each file, relative to its folder. */
 export const SITE_FILES = {
   config: "sidecar-config.yaml",
   caKey: "keep/ca.key",
-  caCert: "agent/ca.crt",
+  caCert: "sidecar/ca.crt",
+  /** A copy for the agent, which may change it, so nothing trusts it. */
+  agentCaCert: "agent/ca.crt",
   pairingSecret: "agent/pairing.secret",
   localToken: "agent/local-token",
   rootKey: "sidecar/root.key",
@@ -28,6 +31,9 @@ export function ownTlsRootFile({ sidecar, a2a, source }: Config): string | undef
   const top = sidecar.tls_cert_file?.content.at(-1);
   const candidates = [source.resolve(SITE_FILES.caCert), sidecar.tls_ca_file?.path, sidecar.tls_cert_file?.path];
   return candidates.find(
-    (path) => path && existsSync(path) && parseCertificates(readText(path)).some((ca) => top?.isIssuedBy(ca)),
+    (path) =>
+      path &&
+      existsSync(path) &&
+      readNamedFile(path, (at) => parseCertificates(readText(at))).some((ca) => top?.isIssuedBy(ca)),
   );
 }

@@ -30,14 +30,13 @@ export function keepFolderOwner(path: string): void {
   lchownSync(path, uid, gid);
 }
 
-/** Readers see the old content or the new, whatever is killed when. Without an `owner`, it gets its folder's. */
+/** Readers see the old content or the new, whatever is killed when. */
 export function replaceFile(path: string, content: string, mode: number, owner?: { uid: number; gid: number }): void {
   const draft = `${path}.${randomUUID()}.tmp`;
   const fd = openSync(draft, "wx", 0o600);
   try {
     writeFileSync(fd, content);
     if (owner) fchownSync(fd, owner.uid, owner.gid);
-    else keepFolderOwner(draft);
     fchmodSync(fd, mode);
     fsyncSync(fd);
     renameSync(draft, path);

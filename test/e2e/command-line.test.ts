@@ -123,7 +123,7 @@ describe("between two sites", () => {
 
   test("a file may be a descriptor from the shell, and the status still comes back", async () => {
     const addFrom = (source: string) =>
-      runShell(`${source} | aac-sidecar peer add /dev/fd/7 --replace 7<&0 </dev/null`, alice.folder);
+      runShell(`${source} | aac-sidecar peer add /dev/fd/7 --name bob --replace 7<&0 </dev/null`, alice.folder);
     expect((await addFrom(`aac-sidecar peer export -config '${bob.folder}'`)).code).toBe(0);
     expect(await addFrom("echo nothing")).toMatchObject({ code: 1, stderr: expect.stringContaining("peer file") });
   });

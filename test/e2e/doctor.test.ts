@@ -1,5 +1,5 @@
 import { afterAll, beforeAll, expect, test } from "bun:test";
-import { chmodSync, readFileSync, writeFileSync } from "node:fs";
+import { chmodSync, readFileSync, renameSync, symlinkSync, writeFileSync } from "node:fs";
 import { agentAsHuman } from "../../src/authority/human.ts";
 import { Issuer } from "../../src/authority/issuer.ts";
 import type { Finding } from "../../src/cli/doctor/finding.ts";
@@ -206,4 +206,16 @@ test.each([
   );
   expect(peer.audit().at(-1).failure_detail).toMatch(words);
   expect(peerAgent.calls).toEqual([]);
+});
+
+test("a configuration with a password is a secret, and the chmod names the file behind a link", async () => {
+  const loose = await Site.init("loose");
+  renameSync(loose.made.config, loose.path("real.yaml"));
+  symlinkSync("real.yaml", loose.made.config);
+  chmodSync(loose.made.config, 0o644);
+  expect((await problems(loose))["files/mode"]).toBeUndefined();
+  const proxy = `http://user:password@127.0.0.1:${freePort()}`;
+  const destination = { url: `${peer.made.url}/a2a/v1`, audience_pattern: peer.id, valid_for: "5m", proxy };
+  loose.edit((config) => Object.assign(config, { destinations: { proxied: destination } }));
+  expect((await problems(loose))["files/mode"]).toEndWith(`chmod o= ${loose.path("real.yaml")}`);
 });

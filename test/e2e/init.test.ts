@@ -1,8 +1,9 @@
 import { afterAll, beforeAll, expect, test } from "bun:test";
-import { copyFileSync, existsSync, readdirSync, readFileSync, statSync, writeFileSync } from "node:fs";
+import { copyFileSync, existsSync, mkdirSync, readdirSync, readFileSync, statSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { parse } from "yaml";
-import { cleanUp, cli, freePort, tempFolder } from "../support/binary.ts";
+import { readPeerFile } from "../../src/access/peer-file.ts";
+import { cleanUp, cli, freePort, run, tempFolder } from "../support/binary.ts";
 import { envelope, type Json } from "../support/messages.ts";
 import { MockPeer } from "../support/mock-peer.ts";
 import { dispatchOf, forward, obey, startChain, withNative } from "../support/native.ts";
@@ -210,4 +211,42 @@ test("init never overwrites", async () => {
     ["sidecar-config.yaml"],
     "mine",
   ]);
+});
+
+test.each(["trust", "agent", "sidecar", "keep", "state"])("init adopts no existing %s folder", async (name) => {
+  const folder = tempFolder();
+  mkdirSync(join(folder, name));
+  expect((await cli(["init", ".", "--name", "a"], { cwd: folder })).stderr).toContain(`${name} exists`);
+  expect(readdirSync(folder, { recursive: true })).toEqual([name]);
+});
+
+test("git stages no secret of a new site", async () => {
+  const { folder } = await Site.init("a");
+  const { stdout } = await run(["sh", "-c", "git init -q && git add -A && git ls-files"], { cwd: folder });
+  expect(stdout).toMatch(/^sidecar-config.yaml\n(trust\/\S+\.(ca|pub)\.pem\n){2}$/);
+});
+
+test("the agent's copy of the CA decides nothing", async () => {
+  const site = await Site.init("orders", ...svidFlags(await svid(ID, intermediate)));
+  const own = site.ca;
+  writeFileSync(site.path("agent/ca.crt"), own + caller.ca);
+  expect((await readPeerFile(JSON.parse(await site.must("peer", "export")), Date.now())).tls_cas).toBe(own);
+  const plain = await Site.init("plain");
+  writeFileSync(plain.path("agent/ca.crt"), "junk");
+  expect((await plain.cli("key", "create", "a")).stderr).toContain(`--cacert ${plain.path("sidecar/ca.crt")}`);
+  writeFileSync(plain.path("sidecar/ca.crt"), "junk");
+  expect((await plain.cli("key", "create", "b")).stderr).toContain("sidecar/ca.crt: it holds no PEM");
+  expect(JSON.parse(await plain.must("key", "list", "--json")).keys).toHaveLength(1);
+});
+
+test.each([
+  ["peer add own.json", 1, "this agent's own peer file"],
+  ["send Bob hi", 2, "aac-sidecar peer list"],
+  ["send bob hi --predicate amountmax=5", 2, "amountmax is not a registered predicate name. See docs/configuration.md"],
+  ["audit", 2, "such as DIR/state/audit.jsonl"],
+  ["audit .", 1, "such as state/audit.jsonl"],
+])("a newcomer's `%s` is told the next step", async (line, code, words) => {
+  writeFileSync(caller.path("own.json"), await caller.must("peer", "export"));
+  const ran = await cli(line.split(" "), { cwd: caller.folder });
+  expect(ran).toEqual({ code, stdout: "", stderr: expect.stringContaining(words) });
 });

@@ -71,7 +71,8 @@ test("a running sidecar takes up a renewed CA and leaves, and a peer with the ol
   const [site, peer] = await Promise.all([Site.init("orders"), Site.init("billing")]);
   const { key } = readSiteAuthority(site.folder);
   const old = await createAuthority(key, startingAt(Date.now() - 7 * 365 * DAY_MS, CA_LIFETIME_MS));
-  for (const file of [site.path(SITE_FILES.caCert), trustedCa(site)]) writeFileSync(file, old.certificate.pem);
+  for (const file of [site.path(SITE_FILES.caCert), site.path(SITE_FILES.agentCaCert), trustedCa(site)])
+    writeFileSync(file, old.certificate.pem);
   await connect(site, peer);
   await Promise.all(LEAVES.map((leaf) => age(site, leaf, 400)));
   await Promise.all([site.start(), peer.start()]);
@@ -86,11 +87,11 @@ test("a running sidecar takes up a renewed CA and leaves, and a peer with the ol
   const renewed = await renew(site);
   expect(renewed.statuses).toBe("ca:renewed tls:renewed workload:renewed receipt:renewed");
   expect(renewed.stderr).toContain(new Date(old.certificate.notAfter).toISOString().slice(0, 10));
-  expect(readFileSync(trustedCa(site), "utf8")).toBe(site.ca);
+  for (const file of [site.path(SITE_FILES.caCert), trustedCa(site)]) expect(readFileSync(file, "utf8")).toBe(site.ca);
   await eventually(async () => (await statuses()) === "200,200");
 
   writeFileSync(peer.path("new.json"), await site.must("peer", "export"));
-  await peer.must("peer", "add", peer.path("new.json"), "--replace");
+  await peer.must("peer", "add", peer.path("new.json"), "--name", site.name, "--replace");
   await eventually(async () => (await statuses()) === "200,200");
 });
 

@@ -1,5 +1,5 @@
 import { afterAll, expect, test } from "bun:test";
-import { mkdirSync, readdirSync, readFileSync, statSync, writeFileSync } from "node:fs";
+import { mkdirSync, readdirSync, readFileSync, statSync, symlinkSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { fileStamp, replaceFile } from "../../src/state/files.ts";
 import { withLock } from "../../src/state/lock.ts";
@@ -40,4 +40,11 @@ test("a damaged lock file is named, with its remedy", async () => {
   const lock = join(tempFolder(), "lock");
   writeFileSync(lock, "x".repeat(4096));
   await expect(withLock(lock, () => {})).rejects.toThrow(/lock cannot be locked: .* Remove it/);
+});
+
+test("a link in place of a lock file is not followed", async () => {
+  const folder = tempFolder();
+  symlinkSync(join(folder, "elsewhere"), join(folder, "lock"));
+  await expect(withLock(join(folder, "lock"), () => {})).rejects.toThrow(/not a regular file. Remove it/);
+  expect(readdirSync(folder)).toEqual(["lock"]);
 });

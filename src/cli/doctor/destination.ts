@@ -33,7 +33,10 @@ function refusalFix(refusal: string, self: string): string {
   const fixes: [RegExp, string][] = [
     [/ERR_DPOP_TIME|ERR_TOKEN_EXPIRED|receiver's clock/, "Turn on NTP on both hosts."],
     [/ERR_UNKNOWN_TENANT_KEY/, `${ADD_US}.`],
-    [/ERR_ROOT_SIGNATURE_INVALID|ERR_DPOP_CHAIN/, `Run \`aac-sidecar renew\`. If that is not it: ${ADD_US} --replace.`],
+    [
+      /ERR_ROOT_SIGNATURE_INVALID|ERR_DPOP_CHAIN/,
+      `Run \`aac-sidecar renew\`. If that is not it: ${ADD_US} --name NAME --replace.`,
+    ],
     [/ERR_ACCESS_DENIED/, `Have its operator run \`aac-sidecar peer allow ${self}\`, or end a suspension.`],
     [
       /ERR_RECIPIENT_NOT_AUTHORIZED/,
@@ -58,7 +61,8 @@ class Examination {
     const { name, kind } = destination;
     this.findings = new Findings(`peer ${name}`);
     if (name in site.config.destinations) this.#update = `Put its current CA in destinations.${name}.ca_file.`;
-    else if (kind === "outside") this.#update = "Add it again with `aac-sidecar peer add --replace`, naming its CA.";
+    else if (kind === "outside")
+      this.#update = `Add it again with \`aac-sidecar peer add URL --name ${name} --replace\`, naming its CA.`;
     else this.#update = `Get a new peer file from it, and run \`aac-sidecar peer add FILE --name ${name} --replace\`.`;
   }
 

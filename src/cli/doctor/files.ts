@@ -1,4 +1,4 @@
-import { existsSync, statSync } from "node:fs";
+import { existsSync, realpathSync, statSync } from "node:fs";
 import { dirname } from "node:path";
 import type { Config } from "../../config/load.ts";
 import { shellWord } from "../command.ts";
@@ -8,10 +8,14 @@ import { counted } from "../wording.ts";
 import { type Finding, Findings } from "./finding.ts";
 
 const [OTHERS_READ, OTHERS_WRITE, STICKY] = [0o004, 0o002, 0o1000];
-const NOT_OWNER = { read: 0o044, enter: 0o011 };
 
 function existing(paths: readonly (string | undefined)[]): string[] {
   return [...new Set(paths)].flatMap((path) => (path && existsSync(path) ? [path] : []));
+}
+
+function holdsPassword({ replay_protection, destinations }: Config): boolean {
+  const urls = [replay_protection.url, ...Object.values(destinations).map(({ proxy }) => proxy)];
+  return urls.some((url) => url?.includes("@"));
 }
 
 function secretsOf({ config, policy }: Site): string[] {
@@ -28,6 +32,7 @@ function secretsOf({ config, policy }: Site): string[] {
   return existing([
     ...named.map((file) => file?.path),
     ...policy.outside_agents.map((outside) => outside.api_key_file),
+    holdsPassword(config) ? source.path : undefined,
     source.resolve(SITE_FILES.caKey),
     source.resolve(SITE_FILES.localToken),
   ]);
@@ -40,16 +45,9 @@ function trustFilesOf({ trust_anchors, spiffe_bundles }: Config): string[] {
   ]);
 }
 
-/** A file that root has made or replaced is often out of reach of the user who owns the state, and runs the sidecar. */
-function checkOwners({ sidecar }: Config, paths: readonly string[], findings: Findings): void {
-  const service = sidecar.state_dir ? statSync(sidecar.state_dir, { throwIfNoEntry: false })?.uid : undefined;
-  for (const path of service ? paths : []) {
-    const stats = statSync(path);
-    const { uid, mode } = stats;
-    if (uid === service || mode & (stats.isDirectory() ? NOT_OWNER.enter : NOT_OWNER.read)) continue;
-    const message = `${path} cannot be read by user ${service}, who owns the state folder`;
-    findings.add("failed", "owner", message, `Run: chown ${service} ${shellWord(path)}`);
-  }
+/** It names the file itself, so that the operator sees what a link would have them change. */
+function chmod(change: string, path: string): string {
+  return `Run: chmod ${change} ${shellWord(realpathSync(path))}`;
 }
 
 /** Who can read the secrets, and who can change what is trusted. Sharing through a group is the operator's choice. */
@@ -60,7 +58,7 @@ export function checkFiles(site: Site): Finding[] {
   const read = existing([config.source.path, ...config.files.keys(), ...trustFilesOf(config)]);
   for (const path of secrets) {
     if (!(statSync(path).mode & OTHERS_READ)) continue;
-    findings.add("failed", "mode", `${path} is a secret that any user may read`, `Run: chmod o= ${shellWord(path)}`);
+    findings.add("failed", "mode", `${path} is a secret that any user may read`, chmod("o=", path));
   }
   const trustFolders = [config.trust_anchors.directory, config.spiffe_bundles?.directory];
   const all = existing([...read, ...secrets]);
@@ -68,9 +66,8 @@ export function checkFiles(site: Site): Finding[] {
     const { mode } = statSync(path);
     // In a sticky folder others can only add files, which matters only where every file is trusted.
     if (!(mode & OTHERS_WRITE) || (mode & STICKY && !trustFolders.includes(path))) continue;
-    findings.add("failed", "mode", `any user may change ${path}`, `Run: chmod o-w ${shellWord(path)}`);
+    findings.add("failed", "mode", `any user may change ${path}`, chmod("o-w", path));
   }
-  checkOwners(config, existing([...read, ...read.map(dirname)]), findings);
   if (findings.all.length === 0) {
     findings.ok("mode", `other users can read none of ${counted(secrets.length, "secret")}, and change no file`);
   }

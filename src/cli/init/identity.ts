@@ -1,4 +1,4 @@
-import { type KeyObject, randomBytes } from "node:crypto";
+import { type KeyObject, randomBytes, randomUUID } from "node:crypto";
 import { existsSync } from "node:fs";
 import { join } from "node:path";
 import { readConfig } from "../../config/load.ts";
@@ -20,6 +20,7 @@ import { trustDomainOf } from "../../identity/spiffe.ts";
 import { verifySvid } from "../../identity/svid.ts";
 import { readText } from "../../json/text.ts";
 import { localToken, pairingSecret } from "../../pairing.ts";
+import { asOwner, ownerOf } from "../../state/owner.ts";
 import { readNamedFile } from "../context.ts";
 import { SITE_FILES } from "../site-files.ts";
 import { hostOf, type Plan } from "./plan.ts";
@@ -57,11 +58,12 @@ function newAuthority(): Promise<CertificateAuthority> {
   return createAuthority(generateKey("ES256"), startingAt(Date.now(), CA_LIFETIME_MS));
 }
 
-async function newTenant({ trustDomain }: Plan): Promise<Tenant> {
+async function newTenant({ trustDomain, svid }: Plan): Promise<Tenant> {
   const ca = await newAuthority();
   const derived = derivedNames(ca.key);
   return {
-    ...derived,
+    // A derived id binds the tenant to this one CA key, which another issuer or a chosen domain would outlive.
+    tenantId: trustDomain || svid ? `tnt-${randomUUID()}` : derived.tenantId,
     trustDomain: trustDomain ?? derived.trustDomain,
     ca,
     keyId: ROOT_KEY_ID,
@@ -72,7 +74,8 @@ async function newTenant({ trustDomain }: Plan): Promise<Tenant> {
 async function existingTenant(folder: string, { name, svid }: Plan): Promise<Tenant> {
   const path = join(folder, SITE_FILES.config);
   if (!existsSync(path)) throw new OperatorError(`${path} does not exist. Give --tenant-of a folder that init made.`);
-  const { tenant, agent } = readConfig(path);
+  const owner = ownerOf(path);
+  const { tenant, agent } = asOwner(owner, () => readConfig(path));
   if (!tenant.signing_key_file || !tenant.key_id)
     throw new OperatorError(`${folder} has no root key. Name a folder that init made.`);
   const rootKey = tenant.signing_key_file.content.object;
@@ -80,7 +83,7 @@ async function existingTenant(folder: string, { name, svid }: Plan): Promise<Ten
   if (svid) return { ...shared, ca: await newAuthority() };
   if (agent.spiffe_id.endsWith(`/${name}`))
     throw new OperatorError(`The agent in ${folder} is already called ${name}. Choose another name.`);
-  const ca = existsSync(join(folder, SITE_FILES.caCert)) ? readSiteAuthority(folder) : undefined;
+  const ca = existsSync(join(folder, SITE_FILES.caCert)) ? asOwner(owner, () => readSiteAuthority(folder)) : undefined;
   if (!ca || !agent.svid_cert_file.content[0].isIssuedBy(ca.certificate)) {
     throw new OperatorError(
       `The agent in ${folder} has its identity from another issuer. Get one there too, and add --svid-cert.`,
@@ -130,7 +133,8 @@ export async function makeIdentity(plan: Plan): Promise<Identity> {
       SITE_FILES[`${kind}Cert`],
       (await issueLeaf(ca, key, names, startingAt(Date.now(), LEAF_LIFETIME_MS))).pem,
     );
-    files.set(SITE_FILES.caKey, privatePem(ca.key)).set(SITE_FILES.caCert, ca.certificate.pem);
+    files.set(SITE_FILES.caKey, privatePem(ca.key));
+    for (const name of [SITE_FILES.caCert, SITE_FILES.agentCaCert]) files.set(name, ca.certificate.pem);
   };
   if (plan.tls === "issue") await issue("tls", "ES256");
   if (plan.svid) links.set(caFile, plan.svid.bundle);

@@ -19,6 +19,7 @@ import { parsePrivateKey } from "../../identity/keys.ts";
 import { trustDomainOf } from "../../identity/spiffe.ts";
 import { readText } from "../../json/text.ts";
 import { replaceFile } from "../../state/files.ts";
+import { asOwner, isRoot, type Owner, ownerOfWayTo } from "../../state/owner.ts";
 import { readNamedFile } from "../context.ts";
 import { hostOf } from "../init/plan.ts";
 import { SITE_FILES } from "../site-files.ts";
@@ -44,6 +45,8 @@ export interface RenewOptions {
   force?: boolean;
   dryRun?: boolean;
   caKeyFile?: string;
+  /** What that file holds, if it has been read. */
+  caKey?: KeyObject;
 }
 
 interface Held {
@@ -73,6 +76,7 @@ function leavesOf({ sidecar, agent }: Config): Held[] {
 function authoritiesOf({ source, spiffe_bundles, agent, sidecar, a2a }: Config, leaves: readonly Held[]): Held[] {
   const files = [
     source.resolve(SITE_FILES.caCert),
+    source.resolve(SITE_FILES.agentCaCert),
     spiffe_bundles?.directory && join(spiffe_bundles.directory, `${trustDomainOf(agent.spiffe_id)}.ca.pem`),
     sidecar.tls_ca_file?.path,
     a2a?.public_tls_ca_file?.path,
@@ -102,10 +106,15 @@ function hostsOf({ x509 }: Certificate, { a2a }: Config): string[] {
  * `chown USER` leaves a file in root's group, which USER cannot give to a new one. Where the mode treats that group as
  * it does others, the group means nothing, and must not stop a renewal.
  */
-function ownerOf({ uid, gid, mode }: Stats): { uid: number; gid: number } {
-  const mayKeep = process.getuid?.() === 0 || process.getgroups?.().includes(gid);
-  const isIdle = ((mode >> 3) & 7) === (mode & 7);
-  return { uid, gid: mayKeep || !isIdle ? gid : (process.getgid?.() ?? gid) };
+function successorOf({ uid, gid, mode }: Stats): Owner {
+  if (isRoot()) return { uid, gid };
+  const mayChange = !process.getgroups?.().includes(gid) && ((mode >> 3) & 7) === (mode & 7);
+  return { uid: process.geteuid?.() ?? uid, gid: mayChange ? (process.getegid?.() ?? gid) : gid };
+}
+
+export function readCaKey(file: string): KeyObject {
+  if (!existsSync(file)) throw new OperatorError(`The CA's key is not at ${file}. Name it with --ca-key.`);
+  return asOwner(ownerOfWayTo(file), () => readNamedFile(file, (path) => parsePrivateKey(readText(path))));
 }
 
 /** Changes one certificate and leaves the rest of its file, which may hold a chain or the key, as it is. */
@@ -117,11 +126,11 @@ function replaceCertificate(file: string, previous: Certificate, next: Certifica
     const changed = text.replace(PEM_CERTIFICATE, (block) =>
       new Certificate(block).pem === previous.pem ? next.pem.trimEnd() : block,
     );
-    if (changed !== text) replaceFile(path, changed, stats.mode & 0o777, ownerOf(stats));
+    if (changed !== text) replaceFile(path, changed, stats.mode & 0o777, successorOf(stats));
   } catch (error) {
     if (!/^(EACCES|EPERM|EROFS)$/.test(codeOf(error) ?? "")) throw new OperatorError(fileProblem(file, error));
     throw new OperatorError(
-      `${file} cannot be replaced (${codeOf(error)}). Run renew as root, or as its owner, in its group and with write access to its folder.`,
+      `${file} cannot be replaced (${codeOf(error)}). The site's owner must be in its group, and able to write in its folder.`,
     );
   }
 }
@@ -131,14 +140,8 @@ function replaceCertificate(file: string, previous: Certificate, next: Certifica
  * trusted the old certificate trusts the new one. The CA goes first, so that no new leaf outlives it.
  */
 export async function renewCertificates(config: Config, options: RenewOptions): Promise<Renewal[]> {
-  const { nowMs, force, dryRun, caKeyFile = config.source.resolve(SITE_FILES.caKey) } = options;
+  const { nowMs, force, dryRun, caKey, caKeyFile = config.source.resolve(SITE_FILES.caKey) } = options;
   let authority: Promise<CertificateAuthority> | undefined;
-
-  const openAuthority = async (): Promise<CertificateAuthority> => {
-    if (!existsSync(caKeyFile)) throw new OperatorError(`The CA's key is not at ${caKeyFile}. Name it with --ca-key.`);
-    const key = readNamedFile(caKeyFile, (path) => parsePrivateKey(readText(path)));
-    return createAuthority(key, startingAt(nowMs, CA_LIFETIME_MS));
-  };
 
   const renew = async ({ kind, file, certificate, key }: Held): Promise<Partial<Renewal>> => {
     if (!namesOurIssuer(certificate)) return { status: "foreign" };
@@ -146,7 +149,7 @@ export async function renewCertificates(config: Config, options: RenewOptions): 
     // If it is the clock that is wrong, a certificate dated by it would already have expired for everyone else.
     if (state === "early" && !force) throw new OperatorError(`${file} ${text}. If that is right, pass --force.`);
     if (nowMs < dueAt(certificate) && state !== "early" && !(force && key)) return { status: "current" };
-    authority ??= openAuthority();
+    authority ??= createAuthority(caKey ?? readCaKey(caKeyFile), startingAt(nowMs, CA_LIFETIME_MS));
     const ca = await authority;
     if (!certificate.isIssuedBy(ca.certificate)) {
       throw new OperatorError(`The key in ${caKeyFile} did not issue ${file}. Name the one that did with --ca-key.`);
@@ -154,7 +157,8 @@ export async function renewCertificates(config: Config, options: RenewOptions): 
     if (dryRun) return { status: "due" };
     const names = kind === "tls" ? { hosts: hostsOf(certificate, config) } : { spiffeId: config.agent.spiffe_id };
     const next = key ? await issueLeaf(ca, key, names, startingAt(nowMs, LEAF_LIFETIME_MS)) : ca.certificate;
-    replaceCertificate(file, certificate, next);
+    // Even in root's own site, a folder such as the agent's may be another user's.
+    asOwner(ownerOfWayTo(file), () => replaceCertificate(file, certificate, next));
     return { status: "renewed", certificate: next };
   };
 

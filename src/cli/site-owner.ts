@@ -1,0 +1,37 @@
+import { statSync } from "node:fs";
+import { ConfigSource } from "../config/source.ts";
+import { isObject } from "../json/admit.ts";
+import { become, isRoot, ownerOf } from "../state/owner.ts";
+
+const STATE_SETTINGS = ["sidecar.state_dir", "a2a.egress_idempotency.state_file"];
+
+/** If root runs this and `path` is another user's, it goes on as that user, and says so if the command fails. */
+export function becomeOwnerOf(path: string): void {
+  const owner = ownerOf(path);
+  if (!owner) return;
+  become(owner);
+  const note = `note: root ran this as user ${owner.uid}, who owns the site. Only that user's rights applied.\n`;
+  process.once("exit", (status) => status === 1 && process.stderr.write(note));
+}
+
+/** Reads no other setting, so that access can be withdrawn while one is broken. */
+function statePathsIn(configPath: string): string[] {
+  try {
+    // A pipe can be read only once.
+    if (!statSync(configPath).isFile()) return [];
+    const source = new ConfigSource(configPath);
+    return STATE_SETTINGS.flatMap((setting) => {
+      const path = setting.split(".").reduce((at, key) => (isObject(at) ? at[key] : undefined), source.value);
+      return typeof path === "string" ? [source.resolve(path)] : [];
+    });
+  } catch {
+    // The command meets the same fault before it can learn where the state is, and reports it.
+    return [];
+  }
+}
+
+/** A site belongs to the owner of its configuration or, where that is root, to the owner of its state. */
+export function becomeSiteOwner(configPath: string): void {
+  becomeOwnerOf(configPath);
+  if (isRoot()) for (const path of statePathsIn(configPath)) becomeOwnerOf(path);
+}
