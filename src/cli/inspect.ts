@@ -7,7 +7,7 @@ import { TrustFolder } from "../identity/trust-folder.ts";
 import { tenantResolver } from "../runtime/trust-sources.ts";
 import { type Command, type Input, tell, UsageError } from "./command.ts";
 import { MIGRATION_OPTIONS, migrationFlags, openSite } from "./context.ts";
-import { findExhibits, type Kind } from "./inspect/exhibits.ts";
+import { findExhibits, holdsExhibit, holdsForeignJws, type Kind } from "./inspect/exhibits.ts";
 import { Judge, type Judgement, type Knowledge } from "./inspect/judge.ts";
 import { type Reading, read, readJws } from "./inspect/reading.ts";
 import { timeOption } from "./time-option.ts";
@@ -26,7 +26,7 @@ const HEADLINES: Record<Judgement["verdict"], string> = {
 /** An argument is a file if there is one. It is never repeated in an error, as it may be a secret. */
 async function textOf(argument: string): Promise<string> {
   if (argument !== "-" && !existsSync(argument)) {
-    if (Object.values(findExhibits(argument)).flat().length > 0) return argument;
+    if (holdsExhibit(argument)) return argument;
     throw new OperatorError("An argument is neither a file nor a token, a proof or a receipt. Check the path.");
   }
   const chunks: Uint8Array[] = [];
@@ -43,12 +43,33 @@ async function textOf(argument: string): Promise<string> {
   return Buffer.concat(chunks).toString();
 }
 
-/** Whom to trust: a folder, or else a configuration and its peers, or else nobody. */
+/** The verdict is taken for all that was given, so nothing may be passed over unseen. */
+async function textsOf(input: Input): Promise<string[]> {
+  if (input.args.length === 0 && process.stdin.isTTY) tell("Paste a token, a proof or a receipt, then press Ctrl-D.");
+  const given = input.args.length > 0 ? input.args : ["-"];
+  const read = async (argument: string): Promise<string> => {
+    const text = await textOf(argument);
+    const place = given.length > 1 ? `argument ${given.indexOf(argument) + 1}` : "that";
+    if (!holdsExhibit(text))
+      throw new OperatorError(
+        `There is no token, proof or receipt in ${place}. Give each whole, on one line of UTF-8 text.`,
+      );
+    if (holdsForeignJws(text))
+      throw new OperatorError(
+        `There is a JWS in ${place} that is no proof, seal or receipt, so it cannot be verified. Take it out.`,
+      );
+    return text;
+  };
+  const texts: string[] = [];
+  for (const argument of new Set(given)) texts.push(await read(argument));
+  return texts;
+}
+
+/** Whom to trust: what an option names, or else nobody. A configuration that lies beside the evidence may be forged too. */
 async function knowledgeOf(input: Input): Promise<Knowledge & { ids: string[] }> {
   const { trustedRelays } = migrationFlags(input);
   const folder = input.option("trust");
-  if (folder !== undefined && input.has("config")) throw new UsageError("--trust does not go with --config.");
-  if (folder === undefined && (input.has("config") || existsSync(input.configPath))) {
+  if (input.has("config")) {
     const { config, policy, trust } = await openSite(input.configPath, { offline: true });
     if ([config.trust_anchors, config.spiffe_bundles].some((source) => source?.source === "control_plane")) {
       tell("warning: polled trust is not fetched. Put those keys and CAs in a folder, and name it with --trust.");
@@ -80,14 +101,14 @@ export const inspect: Command = {
   arguments: ["[TEXT|FILE...]"],
   options: {
     at: { value: "TIME", help: "Verify as of then: 2027-01-31T09:00:00Z, Unix seconds, or an age such as 2h" },
-    trust: { value: "DIR", help: "Trust this folder's root keys and CAs instead of the configuration's" },
+    trust: { value: "DIR", help: "Trust this folder's root keys and CAs instead of those of --config" },
     ...Object.fromEntries(Object.entries(MIGRATION_OPTIONS).filter(([name]) => name === "trusted-relay")),
   },
   async run(input) {
     const nowMs = timeOption(input, "at") ?? Date.now();
+    if (input.has("trust") && input.has("config")) throw new UsageError("--trust does not go with --config.");
+    const texts = await textsOf(input);
     const knowledge = await knowledgeOf(input);
-    if (input.args.length === 0 && process.stdin.isTTY) tell("Paste a token, a proof or a receipt, then press Ctrl-D.");
-    const texts = await Promise.all([...new Set(input.args.length > 0 ? input.args : ["-"])].map(textOf));
     const exhibits = findExhibits(texts.join("\n"));
     const { token, proof, seal, receipt } = exhibits;
     const named = [...knowledge.ids, ...[...proof, ...seal, ...receipt].flatMap((jws) => readJws(jws)?.signer ?? [])];
@@ -111,11 +132,6 @@ export const inspect: Command = {
         const madeAtMs = (presented && read("proof", presented, []).madeAtMs) || reading.madeAtMs;
         items.push({ kind, reading, judgement: await judge.judge(kind, text, nowMs, madeAtMs) });
       }
-    }
-    if (items.length === 0) {
-      throw new OperatorError(
-        "There is no token, proof or receipt in that. Give each whole, on one line of UTF-8 text.",
-      );
     }
     // A token alone may have been rewritten by any holder, so a partial check must not pass for a yes.
     const ok = items.every(({ judgement: { verdict } }) => verdict === "verified");

@@ -146,10 +146,29 @@ test.each([
   [[], "aac_some-secret", "There is no token"],
   [["/dev/zero"], "", "over 1 MiB"],
   [["."], "", "it is a folder"],
-  [["--trust", "missing"], "", "cannot be listed"],
+  [["--trust", "missing"], "AQA".repeat(10), "cannot be listed"],
 ])("%j with %j on stdin is refused with its cause, and is not repeated", async (args, stdin, words) => {
   const { code, stdout, stderr } = await cli(["inspect", ...args], { stdin, cwd: tempFolder() });
   expect([code, stdout]).toEqual([1, ""]);
   expect(stderr).toContain(words);
   expect(stderr).not.toContain("some-secret");
+});
+
+test("a configuration that lies beside the evidence is not trusted unasked", async () => {
+  const { code, stdout } = await cli(["inspect", made.receipt], { cwd: payments.folder });
+  expect([code, stdout]).toEqual([1, expect.stringContaining("NOT VERIFIED")]);
+  expect((await payments.cli("inspect", made.receipt)).code).toBe(0);
+});
+
+test("what cannot be verified is not passed over beside a good receipt", async () => {
+  const forged = `${encodeSegment({ alg: "none" })}.${made.receipt.split(".")[1]}.`;
+  for (const [text, words] of [
+    [forged, "no token, proof or receipt in argument 2"],
+    ["", "no token, proof or receipt in argument 2"],
+    [`${made.receipt}\n${forged}`, "a JWS in argument 2"],
+  ] as const) {
+    writeFileSync(payments.path("other"), text);
+    const ran = await payments.cli("inspect", made.receipt, payments.path("other"));
+    expect(ran).toEqual({ code: 1, stdout: "", stderr: expect.stringContaining(words) });
+  }
 });

@@ -17,15 +17,31 @@ const KINDS = new Map<unknown, Kind>([
 /** The version bytes of a token in base64url, and enough after them not to be a word. */
 const TOKEN = /^AQA[\w-]{20,}$/;
 
+function headerOf(word: string): ReturnType<typeof decodeSegment> {
+  return word.startsWith("ey") ? decodeSegment(word.split(".", 1)[0] ?? "") : undefined;
+}
+
+function wordsOf(text: string): string[] {
+  return [...new Set(text.match(/[\w-]+(?:\.[\w-]+){0,2}/g))];
+}
+
 function kindOf(word: string): Kind | undefined {
-  if (TOKEN.test(word)) return "token";
-  return word.startsWith("ey") ? KINDS.get(decodeSegment(word.split(".", 1)[0] ?? "")?.typ) : undefined;
+  return TOKEN.test(word) ? "token" : KINDS.get(headerOf(word)?.typ);
+}
+
+export function holdsExhibit(text: string): boolean {
+  return wordsOf(text).some(kindOf);
+}
+
+/** Whether it holds a JWS of none of our kinds, which a reader could take for one that was verified. */
+export function holdsForeignJws(text: string): boolean {
+  return wordsOf(text).some((word) => word.includes(".") && headerOf(word) && !kindOf(word));
 }
 
 /** Finds them bare, in a dump of headers, in JSON or in an audit file. */
 export function findExhibits(text: string): Exhibits {
   const exhibits: Exhibits = { token: [], proof: [], seal: [], receipt: [] };
-  for (const word of new Set(text.match(/[\w-]+(?:\.[\w-]+){0,2}/g))) {
+  for (const word of wordsOf(text)) {
     const kind = kindOf(word);
     if (kind) exhibits[kind].push(word);
   }
