@@ -1,4 +1,7 @@
-import { resolve } from "node:path";
+import { statSync } from "node:fs";
+import { join, resolve } from "node:path";
+import { readConfig } from "../config/load.ts";
+import { OperatorError } from "../errors.ts";
 import { FILTER_OPTIONS, filterOf } from "./audit/filter.ts";
 import { gather } from "./audit/gather.ts";
 import { drawPage } from "./audit/page.ts";
@@ -15,6 +18,19 @@ function viewOf(input: Input): (typeof VIEWS)[number] {
   if (other) throw new UsageError(`--${view} does not go with --${other}.`);
   if (view === "html" && input.has("json")) throw new UsageError("--html does not go with --json.");
   return view ?? ((input.has("task") || input.has("chain")) && !input.has("json") ? "tree" : "list");
+}
+
+/** The files that were named, or else the one that the configuration writes. */
+function namesOf(input: Input): readonly string[] {
+  const folder = input.args.find((name) => statSync(name, { throwIfNoEntry: false })?.isDirectory());
+  if (folder)
+    throw new OperatorError(`${folder}: it is a folder; name a file, such as ${join(folder, "state/audit.jsonl")}.`);
+  if (input.args.length > 0) return input.args;
+  const sink = input.has("config") ? readConfig(input.configPath).sidecar.telemetry.sink : "none";
+  if (sink !== "none" && sink !== "stdout") return [sink];
+  throw new UsageError(
+    "Name a file, such as DIR/state/audit.jsonl, or give -config a site whose sidecar.telemetry.sink is one.",
+  );
 }
 
 /** Resolves to whether any event matched. */
@@ -35,14 +51,20 @@ async function draw(input: Input, files: readonly AuditFile[], filter: Filter): 
   );
   const gathered = await gather(files, filter, limit ?? CHAINS.usual);
   const { chains, truncated, unverified_refusals } = gathered;
-  if (input.has("html")) print(await drawPage(gathered, input.args));
+  if (input.has("html"))
+    print(
+      await drawPage(
+        gathered,
+        files.map(({ name }) => name),
+      ),
+    );
   else input.result(gathered, drawTrees(gathered));
   if (truncated) tell(`Older chains matched too. To see more than ${counted(chains.length, "chain")}, raise --limit.`);
   return chains.length + unverified_refusals.length > 0;
 }
 
 export const audit: Command = {
-  arguments: ["FILE..."],
+  arguments: ["[FILE...]"],
   options: {
     ...FILTER_OPTIONS,
     list: { help: "Print one line for each event (the default)" },
@@ -52,7 +74,7 @@ export const audit: Command = {
   },
   async run(input) {
     const [view, filter] = [viewOf(input), filterOf(input)];
-    const names = new Map(input.args.map((name) => [resolve(name), name]));
+    const names = new Map(namesOf(input).map((name) => [resolve(name), name]));
     const files = [...names.values()].map((name) => new AuditFile(name));
     if (!(await (view === "list" ? list : draw)(input, files, filter))) tell("No event matched.");
   },

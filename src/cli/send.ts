@@ -1,12 +1,14 @@
 import { SidecarError } from "../agent/loopback.ts";
 import { A2aError, Sidecar } from "../agent/sidecar.ts";
 import type { Part, SendResult } from "../agent/types.ts";
+import { predicateProblem } from "../authority/predicates.ts";
 import { loopbackUrlOf } from "../config/derive.ts";
 import { readConfig } from "../config/load.ts";
 import { OperatorError } from "../errors.ts";
 import { parseExact } from "../json/exact.ts";
 import { readText } from "../json/text.ts";
 import { DISPATCH_ID } from "../outbound/envelope.ts";
+import { DESTINATION_NAME, DESTINATION_NAME_RULE } from "../transport/destination.ts";
 import { type Command, type Input, tell, UsageError } from "./command.ts";
 import { readNamedFile } from "./context.ts";
 
@@ -31,6 +33,8 @@ function predicatesOf(input: Input): Record<string, string> {
   for (const pair of input.options("predicate")) {
     const [, name, value] = /^(\w+)=(.+)$/s.exec(pair) ?? [];
     if (!name || !value || predicates.has(name)) throw new UsageError("--predicate takes NAME=VALUE, each name once.");
+    const problem = predicateProblem(name, value);
+    if (problem) throw new UsageError(`--predicate ${name} ${problem}. See docs/configuration.md#predicates.`);
     predicates.set(name, value);
   }
   return Object.fromEntries(predicates);
@@ -62,6 +66,8 @@ export const send: Command = {
     },
   },
   async run(input) {
+    if (!DESTINATION_NAME.test(input.arg(0)))
+      throw new UsageError(`DESTINATION takes a name from \`aac-sidecar peer list\`: ${DESTINATION_NAME_RULE}.`);
     const [parts, predicates] = [partsOf(input), predicatesOf(input)];
     const dispatchId = input.parsed("dispatch-id", "a lower-case UUID version 4", (id) => DISPATCH_ID.exec(id)?.[0]);
     const config = readConfig(input.configPath);

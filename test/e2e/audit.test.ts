@@ -5,6 +5,7 @@ import { cleanUp, cli, tempFolder } from "../support/binary.ts";
 import { type Delegation, HOSTILE, runDelegations } from "../support/delegation.ts";
 import { example, page, runShell } from "../support/docs.ts";
 import { type Json, sendMessage } from "../support/messages.ts";
+import { Site } from "../support/site.ts";
 
 let run: Delegation;
 beforeAll(async () => {
@@ -198,4 +199,21 @@ test("the manual's commands run, and it names every field and type that was writ
   expect(readFileSync(join(folder, "report.html"), "utf8")).toStartWith("<!doctype html>");
   const written = new Set((await events(...run.files)).flatMap((event) => [event.event_type, ...Object.keys(event)]));
   expect([...written].filter((name) => !page("docs/monitoring.md").includes(`\`${name}\``))).toEqual([]);
+});
+
+test("the list shows the trust domain of a party from another", async () => {
+  const received = ["ours", "other"].map((domain) => ({
+    event_type: "receive",
+    actor_spiffe_id: "spiffe://ours.example/agents/bob",
+    presenter_spiffe_id: `spiffe://${domain}.example/agents/alice`,
+  }));
+  expect((await cli(["audit", saved(lines(received))])).stdout).toMatch(
+    / alice -> bob\n.* alice@other.example -> bob\n/,
+  );
+});
+
+test("-config alone reads that site's audit file", async () => {
+  const site = await Site.init("orders");
+  writeFileSync(site.path("state/audit.jsonl"), lines([{ event_type: "mint", task_ref: "trip" }]));
+  expect(await events("-config", site.folder)).toMatchObject([{ task_ref: "trip" }]);
 });

@@ -1,3 +1,4 @@
+import { isSpiffeId, trustDomainOf } from "../../identity/spiffe.ts";
 import { table } from "../command.ts";
 import { oneLine, pair, predicateValue, utc } from "../wording.ts";
 import { type Recorded, shortName } from "./event.ts";
@@ -8,10 +9,16 @@ import type { Chain, Hop, Limit } from "./tree.ts";
 
 const LISTED = ["change", "subject", "step", "method", "agent_decision_action", "task_ref", "request_id"];
 
+/** Any organization can issue itself any name, so one from outside the actor's trust domain is shown with its own. */
+function nameAt({ actor = "" }: Recorded, party = "?"): string {
+  const domain = isSpiffeId(party) && trustDomainOf(party);
+  return shortName(party) + (domain && !actor.startsWith(`spiffe://${domain}/`) ? `@${domain}` : "");
+}
+
 /** One event on one line. The columns are fixed, as the next line is not known yet. */
 export function eventLine(event: Recorded): string {
   const { type, timeMs, sender, receiver, code } = event;
-  const [from, to] = [sender, receiver].map((party) => shortName(party ?? "?"));
+  const [from, to] = [sender, receiver].map((party) => nameAt(event, party));
   const parties = type === "mint" ? from : type === "respond" ? to : (sender ?? receiver) && `${from} -> ${to}`;
   const root = event.text("root_token_id")?.slice(0, 12);
   const facts = Object.entries({
