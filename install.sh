@@ -166,9 +166,13 @@ fetch() {
     /*) cp "$from/$1" "$work/$1" ;;
     *)
       if has curl; then
-        curl -fsSLg --proto-redir "=https,${from%%:*}" --connect-timeout 30 --speed-time 60 -o "$work/$1" "$from/$1"
-      elif has wget; then
+        curl -fsSLg --proto-redir "=https${public_key:+,http}" --connect-timeout 30 --speed-time 60 -o "$work/$1" "$from/$1"
+      elif has wget && [ -n "$public_key" ]; then
         wget -q -O "$work/$1" "$from/$1"
+      elif has wget; then
+        # It cannot be told to follow only the redirects that stay on https.
+        wget -q --max-redirect=0 -O "$work/$1" "$from/$1" ||
+          fail "$1 could not be fetched. Check --from. Without --public-key, wget must be GNU's and follows no redirect."
       else
         fail "Downloading needs curl or wget. Install one, or copy the release here and give --from its folder."
       fi
@@ -257,7 +261,7 @@ check_config() {
   set -- "$1" check -config "$file"
   if [ -n "$systemd" ]; then set -- runuser -u "$ACCOUNT" -- "$@"; fi
   (cd / && "$@" >&2) ||
-    fail "That version refuses $file${systemd:+ as user $ACCOUNT}, so it was not switched to. Fix the above and run this again."
+    fail "That version refuses $file${systemd:+ as user $ACCOUNT}, so it was not switched to. Fix the above and run this again, or pass --no-check."
 }
 
 # Makes executable $1 the one in use, with the units of its release.

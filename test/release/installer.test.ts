@@ -7,15 +7,20 @@ import {
   readdirSync,
   readFileSync,
   rmSync,
+  statSync,
   symlinkSync,
   writeFileSync,
 } from "node:fs";
 import { basename, join } from "node:path";
 import { cleanUp, eventually, onCleanUp, type Ran, run, tempFolder } from "../support/binary.ts";
+import { debianProgram } from "../support/debian.ts";
+import { example, runShell } from "../support/docs.ts";
 import { archiveName, INSTALLER, outputOf, releaseKeys, smallRelease } from "../support/release.ts";
+import { type ServerTls, serverTls } from "../support/server-tls.ts";
 
 afterAll(cleanUp);
 
+const [SHELLCHECK, WGET] = [debianProgram("shellcheck"), debianProgram("wget")];
 const keys = releaseKeys();
 const [first, second, third] = ["1.0.0", "1.1.0", "2.0.0-rc.1"].map((version) => smallRelease(version, { keys })) as [
   string,
@@ -53,10 +58,15 @@ class Host {
   }
 }
 
-function mirror(folder: string, answer: (file: string) => Response | undefined = () => undefined): string {
+function mirror(
+  folder: string,
+  answer: (file: string) => Response | undefined = () => undefined,
+  tls?: ServerTls,
+): string {
   const server = Bun.serve({
     hostname: "127.0.0.1",
     port: 0,
+    tls: tls && { cert: tls.cert, key: tls.key },
     fetch({ url }) {
       const file = join(folder, basename(url));
       return (
@@ -133,6 +143,42 @@ describe("installing", () => {
       stderr: expect.stringContaining("Move it aside"),
     });
     expect(readFileSync(host.link, "utf8")).toBe("mine");
+  });
+});
+
+describe.each(["curl", "wget"])("with %s", (tool) => {
+  test("a redirect to plain HTTP is followed only if a key will verify what comes", async () => {
+    const [host, tools, tls] = [new Host(), tempFolder(), await serverTls()];
+    const others = readdirSync("/usr/bin").filter((name) => name !== "curl" && name !== "wget");
+    for (const name of others) symlinkSync(join("/usr/bin", name), join(tools, name));
+    symlinkSync(tool === "wget" ? WGET : (Bun.which("curl") as string), join(tools, tool));
+    const env = {
+      PATH: tools,
+      CURL_CA_BUNDLE: join(tools, "ca.pem"),
+      WGETRC: join(tools, "wgetrc"),
+      no_proxy: "127.0.0.1",
+    };
+    writeFileSync(env.CURL_CA_BUNDLE, tls.ca);
+    writeFileSync(env.WGETRC, `ca_certificate = ${env.CURL_CA_BUNDLE}\n`);
+
+    const plain = mirror(first);
+    const redirect = (file: string): Response => Response.redirect(plain + file, 302);
+    const [direct, downgrading, onward] = [
+      mirror(first, undefined, tls),
+      mirror(first, redirect, tls),
+      mirror(first, redirect),
+    ];
+    const install = async (url: string, ...more: string[]): Promise<Ran> => {
+      expect(url).toMatch(/^https?:\/\/127\.0\.0\.1:\d+\/$/);
+      expect((await fetch(`${url}checksums.txt`, { tls: { ca: tls.ca } })).status).toBe(200);
+      return run(["sh", INSTALLER, "--prefix", host.prefix, "--from", url, ...more], { cwd: host.folder, env });
+    };
+    for (const url of [downgrading, onward]) {
+      expect(await install(url)).toMatchObject({ code: 1, stderr: expect.stringContaining("could not be fetched") });
+    }
+    expect(existsSync(host.link)).toBe(false);
+    expect(await outputOf(install(direct))).toContain("Installed");
+    expect(await outputOf(install(downgrading, "--public-key", keys.publicFile))).toContain("signature verified");
   });
 });
 
@@ -230,7 +276,7 @@ describe("a refused upgrade changes nothing", () => {
     const before = host.files();
     expect(await host.install("--from", second)).toMatchObject({
       code: 1,
-      stderr: expect.stringContaining(`refuses ${config}`),
+      stderr: expect.stringMatching(`refuses ${config}.*or pass --no-check`),
     });
     expect([await host.version(), host.files()]).toEqual(["1.0.0", before]);
     await outputOf(host.install("--from", second, "--no-check"));
@@ -274,7 +320,20 @@ describe("going back", () => {
   });
 });
 
-test.skipIf(!Bun.which("shellcheck"))("the shell scripts are clean under shellcheck", async () => {
+test("the shell scripts are clean under shellcheck", async () => {
   const launcher = join(INSTALLER, "../packaging/npm/aac-sidecar");
-  expect(await run(["shellcheck", "--shell=sh", INSTALLER, launcher])).toEqual({ code: 0, stdout: "", stderr: "" });
+  expect(await run([SHELLCHECK, "--shell=sh", INSTALLER, launcher])).toEqual({ code: 0, stdout: "", stderr: "" });
+});
+
+test("the manual's certbot hook copies the keys to a folder outside the service's own, and gives it neither", async () => {
+  const root = tempFolder();
+  const lineage = join(root, "letsencrypt/live/orders.example.com");
+  for (const folder of [lineage, join(root, "aac")]) mkdirSync(folder, { recursive: true });
+  for (const name of ["fullchain.pem", "privkey.pem"]) writeFileSync(join(lineage, name), name);
+  const hook = example("docs/install.md", "certbot")
+    .replaceAll("/etc/", `${root}/`)
+    .replaceAll("-o root -g aac-sidecar", `-o ${process.getuid?.()} -g ${process.getgid?.()}`);
+  await outputOf(runShell(hook, root, { RENEWED_LINEAGE: lineage }));
+  const modes = ["aac-tls", "aac-tls/privkey.pem"].map((name) => statSync(join(root, name)).mode & 0o777);
+  expect([modes, readdirSync(join(root, "aac"))]).toEqual([[0o750, 0o640], []]);
 });
