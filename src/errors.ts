@@ -18,7 +18,10 @@ export const ERRORS = {
     502,
     "The message may or may not have been delivered. Ask the peer before sending with a new dispatch id.",
   ],
-  ERR_A2A_OVERLOADED: [503, "Too many calls are in progress (a2a.max_concurrent_requests). Back off and send again."],
+  ERR_A2A_OVERLOADED: [
+    503,
+    "Too many calls (a2a.max_concurrent_requests) or bytes are in progress. Back off and send again.",
+  ],
   ERR_A2A_REMOTE_REJECTED: [502, "The peer answered with an error. Look up its code, given in the detail."],
   ERR_ACCESS_DENIED: [403, "This call is not allowed. Ask the operator of the side named in the detail to allow it."],
   ERR_AGENT_REJECTED: [502, "The agent refused its sidecar's call. Check that both use the same pairing secret."],

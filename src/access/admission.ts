@@ -1,9 +1,10 @@
 import type { Audit } from "../telemetry/audit.ts";
+import type { Hold } from "../transport/byte-budget.ts";
 import type { Call } from "../transport/call.ts";
 import type { Caller } from "./caller.ts";
 import type { Gate } from "./gate.ts";
 import { chargeMessage, type RateCounts, type RateLimits } from "./rate-limits.ts";
-import type { Slots } from "./slots.ts";
+import { holderOf, type Slots } from "./slots.ts";
 import type { Watchlist } from "./watchlist.ts";
 
 export interface AdmissionOptions {
@@ -27,12 +28,13 @@ export class Admission {
     this.options.gate.assertPolicyReadable();
   }
 
-  /** Gives the call a slot if its caller may call, and ends it if that stops being so. */
-  admit(call: Call, caller: Caller): void {
+  /** Gives the call a slot and room for its body if its caller may call, and ends it if that stops being so. */
+  admit(call: Call, caller: Caller): Hold {
     const { gate, watchlist, slots, maxConcurrent, rateLimits } = this.options;
     gate.admit(caller);
-    watchlist.watch(call, gate, (current) => current.readmit(caller));
+    watchlist.watch(call, gate, (current) => current.admit(caller));
     call.defer(slots.take(caller, maxConcurrent, rateLimits !== undefined));
+    return call.chargeTo(holderOf(caller));
   }
 
   async countMessage(caller: Caller): Promise<void> {

@@ -2,6 +2,11 @@ import { Refusal } from "../errors.ts";
 import { withinShare } from "../state/share.ts";
 import type { Caller } from "./caller.ts";
 
+/** Whose share a call uses. Keys are made by the operator, so each counts for itself. */
+export function holderOf(caller: Caller): string {
+  return caller.key ? caller.owner : caller.organization;
+}
+
 /** Counts the calls in progress. */
 export class Slots {
   used = 0;
@@ -9,8 +14,7 @@ export class Slots {
 
   /** Returns the function that gives the slot back. With `shared`, nobody can take them all. */
   take(caller: Caller, limit: number, shared: boolean): () => void {
-    // Keys are made by the operator, so each counts for itself.
-    const holder = caller.key ? caller.owner : caller.organization;
+    const holder = holderOf(caller);
     const held = this.#held.get(holder) ?? 0;
     if (!withinShare(shared ? held : 0, limit - this.used)) {
       throw new Refusal("ERR_A2A_OVERLOADED", null, { retryAfterSeconds: 1 });

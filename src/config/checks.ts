@@ -211,9 +211,27 @@ function checkDestination(settings: Readable, refuse: Refuse, name: string, give
   );
 }
 
+/** A block that would not hold in a direction that it names must not look as if it did. */
+function checkBlocks({ access }: Readable, refuse: Refuse): void {
+  for (const [index, rule] of (access?.rules ?? []).entries()) {
+    if (rule?.action !== "block") continue;
+    const at = ["access", "rules", String(index), "peer"];
+    refuse(
+      rule.peer?.startsWith("destination:") && rule.direction !== "outbound",
+      at,
+      "stops only our calls to it; give direction: outbound, or name its SPIFFE ID to refuse its calls too",
+    );
+    refuse(
+      rule.peer?.startsWith("key:") && rule.direction === "outbound",
+      at,
+      "only calls us, so an outbound block stops nothing; leave out direction",
+    );
+  }
+}
+
 /** The rules that relate one setting to another. */
 export function checkSettings(settings: Readable, refuse: Refuse): void {
-  for (const check of [checkSidecar, checkKeys, checkTrust, checkReplay, checkA2a, checkSending])
+  for (const check of [checkSidecar, checkKeys, checkTrust, checkReplay, checkA2a, checkSending, checkBlocks])
     check(settings, refuse);
   for (const [name, given] of Object.entries(settings.destinations ?? {})) {
     if (given) checkDestination(settings, refuse, name, given);

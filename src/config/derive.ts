@@ -6,12 +6,13 @@ import type { Policy } from "../access/policy.ts";
 import { MAX_CHAIN_SECONDS } from "../authority/limits.ts";
 import type { Predicates } from "../authority/predicates.ts";
 import type { Credential } from "../identity/jws.ts";
+import { NATIVE_LIMITS } from "../native/body.ts";
 import type { ActionClass } from "../native/chain-start.ts";
 import { RECEIVE_PATH } from "../native/receive.ts";
 import type { Destination } from "../transport/destination.ts";
 import { fileProblem, readApiKey } from "./file-fields.ts";
 import type { Config } from "./load.ts";
-import type { A2aSettings, DestinationSettings } from "./schema.ts";
+import { type A2aSettings, DEFAULT_LABEL, DEFAULT_MAX_OPEN, type DestinationSettings } from "./schema.ts";
 
 const DEFAULT_CLASS = "default";
 
@@ -31,7 +32,7 @@ export function loopbackUrlOf({ sidecar }: Config): string {
 
 export function bodyRulesOf(a2a: A2aSettings): BodyRules {
   const { max_request_body_bytes: maxBytes, max_json_nesting_depth: maxDepth, max_json_nodes: maxNodes } = a2a;
-  return { profile: a2a.profile, limits: { maxBytes, maxDepth, maxNodes } };
+  return { profile: a2a.profile, limits: { maxBytes, maxDepth, maxNodes, maxDigits: NATIVE_LIMITS.maxDigits } };
 }
 
 export function accessOf({ access }: Config): AccessSettings {
@@ -163,7 +164,8 @@ export function mentionsOf(config: Config): string[] {
 
 /** Settings that start the sidecar but that its operator should hear about. */
 export function warningsOf(config: Config): string[] {
-  const { sidecar, workload_projection, trust_anchors, spiffe_bundles, replay_protection } = config;
+  const { sidecar, workload_projection, trust_anchors, spiffe_bundles, replay_protection, a2a, access } = config;
+  const notHosted = a2a?.profile === "hosted" ? undefined : a2a;
   const warnings: [unknown, string][] = [
     [
       !sidecar.tls_cert_file && !sidecar.dev_mode,
@@ -200,6 +202,19 @@ export function warningsOf(config: Config): string[] {
       sidecar.agent_invoke_context?.include_full_prior_payloads,
       "sidecar.agent_invoke_context.include_full_prior_payloads adds nothing, as each arrival is delivered alone",
     ],
+    [notHosted && notHosted.ai_label !== DEFAULT_LABEL, "a2a.ai_label applies only with profile: hosted; remove it"],
+    [
+      notHosted && notHosted.tasks.max_open_per_caller !== DEFAULT_MAX_OPEN,
+      "a2a.tasks.max_open_per_caller limits nothing without profile: hosted; remove it",
+    ],
+    ...(access?.rules ?? []).map(({ peer, direction }): [unknown, string] =>
+      peer.startsWith("key:")
+        ? [direction === "outbound", `access.rules: ${peer} only calls us, so an outbound rule does nothing; remove it`]
+        : [
+            peer.startsWith("destination:") && direction !== "outbound",
+            `access.rules: ${peer} covers only our calls to it; give direction: outbound, and name its SPIFFE ID for its calls to us`,
+          ],
+    ),
   ];
   return warnings.flatMap(([applies, warning]) => (applies ? [warning] : []));
 }

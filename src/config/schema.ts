@@ -26,7 +26,8 @@ import {
 import type { FileFields } from "./file-fields.ts";
 
 const DAY_SECONDS = 86_400;
-const DEFAULT_LABEL = "An AI agent wrote this.";
+export const DEFAULT_MAX_OPEN = 1000;
+export const DEFAULT_LABEL = "An AI agent wrote this.";
 
 export const spiffeId = parsedText("an exact SPIFFE ID, such as spiffe://example.com/agents/orders", (value) =>
   isSpiffeId(value) ? value : undefined,
@@ -114,7 +115,7 @@ function a2a(files: FileFields) {
     tasks: block({
       retention: duration.default(30 * DAY_SECONDS * 1000),
       max_per_caller: whole(1).optional(),
-      max_open_per_caller: whole(1).default(1000),
+      max_open_per_caller: whole(1).default(DEFAULT_MAX_OPEN),
     }).prefault({}),
     continuation_authority: block({ retention_seconds: whole(1) }).optional(),
     egress_idempotency: block({

@@ -50,21 +50,23 @@ export class Ingress {
       ? authenticator.workload(call.request)
       : authenticator.workloadOrKey(call.request));
     report.caller = caller;
-    admission.admit(call, caller);
+    const hold = admission.admit(call, caller);
     checkTaskRef(caller);
 
     const { request, bytes, extensions } = await readA2aBody(call, rules, report.sawBody);
     report.request = request;
-    assertUnexpired(caller, this.options.clock.now());
     checkScope(caller, request);
     this.#checkLoop(caller, request);
+    // Canceling is how a caller makes room.
+    if (request.method !== "CancelTask") hold.assertMayReply();
     await checkOwnership(records, caller.owner, request, rules.profile);
+    assertUnexpired(caller, this.options.clock.now());
 
     if (rules.profile !== "unary" && isWait(request)) this.#allowWait(call, caller, request);
     const headers = { ...contextHeaders(caller), ...call.passedHeaders(extensions), "a2a-version": "1.0" };
     if (isStreaming(request)) Object.assign(headers, { accept: "text/event-stream" });
     const admitMessage = (): Promise<void> => this.#admitMessage(caller);
-    const answer = await agent.answer({ call, caller, request, bytes, headers, admitMessage });
+    const answer = await agent.answer({ call, hold, caller, request, bytes, headers, admitMessage });
     report.answer = answer;
     return answer.events ? inspectAnswer(answer, () => this.#allowWait(call, caller, request)) : answer;
   }
@@ -82,6 +84,7 @@ export class Ingress {
   async #admitMessage(caller: Caller): Promise<void> {
     const { admission, continuation } = this.options;
     await admission.countMessage(caller);
+    assertUnexpired(caller, this.options.clock.now());
     if (caller.grant) continuation?.store.keep(caller.grant, continuation.retentionMs);
   }
 

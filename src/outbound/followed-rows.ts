@@ -3,7 +3,8 @@ import type { Store } from "../state/store.ts";
 const FORMAT = [
   `CREATE TABLE followed_tasks (destination TEXT NOT NULL, taskId TEXT NOT NULL, contextId TEXT NOT NULL,
      state TEXT NOT NULL, seen TEXT NOT NULL, expiresAt INTEGER NOT NULL, cancelAt INTEGER, dueAt INTEGER NOT NULL,
-     delayMs INTEGER NOT NULL, token TEXT, seals TEXT NOT NULL, PRIMARY KEY (destination, taskId));
+     delayMs INTEGER NOT NULL, token TEXT, seals TEXT NOT NULL, bytes INTEGER NOT NULL,
+     PRIMARY KEY (destination, taskId));
    CREATE INDEX followed_by_due ON followed_tasks (destination, dueAt)`,
 ];
 
@@ -25,6 +26,8 @@ export interface FollowedTask extends Key {
   /** The send's token, which is useless without our identity key. Null for an outside agent. */
   token: string | null;
   seals: string;
+  /** The size of the changes that were seen since the agent last sent to it. */
+  bytes: number;
 }
 
 /** Every method joins a transaction or a read that the caller began. */
@@ -37,7 +40,7 @@ export class FollowedRows {
       get: store.query<FollowedTask>("SELECT * FROM followed_tasks WHERE destination = ? AND taskId = ?"),
       put: store.query(
         `REPLACE INTO followed_tasks VALUES ($destination, $taskId, $contextId, $state, $seen, $expiresAt, $cancelAt,
-           $dueAt, $delayMs, $token, $seals)`,
+           $dueAt, $delayMs, $token, $seals, $bytes)`,
       ),
       remove: store.query("DELETE FROM followed_tasks WHERE destination = ? AND taskId = ?"),
       count: store.query<{ count: number }>("SELECT count(*) AS count FROM followed_tasks"),

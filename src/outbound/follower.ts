@@ -26,6 +26,8 @@ const FIRST_DELAY_MS = 500;
 const LONGEST_DELAY_MS = 5000;
 const POLL_TIMEOUT_MS = 10_000;
 const ANSWER_MS = 2000;
+/** Each event holds the whole task, so without this a peer that keeps changing a large one would fill our disk. */
+const MAX_EVENT_BYTES_PER_SEND = 32 * 1024 * 1024;
 
 /** What the follower needs of the current configuration and policy. */
 export interface FollowerReach {
@@ -100,6 +102,7 @@ export class Follower {
         cancelAt: cancelTime(destination, reported.status),
         dueAt: now + FIRST_DELAY_MS,
         delayMs: FIRST_DELAY_MS,
+        bytes: 0,
       };
       await this.store.commit(() => {
         if (isFollowed() || this.#rows.count() < MAX_FOLLOWED) this.#rows.put(task);
@@ -185,8 +188,14 @@ export class Follower {
       this.#postponeNow({ ...task, cancelAt: wasOverdue ? null : cancelTime(destination, status) });
     else {
       const seen = fingerprint(status, reply.result);
-      const changed = { ...task, state: status.state, seen, cancelAt: cancelTime(destination, status), delayMs: 0 };
-      this.#emitNow(changed, { task: reply.written, reason: wasOverdue ? "approval_deadline" : undefined });
+      const bytes = task.bytes + reply.bytes.length;
+      const isKept = bytes <= MAX_EVENT_BYTES_PER_SEND || !isOpen(status.state);
+      const [cancelAt, delayMs] = [cancelTime(destination, status), isKept ? 0 : task.delayMs];
+      const changed = { ...task, state: status.state, seen, cancelAt, delayMs, bytes };
+      this.#emitNow(changed, {
+        task: isKept ? reply.written : undefined,
+        reason: wasOverdue ? "approval_deadline" : undefined,
+      });
       if (isOpen(status.state)) this.#postponeNow(changed);
       else this.#rows.remove(task);
     }

@@ -1,8 +1,12 @@
+import { isIP } from "node:net";
+import type { MiddlewareHandler } from "hono";
+import type { Answer } from "../a2a/answer.ts";
 import { A2A_PATH, CARD_PATH } from "../a2a/card.ts";
+import { Refusal } from "../errors.ts";
 import type { EventLog } from "../tasks/events.ts";
 import type { HostedTasks } from "../tasks/hosted/tasks.ts";
 import type { Metrics } from "../telemetry/metrics.ts";
-import type { Calls } from "../transport/call.ts";
+import type { Call, Calls, Connection } from "../transport/call.ts";
 import { newRouter, type Router } from "../transport/router.ts";
 import type { AgentDesk } from "./agent-desk.ts";
 import type { Directory } from "./directory.ts";
@@ -27,6 +31,28 @@ export interface LoopbackParts {
   sending: { dispatch: Dispatch; mirror: Mirror; directory: Directory } | undefined;
 }
 
+/** No caller's name has a space at its start. */
+const OWN_AGENT = " agent";
+
+/**
+ * For routes that need no secret. A web page can point its own name at 127.0.0.1, but its requests then carry that
+ * name. A listener on another address is reached by names that we cannot know.
+ */
+const refuseOtherHosts: MiddlewareHandler<{ Bindings: Connection }> = (c, next) => {
+  const host = (c.req.header("host") ?? "localhost").replace(/:\d*$/, "").replace(/^\[(.*)\]$/, "$1");
+  if (c.env.hostname === "127.0.0.1" && host.toLowerCase() !== "localhost" && !isIP(host)) {
+    throw new Refusal("ERR_ROUTE_NOT_FOUND", "the Host header must be localhost or an IP address");
+  }
+  return next();
+};
+
+/** A page counts against the byte budget until it is read. It is never refused, as reading it is what ends tasks. */
+async function eventPage(call: Call, desk: AgentDesk, events: EventLog): Promise<Answer> {
+  const page = await desk.events(call, events);
+  call.countReplyAs(OWN_AGENT);
+  return { reply: { bytes: await page.bytes(), result: {} } };
+}
+
 /** What the paired agent and the host's own monitoring can reach. */
 export function loopbackRoutes({
   calls,
@@ -39,15 +65,17 @@ export function loopbackRoutes({
 }: LoopbackParts): Router {
   const router = newRouter();
   router.get("/healthz", (c) => c.json({ status: "ok" }));
-  router.get("/metrics", () => metrics.response());
-  router.get("/readyz", async (c) => {
+  router.get("/metrics", refuseOtherHosts, () => metrics.response());
+  router.get("/readyz", refuseOtherHosts, async (c) => {
     const state = await readiness();
     return c.json(state, state.status === "ready" ? 200 : 503);
   });
   if (sending) {
     const { dispatch, mirror, directory } = sending;
     router.post(DISPATCH_PATH, (c) => calls.serve("dispatch", c.req.raw, c.env, (call) => dispatch.serve(call)));
-    router.get(`/peers/:name${CARD_PATH}`, async (c) => Response.json(await directory.card(c.req.param("name"))));
+    router.get(`/peers/:name${CARD_PATH}`, refuseOtherHosts, async (c) =>
+      Response.json(await directory.card(c.req.param("name"))),
+    );
     router.post(`/peers/:name${A2A_PATH}`, (c) =>
       calls.serve("mirror", c.req.raw, c.env, (call) => mirror.serve(call, c.req.param("name"))),
     );
@@ -56,7 +84,7 @@ export function loopbackRoutes({
   }
   if (desk && events) {
     router.post("/v1/agent/events", (c) =>
-      calls.serve("control", c.req.raw, c.env, (call) => desk.events(call, events)),
+      calls.serve("control", c.req.raw, c.env, (call) => eventPage(call, desk, events)),
     );
   }
   if (desk && hostedTasks) {

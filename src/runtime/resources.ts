@@ -1,4 +1,5 @@
 import { join } from "node:path";
+import { Lobby } from "../access/lobby.ts";
 import { createStateDir } from "../access/policy.ts";
 import { ValkeyRateCounts } from "../access/rate-counts-valkey.ts";
 import { MemoryRateCounts, type RateCounts } from "../access/rate-limits.ts";
@@ -14,6 +15,7 @@ import { bodyRulesOf } from "../config/derive.ts";
 import type { Config } from "../config/load.ts";
 import type { A2aSettings } from "../config/schema.ts";
 import { OperatorError } from "../errors.ts";
+import { NATIVE_LIMITS } from "../native/body.ts";
 import { PendingForwards } from "../native/forwarder.ts";
 import { Follower, type FollowerReach } from "../outbound/follower.ts";
 import { type OutcomeLimits, Outcomes } from "../outbound/outcomes.ts";
@@ -32,6 +34,7 @@ import { Audit } from "../telemetry/audit.ts";
 import type { Log } from "../telemetry/log.ts";
 import { Metrics } from "../telemetry/metrics.ts";
 import { LineSink } from "../telemetry/sink.ts";
+import { ByteBudget } from "../transport/byte-budget.ts";
 import { Calls } from "../transport/call.ts";
 import { HttpClient, systemRoots } from "../transport/http.ts";
 import { OutsideAgents } from "../transport/outside.ts";
@@ -55,6 +58,7 @@ export class Resources {
   readonly metrics = new Metrics();
   readonly watchlist = new Watchlist();
   readonly slots = { a2a: new Slots(), native: new Slots() };
+  readonly lobby = new Lobby();
   readonly forwards = new PendingForwards();
   readonly trustSources: TrustSources;
   readonly outside: OutsideAgents;
@@ -90,7 +94,10 @@ export class Resources {
     this.#working = paths.working ? Store.open(paths.working) : Store.inMemory(MEMORY_STATE_BYTES);
     this.sink = sidecar.telemetry.sink === "none" ? undefined : new LineSink(sidecar.telemetry.sink, log);
     this.audit = new Audit(this.sink, clock);
-    this.calls = new Calls({ audit: this.audit, metrics: this.metrics, log, clock });
+    const budget = new ByteBudget(() =>
+      Math.max(current.config().a2a?.max_request_body_bytes ?? 0, NATIVE_LIMITS.maxBytes),
+    );
+    this.calls = new Calls({ audit: this.audit, metrics: this.metrics, log, clock, budget });
 
     this.valkey = openValkey(config, log, current.config);
     this.replay = this.#openReplay(config);

@@ -1,12 +1,14 @@
 import type { Answer } from "../a2a/answer.ts";
 import type { A2aRequest } from "../a2a/request.ts";
 import type { Caller } from "../access/caller.ts";
+import type { Hold } from "../transport/byte-budget.ts";
 import type { Call } from "../transport/call.ts";
 import type { TaskRecord } from "./records.ts";
 
 /** A request that has passed authentication, access, the profile and ownership. */
 export interface AgentCall {
   call: Call;
+  hold: Hold;
   caller: Caller;
   request: A2aRequest;
   bytes: Uint8Array;

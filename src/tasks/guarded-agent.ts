@@ -17,18 +17,19 @@ import type { JsonObject } from "../json/admit.ts";
 import { Lifetime } from "../lifetime.ts";
 import type { Audit } from "../telemetry/audit.ts";
 import type { Log } from "../telemetry/log.ts";
-import type { Handler, HandlerCall } from "../transport/handler.ts";
+import type { Handler } from "../transport/handler.ts";
 import type { Agent, AgentCall } from "./agent.ts";
-import { listTasks, READS_AT_ONCE } from "./list.ts";
+import { listTasks } from "./list.ts";
 import { openTasks, ReplyRecorder, taskBusy } from "./ownership.ts";
 import type { OwnerRecords, TaskRecord } from "./records.ts";
-import { answerWithFallback } from "./stream-fallback.ts";
+import { answerWithFallback, type HeldCall, heldAnswer } from "./stream-fallback.ts";
 import { UnnamedTasks } from "./unnamed-tasks.ts";
 
 const MAX_REFRESHED_TASKS = 100;
+const READS_AT_ONCE = 8;
 const REVOKE_TIMEOUT_MS = 10_000;
 
-type OwnCall = Omit<HandlerCall, "bytes">;
+type OwnCall = Omit<HeldCall, "bytes">;
 
 export interface GuardedAgentOptions {
   handler: Handler;
@@ -107,12 +108,12 @@ export class GuardedAgent implements Agent {
     });
   }
 
-  #forward({ call, request, bytes, headers }: AgentCall): Promise<Answer> {
+  #forward({ call, hold, request, bytes, headers }: AgentCall): Promise<Answer> {
     const { handler, rules } = this.options;
     const { lifetime } = call;
     lifetime.throwIfEnded();
     call.acted = true;
-    return answerWithFallback(handler, { bytes, headers, lifetime }, request, rules);
+    return answerWithFallback(handler, { bytes, headers, lifetime, hold }, request, rules);
   }
 
   async #check(request: A2aRequest, recorder: ReplyRecorder, reply: Reply): Promise<void> {
@@ -141,7 +142,7 @@ export class GuardedAgent implements Agent {
     const { handler, rules } = this.options;
     const request = { id: "aac-sidecar", method, params } as A2aRequest;
     const bytes = Buffer.from(JSON.stringify({ jsonrpc: "2.0", ...request }));
-    const { reply } = await handler.answer({ ...call, bytes }, request, rules);
+    const { reply } = await heldAnswer(handler, { ...call, bytes }, request, rules);
     if (!reply) throw new Refusal("ERR_INVALID_AGENT_RESPONSE");
     return reply;
   }
@@ -160,7 +161,7 @@ export class GuardedAgent implements Agent {
     return reply;
   }
 
-  async #list({ call, caller: { owner }, headers }: AgentCall, request: ListRequest): Promise<Reply> {
+  async #list({ call, hold, caller: { owner }, headers }: AgentCall, request: ListRequest): Promise<Reply> {
     const { records, rules } = this.options;
     const read = async (
       task: TaskRecord,
@@ -169,6 +170,7 @@ export class GuardedAgent implements Agent {
       const { written, errorCode } = await this.#ask("GetTask", task, historyLength, {
         headers,
         lifetime: call.lifetime,
+        hold,
       });
       if (errorCode === undefined || errorCode === RPC_CODES.TASK_NOT_FOUND) return written as JsonObject | undefined;
       throw new Refusal("ERR_INVALID_AGENT_RESPONSE", null, {
@@ -179,8 +181,13 @@ export class GuardedAgent implements Agent {
     const moving = request.params.pageToken ? [] : await openTasks(records, owner, MAX_REFRESHED_TASKS);
     for (let at = 0; at < moving.length; at += READS_AT_ONCE) {
       await Promise.all(moving.slice(at, at + READS_AT_ONCE).map((record) => read(record, 0)));
+      hold.reply(0);
     }
-    return listTasks(records, owner, request, rules.limits, (record) => read(record));
+    return listTasks(records, owner, request, rules.limits, {
+      read: (record) => read(record),
+      atOnce: READS_AT_ONCE,
+      bytesRead: () => hold.replyBytes,
+    });
   }
 }
 

@@ -8,7 +8,15 @@ import { JsonBudget, type JsonLimits } from "../json/counter.ts";
 import type { OwnerRecords, Position, TaskRecord } from "./records.ts";
 
 const DEFAULT_PAGE_SIZE = 50;
-export const READS_AT_ONCE = 8;
+
+/** Where the content of listed tasks comes from. */
+export interface TaskSource {
+  /** Gives nothing for a task that is gone. */
+  read(record: TaskRecord): Promise<JsonObject | undefined>;
+  atOnce: number;
+  /** For this page so far, with whatever was read and then left out. */
+  bytesRead(): number;
+}
 
 /** A token holds only the caller's own position, so it tells nothing about anyone else's tasks. */
 function pageToken(owner: string, { updatedAt, id }: Position): string {
@@ -24,15 +32,15 @@ function readPageToken(owner: string, token: string): Position {
 }
 
 /**
- * Answers ListTasks from our own records, so that no page, count or token depends on another caller. `read` gives a
- * task's content, or nothing if it is gone. A page ends early rather than pass the body limits.
+ * Answers ListTasks from our own records, so that no page, count or token depends on another caller. A page ends
+ * early rather than pass the body limits, and once a body's worth has been read for it.
  */
 export async function listTasks(
   records: OwnerRecords,
   owner: string,
   { id, params }: ListRequest,
   limits: JsonLimits,
-  read: (record: TaskRecord) => Promise<JsonObject | undefined>,
+  { read, atOnce, bytesRead }: TaskSource,
 ): Promise<Reply> {
   const pageSize = params.pageSize ?? DEFAULT_PAGE_SIZE;
   const page = await records.page(owner, {
@@ -47,7 +55,7 @@ export async function listTasks(
   const tasks: JsonObject[] = [];
   let [passed, gone] = [0, 0];
   for (let full = false; passed < candidates.length && !full; ) {
-    for (const found of await Promise.all(candidates.slice(passed, passed + READS_AT_ONCE).map(read))) {
+    for (const found of await Promise.all(candidates.slice(passed, passed + atOnce).map(read))) {
       const task = found && (params.includeArtifacts ? found : { ...found, artifacts: undefined });
       full = task !== undefined && !budget.take(JSON.stringify(task), 3) && tasks.length > 0;
       if (full) break;
@@ -55,6 +63,7 @@ export async function listTasks(
       if (task) tasks.push(task);
       else gone++;
     }
+    full ||= bytesRead() > limits.maxBytes;
   }
   const last = passed < page.records.length ? candidates[passed - 1] : undefined;
   return ownReply(

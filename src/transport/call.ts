@@ -7,6 +7,8 @@ import { type Audit, type AuditEvent, type AuditFields, failureFields } from "..
 import type { Log } from "../telemetry/log.ts";
 import type { Metrics, Route } from "../telemetry/metrics.ts";
 import { endOfTurn } from "../turn.ts";
+import { type ByteBudget, Hold } from "./byte-budget.ts";
+import { heldReply, heldRequest } from "./held-bodies.ts";
 import { eventStream, SSE_HEADERS } from "./sse.ts";
 
 /** Longer than the 60 s for which load balancers keep an idle connection, so that they are the ones to close it. */
@@ -22,6 +24,8 @@ export type Failure = Refusal | RpcError | CallerGone;
 
 /** The part of Bun's server that a call needs. */
 export interface Connection {
+  /** The address that it is bound to. */
+  readonly hostname?: string;
   timeout(request: Request, seconds: number): void;
 }
 
@@ -39,14 +43,17 @@ export class Call {
   rpcId: RpcId = null;
   /** The error code of an answer that is not a failure of this call, such as a retained one. */
   code: string | undefined;
+  /** What it holds of the byte budget, once it is known whose call it is. */
+  hold: Hold | undefined;
   #id: string | undefined;
   readonly #deferred: (() => void)[] = [];
 
   constructor(
     readonly route: CallRoute,
-    readonly request: Request,
+    public request: Request,
     /** A reading of `Clock.elapsed`. */
     readonly started: number,
+    private readonly budget: ByteBudget,
   ) {}
 
   get id(): string {
@@ -69,6 +76,18 @@ export class Call {
     else signal.onabort = () => this.lifetime.end(new CallerGone());
   }
 
+  countReplyAs(holder: string): Hold {
+    this.hold = new Hold(this.budget, holder);
+    return this.hold;
+  }
+
+  /** Counts its request too as `holder`'s, and throws if that does not fit. */
+  chargeTo(holder: string): Hold {
+    const hold = this.countReplyAs(holder);
+    this.request = heldRequest(this.request, hold, this.lifetime);
+    return hold;
+  }
+
   /** Runs `cleanup` when the answer, or its stream, has ended. */
   defer(cleanup: () => void): void {
     this.#deferred.push(cleanup);
@@ -78,10 +97,15 @@ export class Call {
     if (clean) this.lifetime.release();
     else this.lifetime.end(FINISHED);
     for (const cleanup of this.#deferred.splice(0)) cleanup();
+    this.hold?.release();
   }
 }
 
-export function jsonResponse(body: Uint8Array | string, status = 200, headers?: Record<string, string>): Response {
+export function jsonResponse(
+  body: Uint8Array | string | ReadableStream<Uint8Array>,
+  status = 200,
+  headers?: Record<string, string>,
+): Response {
   return new Response(body, { status, headers: { "content-type": "application/json", ...headers } });
 }
 
@@ -115,7 +139,7 @@ export function diagnosticFailure(failure: Failure | undefined): AuditFields | u
 export class Calls {
   readonly active = new Set<Call>();
 
-  constructor(private readonly deps: { audit: Audit; metrics: Metrics; log: Log; clock: Clock }) {}
+  constructor(private readonly deps: { audit: Audit; metrics: Metrics; log: Log; clock: Clock; budget: ByteBudget }) {}
 
   async serve(
     route: CallRoute,
@@ -123,7 +147,7 @@ export class Calls {
     connection: Connection,
     steps: (call: Call) => Promise<Response | Answer>,
   ): Promise<Response> {
-    const call = new Call(route, request, this.deps.clock.elapsed());
+    const call = new Call(route, request, this.deps.clock.elapsed(), this.deps.budget);
     this.active.add(call);
     connection.timeout(request, 0);
     // Calls that arrive together then take each step together, which keeps the processor's caches warm.
@@ -195,11 +219,12 @@ export class Calls {
     }
     const headers = answer.extensions ? { "a2a-extensions": answer.extensions } : undefined;
     if (answer.reply) {
+      const body = heldReply(answer.reply.bytes, call.hold);
       this.#finish(call, true);
-      return jsonResponse(answer.reply.bytes, 200, headers);
+      return jsonResponse(body, 200, headers);
     }
     call.isOpenEnded = true;
-    const body = eventStream(answer.events, call.lifetime, async (error) => {
+    const body = eventStream(answer.events, call, async (error) => {
       const failure = error === undefined || error instanceof CallerGone ? undefined : this.explain(call, error);
       if (failure) await this.#record(call, failure);
       this.#finish(call, false);

@@ -1,6 +1,8 @@
 import type { Reply } from "../a2a/reply.ts";
 import { CallerGone } from "../errors.ts";
 import type { Lifetime } from "../lifetime.ts";
+import type { Hold } from "./byte-budget.ts";
+import { PIECE_BYTES } from "./held-bodies.ts";
 
 /** Below the five seconds of silence after which Python's default HTTP client gives up. */
 const KEEP_ALIVE_MS = 3000;
@@ -30,7 +32,7 @@ function frame(json: Uint8Array, isError: boolean): Buffer {
  */
 export function eventStream(
   events: AsyncIterable<Reply> | Iterable<Reply>,
-  lifetime: Lifetime,
+  { lifetime, hold }: { lifetime: Lifetime; hold: Hold | undefined },
   finish: (error: unknown) => Promise<string | undefined>,
 ): ReadableStream<Uint8Array> {
   let wake: (() => void) | undefined;
@@ -38,13 +40,20 @@ export function eventStream(
 
   async function pump(output: ReadableStreamDefaultController<Uint8Array>): Promise<void> {
     const hasRoom = (): boolean => !canceled && (output.desiredSize ?? 0) > 0;
-    const keepAlive = setInterval(() => hasRoom() && output.enqueue(KEEP_ALIVE), KEEP_ALIVE_MS);
+    let isInEvent = false;
+    const keepAlive = setInterval(() => hasRoom() && !isInEvent && output.enqueue(KEEP_ALIVE), KEEP_ALIVE_MS);
     let failure: unknown;
     try {
       for await (const { bytes, errorCode } of events) {
         lifetime.throwIfEnded();
-        output.enqueue(frame(bytes, errorCode !== undefined));
-        if (!hasRoom()) await lifetime.race(new Promise<void>((resolve) => (wake = resolve)));
+        hold?.reply(bytes.length);
+        const event = frame(bytes, errorCode !== undefined);
+        for (let at = 0; at < event.length; at += PIECE_BYTES) {
+          output.enqueue(event.subarray(at, at + PIECE_BYTES));
+          isInEvent = at + PIECE_BYTES < event.length;
+          if (!hasRoom()) await lifetime.race(new Promise<void>((resolve) => (wake = resolve)));
+        }
+        hold?.reply(0);
       }
     } catch (error) {
       failure = lifetime.reason instanceof CallerGone ? lifetime.reason : error;
@@ -52,6 +61,8 @@ export function eventStream(
     clearInterval(keepAlive);
     const last = await finish(failure);
     if (canceled) return;
+    // The rest of an event is not kept for a reader that may never come.
+    if (isInEvent) output.enqueue(END);
     if (last) output.enqueue(frame(Buffer.from(last), true));
     output.close();
   }

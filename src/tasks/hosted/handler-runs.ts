@@ -5,7 +5,9 @@ import type { SendRequest } from "../../a2a/request.ts";
 import { messageOf, newRequestId, Refusal } from "../../errors.ts";
 import { Lifetime } from "../../lifetime.ts";
 import type { Log } from "../../telemetry/log.ts";
+import type { Hold } from "../../transport/byte-budget.ts";
 import { type Handler, NOT_CALLED } from "../../transport/handler.ts";
+import { heldResponse } from "../../transport/held-bodies.ts";
 import type { HostedTask } from "./rows.ts";
 import type { HostedTasks } from "./tasks.ts";
 
@@ -16,9 +18,11 @@ const UNWANTED = new Error("the task has ended");
 export interface Run {
   handler: Handler;
   request: SendRequest;
-  /** The request's message with the task's ids, and the earlier tasks of its context. */
+  /** The request's message with the task's ids, and the earlier turns of its context. */
   message: Message;
-  earlier: string[];
+  history: Message[];
+  /** Released when the run ends. */
+  hold: Hold;
   headers: Record<string, string>;
   rules: BodyRules;
   timeoutMs: number;
@@ -44,6 +48,7 @@ export class HandlerRuns {
       .then((outcome) => this.#conclude(taskId, outcome))
       .finally(() => {
         lifetime.release();
+        run.hold.release();
         this.active.delete(taskId);
       });
   }
@@ -59,8 +64,7 @@ export class HandlerRuns {
 
   /** Undefined if the agent answered 202, and so will use the reply route. */
   async #call(taskId: string, run: Run, lifetime: Lifetime): Promise<Reply | undefined> {
-    const { handler, message, earlier, rules } = run;
-    const history = this.tasks.read(() => this.tasks.turnsNow(earlier));
+    const { handler, message, history, hold, rules } = run;
     const { id, params } = run.request;
     const configuration = { acceptedOutputModes: params.configuration?.acceptedOutputModes };
     const metadata = { ...params.metadata, [HISTORY_KEY]: history };
@@ -69,7 +73,8 @@ export class HandlerRuns {
     );
     const response = await handler.post({ bytes, headers: { ...run.headers, "x-aac-task-id": taskId }, lifetime });
     if (response.status === 202) return void (await response.body?.cancel().catch(() => {}));
-    return (await handler.read(response, { id, method: "SendMessage", params }, rules, lifetime)).reply;
+    const held = await heldResponse(response, hold, lifetime);
+    return (await handler.read(held, { id, method: "SendMessage", params }, rules, lifetime)).reply;
   }
 
   /** The outcome exists only here until it is written, so a store that fails is tried until it works. */

@@ -1,19 +1,23 @@
 import type { Answer, BodyRules } from "../../a2a/answer.ts";
 import { isActive, isOpen, type Task } from "../../a2a/objects.ts";
 import { ownReply, type Reply } from "../../a2a/reply.ts";
-import { isSend, isWait, repeatKey, type SendRequest, type TaskRequest } from "../../a2a/request.ts";
+import { isSend, isWait, type ListRequest, repeatKey, type SendRequest, type TaskRequest } from "../../a2a/request.ts";
 import { readContext } from "../../agent/context.ts";
 import { Refusal } from "../../errors.ts";
+import { FREE_BYTES, type Hold } from "../../transport/byte-budget.ts";
 import type { Call } from "../../transport/call.ts";
 import type { Handler } from "../../transport/handler.ts";
 import type { Agent, AgentCall } from "../agent.ts";
 import { listTasks } from "../list.ts";
 import { taskBusy, taskFinished } from "../ownership.ts";
 import type { OwnerRecords, TaskRecord } from "../records.ts";
-import type { HandlerRuns } from "./handler-runs.ts";
+import type { HandlerRuns, Run } from "./handler-runs.ts";
 import type { HostedTask } from "./rows.ts";
 import type { Subscription } from "./subscription.ts";
 import type { Arrival, HostedTasks } from "./tasks.ts";
+
+/** What a handler run costs beside its bodies. Runs take no slot, so this is what bounds the small ones. */
+const RUN_BYTES = FREE_BYTES;
 
 export interface HostedAgentOptions {
   tasks: HostedTasks;
@@ -40,16 +44,32 @@ export class HostedAgent implements Agent {
   constructor(private readonly options: HostedAgentOptions) {}
 
   async answer(agentCall: AgentCall): Promise<Answer> {
-    const { call, caller, request } = agentCall;
-    const { tasks, rules } = this.options;
+    const { request } = agentCall;
     if (isSend(request)) return this.#send(agentCall, request);
-    if (request.method !== "ListTasks") return this.#aboutTask(call, request);
-    const reply = await listTasks(tasks.records, caller.owner, request, rules.limits, async ({ id }) =>
-      tasks.read(() => {
-        const task = tasks.rows.get(id);
-        return task && tasks.viewNow(task, request.params.historyLength);
-      }),
-    );
+    return request.method === "ListTasks" ? this.#list(agentCall, request) : this.#aboutTask(agentCall, request);
+  }
+
+  async #list({ hold, caller }: AgentCall, request: ListRequest): Promise<Answer> {
+    const { tasks, rules } = this.options;
+    let bytesRead = 0;
+    const read = async ({ id }: TaskRecord): Promise<Task | undefined> => {
+      hold.assertMayReply();
+      const [view, bytes] = tasks.rows.measured(() =>
+        tasks.read(() => {
+          const task = tasks.rows.get(id);
+          return task && tasks.viewNow(task, request.params.historyLength);
+        }),
+      );
+      bytesRead += bytes;
+      hold.reply(bytesRead);
+      return view;
+    };
+    const reply = await listTasks(tasks.records, caller.owner, request, rules.limits, {
+      read,
+      atOnce: 1,
+      bytesRead: () => bytesRead,
+    });
+    hold.reply(reply.bytes.length);
     await tasks.change(() => {});
     return { reply };
   }
@@ -64,43 +84,49 @@ export class HostedAgent implements Agent {
     return true;
   }
 
-  async #aboutTask(call: Call, { id, method, params }: TaskRequest): Promise<Answer> {
+  async #aboutTask({ call, hold }: AgentCall, { id, method, params }: TaskRequest): Promise<Answer> {
     const { tasks, runs } = this.options;
     if (method === "SubscribeToTask") {
-      const watched = await tasks.change(() => {
+      const watched = await this.#change(hold, () => {
         const task = tasks.getNow(params.id);
         if (!isOpen(task.status.state)) throw taskFinished();
         return this.#watchNow(call, task, params.historyLength);
       });
-      return { events: stream(call, watched, isOpen) };
+      return { events: stream(call, hold, watched, isOpen) };
     }
-    const task = await tasks.change(() => {
-      const found = tasks.getNow(params.id);
-      if (method === "CancelTask") tasks.cancelNow(found, "caller");
-      return tasks.viewNow(found, params.historyLength);
-    });
-    if (method === "CancelTask") runs.stop(params.id);
+    const view = (): Promise<Task> =>
+      this.#change(hold, () => tasks.viewNow(tasks.getNow(params.id), params.historyLength));
+    if (method === "CancelTask") {
+      await tasks.change(() => tasks.cancelNow(tasks.getNow(params.id), "caller"));
+      runs.stop(params.id);
+    }
+    const task = await (method === "CancelTask" ? hold.whenRoom(hold.bodyBytes, call.lifetime, view) : view());
     return { reply: ownReply(id, { task }, task) };
   }
 
   async #send(agentCall: AgentCall, request: SendRequest): Promise<Answer> {
-    const { call } = agentCall;
+    const { call, hold } = agentCall;
     const { tasks } = this.options;
     const watched = await this.#accept(agentCall, request);
-    if (request.method === "SendStreamingMessage") return { events: stream(call, watched, isActive) };
+    if (request.method === "SendStreamingMessage") return { events: stream(call, hold, watched, isActive) };
     let { task } = watched;
     if (isWait(request) && isActive(task.status.state)) {
-      await settles(call, watched.updates);
-      task = await tasks.change(() =>
-        tasks.viewNow(tasks.getNow(task.id), request.params.configuration?.historyLength),
-      );
+      const view = (historyLength: number | undefined): Task => tasks.viewNow(tasks.getNow(task.id), historyLength);
+      hold.reply(0);
+      await settles(call, watched.updates).catch(unlessTimeIsUp);
+      task =
+        (await hold
+          .whenRoom(hold.bodyBytes, call.lifetime, () =>
+            this.#change(hold, () => view(request.params.configuration?.historyLength)),
+          )
+          .catch(unlessTimeIsUp)) ?? task;
     }
     return { reply: ownReply(request.id, { task }) };
   }
 
   /** A repeat gets the task that the message first went to, and causes no work. */
   async #accept(agentCall: AgentCall, request: SendRequest): Promise<Watched> {
-    const { call, caller, headers } = agentCall;
+    const { call, hold, caller, headers } = agentCall;
     const { tasks, runs, handler, rules, maxWaitMs } = this.options;
     const { message, configuration } = request.params;
     const arrival: Arrival = {
@@ -113,28 +139,38 @@ export class HostedAgent implements Agent {
     if (tasks.read(() => tasks.rows.repeated(arrival.repeatKey)) === undefined) await this.#admit(agentCall, arrival);
     call.lifetime.throwIfEnded();
 
-    let openedId: string | undefined;
-    const { watched, opened } = await tasks
+    let opening: { id: string; run: Run } | undefined;
+    const watched = await tasks
       .change(() => {
         const repeated = tasks.rows.repeated(arrival.repeatKey);
-        const { task, opened } = repeated
-          ? { task: tasks.getNow(repeated), opened: undefined }
-          : tasks.acceptNow(arrival, handler !== undefined);
-        openedId = opened && task.id;
-        return { watched: this.#watchNow(call, task, configuration?.historyLength), opened };
+        if (!repeated) this.#assertRoomForRun(hold, arrival);
+        const { watched, opened } = this.#replyingNow(hold, () => {
+          const { task, opened } = repeated
+            ? { task: tasks.getNow(repeated), opened: undefined }
+            : tasks.acceptNow(arrival, handler !== undefined);
+          // A send that waits reads its history afterwards, and keeps none meanwhile.
+          const waits = request.method === "SendMessage" && isWait(request) && isActive(task.status.state);
+          return { watched: this.#watchNow(call, task, waits ? 0 : configuration?.historyLength), opened };
+        });
+        if (opened && handler) {
+          const [history, bytes] = tasks.rows.measured(() => tasks.turnsNow(opened.earlier));
+          const run = { handler, request, message: opened.message, history, headers, rules, timeoutMs: maxWaitMs };
+          opening = { id: watched.task.id, run: { ...run, hold: hold.fork(bytes + RUN_BYTES) } };
+        }
+        return watched;
       })
       .catch((error: unknown) => {
-        if (openedId && handler) runs.abandon(openedId, error);
+        opening?.run.hold.release();
+        if (opening) runs.abandon(opening.id, error);
         throw error;
       });
     call.acted = true;
-    if (opened && handler)
-      runs.start(watched.task.id, { handler, request, ...opened, headers, rules, timeoutMs: maxWaitMs });
+    if (opening) runs.start(opening.id, opening.run);
     return watched;
   }
 
   /** Everything that can refuse a new message. Quota comes last, so that a refused one uses none. */
-  async #admit({ call, admitMessage }: AgentCall, arrival: Arrival): Promise<void> {
+  async #admit({ call, hold, admitMessage }: AgentCall, arrival: Arrival): Promise<void> {
     const { tasks, records } = this.options;
     const { owner, message } = arrival;
     if (message.taskId) {
@@ -143,6 +179,7 @@ export class HostedAgent implements Agent {
       call.defer(unlock);
     }
     tasks.read(() => tasks.checkNow(arrival));
+    this.#assertRoomForRun(hold, arrival);
     const key = arrival.repeatKey.toString("base64");
     const admitted = this.#admitting.get(key) ?? admitMessage();
     this.#admitting.set(key, admitted);
@@ -157,6 +194,22 @@ export class HostedAgent implements Agent {
     }
   }
 
+  #assertRoomForRun(hold: Hold, { message }: Arrival): void {
+    if (this.options.handler && !message.taskId) hold.assertMayFork();
+  }
+
+  /** Counts what `work` reads as the call's reply. No other call runs between the check and the count. */
+  #replyingNow<T>(hold: Hold, work: () => T): T {
+    hold.assertMayReply();
+    const [result, bytes] = this.options.tasks.rows.measured(work);
+    hold.reply(bytes);
+    return result;
+  }
+
+  #change<T>(hold: Hold, work: () => T): Promise<T> {
+    return this.options.tasks.change(() => this.#replyingNow(hold, work));
+  }
+
   #watchNow(call: Call, task: HostedTask, historyLength: number | undefined): Watched {
     const [updates, end] = this.options.tasks.subscriptions.add(task.id);
     call.defer(end);
@@ -164,24 +217,33 @@ export class HostedAgent implements Agent {
   }
 }
 
-/** Waits until the task ends or needs its owner. When time runs out the caller still gets the task, and so its id. */
+/** Waits until the task ends or needs its owner. */
 async function settles({ lifetime }: Call, updates: Subscription): Promise<void> {
-  try {
-    for (;;) {
-      const { statusUpdate } = await updates.next(lifetime);
-      if (statusUpdate && !isActive(statusUpdate.status.state)) return;
-    }
-  } catch (error) {
-    if (!(error instanceof Refusal && (error.code === "ERR_AGENT_TIMEOUT" || error.code === "ERR_SHUTTING_DOWN")))
-      throw error;
+  for (;;) {
+    const { statusUpdate } = await updates.next(lifetime);
+    if (statusUpdate && !isActive(statusUpdate.status.state)) return;
   }
 }
 
-async function* stream(call: Call, { task, updates }: Watched, goesOn: typeof isOpen): AsyncGenerator<Reply> {
+/** When time runs out the caller still gets the task, and so its id. */
+function unlessTimeIsUp(error: unknown): undefined {
+  if (error instanceof Refusal && (error.code === "ERR_AGENT_TIMEOUT" || error.code === "ERR_SHUTTING_DOWN")) return;
+  throw error;
+}
+
+async function* stream(call: Call, hold: Hold, watched: Watched, goesOn: typeof isOpen): AsyncGenerator<Reply> {
+  const { task, updates } = watched;
+  let { state } = task.status;
   yield ownReply(call.rpcId, { task });
-  for (let state = task.status.state; goesOn(state); ) {
+  // The stream may last for hours, and its first event is no longer counted.
+  Object.assign(task, { status: { state }, artifacts: undefined, history: undefined });
+  while (goesOn(state)) {
     const update = await updates.next(call.lifetime);
     state = update.statusUpdate?.status.state ?? state;
-    yield ownReply(call.rpcId, update);
+    yield await hold.whenRoom(hold.bodyBytes, call.lifetime, () => {
+      const event = ownReply(call.rpcId, update);
+      hold.reply(event.bytes.length);
+      return event;
+    });
   }
 }

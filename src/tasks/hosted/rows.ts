@@ -10,7 +10,7 @@ import type { Pending, Waiting } from "./waiting.ts";
  */
 const FORMAT = [
   `CREATE TABLE hosted_tasks (id TEXT PRIMARY KEY, owner TEXT NOT NULL, context_id TEXT NOT NULL, received INTEGER NOT NULL,
-     in_handler INTEGER NOT NULL, deadline INTEGER, lapsed INTEGER NOT NULL, open INTEGER NOT NULL,
+     in_handler INTEGER NOT NULL, deadline INTEGER, had_approval INTEGER NOT NULL, open INTEGER NOT NULL,
      waiting TEXT NOT NULL, status TEXT NOT NULL, artifacts TEXT NOT NULL);
    CREATE INDEX hosted_deadlines ON hosted_tasks (deadline) WHERE deadline IS NOT NULL;
    CREATE INDEX hosted_in_handler ON hosted_tasks (in_handler) WHERE in_handler;
@@ -46,7 +46,7 @@ interface Row {
   context_id: string;
   received: number;
   in_handler: number;
-  lapsed: number;
+  had_approval: number;
   waiting: string;
   status: string;
   artifacts: string;
@@ -55,6 +55,7 @@ interface Row {
 /** Hosted tasks and their messages in SQLite. Every method joins a transaction or a read that the caller began. */
 export class HostedRows {
   readonly #sql;
+  #charactersRead = 0;
 
   constructor(store: Store) {
     store.migrate("hosted_tasks", FORMAT);
@@ -62,7 +63,7 @@ export class HostedRows {
       get: store.query<Row>("SELECT * FROM hosted_tasks WHERE id = ?"),
       put: store.query(
         `INSERT INTO hosted_tasks VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11) ON CONFLICT DO UPDATE
-         SET received = ?4, in_handler = ?5, deadline = ?6, lapsed = ?7, open = ?8, waiting = ?9, status = ?10, artifacts = ?11`,
+         SET received = ?4, in_handler = ?5, deadline = ?6, had_approval = ?7, open = ?8, waiting = ?9, status = ?10, artifacts = ?11`,
       ),
       due: store.query<{ id: string }>("SELECT id FROM hosted_tasks WHERE deadline <= ? LIMIT ?"),
       inHandler: store.query<{ id: string }>("SELECT id FROM hosted_tasks WHERE in_handler"),
@@ -74,26 +75,33 @@ export class HostedRows {
     };
   }
 
+  /** Runs `work`, and also gives the size of the rows that it read. */
+  measured<T>(work: () => T): [result: T, bytes: number] {
+    const before = this.#charactersRead;
+    return [work(), this.#charactersRead - before];
+  }
+
   get(id: string): HostedTask | undefined {
     const row = this.#sql.get.get(id);
     if (!row) return undefined;
+    this.#charactersRead += row.status.length + row.artifacts.length;
     return {
       id,
       owner: row.owner,
       contextId: row.context_id,
       received: row.received,
       inHandler: row.in_handler === 1,
-      lapsed: row.lapsed === 1,
+      hadApproval: row.had_approval === 1,
       waiting: JSON.parse(row.waiting) as Waiting[],
       status: parseExact(row.status) as TaskStatus,
       artifacts: parseExact(row.artifacts) as Artifact[],
     };
   }
 
-  put({ id, owner, contextId, received, inHandler, lapsed, waiting, status, artifacts }: HostedTask): void {
+  put({ id, owner, contextId, received, inHandler, hadApproval, waiting, status, artifacts }: HostedTask): void {
     const deadline = waiting.length > 0 ? Math.min(...waiting.map((item) => Date.parse(item.deadline))) : null;
     const texts = [waiting, status, artifacts].map((value) => JSON.stringify(value));
-    const flags = [lapsed, isOpen(status.state)].map(Number);
+    const flags = [hadApproval, isOpen(status.state)].map(Number);
     this.#sql.put.run(id, owner, contextId, received, Number(inHandler), deadline, ...flags, ...texts);
   }
 
@@ -120,6 +128,7 @@ export class HostedRows {
     for (let before = Number.MAX_SAFE_INTEGER; messages.length < Math.min(limit, MAX_HISTORY); ) {
       const row = this.#sql.previous.get(taskId, before);
       if (!row) break;
+      this.#charactersRead += row.body.length;
       if (!budget.take(row.body, 4)) return { messages: messages.reverse(), whole: false };
       messages.push(parseExact(row.body) as Message);
       before = row.id;

@@ -7,6 +7,7 @@ import { Refusal } from "../../errors.ts";
 import type { JsonObject } from "../../json/admit.ts";
 import type { JsonLimits } from "../../json/counter.ts";
 import type { Store } from "../../state/store.ts";
+import { contextKey } from "../context-key.ts";
 import type { EventLog, EventType } from "../events.ts";
 import { taskFinished } from "../ownership.ts";
 import type { SqliteOwnerRecords } from "../records-sqlite.ts";
@@ -126,7 +127,6 @@ export class HostedTasks {
     task.received++;
     const heard = { messageId: message.messageId, parts: message.parts, metadata: message.metadata, context };
     if (existing) {
-      if (settled) task.lapsed = false;
       this.#settle(task, settled, heard);
       return { task };
     }
@@ -209,11 +209,11 @@ export class HostedTasks {
       received: 0,
       inHandler: hasHandler,
       waiting: [],
-      lapsed: false,
+      hadApproval: false,
       status: { state: hasHandler ? "TASK_STATE_WORKING" : "TASK_STATE_SUBMITTED", timestamp: this.#timestamp() },
       artifacts: [],
     };
-    if (!this.records.claimContextNow(owner, task.contextId))
+    if (!this.records.claimContextNow(owner, contextKey(task.contextId)))
       throw new RpcError("INVALID_PARAMS", "params.message.contextId: cannot be used");
     return task;
   }
@@ -227,12 +227,12 @@ export class HostedTasks {
 
   #deny(task: HostedTask, { id, kind }: Waiting): void {
     const settled: Settlement = { id, kind, approve: false, expired: true };
-    task.lapsed ||= kind === "approval";
     this.#say(task, [{ text: `The ${kind} passed its deadline and was denied.` }, { data: { settled } }]);
     this.#settle(task, settled, { parts: [{ data: { approve: false } }] });
   }
 
   #settle(task: HostedTask, settled: Settlement | undefined, heard: JsonObject): void {
+    task.hadApproval ||= settled?.kind === "approval";
     task.waiting = task.waiting.filter((item) => item.id !== settled?.id);
     if (!settled) this.#save(task, []);
     else if (task.waiting.length === 0) this.#move(task, "TASK_STATE_WORKING");
@@ -260,7 +260,7 @@ export class HostedTasks {
 
   #save(task: HostedTask, updates: Result[]): void {
     const { id, owner, contextId, status } = task;
-    this.records.claimContextNow(owner, contextId);
+    this.records.claimContextNow(owner, contextKey(contextId));
     this.records.recordTaskNow({
       id,
       owner,

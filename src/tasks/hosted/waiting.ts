@@ -31,8 +31,8 @@ export interface Settlement {
 /** What a task waits for. */
 export interface Pending {
   waiting: Waiting[];
-  /** Whether an approval has passed its deadline since the owner last settled anything. */
-  lapsed: boolean;
+  /** Whether an approval of this task has been decided or has passed its deadline. */
+  hadApproval: boolean;
 }
 
 export function textOf(parts: readonly Part[]): string {
@@ -110,10 +110,10 @@ export function settlementBy(
   if (approve === undefined)
     throw invalid('An approval takes a data part, {"approve": true} or {"approve": false}; text never approves');
   if (!mayApprove) throw new Refusal("ERR_API_KEY_SCOPE", "deciding an approval needs the approve scope");
-  // A yes that comes late for one approval must not land on the next.
-  if (approve && id === undefined && (pending.lapsed || pending.waiting.length > 1))
+  // A yes that comes late or twice for one approval must not land on the next.
+  if (approve && id === undefined && (pending.hadApproval || pending.waiting.length > 1))
     throw invalid(
-      'An earlier approval passed its deadline, so name the one that you approve: {"id": "…", "approve": true}',
+      'The task has asked for something else before, so name the one that you approve: {"id": "…", "approve": true}',
     );
   return { id: item.id, kind: item.kind, approve, comment };
 }
