@@ -1,5 +1,6 @@
 import * as z from "zod";
 import { ACCEPTANCE_TYPE, applyStep, findInvitation, STEPS, type Step } from "../access/invitations.ts";
+import type { Lobby } from "../access/lobby.ts";
 import { type Peer, readPeerFile, signedBy } from "../access/peer-file.ts";
 import type { Configured } from "../access/peers.ts";
 import { type Policy, updatePolicy } from "../access/policy.ts";
@@ -34,11 +35,12 @@ export interface InvitationDeskOptions {
   ownPeerFile(): JsonObject;
   /** Makes a change to the policy file take effect. */
   onChange(): void;
+  lobby: Lobby;
   audit: Audit;
   clock: Clock;
 }
 
-/** The inviter's side of `invite accept`. The secret is checked before any body is read. */
+/** The inviter's side of `invite accept`. The secret is checked before any body is read, but not yet who holds it. */
 export class InvitationDesk {
   constructor(private readonly options: InvitationDeskOptions) {}
 
@@ -72,9 +74,9 @@ export class InvitationDesk {
   }
 
   async #readRequest(call: Call, secret: string): Promise<{ step: Step; invitee: Peer }> {
-    const { baseUrl, clock } = this.options;
+    const { baseUrl, lobby, clock } = this.options;
     try {
-      const { value } = await readBody(call, BODY, (request) => readJson(request, LIMITS));
+      const { value } = await lobby.during(call, () => readBody(call, BODY, (request) => readJson(request, LIMITS)));
       const parsed = requestSchema.safeParse(value);
       if (!parsed.success) throw new Error("the body needs step, peer_file and proof");
       const { step, peer_file, proof } = parsed.data;

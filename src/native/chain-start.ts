@@ -1,4 +1,5 @@
 import type { Gate } from "../access/gate.ts";
+import type { Lobby } from "../access/lobby.ts";
 import { type Actor, chainEvent } from "../authority/chain-events.ts";
 import type { Issuer, Terms } from "../authority/issuer.ts";
 import { expiryOf } from "../authority/limits.ts";
@@ -27,6 +28,7 @@ export interface ChainStartOptions {
   secret: Uint8Array | undefined;
   classes: ReadonlyMap<string, ActionClass>;
   gate: Gate;
+  lobby: Lobby;
   issuer: Issuer;
   invoker: Invoker;
   calls: Calls;
@@ -40,10 +42,10 @@ export class ChainStart {
   constructor(private readonly options: ChainStartOptions) {}
 
   async serve(call: Call): Promise<Response> {
-    const { secret, gate, invoker, audit, clock } = this.options;
+    const { secret, gate, lobby, invoker, audit, clock } = this.options;
     if (!secret) throw new Refusal("ERR_CONFIG_ERROR", "starting a chain needs sidecar.agent_invoke_auth.secret_file");
     call.lifetime.endAfter(BODY_DEADLINE_MS, slowBody);
-    const body = await readPairedBody(call, NATIVE_BODY, { secret, clock });
+    const body = await lobby.during(call, () => readPairedBody(call, NATIVE_BODY, { secret, clock }));
 
     call.report = (failure) =>
       failure instanceof Refusal && call.events.push(this.#mintEvent(call, undefined, {}, failure));

@@ -36,7 +36,7 @@ export function replayProfileOf({ replay_protection }: Config): string {
 }
 
 function invitationDesk(
-  { config, policy, onPolicyWritten }: GenerationOptions,
+  { config, policy, resources, onPolicyWritten }: GenerationOptions,
   shared: SharedParts,
 ): InvitationDesk | undefined {
   const { trust, clock } = shared;
@@ -46,6 +46,7 @@ function invitationDesk(
     ...shared,
     stateDir,
     baseUrl,
+    lobby: resources.lobby,
     policy,
     configured: () => configuredOf(config, trust),
     ownPeerFile: () => writePeerFile(ownPeer(config, trust, clock.now()), identityOf(config)),

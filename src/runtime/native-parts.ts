@@ -14,7 +14,7 @@ export function nativeParts(
   resources: Resources,
   shared: SharedParts,
 ): { chainStart: ChainStart; receiver: Receiver } {
-  const { forwards: pending, slots, watchlist } = resources;
+  const { forwards: pending, slots, watchlist, lobby } = resources;
   const attestation = receiptCredentialOf(config);
   const forwarder = new Forwarder({
     ...shared,
@@ -32,7 +32,7 @@ export function nativeParts(
   });
   const admission = shared.admissionTo(slots.native, MAX_CONCURRENT_ARRIVALS);
   return {
-    chainStart: new ChainStart({ ...shared, invoker }),
+    chainStart: new ChainStart({ ...shared, lobby, invoker }),
     receiver: new Receiver({ ...shared, admission, invoker }),
   };
 }
