@@ -1,6 +1,6 @@
 import { expiryOf } from "../authority/limits.ts";
 import type { Predicates } from "../authority/predicates.ts";
-import type { VerifiedGrant } from "../authority/verifier.ts";
+import { PresenterRefused, type VerifiedGrant } from "../authority/verifier.ts";
 import { Refusal } from "../errors.ts";
 import { trustDomainOf } from "../identity/spiffe.ts";
 import { asciiJson } from "../json/text.ts";
@@ -38,16 +38,21 @@ export function workloadCaller(grant: VerifiedGrant): WorkloadCaller {
   return { name, owner, organization: trustDomainOf(name), expiresAt: expiryOf(grant.limits) * 1000, grant };
 }
 
+/** Who was verified and then turned away, if that is how a call failed. */
+export function refusedCaller(failure: unknown): WorkloadCaller | undefined {
+  return failure instanceof PresenterRefused ? workloadCaller(failure.grant) : undefined;
+}
+
 export function keyCaller(key: ApiKey, predicates: Predicates | undefined, ownDomain: string): KeyCaller {
   const name = `key:${key.name}`;
   const organization = key.organization ? `org:${key.organization.name}` : ownDomain;
   return { name, owner: `${name} ${key.id}`, organization, expiresAt: keyExpiry(key), key, predicates };
 }
 
-/** A credential is checked when the headers arrive, and its holder decides when the body does. */
+/** A credential is checked when the headers arrive, but its holder decides when the body does, and stores may be slow. */
 export function assertUnexpired(caller: Caller, nowMs: number): void {
   if (nowMs < caller.expiresAt) return;
-  throw new Refusal(caller.key ? "ERR_API_KEY_INVALID" : "ERR_TOKEN_EXPIRED", "it expired before the body arrived");
+  throw new Refusal(caller.key ? "ERR_API_KEY_INVALID" : "ERR_TOKEN_EXPIRED", "it expired before the agent was called");
 }
 
 export function splitOwner(owner: string): [name: string, tenantOrKeyId: string] {

@@ -103,35 +103,20 @@ export class Gate {
   /** Throws unless this caller may call us. An open task or an earlier call counts for nothing. */
   admit(caller: Caller): void {
     this.assertPolicyReadable();
-    if (caller.grant?.isUnclaimed) throw denied("worker");
+    this.#assertStillTrusted(caller);
     const party = caller.key ? this.keyParty(caller.key) : this.workloadParty(caller.name);
     if (!this.verdict("inbound", party).allowed || (caller.grant && this.#isTainted(caller.grant)))
       throw denied("worker");
   }
 
-  /** For a call in progress, whose credential was verified under an earlier policy or trust. */
-  readmit(caller: Caller): void {
-    if (caller.key) {
-      const key = this.keysById.get(caller.key.id);
-      if (key?.sha256 !== caller.key.sha256 || key.revoked_at) throw new Refusal("ERR_API_KEY_INVALID");
-    } else {
-      const { tenantId, keyId } = caller.grant.token.root;
-      const { rootKey, anchor } = caller.grant;
-      const isSameKey = rootKey && this.trust.rootKey(tenantId, keyId)?.object.equals(rootKey.object);
-      if (!isSameKey || !this.trust.hasAuthority(caller.organization, anchor)) throw denied("worker");
-    }
-    this.admit(caller);
-  }
-
-  /** Whether the owner of a task could still call us, as far as policy says. */
+  /** Whether the owner of a task could still call us, as far as policy and trust say. */
   admitsOwner(owner: string): boolean {
     const [name, tenantOrKeyId] = splitOwner(owner);
     if (!name.startsWith("key:")) {
       const domain = trustDomainOf(name);
-      // While a polled source has nothing for its domain, the tenant that a rule may allow it by is unknown.
-      const allowed = this.trust.authorities(domain).length === 0;
-      if (allowed && !this.trust.configuredNames().has(domain)) return false;
-      const party = { ...this.workloadParty(name), allowed };
+      if (this.trust.isStranger(domain) || this.trust.isStranger(tenantOrKeyId)) return false;
+      // While its source has nothing for a domain, the tenant that a rule may allow it by is unknown.
+      const party = { ...this.workloadParty(name), allowed: this.trust.authorities(domain).length === 0 };
       return this.verdict("inbound", party).allowed && !this.#isBlocked(`tenant:${tenantOrKeyId}`);
     }
     const key = this.keysById.get(tenantOrKeyId);
@@ -152,6 +137,21 @@ export class Gate {
   assertNotSuspended(): void {
     this.assertPolicyReadable();
     if (this.policy?.suspended) throw denied("requester");
+  }
+
+  /** The policy or the trust may have changed since the credential was verified, or while it was. */
+  #assertStillTrusted({ key, grant, organization }: Caller): void {
+    if (key) {
+      const current = this.keysById.get(key.id);
+      if (current?.sha256 !== key.sha256 || current.revoked_at) throw new Refusal("ERR_API_KEY_INVALID");
+      return;
+    }
+    const { tenantId, keyId } = grant.token.root;
+    if (this.trust.hasRootKey(tenantId, keyId, grant.rootKey) && this.trust.hasAuthority(organization, grant.anchor))
+      return;
+    // A denial would cancel the task that the call was waiting for.
+    if (this.trust.isUnreadable(tenantId)) throw new Refusal("ERR_UNKNOWN_TENANT_KEY");
+    throw this.trust.isUnreadable(organization) ? new Refusal("ERR_DPOP_CHAIN") : denied("worker");
   }
 
   /** Whether a blocked peer started or relayed the chain. */

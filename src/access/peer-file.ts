@@ -2,7 +2,7 @@ import * as z from "zod";
 import { skillSchema } from "../a2a/foreign-card.ts";
 import { messageOf, OperatorError } from "../errors.ts";
 import { parseCertificates } from "../identity/certificate.ts";
-import { derivedNames, looksDerived } from "../identity/derived-names.ts";
+import { derivedNames, looksDerived, looksDerivedTenant } from "../identity/derived-names.ts";
 import { type Credential, JwsSigner, JwsVerifier, splitJws } from "../identity/jws.ts";
 import { parsePublicKey, sha256 } from "../identity/keys.ts";
 import { isSpiffeId, isTenantId, trustDomainOf } from "../identity/spiffe.ts";
@@ -73,6 +73,15 @@ export function hasDerivedNames(peer: Peer): boolean {
   });
 }
 
+/** Whether two agents share a tenant, a trust domain and its CAs, as those of one invitation must. */
+export function isSameOrganization(one: Peer, other: Peer): boolean {
+  return (
+    one.tenant_id === other.tenant_id &&
+    trustDomainOf(one.spiffe_id) === trustDomainOf(other.spiffe_id) &&
+    one.identity_cas === other.identity_cas
+  );
+}
+
 /** The claims of a JWS that the peer's own workload signed. Throws if anyone else did. */
 export async function signedBy(peer: Peer, typ: string, jws: string, nowMs: number): Promise<JsonObject> {
   const trust = new Trust();
@@ -114,7 +123,7 @@ export async function readPeerFile(file: unknown, nowMs: number): Promise<Peer> 
     .map((certificate) => authorityProblem(certificate))
     .find(Boolean);
   if (unfit) throw new OperatorError(`The peer file is invalid (a certificate in identity_cas ${unfit}). ${again}`);
-  if (looksDerived(trustDomainOf(peer.spiffe_id)) && !hasDerivedNames(peer)) {
+  if ((looksDerived(trustDomainOf(peer.spiffe_id)) || looksDerivedTenant(peer.tenant_id)) && !hasDerivedNames(peer)) {
     throw new OperatorError(`The peer file claims a trust domain or tenant that belongs to another CA key. ${again}`);
   }
   return peer;

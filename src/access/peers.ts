@@ -100,7 +100,9 @@ export function claimName(name: string, policy: Policy, configured: Configured, 
   }
   if (!isNameTaken(name, policy, configured)) return;
   if (!replace)
-    throw new OperatorError(`There is already a peer called ${name}. Choose another with --name, or pass --replace.`);
+    throw new OperatorError(
+      `There is already a peer called ${name}. Choose another with --name, or pass --name ${name} --replace.`,
+    );
   removePeer(policy, name);
 }
 

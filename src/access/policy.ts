@@ -4,7 +4,7 @@ import * as z from "zod";
 import { codeOf, messageOf, OperatorError } from "../errors.ts";
 import { isObject } from "../json/admit.ts";
 import { firstIssue, readText } from "../json/text.ts";
-import { keepFolderOwner, replaceFile } from "../state/files.ts";
+import { replaceFile } from "../state/files.ts";
 import { withLock } from "../state/lock.ts";
 import { DESTINATION_NAME } from "../transport/destination.ts";
 import { apiKeySchema } from "./api-keys.ts";
@@ -76,24 +76,39 @@ export function createStateDir(stateDir: string): void {
   if (existsSync(stateDir)) return;
   try {
     mkdirSync(stateDir, { mode: 0o700 });
-    keepFolderOwner(stateDir);
   } catch (error) {
     if (codeOf(error) !== "EEXIST")
       throw new OperatorError(`${messageOf(error)}. Create that folder for this user, with mode 700.`);
   }
 }
 
-/** Undefined if there is no policy file. One that cannot be read throws, since it may hold blocks. */
+/** An empty file that tells a policy that was lost from one that was never made. */
+function markerPath(stateDir: string): string {
+  return join(stateDir, "had-policy");
+}
+
+/** Call it once the policy file exists. From then on, a missing one is an error. */
+export function markPolicy(stateDir: string): void {
+  if (!existsSync(markerPath(stateDir))) replaceFile(markerPath(stateDir), "", 0o600);
+}
+
+/** Undefined if there never was a policy file. One that is lost or cannot be read throws, since it may hold blocks. */
 export function readPolicy(stateDir: string): Policy | undefined {
   const path = policyPath(stateDir);
   const unreadable = (cause: string): OperatorError =>
     new OperatorError(`${path} cannot be read: ${cause}. Restore it from a backup or a replica.`);
+  // Looked at first, as another process may be writing the first policy and then the marker.
+  const isExpected = existsSync(markerPath(stateDir));
   let value: unknown;
   try {
     value = JSON.parse(readText(path));
   } catch (error) {
-    if (codeOf(error) === "ENOENT") return undefined;
-    throw unreadable(error instanceof SyntaxError ? "it is not JSON" : messageOf(error));
+    if (codeOf(error) !== "ENOENT")
+      throw unreadable(error instanceof SyntaxError ? "it is not JSON" : messageOf(error));
+    if (!isExpected) return undefined;
+    throw new OperatorError(
+      `${path} is gone. Restore it from a backup or a replica. To start again without its blocks, keys and peers, remove ${markerPath(stateDir)}.`,
+    );
   }
   if (isObject(value) && typeof value.version === "number" && value.version > VERSION) {
     throw new OperatorError(`${path} is in format ${value.version}, from a newer release. Run that release.`);
@@ -110,6 +125,7 @@ export function updatePolicy<T>(stateDir: string, change: (policy: Policy) => T)
     const policy = readPolicy(stateDir) ?? emptyPolicy();
     const result = change(policy);
     replaceFile(policyPath(stateDir), `${JSON.stringify(policySchema.parse(policy), null, 2)}\n`, 0o600);
+    markPolicy(stateDir);
     return result;
   });
 }

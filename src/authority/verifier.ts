@@ -23,9 +23,14 @@ export interface VerifiedGrant extends Grant {
   anchor?: Certificate;
   /** The key that signed the root. Absent where we started the chain ourselves. */
   rootKey?: Key;
-  /** Its proof was not recorded as used, so it must not be admitted. */
-  isUnclaimed?: boolean;
   provenance: Provenance;
+}
+
+/** A sound chain from a presenter that may not call. It carries the chain for the audit event alone. */
+export class PresenterRefused extends Refusal {
+  constructor(readonly grant: VerifiedGrant) {
+    super("ERR_ACCESS_DENIED", "worker");
+  }
 }
 
 export interface VerifierOptions {
@@ -33,9 +38,18 @@ export interface VerifierOptions {
   trust: Trust;
   replay: ReplayGuard;
   trustedRelays: ReadonlySet<string>;
-  /** A presenter that will be refused anyway takes no room in the replay store. */
+  /** Such a presenter gets `PresenterRefused`, and takes no room in the replay store. */
   isRefused?(presenter: SpiffeId): boolean;
   clock: Clock;
+}
+
+/** Gives the trusted key that signed the root. */
+async function checkRoot({ root }: Token, trust: Trust): Promise<Key> {
+  const key = trust.rootKey(root.tenantId, root.keyId);
+  if (!key) throw new Refusal("ERR_UNKNOWN_TENANT_KEY");
+  const fits = key.algorithm === root.algorithm && key.isCanonical(root.signature);
+  if (!fits || !(await key.verify(root.block, root.signature))) throw new Refusal("ERR_ROOT_SIGNATURE_INVALID");
+  return key;
 }
 
 /** Checks a token's root signature, MAC and caveats, which is all that can be said of it without its presenter. */
@@ -49,15 +63,12 @@ export async function verifyChain(
   if (caveats.length < 2) throw new Refusal(caveats.length === 0 ? "ERR_T0_ON_WIRE" : "ERR_T1_ON_WIRE");
 
   if (!trust.rootKey(root.tenantId, root.keyId)) await trust.refreshFor(root.tenantId);
-  const key = trust.rootKey(root.tenantId, root.keyId);
-  if (!key) throw new Refusal("ERR_UNKNOWN_TENANT_KEY");
-  const fits = key.algorithm === root.algorithm && key.isCanonical(root.signature);
-  if (!fits || !(await key.verify(root.block, root.signature))) throw new Refusal("ERR_ROOT_SIGNATURE_INVALID");
+  const rootKey = await checkRoot(token, trust);
 
   if (!macMatches) throw new Refusal("ERR_HMAC_CHAIN_MISMATCH");
   const limits = limitsOf(token);
   checkTimes(token, limits, nowMs);
-  return { token, limits, rootKey: key };
+  return { token, limits, rootKey };
 }
 
 /** Decides who is calling and on whose authority. Whether they may call is decided elsewhere. */
@@ -75,8 +86,8 @@ export class Verifier {
     const { tokenText: text, seals } = presented;
     const { token, limits, rootKey } = await verifyChain(text, trust, clock.now());
     const proof = await verifyProof(this.#proofs, presented.proof, presented, clock.now());
-    const isUnclaimed = this.options.isRefused?.(proof.presenter);
-    if (!isUnclaimed) await replay.claim(proof);
+    const isRefused = this.options.isRefused?.(proof.presenter);
+    if (!isRefused) await replay.claim(proof);
 
     const { presenter, anchor } = proof;
     if (!matchesPattern(token.caveats.at(-2)?.audience ?? "", presenter)) {
@@ -89,7 +100,7 @@ export class Verifier {
       { id: presenter, isTrustedRelay: trustedRelays.has(presenter) },
       clock.now(),
     );
-    return {
+    const grant = {
       token,
       text,
       limits,
@@ -100,9 +111,10 @@ export class Verifier {
       presenter,
       anchor,
       rootKey,
-      isUnclaimed,
       provenance,
     };
+    if (isRefused) throw new PresenterRefused(grant);
+    return grant;
   }
 
   /**
@@ -111,7 +123,7 @@ export class Verifier {
    */
   async checkBeforeContinuing({ token, seals }: Grant): Promise<void> {
     const { trust, clock } = this.options;
-    if (!trust.rootKey(token.root.tenantId, token.root.keyId)) throw new Refusal("ERR_UNKNOWN_TENANT_KEY");
+    await checkRoot(token, trust);
     await new Seals(this.#seals, token, seals).sealer(token.caveats.length, clock.now());
   }
 }

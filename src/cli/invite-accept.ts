@@ -8,7 +8,7 @@ import {
   readInvitationToken,
   type Step,
 } from "../access/invitations.ts";
-import { type Peer, readPeerFile, writePeerFile } from "../access/peer-file.ts";
+import { isSameOrganization, type Peer, readPeerFile, writePeerFile } from "../access/peer-file.ts";
 import { addPeer, type Configured } from "../access/peers.ts";
 import { type Policy, updatePolicy } from "../access/policy.ts";
 import { identityOf } from "../config/derive.ts";
@@ -113,6 +113,9 @@ export const inviteAccept: Command = {
     // Both sides try the change on a copy first, so that a refusal by either leaves nothing to undo.
     const previews = await Promise.all(inviters.map((inviter) => inviter.ask("preview")));
     const peers = previews.map((preview) => preview.peer);
+    if (peers.some((peer) => !isSameOrganization(peer, peers[0] ?? peer))) {
+      throw new OperatorError("The agents of this invitation are of several organizations. Ask each for its own.");
+    }
     const draft = structuredClone(site.policy);
     addAll(draft, configured, peers, wanted);
     if (previews.every(({ repeated }) => repeated) && draft.peers.length === site.policy.peers.length) {

@@ -8,7 +8,7 @@ import {
   MAX_BUNDLED_AGENTS,
   newInvitationToken,
 } from "../access/invitations.ts";
-import type { Peer } from "../access/peer-file.ts";
+import { isSameOrganization, type Peer } from "../access/peer-file.ts";
 import { type Invitation, updatePolicy } from "../access/policy.ts";
 import { parseDuration } from "../clock.ts";
 import { readPolicyHome } from "../config/load.ts";
@@ -18,6 +18,7 @@ import { ownPeer } from "../runtime/own-peer.ts";
 import { type Command, type Input, table, tell, UsageError } from "./command.ts";
 import { emailOption, openSite, policyHomeOf, policyOf } from "./context.ts";
 import { SITE_FILES } from "./site-files.ts";
+import { becomeOwnerOf } from "./site-owner.ts";
 
 const DEFAULT_LIFETIME_MS = 7 * 86_400_000;
 
@@ -40,9 +41,7 @@ async function invitersOf(input: Input): Promise<[Inviter, ...Inviter[]]> {
   );
   if (others.length >= MAX_BUNDLED_AGENTS)
     throw new UsageError(`One invitation covers at most ${MAX_BUNDLED_AGENTS} agents.`);
-  const stranger = others.find(
-    ({ peer }) => peer.tenant_id !== first.peer.tenant_id || peer.identity_cas !== first.peer.identity_cas,
-  );
+  const stranger = others.find(({ peer }) => !isSameOrganization(peer, first.peer));
   if (stranger) {
     throw new OperatorError(
       `${stranger.peer.name} is of another tenant or CA. Bundle only agents made with \`init --tenant-of\`.`,
@@ -148,6 +147,7 @@ export const inviteRevoke: Command = {
     const own = await revokeIn(policyHomeOf(input).stateDir);
     if (!own) throw new OperatorError("There is no such invitation. See `aac-sidecar invite list`.");
     const [here, gone] = [own.bundled.filter(existsSync), own.bundled.filter((folder) => !existsSync(folder))];
+    for (const folder of here) becomeOwnerOf(folder);
     const accepted = [own, ...(await Promise.all(here.map(revokeIn)))].find((one) => one?.accepted)?.accepted;
     if (accepted)
       throw new OperatorError(

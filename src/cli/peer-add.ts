@@ -15,7 +15,7 @@ import { configuredOf } from "../runtime/trust-sources.ts";
 import { DESTINATION_NAME, DESTINATION_NAME_RULE } from "../transport/destination.ts";
 import { discover } from "../transport/outside.ts";
 import { type Command, type Input, shellWord, tell, UsageError } from "./command.ts";
-import { openSite, policyHomeOf, readNamedFile, type Site } from "./context.ts";
+import { openSite, policyHomeOf, readNamedFile } from "./context.ts";
 
 const PEER_FILE_LIMITS = { maxBytes: 1024 * 1024, maxDepth: 8, maxNodes: 5000 };
 const CARD_OPTIONS = ["api-key-file", "card-key-file", "ca-file"];
@@ -33,15 +33,17 @@ function readPeerJson(path: string): unknown {
   }
 }
 
-async function addSidecar(
-  input: Input,
-  { config, trust }: Site,
-  stateDir: string,
-): Promise<{ name: string; id: string }> {
+async function addSidecar(input: Input): Promise<{ name: string; id: string }> {
   const misplaced = CARD_OPTIONS.find((option) => input.has(option));
   if (misplaced) throw new UsageError(`--${misplaced} goes with a card URL, not with a peer file.`);
   const nowMs = Date.now();
   const peer = await readPeerFile(readNamedFile(input.arg(0), readPeerJson), nowMs);
+  const { stateDir } = policyHomeOf(input);
+  const { config, trust } = await openSite(input.configPath);
+  if (peer.spiffe_id === config.agent.spiffe_id)
+    throw new OperatorError(
+      "This is this agent's own peer file. Give it to the other side to add, and add theirs here.",
+    );
   const name = nameOption(input) ?? peer.name;
   const options = { name, replace: input.has("replace"), nowMs };
   await updatePolicy(stateDir, (policy) => addPeer(policy, configuredOf(config, trust), peer, options));
@@ -62,11 +64,7 @@ function adviceFor(problem: string): string {
   return /HTTP 40[45]|not a JSON/.test(problem) ? " Give the card's URL, or a base URL that ends in /." : "";
 }
 
-async function addOutside(
-  input: Input,
-  { config, trust, http }: Site,
-  stateDir: string,
-): Promise<{ name: string; id: string }> {
+async function addOutside(input: Input): Promise<{ name: string; id: string }> {
   const [keyFile, cardKeyFile, caFile] = CARD_OPTIONS.map((option) => input.option(option));
   const agent = {
     name: nameOption(input) ?? "",
@@ -76,6 +74,8 @@ async function addOutside(
     card_key: cardKeyFile && publicPem(readNamedFile(cardKeyFile, readCardKey)),
     tls_cas: caFile && readNamedFile(caFile, readRoots),
   };
+  const { stateDir } = policyHomeOf(input);
+  const { config, trust, http } = await openSite(input.configPath);
   const { card } = await discover(http, outsideDestination(config, agent)).catch((error: unknown) => {
     const problem = messageOf(error);
     throw new OperatorError(`The card at ${agent.card_url} cannot be used: ${problem}.${adviceFor(problem)}`);
@@ -98,7 +98,7 @@ export const peerAdd: Command = {
   arguments: ["FILE|URL"],
   options: {
     name: { value: "NAME", help: "What to call it here (else its own name)" },
-    replace: { help: "Replace the peer of that name" },
+    replace: { help: "Replace the peer that --name names" },
     "api-key-file": { value: "FILE", help: "With a card URL: the key to present, which stays in that file" },
     "card-key-file": { value: "FILE", help: "With a card URL: the public key that must have signed the card" },
     "ca-file": { value: "FILE", help: "With a card URL: its TLS roots, if they are private" },
@@ -107,9 +107,8 @@ export const peerAdd: Command = {
     // Otherwise the file or the card would choose which peer it replaces.
     if (input.has("replace") && !input.has("name"))
       throw new UsageError("--replace needs --name, the peer to replace.");
-    const { stateDir } = policyHomeOf(input);
     const isUrl = /^https?:\/\//i.test(input.arg(0));
-    const { name, id } = await (isUrl ? addOutside : addSidecar)(input, await openSite(input.configPath), stateDir);
+    const { name, id } = await (isUrl ? addOutside : addSidecar)(input);
     input.result({ name, [isUrl ? "card_url" : "spiffe_id"]: id }, `Added ${name}: ${id}`);
     tell(`Try it: aac-sidecar send ${name} hello -config ${shellWord(input.configPath)}`);
   },

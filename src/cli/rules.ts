@@ -7,6 +7,7 @@ import { accessOf } from "../config/derive.ts";
 import type { PolicyHome } from "../config/load.ts";
 import { OperatorError } from "../errors.ts";
 import { isSpiffeId, trustDomainOf } from "../identity/spiffe.ts";
+import { tenantResolver } from "../runtime/trust-sources.ts";
 import { type Command, type Input, tell } from "./command.ts";
 import { openSite, policyHomeOf, type Site } from "./context.ts";
 
@@ -35,7 +36,7 @@ function resolve(
   if (isSpiffeId(id)) {
     const domain = trustDomainOf(id);
     const sibling = policy.peers.find((one) => trustDomainOf(one.peer.spiffe_id) === domain)?.peer;
-    const tenant = sibling?.tenant_id ?? site?.trust.tenantOf(domain);
+    const tenant = sibling?.tenant_id ?? (site && tenantResolver(site.config, site.trust)(id));
     if (domain === trustDomainOf(self) || tenant === tenantId) return [id];
     return [id, `spiffe://${domain}/*`, ...(tenant ? [`tenant:${tenant}`] : [])];
   }
@@ -51,11 +52,24 @@ function directionsIn(input: Input): Direction[] {
   return directionsOf(input.choice("direction", ["inbound", "outbound", "both"]) ?? "both");
 }
 
+/** A key only calls us and a destination is only called, so a block must not promise the other direction. */
+function checkBlockHolds(subject: string, directions: readonly Direction[]): void {
+  const isInbound = directions.includes("inbound");
+  if (subject.startsWith("destination:") && isInbound) {
+    throw new OperatorError(
+      "A destination: rule stops only our calls to it. Give the peer's name alone, or add --direction outbound.",
+    );
+  }
+  if (subject.startsWith("key:") && !isInbound)
+    throw new OperatorError("A key only calls us, so this would stop nothing. Leave out --direction.");
+}
+
 export const peerBlock: Command = {
   arguments: ["PEER"],
   options: OPTIONS,
   async run(input) {
     const [home, directions, site] = [policyHomeOf(input), directionsIn(input), await siteOf(input)];
+    checkBlockHolds(input.arg(0), directions);
     const subjects = await updatePolicy(home.stateDir, (policy) => {
       const covered = resolve(input.arg(0), policy, home, site).slice(0, input.has("agent") ? 1 : undefined);
       for (const subject of covered) setRule(policy, subject, "block", directions);
@@ -65,6 +79,9 @@ export const peerBlock: Command = {
       { blocked: subjects, directions },
       `Blocked ${directions.join(" and ")} calls: ${subjects.join(", ")}`,
     );
+    const [, domain, tenant] = subjects;
+    if (domain && !tenant)
+      tell("warning: its tenant is not known here. Block that too, with `aac-sidecar peer block tenant:ID`.");
   },
 };
 

@@ -7,7 +7,7 @@ import { parseCertificates } from "./certificate.ts";
 import { parsePublicKey } from "./keys.ts";
 import { isTenantId, isTrustDomain } from "./spiffe.ts";
 import { authorityProblem } from "./svid.ts";
-import type { TrustMaterial } from "./trust.ts";
+import { namesIn, type TrustMaterial } from "./trust.ts";
 
 export type TrustKind = "trust_anchors" | "spiffe_bundles";
 
@@ -31,6 +31,10 @@ function readAuthorities(stem: string, pem: string): TrustMaterial {
   return { ...NOTHING, authorities };
 }
 
+function outOfReach(material: TrustMaterial = NOTHING): TrustMaterial {
+  return { ...NOTHING, unreadable: namesIn(material) };
+}
+
 /** A folder of root keys or of CAs. A file that turns bad keeps its last good content; a removed one is dropped. */
 export class TrustFolder {
   readonly #files = new Map<string, { stamp: string; material: TrustMaterial }>();
@@ -43,20 +47,29 @@ export class TrustFolder {
 
   get material(): TrustMaterial {
     const all = [...this.#files.values()].map((file) => file.material);
-    return { rootKeys: all.flatMap((one) => one.rootKeys), authorities: all.flatMap((one) => one.authorities) };
+    return {
+      rootKeys: all.flatMap((one) => one.rootKeys),
+      authorities: all.flatMap((one) => one.authorities),
+      unreadable: all.flatMap((one) => one.unreadable ?? []),
+    };
   }
 
   /** Reads what changed since the last scan. Each problem is reported once. */
   scan(): { changed: boolean; problems: string[] } {
     const problems: string[] = [];
-    let names: string[] = [];
+    let names: string[];
     try {
       names = readdirSync(this.directory).filter((name) => name.endsWith(SUFFIX[this.kind]) && !name.startsWith("."));
       this.#unreadable = false;
     } catch (error) {
-      if (!this.#unreadable)
-        problems.push(`${this.directory} cannot be listed (${codeOf(error)}); name a readable folder`);
+      if (this.#unreadable) return { changed: false, problems };
       this.#unreadable = true;
+      for (const [name, { material }] of this.#files)
+        this.#files.set(name, { stamp: "", material: outOfReach(material) });
+      return {
+        changed: true,
+        problems: [`${this.directory} cannot be listed (${codeOf(error)}); name a readable folder`],
+      };
     }
     let changed = false;
     const present = new Set(names);
@@ -65,7 +78,7 @@ export class TrustFolder {
       const path = join(this.directory, name);
       const [stamp, known] = [fileStamp(path), this.#files.get(name)];
       if (stamp === known?.stamp) continue;
-      let material = stamp === "absent" ? NOTHING : (known?.material ?? NOTHING);
+      let material = stamp === "absent" ? outOfReach(known?.material) : (known?.material ?? NOTHING);
       try {
         const read = this.kind === "trust_anchors" ? readRootKey : readAuthorities;
         material = read(name.slice(0, -SUFFIX[this.kind].length), readText(path));

@@ -19,6 +19,18 @@ export interface TrustMaterial {
   authorities: readonly Authority[];
   /** Tenants and trust domains that this source speaks for even while it has nothing for them. */
   reserved?: readonly string[];
+  /** Those whose files cannot be read just now. They are not trusted meanwhile, but nobody has withdrawn them. */
+  unreadable?: readonly string[];
+}
+
+/** Every tenant and trust domain that it speaks for. */
+export function namesIn({ rootKeys, authorities, reserved = [], unreadable = [] }: TrustMaterial): string[] {
+  return [
+    ...rootKeys.map((entry) => entry.tenantId),
+    ...authorities.map((entry) => entry.trustDomain),
+    ...reserved,
+    ...unreadable,
+  ];
 }
 
 /** Keeps one part of a `Trust` current. */
@@ -69,10 +81,17 @@ export class Trust {
     return (this.#authorities.get(trustDomain) ?? []).map((entry) => entry.certificate);
   }
 
+  /** Whether this id still names this key. */
+  hasRootKey(tenantId: string, keyId: string, key: Key | undefined): boolean {
+    const current = this.rootKey(tenantId, keyId);
+    return key !== undefined && (current === key || current?.object.equals(key.object) === true);
+  }
+
   /** Whether this CA's key still speaks for the trust domain. Renewing its certificate changes nothing. */
   hasAuthority(trustDomain: string, anchor: Certificate | undefined): boolean {
     const publicKey = anchor?.publicKey;
-    return publicKey !== undefined && this.authorities(trustDomain).some((ca) => ca.publicKey?.equals(publicKey));
+    if (!publicKey) return false;
+    return this.authorities(trustDomain).some((ca) => ca === anchor || ca.publicKey?.equals(publicKey));
   }
 
   /** The tenant that a trust domain belongs to, if its sources name exactly one. */
@@ -83,13 +102,17 @@ export class Trust {
 
   /** Every tenant and trust domain that a configured source speaks for. */
   configuredNames(): Set<string> {
-    return new Set(
-      [...this.#configured.values()].flatMap(({ rootKeys, authorities, reserved = [] }) => [
-        ...rootKeys.map((entry) => entry.tenantId),
-        ...authorities.map((entry) => entry.trustDomain),
-        ...reserved,
-      ]),
-    );
+    return new Set([...this.#configured.values()].flatMap(namesIn));
+  }
+
+  /** Whether no source and no peer file speaks for this name. */
+  isStranger(tenantOrDomain: string): boolean {
+    const isHeld = this.#rootKeys.has(tenantOrDomain) || this.#authorities.has(tenantOrDomain);
+    return !isHeld && !this.configuredNames().has(tenantOrDomain);
+  }
+
+  isUnreadable(tenantOrDomain: string): boolean {
+    return [...this.#configured.values()].some(({ unreadable }) => unreadable?.includes(tenantOrDomain));
   }
 
   async refreshFor(tenantOrDomain: string): Promise<void> {

@@ -1,7 +1,7 @@
 import type { Answer, BodyRules } from "../a2a/answer.ts";
 import { resultKind } from "../a2a/reply.ts";
 import { type A2aRequest, taskIdOf } from "../a2a/request.ts";
-import type { Caller } from "../access/caller.ts";
+import { type Caller, refusedCaller } from "../access/caller.ts";
 import { type Actor, chainEvent } from "../authority/chain-events.ts";
 import { Refusal } from "../errors.ts";
 import type { Audit } from "../telemetry/audit.ts";
@@ -35,7 +35,7 @@ export class IngressReport {
   };
 
   #write(failure: Failure | undefined): void {
-    const { call, caller, request, answer } = this;
+    const { call, caller = refusedCaller(failure), request, answer } = this;
     const { actor, audit, rules } = this.options;
     const grant = caller?.grant;
     const latency_ms = audit.latencySince(call.started);

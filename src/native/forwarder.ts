@@ -133,7 +133,7 @@ export class Forwarder {
       try {
         return await this.#attempt(grant, branch, passed, lifetime);
       } catch (error) {
-        if (error instanceof Refusal && /^ERR_(ACCESS_DENIED|POLICY_UNAVAILABLE)$/.test(error.code)) throw error;
+        if (error instanceof Refusal && error !== lifetime.reason) throw error;
         const failure = error instanceof DeliveryFailure ? error : deliveryFailure(error, lifetime);
         const pause = BACKOFF_MS[attempt];
         if (pause === undefined || all.reason || !isRetryable(failure)) {

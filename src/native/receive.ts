@@ -1,6 +1,6 @@
 import type { Admission } from "../access/admission.ts";
 import type { Authenticator } from "../access/authenticate.ts";
-import { assertUnexpired } from "../access/caller.ts";
+import { assertUnexpired, refusedCaller } from "../access/caller.ts";
 import { type Actor, chainEvent } from "../authority/chain-events.ts";
 import type { VerifiedGrant } from "../authority/verifier.ts";
 import type { Clock } from "../clock.ts";
@@ -66,11 +66,12 @@ export class Receiver {
   constructor(private readonly options: ReceiverOptions) {}
 
   async serve(call: Call): Promise<Response> {
-    const { authenticator, admission, invoker, actor, audit } = this.options;
+    const { authenticator, admission, invoker, actor, audit, clock } = this.options;
     const seen: Partial<Arrival & Handled> = {};
     call.lifetime.endAfter(BODY_DEADLINE_MS, slowBody);
     call.report = (failure) => {
       if (failure && !(failure instanceof Refusal)) return;
+      seen.grant ??= refusedCaller(failure)?.grant;
       const fields = {
         presenter_spiffe_id: seen.grant?.presenter,
         chain: seen.grant?.provenance,
@@ -93,8 +94,9 @@ export class Receiver {
       (error: unknown) => Promise.reject(nativeFault(error)),
     );
     if (!isObject(body.value)) throw invalidNative("the payload must be a JSON object");
-    assertUnexpired(caller, this.options.clock.now());
+    assertUnexpired(caller, clock.now());
     await admission.countMessage(caller);
+    assertUnexpired(caller, clock.now());
 
     const arrival = { grant: caller.grant, taskRef: seen.taskRef, payload: body.bytes };
     const handled = await invoker.handle(call, arrival);

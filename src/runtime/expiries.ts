@@ -48,7 +48,10 @@ export class Expiries {
       this.#quietUntil.set(key, clock.elapsed() + pause);
       const level = state === "expiring" ? "warn" : "error";
       const [when] = text.split(";");
-      if (peer) log[level](`a peer's CA ${when}; get a new peer file, and run \`peer add FILE --replace\``, { peer });
+      if (peer)
+        log[level](`a peer's CA ${when}; get a new peer file, and run \`peer add FILE --name ${peer} --replace\``, {
+          peer,
+        });
       else log[level](`a certificate ${text}`, { setting });
     }
   }

@@ -17,8 +17,10 @@ function tlsRootsOf({ sidecar, a2a }: Config, identityCas: readonly Certificate[
   if (a2a?.public_tls_ca_file) return a2a.public_tls_ca_file.content;
   const top = sidecar.tls_cert_file?.content.at(-1);
   if (!top) return undefined;
+  // While that CA rolls over, peers must already have the one that will issue the next certificate.
+  if (identityCas.some((ca) => top.isIssuedBy(ca))) return pems(identityCas);
   const outbound = sidecar.tls_ca_file ? parseCertificates(sidecar.tls_ca_file.content) : [];
-  return pems([top, ...identityCas, ...outbound].filter((candidate) => top.isIssuedBy(candidate)));
+  return pems([top, ...outbound].filter((candidate) => top.isIssuedBy(candidate)));
 }
 
 /** The last segment of our SPIFFE ID, as a destination name. */

@@ -1,4 +1,4 @@
-import { emptyPolicy, type Policy, policyPath, readPolicy } from "../access/policy.ts";
+import { emptyPolicy, markPolicy, type Policy, policyPath, readPolicy } from "../access/policy.ts";
 import { messageOf } from "../errors.ts";
 import { fileStamp } from "../state/files.ts";
 import type { Log } from "../telemetry/log.ts";
@@ -16,7 +16,7 @@ export class PolicyWatch {
   ) {
     if (!stateDir) return;
     this.#stamp = fileStamp(policyPath(stateDir));
-    this.policy = readPolicy(stateDir) ?? this.policy;
+    this.policy = this.#read(stateDir) ?? this.policy;
   }
 
   /** Reads the file again if it has changed, and says whether it had. */
@@ -27,7 +27,7 @@ export class PolicyWatch {
     if (stamp === this.#stamp) return false;
     this.#stamp = stamp;
     try {
-      this.policy = readPolicy(this.stateDir);
+      this.policy = this.#read(this.stateDir);
       if (!this.policy) throw new Error(`${path} is gone. Restore it.`);
     } catch (error) {
       this.policy = undefined;
@@ -39,5 +39,16 @@ export class PolicyWatch {
   /** Makes the next poll read the file, in case the last failure was not the file's. */
   retry(): void {
     if (!this.policy) this.#stamp = "";
+  }
+
+  /** A replica's policy is copied in, so no command has marked it. */
+  #read(stateDir: string): Policy | undefined {
+    const policy = readPolicy(stateDir);
+    try {
+      if (policy) markPolicy(stateDir);
+    } catch (error) {
+      this.log.warn("a restart would not notice if the policy file were lost", { cause: messageOf(error) });
+    }
+    return policy;
   }
 }

@@ -4,7 +4,6 @@ import {
   fchmodSync,
   fchownSync,
   fsyncSync,
-  lchownSync,
   openSync,
   renameSync,
   rmSync,
@@ -20,14 +19,6 @@ export function syncDirectory(path: string): void {
   } finally {
     closeSync(fd);
   }
-}
-
-/** A command run with sudo must not leave a file that the service's own user cannot read. */
-export function keepFolderOwner(path: string): void {
-  if (process.getuid?.() !== 0) return;
-  const { uid, gid } = statSync(dirname(path));
-  // Whoever owns the folder could have put a link there.
-  lchownSync(path, uid, gid);
 }
 
 /** Readers see the old content or the new, whatever is killed when. */

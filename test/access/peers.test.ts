@@ -47,7 +47,7 @@ test("replacing or removing a peer lifts no block", () => {
 });
 
 test("a name or an agent is taken only once", () => {
-  expect(() => add(withPartner(), "partner", peerOf(stranger))).toThrow("pass --replace");
+  expect(() => add(withPartner(), "partner", peerOf(stranger))).toThrow("pass --name partner --replace");
   expect(() => add(withPartner(), "again", peerOf(partner))).toThrow("already the peer partner");
   const destinations = new Set(["bank"]);
   expect(() => add(emptyPolicy(), "bank", peerOf(stranger), true, { destinations })).toThrow("configuration file");

@@ -188,6 +188,8 @@ describe("withdrawing access", () => {
 test.each([
   [["peer", "block", "nobody"], 1, "no such peer"],
   [["peer", "block", "alice", "--direction", "up"], 2, "--direction takes"],
+  [["peer", "block", "destination:alice"], 1, "only our calls to it"],
+  [["peer", "block", "key:other", "--direction", "outbound"], 1, "would stop nothing"],
   [["key", "create", "theirs", "--org", "Partner"], 1, "--owner"],
   [["key", "create", "theirs", "--org", "Partner", "--owner", "nobody"], 2, "email address"],
 ])("%p is refused and changes nothing", async (command, code, words) => {

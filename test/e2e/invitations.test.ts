@@ -171,15 +171,26 @@ describe("an invitee", () => {
     ]).toEqual([true, 1]);
   });
 
-  test("that cannot store its own half takes the inviter's back, and can accept later", async () => {
+  test("that cannot store its own half takes the inviter's back, and can accept within the hour", async () => {
     const [guest, { id, token }] = [await Site.init("stuck"), await invite(host)];
     await guest.must("resume");
     writeFileSync(guest.path("state/policy.lock"), "This is not a lock file. ".repeat(100));
     await expectRefused(guest, token, "not a database");
     expect(await statusOf(host, id)).toBe("pending");
+    const { expires_at } = policyOf(host).invitations.find((one: Json) => one.id === id);
+    expect(Date.parse(expires_at)).toBeLessThanOrEqual(Date.now() + 3_600_000);
     writeFileSync(guest.path("state/policy.lock"), "");
     expect((await accept(guest, token)).code).toBe(0);
   });
+});
+
+test("a bundle cannot bring a second organization", async () => {
+  const [sales, guest] = await Promise.all([Site.init("sales", "--trust-domain", "sales.example"), Site.init("guest")]);
+  const billing = await Site.init("billing", "--tenant-of", sales.folder);
+  const { token } = await invite(sales, "--with", billing.folder);
+  billing.edit(({ tenant }) => Object.assign(tenant, { id: `tnt-${crypto.randomUUID()}` }));
+  await Promise.all([sales.start(), billing.start()]);
+  await expectRefused(guest, token, "several organizations", sales);
 });
 
 test("a bundle opens all of a tenant's agents or none, and is revoked as a whole", async () => {

@@ -1,15 +1,18 @@
 // Trust follows what a control plane publishes, outlives an outage for a while, and then fails closed.
 import { afterAll, beforeAll, expect, test } from "bun:test";
-import { appendFileSync } from "node:fs";
+import { appendFileSync, rmSync, writeFileSync } from "node:fs";
+import { join } from "node:path";
 import { parse } from "yaml";
 import { createAuthority, generateKey, startingAt } from "../../src/identity/issue.ts";
-import { cleanUp, eventually, onCleanUp } from "../support/binary.ts";
+import { publicPem } from "../../src/identity/keys.ts";
+import { cleanUp, eventually, onCleanUp, tempFolder } from "../support/binary.ts";
 import { bundleKey, bundlePath, ControlPlane, keysPath, publicJwk, publishedBundle } from "../support/control-plane.ts";
 import { example } from "../support/docs.ts";
 import { answered, envelope, eventsOf, type Json, rpc, sendMessage } from "../support/messages.ts";
 import { KEY_ID } from "../support/pki.ts";
 import { type ServerTls, serverTls } from "../support/server-tls.ts";
 import type { MockAgent } from "../support/site.ts";
+import { logged } from "../support/traffic.ts";
 import { VendorSite } from "../support/vendor-site.ts";
 
 const PAGE = "docs/polled-trust.md";
@@ -216,4 +219,24 @@ test.concurrent("a control plane whose certificate is not trusted gives no trust
   const { site, plane, outcome } = await polling({}, new ControlPlane(await serverTls()));
   await site.start({ env: { NODE_TLS_REJECT_UNAUTHORIZED: "0" } });
   expect([await outcome(), plane.requests]).toEqual([UNKNOWN_KEY, []]);
+});
+
+test("a root key that is withdrawn while a call waits for a bundle does not let that call in", async () => {
+  const { site, plane, outcome } = await polling({ refresh_interval: "10m" });
+  const { id, rootKey } = partner.tenant;
+  const directory = tempFolder();
+  const file = join(directory, `${id}.${KEY_ID}.pub.pem`);
+  writeFileSync(file, publicPem(rootKey));
+  site.edit((config) => Object.assign(config, { trust_anchors: { source: "filesystem", directory } }));
+  const { promise, resolve: release } = Promise.withResolvers<void>();
+  plane.gate = promise;
+  await site.start();
+
+  const waiting = outcome();
+  // A call that was sent later has been through the same first steps, and needs no bundle to be refused.
+  expect((await site.call(site)).code).toBe("ERR_UNKNOWN_TENANT_KEY");
+  await logged(site, "trust files were reloaded", () => rmSync(file));
+  release();
+  // The second is for a machine on which the call was overtaken all the same.
+  expect(await waiting).toBeOneOf(["403 ERR_ACCESS_DENIED", UNKNOWN_KEY]);
 });

@@ -217,7 +217,7 @@ test("a peer's CA that is running out is named, with the way to replace it", asy
   writeFileSync(peer.path(`trust/${trustDomainOf(peer.id)}.ca.pem`), certificate.pem);
   await site.add(peer);
   await site.start();
-  expect(site.log).toMatch(/WARN a peer's CA expires at .*peer add FILE --replace.*fading/);
+  expect(site.log).toMatch(/WARN a peer's CA expires at .*peer add FILE --name fading --replace/);
   const metrics = await (await fetch(`${site.made.loopback_url}/metrics`)).text();
   expect(metrics).toContain('aac_certificate_expiry_days{setting="peers"} 0.04');
 });

@@ -78,7 +78,7 @@ describe("a trust folder", () => {
     const folder = folderOf(kind, { [name]: content });
     expect(folder.scan().problems).toEqual([expect.stringMatching(`${name}: .*${problem}`)]);
     expect(folder.scan()).toEqual({ changed: false, problems: [] });
-    expect(folder.material).toEqual({ rootKeys: [], authorities: [] });
+    expect(folder.material).toEqual({ rootKeys: [], authorities: [], unreadable: [] });
   });
 
   test("keeps a file's last good content, follows a replacement, and drops what is removed", () => {
