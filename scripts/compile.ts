@@ -8,6 +8,7 @@ const FLAGS = [
   "--bytecode",
   "--format=esm",
   "--minify",
+  "--splitting",
   "--no-compile-autoload-dotenv",
   "--no-compile-autoload-bunfig",
   "--disallow-code-generation-from-strings=strict",

@@ -10,6 +10,7 @@ export class Lifetime {
   #timer: ReturnType<typeof setTimeout> | undefined;
   #controller: AbortController | undefined;
   #endsAt = Number.POSITIVE_INFINITY;
+  #overdue: (() => Error) | undefined;
 
   /** Why it ended, once it has. */
   get reason(): Error | undefined {
@@ -31,22 +32,25 @@ export class Lifetime {
 
   /** Sets the deadline, replacing any earlier one. */
   endAfter(ms: number, reason: () => Error): this {
-    clearTimeout(this.#timer);
-    this.#endsAt = performance.now() + ms;
-    this.#timer = setTimeout(() => this.end(reason()), Math.min(ms, LONGEST_TIMER_MS));
+    const endsAt = performance.now() + ms;
+    // A stream moves its deadline at every event, so a timer that is early is left to find that out.
+    if (!this.#timer || endsAt < this.#endsAt) this.#lookAgainIn(ms);
+    this.#endsAt = endsAt;
+    this.#overdue = reason;
     return this;
   }
 
   end(reason: Error): void {
     if (this.#reason) return;
     this.#reason = reason;
-    clearTimeout(this.#timer);
+    this.release();
     for (const listener of this.#listeners.splice(0)) listener(reason);
   }
 
   /** Drops the deadline of a call that has finished. */
   release(): void {
     clearTimeout(this.#timer);
+    this.#timer = undefined;
   }
 
   /** Returns a function that removes the listener. */
@@ -86,5 +90,16 @@ export class Lifetime {
     } finally {
       clearTimeout(timer);
     }
+  }
+
+  #lookAgainIn(ms: number): void {
+    clearTimeout(this.#timer);
+    this.#timer = setTimeout(
+      () => {
+        if (this.remainingMs > 0) this.#lookAgainIn(this.remainingMs);
+        else if (this.#overdue) this.end(this.#overdue());
+      },
+      Math.min(ms, LONGEST_TIMER_MS),
+    );
   }
 }

@@ -6,43 +6,61 @@ function fold(name: string): string {
   return name.toUpperCase().toLowerCase().replace(/[_-]/g, "");
 }
 
+function snakeCase(name: string): string {
+  return name.replace(/[A-Z]/g, (letter) => `_${letter.toLowerCase()}`);
+}
+
+const SPELLED_ONCE = "must be spelled once, in camelCase or snake_case";
+/** One fault is enough to refuse, so a list of ten thousand bad parts costs no more than one. */
+const FIRST_FAULT = { async: false, abortEarly: true };
+
 /**
  * A protocol object as ProtoJSON reads it: camelCase or snake_case, with null for unset and unknown members ignored.
  * Whatever the official SDKs would read differently from each other is refused, because the agent gets the original
- * bytes and must not find in them an id that we did not check.
+ * bytes and must not find in them an id that we did not check. Unlike `z.object`, it spends nothing on the optional
+ * members that are absent, as most are.
  */
-export function protoObject<Shape extends z.ZodRawShape>(shape: Shape) {
-  const names = Object.keys(shape);
-  const spellings = new Map(
-    names.flatMap(
-      (name) =>
-        [
-          [name, name],
-          [name.replace(/[A-Z]/g, (letter) => `_${letter.toLowerCase()}`), name],
-        ] as const,
-    ),
-  );
-  const folded = new Map(names.map((name) => [fold(name), name]));
-  const normalize = (value: unknown, context: z.core.$RefinementCtx): unknown => {
-    if (!isObject(value)) return typeof value === "object" ? null : value;
-    const members: JsonObject = {};
-    for (const given in value) {
-      const name = spellings.get(given);
-      const lookalike =
-        name === undefined ? folded.get(fold(given)) : name !== given && name in value ? name : undefined;
-      if (lookalike) {
-        context.addIssue({
-          code: "custom",
-          path: [lookalike],
-          message: "must be spelled once, in camelCase or snake_case",
-        });
-        break;
-      }
-      if (name !== undefined && (value[given] !== null || name === "data")) members[name] = value[given];
+export function protoObject<Shape extends z.ZodRawShape>(shape: Shape): z.ZodType<z.output<z.ZodObject<Shape>>> {
+  const members = Object.entries(shape).map(([name, schema]) => ({ name, schema }));
+  const spellings = new Map(members.flatMap((one) => [[one.name, one] as const, [snakeCase(one.name), one] as const]));
+  const folded = new Map(members.map(({ name }) => [fold(name), name]));
+  const required = members.filter(({ schema }) => !(schema instanceof z.ZodOptional));
+
+  return z.transform((value: unknown, { issues }) => {
+    const read: JsonObject = {};
+    if (!isObject(value)) {
+      issues.push({ code: "invalid_type", expected: "object", input: value });
+      return z.NEVER;
     }
-    return members;
-  };
-  return z.preprocess(normalize, z.object(shape));
+    for (const given in value) {
+      const member = spellings.get(given);
+      const twin = member ? member.name !== given && member.name in value && member.name : folded.get(fold(given));
+      if (twin) {
+        issues.push({ code: "custom", path: [twin], input: value, message: SPELLED_ONCE });
+        return z.NEVER;
+      }
+      const isSet = member && (value[given] !== null || member.name === "data");
+      if (isSet && !readMember(member, value[given], read, issues)) return z.NEVER;
+    }
+    for (const member of required) {
+      if (!(member.name in read) && !readMember(member, undefined, read, issues)) return z.NEVER;
+    }
+    return read as z.output<z.ZodObject<Shape>>;
+  });
+}
+
+/** Puts the member in `read`, or else its fault in `issues`, and says which. */
+function readMember(
+  { name, schema }: { name: string; schema: z.core.$ZodType },
+  value: unknown,
+  read: JsonObject,
+  issues: z.core.$ZodRawIssue[],
+): boolean {
+  const result = schema._zod.run({ value, issues: [] }, FIRST_FAULT) as z.core.ParsePayload;
+  const [issue] = result.issues;
+  if (issue) issues.push({ ...issue, path: [name, ...(issue.path ?? [])], continue: false });
+  else read[name] = result.value;
+  return !issue;
 }
 
 /** An enum given by name or by number, read as its name. `names` is in the order of the numbers. */

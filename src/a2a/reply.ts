@@ -82,8 +82,8 @@ export function reportedTask({
 }
 
 export function messagesIn(result: Result): Message[] {
-  const status = reportedTask(result)?.status;
-  return [result.message ?? [], status?.message ?? [], result.task?.history ?? []].flat();
+  const spoken = [result.message, reportedTask(result)?.status.message].filter((one) => one !== undefined);
+  return result.task?.history ? spoken.concat(result.task.history) : spoken;
 }
 
 export function artifactsIn({ task, artifactUpdate }: Result): Artifact[] {

@@ -1,9 +1,13 @@
 import { existsSync } from "node:fs";
 import { basename } from "node:path";
 
-/** Bun queues requests beyond 256 in flight unless this is set when the process starts. */
-const REQUEST_CAP = "BUN_CONFIG_MAX_HTTP_REQUESTS";
-const MAX_REQUESTS = "65000";
+/** What the runtime reads only when the process starts. */
+const RUNTIME_SETTINGS: Record<string, string> = {
+  // Otherwise it queues requests beyond 256 in flight.
+  BUN_CONFIG_MAX_HTTP_REQUESTS: "65000",
+  // No limit: it collects garbage as it would on a host of this size, instead of letting more pile up on a large one.
+  BUN_JSC_forceRAMSize: String(2 ** 30),
+};
 
 /** Variables by which the runtime would take other roots, a proxy, debugging output or code. */
 const MEDDLING = /^(BUN_|NODE_|JSC_|SSL_CERT_|SSLKEYLOGFILE$|OPENSSL_|(HTTPS?|ALL|NO)_PROXY$)/i;
@@ -37,9 +41,10 @@ export async function ensureCleanEnvironment(args: readonly string[]): Promise<v
   }
   const names = Object.keys(env);
   const kept = names.filter((name) => !MEDDLING.test(name));
-  if (env[REQUEST_CAP] === MAX_REQUESTS && kept.length === names.length - 1) return;
+  const settings = Object.entries(RUNTIME_SETTINGS);
+  if (settings.every(([name, value]) => env[name] === value) && kept.length + settings.length === names.length) return;
   const command = selfCommand();
-  const clean = { ...Object.fromEntries(kept.map((name) => [name, env[name]])), [REQUEST_CAP]: MAX_REQUESTS };
+  const clean = { ...Object.fromEntries(kept.map((name) => [name, env[name]])), ...RUNTIME_SETTINGS };
   const descriptors = descriptorsIn(args);
   if (descriptors.length === 0) process.execve?.(command[0], [...command, ...args], clean);
   await runAsChild([...command, ...args], clean, descriptors);

@@ -1,10 +1,23 @@
 import { createPrivateKey, createPublicKey, type KeyObject, sign, verify } from "node:crypto";
+import { endOfTurn } from "../turn.ts";
 
 /** The signature algorithms of AAC, by their JOSE names. */
 export type Algorithm = "EdDSA" | "ES256";
 
 const P256_ORDER = 0xffffffff00000000ffffffffffffffffbce6faada7179e84f3b9cac2fc632551n;
 const SIGNATURE_BYTES = 64;
+
+const HAS_SPARE_CORE = navigator.hardwareConcurrency > 1;
+/** A direct call has two signatures. */
+const CHECKS_OF_ONE_CALL = 2;
+let checksThisTurn = 0;
+
+/** Handing a check to another thread costs time, which pays only with a core for it and other work to do meanwhile. */
+function isWorthAThread(): boolean {
+  if (!HAS_SPARE_CORE) return false;
+  if (checksThisTurn++ === 0) void endOfTurn().then(() => (checksThisTurn = 0));
+  return checksThisTurn > CHECKS_OF_ONE_CALL;
+}
 
 export function sha256(data: string | Uint8Array, encoding: "hex" | "base64url" = "hex"): string {
   return Bun.CryptoHasher.hash("sha256", data, encoding);
@@ -33,8 +46,9 @@ export class Key {
     return signature;
   }
 
-  verify(data: Uint8Array, signature: Uint8Array): Promise<boolean> {
-    if (signature.length !== SIGNATURE_BYTES) return Promise.resolve(false);
+  async verify(data: Uint8Array, signature: Uint8Array): Promise<boolean> {
+    if (signature.length !== SIGNATURE_BYTES) return false;
+    if (!isWorthAThread()) return verify(this.#digest, data, this.#input, signature);
     return new Promise((resolve) => {
       verify(this.#digest, data, this.#input, signature, (error, valid) => resolve(!error && valid));
     });

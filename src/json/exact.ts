@@ -14,7 +14,11 @@ const json = JSON as unknown as {
 
 const MAY_LOSE_DIGITS = /[:,[]\s*-?(?:[\d.]{16}|[\d.]{1,15}[eE][+-]?\d{3})/;
 
-export const isExactNumber: (value: unknown) => value is ExactNumber = json.isRawJSON;
+export function isExactNumber(value: unknown): value is ExactNumber {
+  // The first test is much the cheaper, and nearly always settles it.
+  return (value as Partial<ExactNumber> | null | undefined)?.rawJSON !== undefined && json.isRawJSON(value);
+}
+
 export const exactNumber: (literal: string) => ExactNumber = json.rawJSON;
 
 /** `JSON.parse`, except that long numbers such as 63-bit amounts and ids survive being written again. */
