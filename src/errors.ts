@@ -20,7 +20,7 @@ export const ERRORS = {
   ],
   ERR_A2A_OVERLOADED: [
     503,
-    "Too many calls (a2a.max_concurrent_requests) or bytes are in progress. Back off and send again.",
+    "Too many calls (a2a.max_concurrent_requests), bytes or unfinished large bodies are in progress. Back off and send again.",
   ],
   ERR_A2A_REMOTE_REJECTED: [502, "The peer answered with an error. Look up its code, given in the detail."],
   ERR_ACCESS_DENIED: [403, "This call is not allowed. Ask the operator of the side named in the detail to allow it."],

@@ -8,12 +8,13 @@ import { valkeyUrlProblem } from "../state/valkey.ts";
 import { DESTINATION_NAME, DESTINATION_NAME_RULE } from "../transport/destination.ts";
 import type { Chain, Loaded } from "./file-fields.ts";
 import type { A2aSettings, DestinationSettings, Settings } from "./schema.ts";
+import type { KeyPath } from "./source.ts";
 
 /** The settings that could be read. One that could not is absent, and has been reported. */
 export type Readable = { [Section in keyof Settings]?: Partial<Settings[Section]> };
 
 /** Reports `message` at `key` if `isWrong`, unless that key or one of `related` is already reported. */
-export type Refuse = (isWrong: unknown, key: string | string[], message: string, ...related: string[]) => void;
+export type Refuse = (isWrong: unknown, key: string | KeyPath, message: string, ...related: string[]) => void;
 
 function sameKey(a: KeyObject | undefined, b: KeyObject | undefined): boolean {
   return a !== undefined && b !== undefined && keyFingerprint(a) === keyFingerprint(b);
@@ -215,7 +216,7 @@ function checkDestination(settings: Readable, refuse: Refuse, name: string, give
 function checkBlocks({ access }: Readable, refuse: Refuse): void {
   for (const [index, rule] of (access?.rules ?? []).entries()) {
     if (rule?.action !== "block") continue;
-    const at = ["access", "rules", String(index), "peer"];
+    const at = ["access", "rules", index, "peer"];
     refuse(
       rule.peer?.startsWith("destination:") && rule.direction !== "outbound",
       at,

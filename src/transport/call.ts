@@ -219,7 +219,7 @@ export class Calls {
     }
     const headers = answer.extensions ? { "a2a-extensions": answer.extensions } : undefined;
     if (answer.reply) {
-      const body = heldReply(answer.reply.bytes, call.hold);
+      const body = heldReply(answer.reply.bytes, call.hold, call.request);
       this.#finish(call, true);
       return jsonResponse(body, 200, headers);
     }

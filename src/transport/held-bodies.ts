@@ -68,14 +68,20 @@ export async function heldResponse(response: Response, hold: Hold, lifetime: Lif
 }
 
 /** A reply's body. A large one is written as fast as it is read, and is counted until then. */
-export function heldReply(bytes: Uint8Array, hold: Hold | undefined): Uint8Array | ReadableStream<Uint8Array> {
-  if (!hold || bytes.length <= PIECE_BYTES) return bytes;
+export function heldReply(
+  bytes: Uint8Array,
+  hold: Hold | undefined,
+  request: Pick<Request, "signal">,
+): Uint8Array | ReadableStream<Uint8Array> {
+  if (!hold || bytes.length <= PIECE_BYTES || request.signal.aborted) return bytes;
   hold.keep().reply(bytes.length);
   let rest: Uint8Array | undefined = bytes;
   const end = (): void => {
     if (rest) hold.release();
     rest = undefined;
   };
+  // A stream that the server never began to read is not canceled.
+  request.signal.addEventListener("abort", end);
   return new ReadableStream(
     {
       pull(output) {

@@ -84,6 +84,10 @@ describe("a vendor's file loads", () => {
     ["spiffe_bundles.trust_domains", ["a.example"]],
     ["trust_anchors.control_plane_url", "https://trust.example"],
     ["replay_protection.url", "valkeys://u:p@valkey.example"],
+    ["a2a.ai_label", "A robot wrote this."],
+    ["a2a.tasks.max_open_per_caller", 5],
+    ["access.rules", [{ peer: "destination:partner", action: "allow" }]],
+    ["access.rules", [{ peer: "key:ci", action: "allow", direction: "outbound" }]],
   ])("with a warning that %s has no effect", (key, value) => {
     expect(warningsOf(load(withValues({ [key]: value })))).toEqual([expect.stringContaining(key)]);
   });
@@ -94,6 +98,17 @@ test("an access block whose lines are all commented out admits nobody new", () =
     filterMode: "whitelist",
     discoverable: false,
   });
+});
+
+test.each([
+  ["destination:partner", undefined, "outbound"],
+  ["destination:partner", "inbound", "outbound"],
+  ["key:ci", "outbound", "both"],
+])("a block on %s with direction %p would not hold, and is refused", async (peer, direction, holds) => {
+  const blocking = (way: string | undefined): string =>
+    withValues({ "access.rules": [{ peer, action: "block", direction: way }] });
+  expect((await refusalOf(blocking(direction))).message).toMatch(/:\d+: access\.rules\.0\.peer: .*direction/);
+  expect(warningsOf(load(blocking(holds)))).toEqual([]);
 });
 
 describe("one mistake gives one problem, at its key, with a fix:", () => {

@@ -134,3 +134,17 @@ test("the operator of a 0.3 agent is told what to upgrade", async () => {
   expect((await caller(streaming(sendMessage()))).text).toContain('"code":-32601');
   expect(await eventually(() => /WARN.*upgrade.*/.exec(old.log)?.[0])).toContain("a2a-sdk 1.0 or later");
 });
+
+test.each([
+  ["Streaming is not supported.", 2],
+  ["Streaming is not supported by the agent", 2],
+  ["Method SendStreamingMessage requires streaming capability.", 2],
+  ["Cannot do: Streaming is not supported.", 1],
+  ["Streaming is not supported. That is what you wrote", 1],
+])("an agent that refuses a stream with %p is called %d times", async (message, times) => {
+  const site = await Site.init("plain");
+  const agent = site.agent(({ json }) => ({ jsonrpc: "2.0", id: json.id, error: { code: -32004, message } }));
+  await site.start();
+  await keyCaller(site, await site.must("key", "create", "client"))(streaming(sendMessage()));
+  expect(agent.calls).toHaveLength(times);
+});

@@ -118,9 +118,28 @@ test("a deadline denies across a restart, and a late yes does not approve the ne
     settled: denied,
   });
 
+  const question = await reply(site, id, "ask_caller", "Still there?");
+  await boss.answer(id, { text: "yes" });
   const second = await reply(site, id, "ask_caller", "Pay 5000?", APPROVAL);
   for (const late of [YES, { data: { id: first, approve: true } }])
     expect((await boss.answer(id, late)).code).toBe(-32602);
   await boss.answer(id, { data: { id: second, approve: true } });
-  expect(await settlements(id)).toEqual([denied, { id: second, kind: "approval", approve: true }]);
+  expect(await settlements(id)).toEqual([
+    denied,
+    { id: question, kind: "question" },
+    { id: second, kind: "approval", approve: true },
+  ]);
+});
+
+test.each([true, false])("after a verdict of %p, and a question, a yes must name its approval", async (approve) => {
+  const { id } = await boss.open();
+  await reply(site, id, "ask_caller", "Pay 5?", APPROVAL);
+  await boss.answer(id, { data: { approve } });
+  await reply(site, id, "ask_caller", "Still there?");
+  await boss.answer(id, { text: "yes" });
+  const second = await reply(site, id, "ask_caller", "Pay 5000?", APPROVAL);
+  expect((await boss.answer(id, YES)).code).toBe(-32602);
+  expect(await settlements(id)).toHaveLength(2);
+  await boss.answer(id, { data: { id: second, approve: true } });
+  expect((await settlements(id)).at(-1)).toEqual({ id: second, kind: "approval", approve: true });
 });

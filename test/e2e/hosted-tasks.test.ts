@@ -338,3 +338,13 @@ describe("limits", () => {
     expect((await brief.paired("/v1/agent/events", { after: start })).status).toBe(410);
   });
 });
+
+test("a context with a capital in its id takes one of its caller's places, so a stranger cannot get it early", async () => {
+  const small = await workerSite("small");
+  await small.edit((config) => Object.assign(config.a2a, { tasks: { max_per_caller: 4 } })).start();
+  const [owner, stranger] = [await Requester.withKey(small, "owner"), await Requester.withKey(small, "stranger")];
+  const first = await owner.open("hello", { contextId: "C1" });
+  for (const contextId of ["C2", "C3"]) await owner.open("hello", { contextId });
+  expect((await stranger.call(sendMessage("hello", { contextId: "c1" }, AT_ONCE))).code).toBe(-32602);
+  expect((await owner.answer(first.id, { text: "more" })).code).toBeUndefined();
+});

@@ -97,3 +97,15 @@ test("after a rename and SIGHUP, events go to a new audit file", async () => {
   expect(receiver.audit().map((event) => event.event_type)).toEqual(["receive", "a2a_ingress"]);
   expect(readFileSync(`${file}.1`, "utf8")).toBe(before);
 });
+
+test.each([
+  ["page.example:8080", 404],
+  ["127.0.0.1.page.example", 404],
+  ["localhost:8080", 200],
+  ["127.0.0.1", 200],
+  ["[::1]:8080", 200],
+])("the loopback routes that need no secret answer the Host %s with %d", async (host, status) => {
+  for (const path of ["/metrics", "/readyz", "/peers/billing/.well-known/agent-card.json"]) {
+    expect((await fetch(sender.made.loopback_url + path, { headers: { host } })).status).toBe(status);
+  }
+});

@@ -122,4 +122,23 @@ describe("at an outside agent", () => {
     await inState(id, "COMPLETED");
     expect(polls()).toBeLessThan(100);
   });
+
+  test("a large task that keeps changing is stored only so often, and once more when it finishes", async () => {
+    const task = taskIn("WORKING");
+    const text = "x".repeat(8_000_000);
+    let polls = 0;
+    await outsideAgent("restless", task, (request) => {
+      if (request.method !== "GetTask") return undefined;
+      const state = ++polls < 7 ? "TASK_STATE_WORKING" : "TASK_STATE_COMPLETED";
+      return resultFor(request, { ...task, status: { state, message: agentMessage(text) } });
+    });
+    await alice.client.sendTask("restless", "hello");
+    const hadTask: boolean[] = [];
+    for await (const { payload } of alice.client.events()) {
+      if (payload.taskId !== task.id) continue;
+      hadTask.push("task" in payload);
+      if (payload.state === "TASK_STATE_COMPLETED") break;
+    }
+    expect(hadTask).toEqual([true, true, true, true, false, false, true]);
+  });
 });
