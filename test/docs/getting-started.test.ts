@@ -1,4 +1,4 @@
-// The commands of docs/getting-started.md, as they are printed, take two people from nothing to a verified reply.
+// The commands of the README and docs/getting-started.md, as printed, take two people from nothing to a verified reply.
 import { afterAll, expect, test } from "bun:test";
 import { copyFileSync } from "node:fs";
 import { join } from "node:path";
@@ -12,8 +12,8 @@ afterAll(cleanUp);
 const REPLY = /^Echo for spiffe:\/\/\w+\.aac\.internal\/agents\/alice: Two seats to Lisbon$/m;
 
 /** Runs one block, with this host standing in for any other. */
-async function step(name: string, folder: string): Promise<string> {
-  const script = example("docs/getting-started.md", name).replace(/\w+\.example\.com:9443/, `127.0.0.1:${freePort()}`);
+async function step(name: string, folder: string, page = "docs/getting-started.md"): Promise<string> {
+  const script = example(page, name).replace(/\w+\.example\.com:9443/, `127.0.0.1:${freePort()}`);
   const { code, stdout, stderr } = await runShell(script, folder);
   if (code !== 0) throw new Error(`${name}: ${stderr}`);
   return stdout;
@@ -25,6 +25,13 @@ async function untilReady(alice: string, bob: string): Promise<void> {
   const urls = [sender && loopbackUrlOf(sender), receiver && loopbackUrlOf(receiver), receiver?.a2a?.local_handler_url];
   for (const url of urls) await untilListening(url ?? "");
 }
+
+test("from the README", async () => {
+  const folder = tempFolder();
+  await step("connect", folder, "README.md");
+  await untilReady(join(folder, "alice"), join(folder, "bob"));
+  expect(await step("send", folder, "README.md")).toMatch(REPLY);
+});
 
 test("on one host", async () => {
   const folder = tempFolder();

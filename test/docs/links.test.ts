@@ -1,0 +1,28 @@
+import { expect, test } from "bun:test";
+import { existsSync, readdirSync } from "node:fs";
+import { dirname, join } from "node:path";
+import { page } from "../support/docs.ts";
+
+const ROOT = join(import.meta.dir, "../..");
+const MANUAL = readdirSync(join(ROOT, "docs")).flatMap((name) => (name.endsWith(".md") ? `docs/${name}` : []));
+
+function anchorsOf(path: string): string[] {
+  return [...page(path).matchAll(/^#+ (.*)$/gm)].map(([, heading = ""]) =>
+    heading
+      .toLowerCase()
+      .replace(/[^\w -]/g, "")
+      .replaceAll(" ", "-"),
+  );
+}
+
+test.each(["README.md", "CHANGELOG.md", ...MANUAL])("every link in %s leads somewhere", (path) => {
+  const broken = [...page(path).matchAll(/\]\((?!https?:)([^)#\s]*)(?:#([^)]*))?\)/g)].filter(([, file, anchor]) => {
+    const target = file ? join(dirname(path), file) : path;
+    return !existsSync(join(ROOT, target)) || (anchor !== undefined && !anchorsOf(target).includes(anchor));
+  });
+  expect(broken.map(([link]) => link)).toEqual([]);
+});
+
+test("the README leads to every page", () => {
+  expect(MANUAL.filter((path) => !page("README.md").includes(`(${path}`))).toEqual([]);
+});
