@@ -9,6 +9,8 @@ const FLAGS = [
   "--format=esm",
   "--minify",
   "--splitting",
+  // Code that runs once, at the start, is not worth compiling. The sidecar lifts this when it is ready.
+  "--compile-jit-policy=40",
   "--no-compile-autoload-dotenv",
   "--no-compile-autoload-bunfig",
   "--disallow-code-generation-from-strings=strict",

@@ -22,6 +22,7 @@ export const serve: Command = {
     process.on("SIGHUP", () => sidecar.reload());
     try {
       await sidecar.start();
+      Bun.unsafe.setJITPolicy(1);
       log.info("stopping", { signal: await stopped });
     } finally {
       await sidecar.stop();

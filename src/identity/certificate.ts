@@ -23,6 +23,10 @@ const EXTENSIONS_TAG = 3;
 /** Ed25519, ECDSA and RSA PKCS #1 with SHA-256, SHA-384 or SHA-512. */
 const STRONG_SIGNATURE = /^(1\.3\.101\.112|1\.2\.840\.10045\.4\.3\.[234]|1\.2\.840\.113549\.1\.1\.1[123])$/;
 
+function decode(bytes: Uint8Array): AsnType {
+  return fromBER(bytes, { parseEmbedded: false }).result;
+}
+
 function children(node: AsnType | undefined): AsnType[] {
   return node instanceof Constructed ? node.valueBlock.value : [];
 }
@@ -56,7 +60,7 @@ export class Certificate {
     this.x509 = new X509Certificate(encoded);
     this.notBefore = Date.parse(this.x509.validFrom);
     this.notAfter = Date.parse(this.x509.validTo);
-    const [body, algorithm] = children(fromBER(this.x509.raw).result);
+    const [body, algorithm] = children(decode(this.x509.raw));
     this.stronglySigned = STRONG_SIGNATURE.test(oid(children(algorithm)[0]));
 
     const extensions = new Map<string, AsnType>();
@@ -64,7 +68,7 @@ export class Certificate {
       const fields = children(extension);
       const [id, value] = [oid(fields[0]), fields.at(-1)];
       if (extensions.has(id) || !(value instanceof OctetString)) throw new Error("an extension is malformed");
-      extensions.set(id, fromBER(value.valueBlock.valueHexView).result);
+      extensions.set(id, decode(value.valueBlock.valueHexView));
       const critical = fields[1] instanceof AsnBoolean && fields[1].getValue();
       const enforced = [BASIC_CONSTRAINTS, KEY_USAGE, EXTENDED_KEY_USAGE, SUBJECT_ALT_NAME].includes(id);
       if ((critical && !enforced) || id === NAME_CONSTRAINTS) this.unenforcedExtension = id;

@@ -45,7 +45,7 @@ test("the directory and the mirror's card point a client at the loopback listene
     { name: "shop", kind: "aac", spiffe_id: shop.id, mirror_url: base },
   ]);
   const { json } = await answered(
-    fetch(`${base}.well-known/agent-card.json`, { headers: { host: "elsewhere.example" } }),
+    fetch(`${base}.well-known/agent-card.json`, { headers: { host: "localhost:1" } }),
   );
   expect(json).toMatchObject({
     name: "shop",

@@ -44,7 +44,7 @@ test("the SBOM and the notices name what is in the executable, and nothing that 
   const { components } = JSON.parse(readFileSync(join(dist, "aac-sidecar_1.0.0.cdx.json"), "utf8"));
   const named: string[] = components.map(({ name, version }: Record<string, string>) => `${name} ${version}`);
   const direct = (["bun", "hono", "jose", "@peculiar/x509"] as const).map((name) => `${name} ${devDependencies[name]}`);
-  expect(named).toEqual(expect.arrayContaining([...direct, expect.stringMatching(/^tdigest /)]));
+  expect(named).toEqual(expect.arrayContaining([...direct, expect.stringMatching(/^tsyringe /)]));
   expect(named.join()).not.toMatch(/express|typescript|fast-check/);
   const notices = readFileSync(join(dist, "THIRD-PARTY-NOTICES.txt"), "utf8").toLowerCase();
   expect(named.filter((name) => !notices.includes(`\n${name} (`))).toEqual([]);
