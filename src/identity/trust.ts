@@ -96,8 +96,9 @@ export class Trust {
 
   /** The tenant that a trust domain belongs to, if its sources name exactly one. */
   tenantOf(trustDomain: string): string | undefined {
-    const tenants = new Set(this.#authorities.get(trustDomain)?.flatMap((entry) => entry.tenantId ?? []));
-    return tenants.size === 1 ? [...tenants][0] : undefined;
+    const entries = this.#authorities.get(trustDomain) ?? [];
+    const first = entries.find((entry) => entry.tenantId !== undefined)?.tenantId;
+    return entries.every(({ tenantId = first }) => tenantId === first) ? first : undefined;
   }
 
   /** Every tenant and trust domain that a configured source speaks for. */

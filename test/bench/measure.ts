@@ -34,9 +34,12 @@ export function shotsOf({ shot, calls }: Contender): Shot[] {
 }
 
 async function round(contender: Contender): Promise<Measured> {
-  const shots = shotsOf(contender);
+  const { width = 32, calls } = contender;
+  const [warmUp, shots] = [shotsOf({ ...contender, calls: Math.ceil(calls / 2) }), shotsOf(contender)];
+  // A runtime that sat idle during the others' turns has given back memory and compiled code.
+  await fire(contender, warmUp, width);
   const [cpu, started] = [cpuTime(contender.pid), performance.now()];
-  const latencies = await fire(contender, shots, contender.width ?? 32);
+  const latencies = await fire(contender, shots, width);
   return {
     rate: shots.length / ((performance.now() - started) / 1000),
     cpuUs: (cpuTime(contender.pid) - cpu) / shots.length,
@@ -55,12 +58,12 @@ function medianOf(rounds: readonly Measured[]): Measured {
 }
 
 /**
- * Prints each contender's median round, and its cost as a multiple of the first's. They take turns, after two rounds
+ * Prints each contender's median round, and its cost as a multiple of the first's. They take turns, after a round
  * to warm up, so that a machine whose speed drifts treats them alike.
  */
 export async function compare(title: string, contenders: readonly Contender[]): Promise<void> {
   const rounds = contenders.map((): Measured[] => []);
-  for (let turn = IS_QUICK ? 0 : -2; turn < ROUNDS; turn++) {
+  for (let turn = IS_QUICK ? 0 : -1; turn < ROUNDS; turn++) {
     for (const [index, contender] of contenders.entries()) {
       const measured = await round(contender);
       if (turn >= 0) rounds[index]?.push(measured);
