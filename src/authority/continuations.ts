@@ -41,7 +41,7 @@ function open(path: string) {
     queues: new Map<string, Queue>(),
     insert: database.prepare("INSERT INTO grants VALUES (?, ?, ?, ?, ?, ?, ?)"),
     find: database.prepare<Row, [number, number]>(
-      "SELECT text, seals, holders FROM grants WHERE handle = ? AND expires_at > ? ORDER BY id DESC",
+      "SELECT text, seals, holders FROM grants WHERE handle = +? AND expires_at > ? ORDER BY id DESC",
     ),
     removeIfDue: database.prepare<{ size: number }, [number, number]>(
       "DELETE FROM grants WHERE id = ? AND expires_at <= ? RETURNING size",

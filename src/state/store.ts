@@ -65,6 +65,7 @@ export class Store {
     }
   }
 
+  /** With a join, an order or a limit, SQLite may plan again for every value of a `?`. Written `+?`, it plans once. */
   query<Row = never>(sql: string): Statement<Row, SQLQueryBindings[]> {
     return this.#database.prepare<Row, SQLQueryBindings[]>(sql);
   }

@@ -77,16 +77,16 @@ function statements(store: Store) {
     addContext: store.query("INSERT INTO contexts VALUES (?, ?, ?)"),
     touchContext: store.query("UPDATE contexts SET used_at = ? WHERE id = ?"),
     dropContexts: store.query(
-      "DELETE FROM contexts WHERE id IN (SELECT id FROM contexts WHERE owner = ? AND used_at < ? ORDER BY used_at LIMIT ?)",
+      "DELETE FROM contexts WHERE id IN (SELECT id FROM contexts WHERE owner = +? AND used_at < ? ORDER BY used_at LIMIT +?)",
     ),
     task: store.query<TaskRow>(
-      `SELECT ${COLUMNS}, name AS owner FROM tasks JOIN owners ON owners.id = owner WHERE tasks.id = ?`,
+      `SELECT ${COLUMNS}, name AS owner FROM tasks JOIN owners ON owners.id = owner WHERE tasks.id = +?`,
     ),
     addTask: store.query("INSERT INTO tasks VALUES (?, ?, ?, ?, ?, ?)"),
     updateTask: store.query("UPDATE tasks SET context_id = ?, state = ?, updated_at = ?, used_at = ? WHERE id = ?"),
     dropTask: store.query("DELETE FROM tasks WHERE id = ?"),
     oldest: store.query<{ id: string; updated_at: number }>(
-      "SELECT id, updated_at FROM tasks WHERE owner = ? AND state = ? ORDER BY updated_at LIMIT 1",
+      "SELECT id, updated_at FROM tasks WHERE owner = +? AND state = +? ORDER BY updated_at LIMIT 1",
     ),
     dropOldTasks: store.query(
       "DELETE FROM tasks WHERE id IN (SELECT id FROM tasks WHERE owner = ?1 AND state = ?2 AND updated_at < ?3 AND used_at < ?3 LIMIT ?4)",

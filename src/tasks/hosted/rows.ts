@@ -70,7 +70,7 @@ export class HostedRows {
       addMessage: store.query("INSERT INTO hosted_messages (task_id, repeat_key, body) VALUES (?, ?, ?)"),
       repeated: store.query<{ task_id: string }>("SELECT task_id FROM hosted_messages WHERE repeat_key = ?"),
       previous: store.query<{ id: number; body: string }>(
-        "SELECT id, body FROM hosted_messages WHERE task_id = ? AND id < ? ORDER BY id DESC LIMIT 1",
+        "SELECT id, body FROM hosted_messages WHERE task_id = +? AND id < ? ORDER BY id DESC LIMIT 1",
       ),
     };
   }
