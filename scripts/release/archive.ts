@@ -4,7 +4,7 @@ import { join } from "node:path";
 import { createSync } from "tar";
 import { ROOT } from "../compile.ts";
 
-export const CHECKSUMS = "checksums.txt";
+const CHECKSUMS = "checksums.txt";
 export const SIGNATURE = "checksums.txt.sig";
 
 /** One fixed time for every member, so that the same source gives the same archive. */

@@ -48,7 +48,7 @@ export function inboundSecurity(offersKeys: boolean): Security {
   return offersKeys ? [...keys, aac] : [aac];
 }
 
-export function defaultSkill(profile: Profile): Skill {
+function defaultSkill(profile: Profile): Skill {
   const id = profile === "unary" ? "unary-message" : "message";
   return { id, name: "Message", description: "Takes a message and answers it.", tags: ["a2a"] };
 }

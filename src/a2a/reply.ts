@@ -86,7 +86,7 @@ export function messagesIn(result: Result): Message[] {
   return result.task?.history ? spoken.concat(result.task.history) : spoken;
 }
 
-export function artifactsIn({ task, artifactUpdate }: Result): Artifact[] {
+function artifactsIn({ task, artifactUpdate }: Result): Artifact[] {
   return artifactUpdate ? [artifactUpdate.artifact] : (task?.artifacts ?? []);
 }
 

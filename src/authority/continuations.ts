@@ -9,7 +9,7 @@ import { decodeToken, tokenId } from "./token.ts";
 import type { VerifiedGrant } from "./verifier.ts";
 
 /** Past this, an organization's oldest authority makes room for its newest. Nobody else's is touched. */
-export const MAX_BYTES_PER_ORGANIZATION = 256 * 1024 * 1024;
+const MAX_BYTES_PER_ORGANIZATION = 256 * 1024 * 1024;
 const SWEEP_EVERY = 64;
 const SWEEP_ROWS = 2 * SWEEP_EVERY;
 const ROW_OVERHEAD_BYTES = 64;

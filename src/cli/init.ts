@@ -69,7 +69,7 @@ export interface Initialized {
   handler_url: string | undefined;
 }
 
-export async function initialize(input: Input): Promise<Initialized> {
+async function initialize(input: Input): Promise<Initialized> {
   const plan = readPlan(input);
   const [identity, card] = await Promise.all([makeIdentity(plan), describeAgent(plan)]);
   identity.files.set(SITE_FILES.config, configText(plan, identity, card));

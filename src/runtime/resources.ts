@@ -202,7 +202,7 @@ function prepareFolder({ folder, outcomes }: StatePaths, stateDir: string | unde
   if (folder) createStateDir(folder);
 }
 
-export function openValkey(config: Config, log: Log, newest: () => Config = () => config): Valkey | undefined {
+function openValkey(config: Config, log: Log, newest: () => Config = () => config): Valkey | undefined {
   const { replay_protection: settings, agent } = config;
   if (settings.backend !== "valkey" || !settings.url) return undefined;
   const options = {

@@ -2,7 +2,7 @@ import { closeSync, existsSync, openSync, readSync, statSync } from "node:fs";
 import { join } from "node:path";
 import type { Config } from "../config/load.ts";
 
-export const FORGET_FLAG = "--forget-vendor-retries";
+const FORGET_FLAG = "--forget-vendor-retries";
 const BBOLT_MAGIC = 0xed0cdaed;
 const BBOLT_MAGIC_OFFSET = 16;
 

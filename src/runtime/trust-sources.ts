@@ -11,6 +11,9 @@ import type { Log } from "../telemetry/log.ts";
 import type { HttpClient } from "../transport/http.ts";
 import { fetchDocument } from "../transport/outside.ts";
 
+const UNUSABLE_TRUST =
+  "trust cannot be read; a damaged file keeps its last good content, and one out of reach trusts nobody";
+
 const KINDS: readonly TrustKind[] = ["trust_anchors", "spiffe_bundles"];
 const DEFAULT_REFRESH_MS = 300_000;
 const DEFAULT_MAX_STALE_MS = 3_600_000;
@@ -65,8 +68,7 @@ export class TrustSources {
   scan(): void {
     for (const [kind, { folder }] of this.#sources) {
       const { changed, problems = [] } = folder?.scan() ?? {};
-      for (const cause of problems)
-        this.deps.log.error("a trust file cannot be used; its last good content stays", { cause });
+      for (const cause of problems) this.deps.log.error(UNUSABLE_TRUST, { cause });
       if (!folder || !changed) continue;
       this.trust.set(kind, folder.material);
       this.deps.log.info("trust files were reloaded", { setting: `${kind}.directory` });

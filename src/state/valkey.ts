@@ -3,7 +3,7 @@ import { codeOf, messageOf, Refusal } from "../errors.ts";
 import type { Log } from "../telemetry/log.ts";
 
 /** Part of every key. A release that changes what a key holds takes the next number. */
-export const KEY_FORMAT = 1;
+const KEY_FORMAT = 1;
 /** Commands that may await their answer, for each of `maxConnections`. */
 export const PENDING_PER_CONNECTION = 256;
 /** A connection is replaced when an answer is this much later than its timeout. */

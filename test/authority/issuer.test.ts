@@ -18,7 +18,12 @@ function pass(grant: Grant, from: Workload, to: Workload, destination = "", addi
 test("a receiver reads a relayed chain as its sender made it", async () => {
   const sent = pass(pass(minted, a, b, "amount_max:90", "task_ref:t1"), b, c, "", "amount_max:5,purpose:gift");
   const received = await verifierFor(c, trusting([a, b])).verify(presentedBy(b, sent.token, sent.seals));
-  expect(received).toMatchObject({ ...sent, presenter: b.id, anchor: b.organization.ca.certificate, provenance: "sealed" });
+  expect(received).toMatchObject({
+    ...sent,
+    presenter: b.id,
+    anchor: b.organization.ca.certificate,
+    provenance: "sealed",
+  });
   expect(received.limits.predicates.get("amount_max")).toBe("5");
 });
 

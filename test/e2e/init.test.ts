@@ -176,6 +176,7 @@ const unfit: [string, () => Promise<string[]>][] = [
   ],
   ["does not exist", async () => ["--url", "https://localhost", "--tls-cert", "absent.pem", "--tls-key", web.key]],
   ["a folder that init made", async () => ["--tenant-of", tempFolder()]],
+  ["is bound to its own CA", async () => ["--tenant-of", caller.folder, ...svidFlags(await svid(ID, intermediate))]],
   ["already called", async () => ["--tenant-of", caller.folder]],
 ];
 

@@ -44,9 +44,7 @@ test("the directory and the mirror's card point a client at the loopback listene
   expect((await buyer.paired("/v1/agent/peers", {})).json.peers).toMatchObject([
     { name: "shop", kind: "aac", spiffe_id: shop.id, mirror_url: base },
   ]);
-  const { json } = await answered(
-    fetch(`${base}.well-known/agent-card.json`, { headers: { host: "localhost:1" } }),
-  );
+  const { json } = await answered(fetch(`${base}.well-known/agent-card.json`, { headers: { host: "localhost:1" } }));
   expect(json).toMatchObject({
     name: "shop",
     supportedInterfaces: [{ url: `${base}a2a/v1` }],

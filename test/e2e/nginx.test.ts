@@ -106,24 +106,20 @@ test("a sidecar that knows no address of its own takes native deliveries, and ng
   });
 });
 
-test.if(Boolean(process.env.AAC_SLOW_TESTS))(
-  "an idle connection outlasts a load balancer's 60 s",
-  async () => {
-    const socket = connectTcp(innerPort, "127.0.0.1");
-    onCleanUp(() => socket.destroy());
-    let received = "";
-    socket.on("data", (chunk) => {
-      received += chunk;
-    });
-    const ask = (): Promise<unknown> => {
-      received = "";
-      socket.write("POST /a2a/v1 HTTP/1.1\r\nHost: localhost\r\nContent-Length: 0\r\n\r\n");
-      return eventually(() => received.startsWith("HTTP/1.1 401"));
-    };
-    await ask();
-    await Bun.sleep(62_000);
-    await ask();
-    expect(socket.readyState).toBe("open");
-  },
-  120_000,
-);
+test("an idle connection outlasts a load balancer's 60 s", async () => {
+  const socket = connectTcp(innerPort, "127.0.0.1");
+  onCleanUp(() => socket.destroy());
+  let received = "";
+  socket.on("data", (chunk) => {
+    received += chunk;
+  });
+  const ask = (): Promise<unknown> => {
+    received = "";
+    socket.write("POST /a2a/v1 HTTP/1.1\r\nHost: localhost\r\nContent-Length: 0\r\n\r\n");
+    return eventually(() => received.startsWith("HTTP/1.1 401"));
+  };
+  await ask();
+  await Bun.sleep(62_000);
+  await ask();
+  expect(socket.readyState).toBe("open");
+}, 120_000);

@@ -175,7 +175,7 @@ test("a CA and a root key are rolled over under load, and the old ones then stop
     writeFileSync(sender.path("pki/root-2.pem"), privatePem(rootKey));
     sender.edit(({ tenant }) => Object.assign(tenant, { key_id: "v2", signing_key_file: "pki/root-2.pem" }));
     await logged(sender, "the configuration was reloaded", () => sender.process?.kill("SIGHUP"));
-    await change(receiver, "its last good content stays", bundle, "half a file");
+    await change(receiver, "keeps its last good content", bundle, "half a file");
     await change(receiver, "spiffe_bundles.directory", `spiffe-bundles/${trustDomain}.ca.pem`);
     await change(receiver, "trust_anchors.directory", `trust-anchors/${id}.${KEY_ID}.pub.pem`);
   });

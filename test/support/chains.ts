@@ -12,7 +12,7 @@ import type { Trust } from "../../src/identity/trust.ts";
 import { NOW_SECONDS, TestClock } from "./clock.ts";
 import { KEY_ID, type Workload } from "./pki.ts";
 
-export const RECEIVER_URL = "https://receiver.example/a2a/v1";
+const RECEIVER_URL = "https://receiver.example/a2a/v1";
 export const HUMAN: Human = { iss: "https://login.example", sub: "ada", auth_time_unix_seconds: NOW_SECONDS };
 export const TEN_MINUTES = `valid_until:${NOW_SECONDS + 600}`;
 

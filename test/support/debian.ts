@@ -4,7 +4,7 @@ import { join } from "node:path";
 const CACHE = join(import.meta.dir, "../../node_modules/.cache");
 
 /** Where Debian keeps this machine's libraries, below the root. */
-export const LIBRARIES = `usr/lib/${process.arch === "arm64" ? "aarch64" : "x86_64"}-linux-gnu`;
+const LIBRARIES = `usr/lib/${process.arch === "arm64" ? "aarch64" : "x86_64"}-linux-gnu`;
 
 export interface Program {
   path: string;

@@ -29,7 +29,7 @@ export interface Workload extends Credential {
 }
 
 /** Without a `trustDomain`, it takes the one that derives from its CA key, as `init` does. */
-export async function newOrganization(trustDomain?: string, algorithm: Algorithm = "EdDSA"): Promise<Organization> {
+async function newOrganization(trustDomain?: string, algorithm: Algorithm = "EdDSA"): Promise<Organization> {
   const ca = await createAuthority(generateKey(algorithm), startingAt(NOW_MS, CA_LIFETIME_MS));
   const names = trustDomain ? { trustDomain, tenantId: `tnt-${crypto.randomUUID()}` } : derivedNames(ca.key);
   return { ...names, ca, rootKey: new Key(generateKey(algorithm)) };

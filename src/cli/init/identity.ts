@@ -4,7 +4,7 @@ import { join } from "node:path";
 import { readConfig } from "../../config/load.ts";
 import { messageOf, OperatorError } from "../../errors.ts";
 import { parseCertificates } from "../../identity/certificate.ts";
-import { derivedNames } from "../../identity/derived-names.ts";
+import { derivedNames, looksDerivedTenant } from "../../identity/derived-names.ts";
 import {
   CA_LIFETIME_MS,
   type CertificateAuthority,
@@ -80,6 +80,11 @@ async function existingTenant(folder: string, { name, svid }: Plan): Promise<Ten
     throw new OperatorError(`${folder} has no root key. Name a folder that init made.`);
   const rootKey = tenant.signing_key_file.content.object;
   const shared = { trustDomain: trustDomainOf(agent.spiffe_id), tenantId: tenant.id, keyId: tenant.key_id, rootKey };
+  if (svid && looksDerivedTenant(tenant.id)) {
+    throw new OperatorError(
+      `The tenant of ${folder} is bound to its own CA, so peers would refuse another issuer's identity in it. Leave out --tenant-of or --svid-cert.`,
+    );
+  }
   if (svid) return { ...shared, ca: await newAuthority() };
   if (agent.spiffe_id.endsWith(`/${name}`))
     throw new OperatorError(`The agent in ${folder} is already called ${name}. Choose another name.`);
