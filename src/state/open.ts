@@ -53,7 +53,7 @@ export function openOwned(path: string): Database {
     }
     // NORMAL leaves out one sync, of the log after each commit. Store makes that one, off the event loop.
     database.run("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; BEGIN EXCLUSIVE; COMMIT");
-    database.run("PRAGMA wal_autocheckpoint = 2000; PRAGMA journal_size_limit = 16777216; PRAGMA cache_size = -4000");
+    database.run("PRAGMA wal_autocheckpoint = 6000; PRAGMA journal_size_limit = 33554432; PRAGMA cache_size = -12000");
     // Otherwise a statement with a trigger copies pages to a file in the system's temporary folder.
     database.run("PRAGMA temp_store = MEMORY");
     syncDirectory(dirname(path));

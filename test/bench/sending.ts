@@ -1,5 +1,5 @@
-import { readFileSync } from "node:fs";
-import { onCleanUp } from "../support/binary.ts";
+import { join } from "node:path";
+import { run, tempFolder } from "../support/binary.ts";
 import { fire, inParallel, percentile } from "../support/load.ts";
 import { connect, Site } from "../support/site.ts";
 import { tlsFilesOf } from "../support/stand-in.ts";
@@ -7,11 +7,13 @@ import { figure, printTable } from "../support/table.ts";
 import { type Contender, compare, shotsOf } from "./measure.ts";
 import { a2aShot, dispatches, inbound, launchAgent, siteWithAgent, startPinned } from "./stage.ts";
 
-/** Stops the process at no other system call. */
-const SLOW_SYNCS = [
-  ...["strace", "--follow-forks", "--seccomp-bpf", "--output=/dev/null", "--trace=fsync,fdatasync"],
-  "--inject=fsync,fdatasync:delay_exit=2000",
-];
+/** A command to run a sidecar under, so that its syncs are slow. */
+async function slowSyncs(): Promise<string[]> {
+  const library = join(tempFolder(), "slow-sync.so");
+  const { code, stderr } = await run(["cc", "-shared", "-fPIC", "-o", library, join(import.meta.dir, "slow-sync.c")]);
+  if (code !== 0) throw new Error(stderr);
+  return ["env", `LD_PRELOAD=${library}`];
+}
 
 /** A peer that checks nothing, so that the sender alone sets the pace. */
 export async function instantPeer(): Promise<Site> {
@@ -23,11 +25,8 @@ export async function instantPeer(): Promise<Site> {
 async function sender(name: string, peer: Site, under: string[]): Promise<[Contender, inbound: Contender]> {
   const site = await siteWithAgent("sender");
   await site.add(peer);
-  const first = await startPinned(site, under);
-  const pid = under.length > 0 ? Number(readFileSync(`/proc/${first}/task/${first}/children`, "latin1")) : first;
-  // A traced process outlives its tracer.
-  onCleanUp(() => process.kill(pid, "SIGKILL"));
-  return [{ ...dispatches(name, site, peer), pid }, inbound(name, site, () => a2aShot(peer.credentials(site)), 500)];
+  await startPinned(site, under);
+  return [dispatches(name, site, peer), inbound(name, site, () => a2aShot(peer.credentials(site)), 500)];
 }
 
 /** The latency of one inbound caller while 32 others dispatch through the same sidecar. */
@@ -48,8 +47,8 @@ async function inboundDuring(sending: Contender, receiving: Contender): Promise<
 export async function dispatch(): Promise<void> {
   const peer = await instantPeer();
   const senders = [await sender("This disk", peer, [])];
-  if (Bun.which("strace")) senders.push(await sender("Each sync takes 2 ms more", peer, SLOW_SYNCS));
-  else console.error("strace is not on the PATH, so slow syncs are not measured.");
+  if (Bun.which("cc")) senders.push(await sender("Each sync takes 2 ms more", peer, await slowSyncs()));
+  else console.error("cc is not on the PATH, so slow syncs are not measured.");
   await compare(
     "Durable dispatches",
     senders.map(([sending]) => sending),
