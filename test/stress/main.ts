@@ -5,21 +5,24 @@ import { messageOf } from "../../src/errors.ts";
 import { cleanUp } from "../support/binary.ts";
 import { figure, printTable } from "../support/table.ts";
 import { BAD_ANSWERS } from "./bad-answers.ts";
-import { fuzz } from "./fuzz.ts";
+import { fuzzOne } from "./fuzz.ts";
+import { fuzzTargets, type Target } from "./fuzz-targets.ts";
 import { KILLS } from "./kills.ts";
 import { OVERLOAD } from "./overload.ts";
-import type { Run } from "./scenario.ts";
+import type { Scenario } from "./scenario.ts";
 import { FULL_DISK, STORAGE } from "./storage.ts";
 import { SURROUNDINGS } from "./surroundings.ts";
 
 const MUTATED_INPUTS = 1_000_000;
 const LIMIT_MS = 45 * 60_000;
 
-async function mutatedInput({ seed }: Run): Promise<string> {
-  const results = await fuzz({ seed, inputs: MUTATED_INPUTS });
-  const faults = results.flatMap(({ parser, faults }) => faults.map((fault) => `${parser}: ${fault}`));
-  if (faults.length > 0) throw new Error(faults.join("\n"));
-  return `${figure(MUTATED_INPUTS)} inputs each, with no fault: ${results.map(({ parser }) => parser).join(", ")}`;
+function mutatedInput(target: Target): [string, Scenario] {
+  const scenario: Scenario = async ({ seed }) => {
+    const { faults, accepted } = await fuzzOne(target, { seed, inputs: MUTATED_INPUTS });
+    if (faults.length > 0) throw new Error(faults.join("\n"));
+    return `${figure(MUTATED_INPUTS)} inputs with no fault, of which ${figure(accepted)} were still valid`;
+  };
+  return [`mutated ${target.parser}`, scenario];
 }
 
 const SCENARIOS = {
@@ -29,7 +32,7 @@ const SCENARIOS = {
   ...SURROUNDINGS,
   ...BAD_ANSWERS,
   ...OVERLOAD,
-  "mutated input": mutatedInput,
+  ...Object.fromEntries((await fuzzTargets()).map(mutatedInput)),
 };
 
 // Lifts the runtime's cap on requests in flight, which the overload would meet.
