@@ -114,7 +114,7 @@ export class Sidecar {
     const { calls, forwards, hosted } = this.#resources;
     const { clock } = this.options;
     this.#listeners?.external.stopAccepting();
-    const isBusy = (): boolean => calls.active.size + forwards.count + (hosted?.runs.active.size ?? 0) > 0;
+    const isBusy = (): boolean => calls.isBusy || forwards.count + (hosted?.runs.active.size ?? 0) > 0;
     const end = (all: boolean): void => {
       if (all) forwards.lifetime.end(new Refusal("ERR_SHUTTING_DOWN"));
       for (const call of calls.active) if (all || call.isOpenEnded) call.lifetime.end(new Refusal("ERR_SHUTTING_DOWN"));

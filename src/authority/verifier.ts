@@ -3,7 +3,7 @@ import { Refusal } from "../errors.ts";
 import type { Certificate } from "../identity/certificate.ts";
 import { JwsVerifier } from "../identity/jws.ts";
 import type { Key } from "../identity/keys.ts";
-import { matchesPattern, type SpiffeId } from "../identity/spiffe.ts";
+import { matchesPattern, type SpiffeId, trustDomainOf } from "../identity/spiffe.ts";
 import type { Trust } from "../identity/trust.ts";
 import type { Grant } from "./grant.ts";
 import { checkTimes, type Limits, limitsOf } from "./limits.ts";
@@ -11,6 +11,9 @@ import { PROOF_TYPE, type ProofTarget, verifyProof } from "./proof.ts";
 import type { ReplayGuard } from "./replay.ts";
 import { checkCustody, type Provenance, SEAL_TYPE, Seals } from "./seals.ts";
 import { decodeToken, type Token, tokenId } from "./token.ts";
+
+/** How many proofs of one refused organization are recorded, so that it cannot fill the replay store. */
+const REFUSED_PROOFS_PER_MINUTE = 600;
 
 export interface Presented extends ProofTarget {
   proof: string;
@@ -38,7 +41,7 @@ export interface VerifierOptions {
   trust: Trust;
   replay: ReplayGuard;
   trustedRelays: ReadonlySet<string>;
-  /** Such a presenter gets `PresenterRefused`, and takes no room in the replay store. */
+  /** Such a presenter gets `PresenterRefused`, and little room in the replay store. */
   isRefused?(presenter: SpiffeId): boolean;
   clock: Clock;
 }
@@ -75,6 +78,7 @@ export async function verifyChain(
 export class Verifier {
   readonly #proofs: JwsVerifier;
   readonly #seals: JwsVerifier;
+  #refused = { minute: 0, byOrganization: new Map<string, number>() };
 
   constructor(private readonly options: VerifierOptions) {
     this.#proofs = new JwsVerifier(options.trust, PROOF_TYPE);
@@ -88,6 +92,8 @@ export class Verifier {
     const proof = await verifyProof(this.#proofs, presented.proof, presented, clock.now());
     const isRefused = this.options.isRefused?.(proof.presenter);
     if (!isRefused) await replay.claim(proof);
+    // Used up too, or it could pass once the rule is lifted. The refusal stands whatever the store says.
+    else if (this.#hasRoomForRefused(proof.presenter)) await replay.claim(proof).catch(() => {});
 
     const { presenter, anchor } = proof;
     if (!matchesPattern(token.caveats.at(-2)?.audience ?? "", presenter)) {
@@ -125,5 +131,14 @@ export class Verifier {
     const { trust, clock } = this.options;
     await checkRoot(token, trust);
     await new Seals(this.#seals, token, seals).sealer(token.caveats.length, clock.now());
+  }
+
+  #hasRoomForRefused(presenter: SpiffeId): boolean {
+    const minute = Math.floor(this.options.clock.elapsed() / 60_000);
+    if (minute !== this.#refused.minute) this.#refused = { minute, byOrganization: new Map() };
+    const [{ byOrganization }, organization] = [this.#refused, trustDomainOf(presenter)];
+    const count = (byOrganization.get(organization) ?? 0) + 1;
+    byOrganization.set(organization, count);
+    return count <= REFUSED_PROOFS_PER_MINUTE;
   }
 }

@@ -141,6 +141,11 @@ export class Calls {
 
   constructor(private readonly deps: { audit: Audit; metrics: Metrics; log: Log; clock: Clock; budget: ByteBudget }) {}
 
+  /** A large reply is still being written for a while after its call has left `active`. */
+  get isBusy(): boolean {
+    return this.active.size > 0 || this.deps.budget.used > 0;
+  }
+
   async serve(
     route: CallRoute,
     request: Request,

@@ -61,8 +61,8 @@ export function eventStream(
     clearInterval(keepAlive);
     const last = await finish(failure);
     if (canceled) return;
-    // The rest of an event is not kept for a reader that may never come.
-    if (isInEvent) output.enqueue(END);
+    // The rest of an event is not kept for a reader that may never come, and half of one must not pass as whole.
+    if (isInEvent) return output.error();
     if (last) output.enqueue(frame(Buffer.from(last), true));
     output.close();
   }

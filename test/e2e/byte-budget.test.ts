@@ -113,3 +113,36 @@ test.each([
   const body = JSON.stringify(sendMessage("", { parts: [{ data: "N" }] }, BRIEF)).replace('"N"', "9".repeat(digits));
   expect(verdict(await counter.call(body))).toBe(expected);
 });
+
+/** Resumes a paused socket, and gives the rest of what arrives on it. */
+async function restOf(socket: TLSSocket): Promise<string> {
+  let text = "";
+  socket.on("data", (chunk) => (text += chunk.toString("latin1"))).resume();
+  await eventually(() => socket.destroyed || text.endsWith("\r\n0\r\n\r\n"));
+  socket.destroy();
+  return text;
+}
+
+async function unreadTask(method: string): Promise<{ site: Site; socket: TLSSocket }> {
+  const site = await (await workerSite("slow")).start();
+  const key = await site.must("key", "create", "reader");
+  const { id } = await new Requester(keyCaller(site, key)).send(LARGE, {}, BRIEF);
+  return { site, socket: (await leaveUnread(site, key, rpc(method, { id })))[1] };
+}
+
+test("a stop waits for a large reply that is still being read", async () => {
+  const { site, socket } = await unreadTask("GetTask");
+  const exit = site.stop();
+  // Longer than the second that a small reply gets.
+  await Bun.sleep(1500);
+  expect((await restOf(socket)).slice(-7)).toBe("\r\n0\r\n\r\n");
+  expect(await exit).toBe(0);
+});
+
+test("a stream that is ended inside an event is cut, so that the half is not taken for the whole", async () => {
+  const { site, socket } = await unreadTask("SubscribeToTask");
+  await site.must("key", "revoke", "reader");
+  await eventually(() => site.audit().some((event) => event.failure_code === "ERR_API_KEY_INVALID"));
+  expect((await restOf(socket)).includes("\n\n")).toBe(false);
+  expect([(await site.fetch("/healthz")).status, site.log]).toEqual([200, expect.not.stringMatching(/error/i)]);
+});

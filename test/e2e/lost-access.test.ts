@@ -46,22 +46,37 @@ describe("a block", () => {
     expect(verdict(await callAlong(a, b, us))).toBe("200");
   });
 
-  test("keeps a peer out of the replay store, and its chains in the audit", async () => {
+  test("keeps a peer from filling the replay store, and its chains in the audit", async () => {
     const [us, honest, blocked] = await Promise.all([Site.init("us"), Site.init("honest"), Site.init("blocked")]);
     withNative(us).edit((config) => {
       config.access = undefined;
-      config.replay_protection = { ...config.replay_protection, memory_max_entries: 100 };
+      config.replay_protection = { ...config.replay_protection, memory_max_entries: 1300 };
     });
     for (const site of [honest, blocked]) await us.add(site);
     await us.must("peer", "block", "blocked");
     const agent = (await us.start()).agent();
-    for (let sent = 0; sent < 101; sent++) expect(verdict(await blocked.call(us))).toBe(DENIED);
+    for (let sent = 0; sent < 1301; sent++) expect(verdict(await blocked.call(us))).toBe(DENIED);
     expect(verdict(await receive(us, {}, nativeCredentials(blocked, us)))).toBe(DENIED);
     const named = { presenter_spiffe_id: blocked.id, root_token_id: expect.any(String), result: "failure" };
     const arrivals = us.audit().filter((event) => event.event_type === "receive");
-    expect(arrivals).toEqual(Array(102).fill(expect.objectContaining(named)));
+    expect(arrivals).toEqual(Array(1302).fill(expect.objectContaining(named)));
     expect(agent.calls).toEqual([]);
     expect(verdict(await honest.call(us))).toBe("200");
+  });
+
+  test("uses up the proof of a refused call, which then cannot pass when it is lifted", async () => {
+    const [us, peer] = await Promise.all([Site.init("us"), Site.init("peer")]);
+    await us.add(peer);
+    await us.must("peer", "block", "peer");
+    const agent = (await us.start()).agent();
+    const captured = peer.credentials(us);
+    expect(verdict(await answered(us.a2a(sendMessage(), captured)))).toBe(DENIED);
+    await us.must("peer", "allow", "peer");
+    expect([verdict(await answered(us.a2a(sendMessage(), captured))), agent.calls]).toEqual([
+      "403 ERR_DPOP_REPLAY",
+      [],
+    ]);
+    expect(verdict(await peer.call(us))).toBe("200");
   });
 
   test("stops a dispatch and a forward that are waiting out a 429", async () => {

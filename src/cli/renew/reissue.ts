@@ -81,7 +81,7 @@ function authoritiesOf({ source, spiffe_bundles, agent, sidecar, a2a }: Config, 
     sidecar.tls_ca_file?.path,
     a2a?.public_tls_ca_file?.path,
     ...leaves.map((leaf) => leaf.file),
-  ].flatMap((file) => (file && existsSync(file) ? [file] : []));
+  ].flatMap((file) => (file && existsSync(file) && statSync(file).isFile() ? [file] : []));
   const isOurs = (ca: Certificate): boolean =>
     namesOurIssuer(ca) && ca.isIssuedBy(ca) && leaves.some((leaf) => leaf.certificate.isIssuedBy(ca));
   return [...new Set(files)].flatMap((file) => {
