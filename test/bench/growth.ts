@@ -71,8 +71,13 @@ export async function outcomes(): Promise<void> {
 }
 
 export async function hosted(): Promise<void> {
-  const kinds: Record<string, Contender[]> = { GetTask: [], "ListTasks, a page of 50": [], "New hosted tasks": [] };
-  const [reads, lists, sends] = Object.values(kinds);
+  const kinds: Record<string, Contender[]> = {
+    "GetTask by one caller": [],
+    GetTask: [],
+    "ListTasks, a page of 50": [],
+    "New hosted tasks": [],
+  };
+  const [loneReads, reads, lists, sends] = Object.values(kinds);
   for (const stored of [1000, MILLION]) {
     const site = (await siteWithAgent("host", "--profile", "hosted")).edit((config) => {
       config.a2a.tasks = { max_per_caller: 2 * MILLION };
@@ -85,7 +90,9 @@ export async function hosted(): Promise<void> {
       ...inbound(figure(stored), site, shot, calls),
       expect: "TASK_STATE_COMPLETED",
     });
-    reads?.push(done(() => a2aShot(key, rpc("GetTask", { id: anyId() })), 8000));
+    const read = done(() => a2aShot(key, rpc("GetTask", { id: anyId() })), 8000);
+    loneReads?.push({ ...read, width: 1, calls: 4000 });
+    reads?.push(read);
     lists?.push(done(() => a2aShot(key, rpc("ListTasks", {})), 1000));
     sends?.push(done(() => a2aShot(key), 5000));
   }
