@@ -1,7 +1,8 @@
-import { createHash, createPrivateKey, type KeyObject, sign } from "node:crypto";
+import { createPrivateKey, type KeyObject, sign } from "node:crypto";
 import { chmodSync, cpSync, readdirSync, readFileSync, statSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { createSync } from "tar";
+import { sha256 } from "../../src/identity/keys.ts";
 import { ROOT } from "../compile.ts";
 
 const CHECKSUMS = "checksums.txt";
@@ -38,13 +39,9 @@ export function readSigningKey(path: string): KeyObject {
 
 /** Lists every file in `folder` as sha256sum would, and signs the list when given a key. */
 export function writeChecksums(folder: string, key?: KeyObject): void {
-  const hashOf = (file: string): string =>
-    createHash("sha256")
-      .update(readFileSync(join(folder, file)))
-      .digest("hex");
   const text = readdirSync(folder)
     .sort()
-    .map((file) => `${hashOf(file)}  ${file}\n`)
+    .map((file) => `${sha256(readFileSync(join(folder, file)))}  ${file}\n`)
     .join("");
   writeFileSync(join(folder, CHECKSUMS), text);
   if (key) writeFileSync(join(folder, SIGNATURE), sign("sha256", Buffer.from(text), key));

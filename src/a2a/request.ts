@@ -103,13 +103,15 @@ export function repeatKey(scope: unknown, sent: Message): Buffer {
   return Buffer.from(sha256(sortedJson([scope, sent])), "hex");
 }
 
-/** A request of the sidecar's own about a task. */
+export type AboutTasks = TaskRequest | ListRequest;
+
+/** A request of the sidecar's own about tasks. */
 export function taskRequest(
-  method: TaskRequest["method"],
-  params: TaskRequest["params"],
+  method: AboutTasks["method"],
+  params: AboutTasks["params"],
   id: string | number = "aac-sidecar",
-): { request: TaskRequest; bytes: Uint8Array } {
-  const request = { id, method, params };
+): { request: AboutTasks; bytes: Uint8Array } {
+  const request = { id, method, params } as AboutTasks;
   return { request, bytes: Buffer.from(JSON.stringify({ jsonrpc: "2.0", ...request })) };
 }
 

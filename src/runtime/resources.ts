@@ -99,7 +99,7 @@ export class Resources {
     );
     this.calls = new Calls({ audit: this.audit, metrics: this.metrics, log, clock, budget });
 
-    this.valkey = openValkey(config, log, current.config);
+    this.valkey = openValkey(current.config, log);
     this.replay = this.#openReplay(config);
     this.rateCounts = this.valkey ? new ValkeyRateCounts(this.valkey) : new MemoryRateCounts(clock);
     const retention = (): Retention => this.#retention();
@@ -202,8 +202,8 @@ function prepareFolder({ folder, outcomes }: StatePaths, stateDir: string | unde
   if (folder) createStateDir(folder);
 }
 
-function openValkey(config: Config, log: Log, newest: () => Config = () => config): Valkey | undefined {
-  const { replay_protection: settings, agent } = config;
+function openValkey(newest: () => Config, log: Log): Valkey | undefined {
+  const { replay_protection: settings, agent } = newest();
   if (settings.backend !== "valkey" || !settings.url) return undefined;
   const options = {
     url: settings.url,

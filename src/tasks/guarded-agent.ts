@@ -3,11 +3,13 @@ import { isActive, isOpen } from "../a2a/objects.ts";
 import { type Reply, reportedTask } from "../a2a/reply.ts";
 import {
   type A2aRequest,
+  type AboutTasks,
   isSend,
   type ListRequest,
   type SendRequest,
   type TaskRequest,
   taskIdOf,
+  taskRequest,
 } from "../a2a/request.ts";
 import { RPC_CODES, taskNotFound } from "../a2a/rpc.ts";
 import { revocationHeaders } from "../access/caller.ts";
@@ -17,19 +19,19 @@ import type { JsonObject } from "../json/admit.ts";
 import { Lifetime } from "../lifetime.ts";
 import type { Audit } from "../telemetry/audit.ts";
 import type { Log } from "../telemetry/log.ts";
-import type { Handler } from "../transport/handler.ts";
+import type { Handler, HandlerCall } from "../transport/handler.ts";
 import type { Agent, AgentCall } from "./agent.ts";
 import { listTasks } from "./list.ts";
 import { openTasks, ReplyRecorder, taskBusy } from "./ownership.ts";
 import type { OwnerRecords, TaskRecord } from "./records.ts";
-import { answerWithFallback, type HeldCall, heldAnswer } from "./stream-fallback.ts";
+import { answerWithFallback } from "./stream-fallback.ts";
 import { UnnamedTasks } from "./unnamed-tasks.ts";
 
 const MAX_REFRESHED_TASKS = 100;
 const READS_AT_ONCE = 8;
 const REVOKE_TIMEOUT_MS = 10_000;
 
-type OwnCall = Omit<HeldCall, "bytes">;
+type OwnCall = Omit<HandlerCall, "bytes">;
 
 export interface GuardedAgentOptions {
   handler: Handler;
@@ -138,11 +140,10 @@ export class GuardedAgent implements Agent {
     }
   }
 
-  async #request(method: A2aRequest["method"], params: object, call: OwnCall): Promise<Reply> {
+  async #request(method: AboutTasks["method"], params: AboutTasks["params"], call: OwnCall): Promise<Reply> {
     const { handler, rules } = this.options;
-    const request = { id: "aac-sidecar", method, params } as A2aRequest;
-    const bytes = Buffer.from(JSON.stringify({ jsonrpc: "2.0", ...request }));
-    const { reply } = await heldAnswer(handler, { ...call, bytes }, request, rules);
+    const { request, bytes } = taskRequest(method, params);
+    const { reply } = await handler.answer({ ...call, bytes }, request, rules);
     if (!reply) throw new Refusal("ERR_INVALID_AGENT_RESPONSE");
     return reply;
   }

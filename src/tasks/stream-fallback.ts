@@ -3,29 +3,11 @@ import type { Reply } from "../a2a/reply.ts";
 import type { A2aRequest } from "../a2a/request.ts";
 import { RPC_CODES } from "../a2a/rpc.ts";
 import { replaceMember } from "../json/member.ts";
-import type { Hold } from "../transport/byte-budget.ts";
 import type { Handler, HandlerCall } from "../transport/handler.ts";
-import { heldResponse } from "../transport/held-bodies.ts";
 
 /** The whole message, as the official SDKs word it. One that merely quotes it may come from an agent that has acted. */
 const NO_STREAMING =
   /^(?:Streaming is not supported(?: by the agent)?|Method SendStreamingMessage requires streaming capability)\.?$/;
-
-/** A call to the agent whose reply counts as the caller's, if there is one. */
-export interface HeldCall extends HandlerCall {
-  hold?: Hold;
-}
-
-export async function heldAnswer(
-  handler: Handler,
-  call: HeldCall,
-  request: A2aRequest,
-  rules: BodyRules,
-): Promise<Answer> {
-  const { hold, lifetime } = call;
-  const response = await handler.post(call);
-  return handler.read(hold ? await heldResponse(response, hold, lifetime) : response, request, rules, lifetime);
-}
 
 /** Whether the agent refused a stream as such, and so has not seen the message. -32004 also has other meanings. */
 function cannotStream({ errorCode, bytes }: Reply): boolean {
@@ -36,11 +18,11 @@ function cannotStream({ errorCode, bytes }: Reply): boolean {
 /** Our card offers streams, so an agent that has none gets a blocking send, whose reply is the only event. */
 export async function answerWithFallback(
   handler: Handler,
-  call: HeldCall,
+  call: HandlerCall,
   request: A2aRequest,
   rules: BodyRules,
 ): Promise<Answer> {
-  const answer = await heldAnswer(handler, call, request, rules);
+  const answer = await handler.answer(call, request, rules);
   if (request.method !== "SendStreamingMessage" || !answer.reply || !cannotStream(answer.reply)) return answer;
 
   const blocking = { ...request, method: "SendMessage" } as const;
@@ -48,7 +30,7 @@ export async function answerWithFallback(
   const headers = { ...call.headers, accept: "application/json" };
   // Sent from inside the stream, so that the caller gets keep-alives meanwhile.
   async function* events(): AsyncGenerator<Reply> {
-    const { reply } = await heldAnswer(handler, { ...call, bytes, headers }, blocking, rules);
+    const { reply } = await handler.answer({ ...call, bytes, headers }, blocking, rules);
     if (reply) yield reply;
   }
   return { events: events() };

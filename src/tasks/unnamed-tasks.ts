@@ -1,6 +1,6 @@
 import type { Message, Task } from "../a2a/objects.ts";
 import type { Reply } from "../a2a/reply.ts";
-import type { A2aRequest } from "../a2a/request.ts";
+import type { AboutTasks } from "../a2a/request.ts";
 import { sortedJson } from "../json/text.ts";
 import type { Audit } from "../telemetry/audit.ts";
 import type { OwnerRecords } from "./records.ts";
@@ -13,7 +13,7 @@ export interface UnnamedTasksOptions {
   records: OwnerRecords;
   audit: Audit;
   /** Sends the agent a request of the sidecar's own, and records nothing of its reply. */
-  ask(owner: string, method: A2aRequest["method"], params: object): Promise<Reply>;
+  ask(owner: string, method: AboutTasks["method"], params: AboutTasks["params"]): Promise<Reply>;
 }
 
 /** Agents fill in a message's ids and media types before they store it, so those are left out. */

@@ -5,6 +5,8 @@ import type { Clock } from "../clock.ts";
 import { Refusal } from "../errors.ts";
 import type { Lifetime } from "../lifetime.ts";
 import { signPairing } from "../pairing.ts";
+import type { Hold } from "./byte-budget.ts";
+import { heldResponse } from "./held-bodies.ts";
 import { type HttpClient, networkErrorName, provesNothingSent, type Reach } from "./http.ts";
 
 export interface HandlerOptions {
@@ -21,6 +23,8 @@ export interface HandlerCall {
   /** The verified context. Nothing else reaches the agent. */
   headers: Record<string, string>;
   lifetime: Lifetime;
+  /** Whose bytes `answer` counts the reply as, if anyone's. */
+  hold?: Hold;
 }
 
 const STATUS_HINTS: Record<number, string> = {
@@ -66,7 +70,9 @@ export class Handler {
   }
 
   async answer(call: HandlerCall, request: A2aRequest, rules: BodyRules): Promise<Answer> {
-    return this.read(await this.post(call), request, rules, call.lifetime);
+    const { hold, lifetime } = call;
+    const response = await this.post(call);
+    return this.read(hold ? await heldResponse(response, hold, lifetime) : response, request, rules, lifetime);
   }
 
   async read(response: Response, request: A2aRequest, rules: BodyRules, lifetime: Lifetime): Promise<Answer> {

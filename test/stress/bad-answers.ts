@@ -4,10 +4,10 @@ import { Readable } from "node:stream";
 import { gzipSync } from "node:zlib";
 import { eventually } from "../support/binary.ts";
 import { memory } from "../support/load.ts";
-import { agentMessage, envelope, resultFor } from "../support/messages.ts";
+import { agentMessage, envelope, resultFor, verdict } from "../support/messages.ts";
 import { standIn } from "../support/stand-in.ts";
 import { Deliveries } from "./deliveries.ts";
-import { expectRecovery, pidOf, type Scenario, siteAndPeer, verdict } from "./scenario.ts";
+import { expectRecovery, pidOf, type Scenario, siteAndPeer } from "./scenario.ts";
 
 const JSON_TYPE = { "content-type": "application/json" };
 const REPLY = JSON.stringify(resultFor({ id: 1 }, { message: agentMessage("ok") }));

@@ -2,13 +2,13 @@ import { expect } from "bun:test";
 import { randomUUID } from "node:crypto";
 import { BINARY } from "../support/binary.ts";
 import { inParallel } from "../support/load.ts";
-import { answered, envelope, type Json, rpc, sendMessage } from "../support/messages.ts";
+import { answered, envelope, type Json, rpc, sendMessage, verdict } from "../support/messages.ts";
 import type { Site } from "../support/site.ts";
 import { standIn } from "../support/stand-in.ts";
 import { figure } from "../support/table.ts";
 import { Deliveries } from "./deliveries.ts";
 import { Mutator } from "./mutator.ts";
-import { type Run, type Scenario, siteAndPeer, verdict } from "./scenario.ts";
+import { type Run, type Scenario, siteAndPeer } from "./scenario.ts";
 
 const CALLERS = 12;
 const LONGEST_LIFE_MS = 120;

@@ -4,12 +4,12 @@ import { connect as connectTcp, type Socket } from "node:net";
 import { connect as connectTls } from "node:tls";
 import { eventually, onCleanUp } from "../support/binary.ts";
 import { descriptors, inParallel, memory, percentile } from "../support/load.ts";
-import { envelope, rpc, sendMessage } from "../support/messages.ts";
+import { envelope, rpc, sendMessage, verdict } from "../support/messages.ts";
 import { answerOk, type Site } from "../support/site.ts";
 import { standIn } from "../support/stand-in.ts";
 import { figure } from "../support/table.ts";
 import { Deliveries } from "./deliveries.ts";
-import { pidOf, type Run, type Scenario, siteAndPeer, verdict } from "./scenario.ts";
+import { pidOf, type Run, type Scenario, siteAndPeer } from "./scenario.ts";
 
 const MAX_MB = 256;
 const USUAL_CALLERS = 32;

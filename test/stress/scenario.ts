@@ -1,6 +1,6 @@
 import { expect } from "bun:test";
 import { eventually } from "../support/binary.ts";
-import { type Answered, envelope } from "../support/messages.ts";
+import { envelope, verdict } from "../support/messages.ts";
 import { Site } from "../support/site.ts";
 
 export interface Run {
@@ -21,10 +21,6 @@ export async function siteAndPeer(...flags: string[]): Promise<{ site: Site; pee
 
 export function pidOf(site: Site): number {
   return site.process?.pid ?? 0;
-}
-
-export function verdict({ status, code }: Answered): string {
-  return code === undefined ? String(status) : `${status} ${code}`;
 }
 
 /** Waits until the same process takes calls and dispatches again. */

@@ -3,11 +3,11 @@ import { randomBytes, randomUUID } from "node:crypto";
 import { chmodSync, cpSync, readFileSync, rmSync, statSync, truncateSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { freePort, run, tempFolder } from "../support/binary.ts";
-import { envelope, type Json, sendMessage } from "../support/messages.ts";
+import { envelope, type Json, sendMessage, verdict } from "../support/messages.ts";
 import type { Site } from "../support/site.ts";
 import { standIn } from "../support/stand-in.ts";
 import { Deliveries } from "./deliveries.ts";
-import { expectRecovery, pidOf, type Scenario, siteAndPeer, verdict } from "./scenario.ts";
+import { expectRecovery, pidOf, type Scenario, siteAndPeer } from "./scenario.ts";
 
 const STATE_FILES = ["state/outcomes.sqlite", "state/working.sqlite"];
 const PAGE_BYTES = 4096;

@@ -3,10 +3,10 @@ import { closeSync, constants, openSync, readSync, renameSync, writeFileSync } f
 import { join } from "node:path";
 import { eventually, onCleanUp, run, tempFolder } from "../support/binary.ts";
 import { debianLibrary } from "../support/debian.ts";
-import { answered, envelope, sendMessage } from "../support/messages.ts";
+import { answered, envelope, sendMessage, verdict } from "../support/messages.ts";
 import { standIn } from "../support/stand-in.ts";
 import { Deliveries } from "./deliveries.ts";
-import { expectRecovery, type Scenario, siteAndPeer, verdict } from "./scenario.ts";
+import { expectRecovery, type Scenario, siteAndPeer } from "./scenario.ts";
 
 async function steppedClock(): Promise<string> {
   const faketime = debianLibrary("libfaketime", "faketime/libfaketimeMT.so.1");
