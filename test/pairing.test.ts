@@ -16,7 +16,7 @@ const [path, body] = ["/a2a/v1", Buffer.from("{}")];
 const signed = signPairing(secret, { path, body, headers: { "x-aac-b": "2", "x-aac-a": "1", accept: "*/*" } }, NOW_MS);
 const request: PairedRequest = { method: "POST", path, body, headers: Object.entries(signed) };
 
-test("the signature and the local token are those that docs/wire-formats.md describes", () => {
+test("the signature and the local token are those that docs/reference/wire-formats.md describes", () => {
   const start = `AAC1-HMAC-SHA256\nPOST\n${path}\n${NOW_SECONDS}\n${sha256(body)}\n`;
   expect(signed["x-aac-invoke-signature"]).toBe(`AAC1-HMAC-SHA256 ${mac(`${start}x-aac-a:1\nx-aac-b:2`)}`);
   expect(signPairing(secret, { path, body, headers: {} }, NOW_MS)["x-aac-invoke-signature"]).toEndWith(mac(start));
@@ -64,7 +64,7 @@ test("the manual's shell example signs a dispatch", async () => {
   const folder = tempFolder();
   await Bun.write(join(folder, "agent/pairing.secret"), `${SECRET}\n`);
   await Bun.write(join(folder, "envelope.json"), body);
-  const { stdout } = await runShell(example("docs/wire-formats.md", "pairing"), folder);
+  const { stdout } = await runShell(example("docs/reference/wire-formats.md", "pairing"), folder);
   const headers = [...stdout.matchAll(/^(.+): (.+)$/gm)].map(([, name = "", value = ""]) => [name, value] as const);
   const signedAt = Number(new Map(headers).get("X-AAC-Invoke-Timestamp")) * 1000;
   const verified = verifyPairing(secret, { ...request, path: "/v1/agent/a2a/dispatch", headers }, signedAt);

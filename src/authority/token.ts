@@ -39,7 +39,7 @@ export interface Caveat extends CaveatFields {
   mac: Buffer;
 }
 
-/** Decoded, but not verified. Its layout is in docs/wire-formats.md. */
+/** Decoded, but not verified. Its layout is in docs/reference/wire-formats.md. */
 export interface Token {
   root: Root;
   caveats: readonly Caveat[];

@@ -34,7 +34,8 @@ function predicatesOf(input: Input): Record<string, string> {
     const [, name, value] = /^(\w+)=(.+)$/s.exec(pair) ?? [];
     if (!name || !value || predicates.has(name)) throw new UsageError("--predicate takes NAME=VALUE, each name once.");
     const problem = predicateProblem(name, value);
-    if (problem) throw new UsageError(`--predicate ${name} ${problem}. See docs/configuration.md#predicates.`);
+    if (problem)
+      throw new UsageError(`--predicate ${name} ${problem}. See docs/reference/configuration.md#predicates.`);
     predicates.set(name, value);
   }
   return Object.fromEntries(predicates);

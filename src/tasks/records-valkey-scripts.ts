@@ -2,7 +2,7 @@ import { OPEN_STATES, TASK_STATES } from "../a2a/objects.ts";
 import { Script } from "../state/valkey.ts";
 
 /**
- * The scripts behind `ValkeyOwnerRecords`; docs/replicas.md lists their keys. `task:ID` and `context:ID` alone say who
+ * The scripts behind `ValkeyOwnerRecords`; docs/guides/replicas.md lists their keys. `task:ID` and `context:ID` alone say who
  * owns an id. An owner's other keys only order and count, and are never believed against those two.
  *
  * A task's entry is its state's number (one digit), its time (`TIME_DIGITS`) and its context. Its members in the

@@ -1,5 +1,5 @@
 import { expect, test } from "bun:test";
-import vectors from "../../docs/seal-vectors.json";
+import vectors from "../../docs/reference/seal-vectors.json";
 import { codeOf } from "../../src/errors.ts";
 import { Certificate } from "../../src/identity/certificate.ts";
 import { parsePublicKey } from "../../src/identity/keys.ts";

@@ -19,7 +19,7 @@ function text(width: number, value: string): Buffer {
   return Buffer.concat([integer(width, Buffer.byteLength(value)), Buffer.from(value)]);
 }
 
-test("the bytes are those that docs/wire-formats.md lays out", async () => {
+test("the bytes are those that docs/reference/wire-formats.md lays out", async () => {
   const block = Buffer.concat([
     text(2, a.organization.tenantId),
     text(1, token.root.humanHash),

@@ -1,4 +1,4 @@
-// `bun run bench [NAME…] [--quick]`. docs/performance.md explains the method.
+// `bun run bench [NAME…] [--quick]`. docs/reference/performance.md explains the method.
 import { cpus } from "node:os";
 import { ensureCleanEnvironment } from "../../src/cli/environment.ts";
 import { cleanUp } from "../support/binary.ts";

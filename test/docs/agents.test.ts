@@ -1,4 +1,4 @@
-// The handlers and senders of docs/agents.md run as they are printed, on Node, Bun and Python.
+// The handlers and senders of docs/guides/agents.md run as they are printed, on Node, Bun and Python.
 import { afterAll, beforeAll, describe, expect, test } from "bun:test";
 import { writeFileSync } from "node:fs";
 import { join } from "node:path";
@@ -29,7 +29,7 @@ beforeAll(async () => {
     JSON.stringify({ type: "module", exports: { "./agent": "./index.js" } }),
   );
   for (const name of ["handler.ts", "send.ts", "pairing.py", "handler.py", "send.py"]) {
-    const code = example("docs/agents.md", name);
+    const code = example("docs/guides/agents.md", name);
     writeFileSync(join(cwd, name), code);
     // Node 20 cannot strip types.
     if (name.endsWith(".ts"))

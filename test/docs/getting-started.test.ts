@@ -1,4 +1,4 @@
-// The commands of the README and docs/getting-started.md, as printed, take two people from nothing to a verified reply.
+// The commands of the README and docs/start/getting-started.md, as printed, take two people from nothing to a verified reply.
 import { afterAll, expect, test } from "bun:test";
 import { copyFileSync } from "node:fs";
 import { join } from "node:path";
@@ -12,7 +12,7 @@ afterAll(cleanUp);
 const REPLY = /^Echo for spiffe:\/\/\w+\.aac\.internal\/agents\/alice: Two seats to Lisbon$/m;
 
 /** Runs one block, with this host standing in for any other. */
-async function step(name: string, folder: string, page = "docs/getting-started.md"): Promise<string> {
+async function step(name: string, folder: string, page = "docs/start/getting-started.md"): Promise<string> {
   const script = example(page, name).replace(/\w+\.example\.com:9443/, `127.0.0.1:${freePort()}`);
   const { code, stdout, stderr } = await runShell(script, folder);
   if (code !== 0) throw new Error(`${name}: ${stderr}`);

@@ -1,10 +1,10 @@
 import { expect, test } from "bun:test";
-import { existsSync, readdirSync } from "node:fs";
+import { existsSync } from "node:fs";
 import { dirname, join } from "node:path";
 import { page } from "../support/docs.ts";
 
 const ROOT = join(import.meta.dir, "../..");
-const MANUAL = readdirSync(join(ROOT, "docs")).flatMap((name) => (name.endsWith(".md") ? `docs/${name}` : []));
+const MANUAL = [...new Bun.Glob("docs/*/*.md").scanSync(ROOT)].sort();
 
 function anchorsOf(path: string): string[] {
   return [...page(path).matchAll(/^#+ (.*)$/gm)].map(([, heading = ""]) =>

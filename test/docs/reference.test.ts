@@ -34,7 +34,7 @@ function keysOf(schema: z.core.$ZodType, at: string): string[] {
 }
 
 test("configuration.md has one row for each setting", () => {
-  const tables = page("docs/configuration.md")
+  const tables = page("docs/reference/configuration.md")
     .split("\n\n")
     .filter((block) => block.startsWith("| Key "));
   const documented = tables.flatMap(tableRows).flatMap(([keys]) => quotedIn(keys));
@@ -44,14 +44,14 @@ test("configuration.md has one row for each setting", () => {
 
 test("its example loads, and its predicates are registered", async () => {
   const site = await VendorSite.create("orders");
-  site.edit((config) => Object.assign(config, parse(example("docs/configuration.md", "destination"))));
+  site.edit((config) => Object.assign(config, parse(example("docs/reference/configuration.md", "destination"))));
   expect(readConfig(site.made.config).destinations.partner?.predicates).toEqual({ amount_max: 500n });
-  const names = example("docs/configuration.md", "predicates").trim().split(/\s+/);
+  const names = example("docs/reference/configuration.md", "predicates").trim().split(/\s+/);
   expect([names.length, names.filter((name) => predicateProblem(name, "1"))]).toEqual([36, []]);
 });
 
 test("errors.md has each code, with its status and its words", () => {
-  const [before = "", codes = ""] = page("docs/errors.md").split("\n## Codes\n");
+  const [before = "", codes = ""] = page("docs/reference/errors.md").split("\n## Codes\n");
   expect(tableRows(codes).slice(1)).toEqual(
     Object.entries(ERRORS).map(([code, [status, message]]) => [`\`${code}\``, String(status), message]),
   );
@@ -60,7 +60,7 @@ test("errors.md has each code, with its status and its words", () => {
 });
 
 test("commands.md has each command, with the arguments and options that its help shows", async () => {
-  const [common = "", ...sections] = page("docs/commands.md").split("\n## ");
+  const [common = "", ...sections] = page("docs/reference/commands.md").split("\n## ");
   const optionsIn = (text: string): string[] =>
     tableRows(text).flatMap(([cell]) => quotedIn(cell).filter((quoted) => quoted.startsWith("--")));
   const documented = sections.map((section) => [quotedIn(section)[0], ...optionsIn(section), ...optionsIn(common)]);

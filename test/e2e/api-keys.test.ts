@@ -171,7 +171,7 @@ test("the curl command that `key create` shows works", async () => {
 });
 
 test("the manual's commands run", async () => {
-  const ran = await runShell(example("docs/api-keys.md", "keys"), shop.folder);
+  const ran = await runShell(example("docs/guides/api-keys.md", "keys"), shop.folder);
   expect([ran.code, ran.stdout]).toEqual([
     0,
     expect.stringMatching(/acme-portal +active +send,read .* Acme \(ada@acme.example\)/),

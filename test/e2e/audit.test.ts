@@ -64,7 +64,7 @@ test("a request id leads to the whole chain, which is the tree that the manual s
     .audit()
     .find((event) => event.failure_code === "ERR_INVALID_REQUEST");
   const tree = await audit(...run.files, "--request", request_id, "--tree");
-  expect(steady(tree)).toStartWith(steady(example("docs/monitoring.md", "tree")));
+  expect(steady(tree)).toStartWith(steady(example("docs/guides/monitoring.md", "tree")));
   expect(await audit(...run.files, "--chain", root_token_id.slice(0, 12))).toBe(tree);
   expect(tree).toContain(run.payments.id);
 });
@@ -195,10 +195,10 @@ test("the manual's commands run, and it names every field and type that was writ
   for (const site of [run.planner, run.booking, run.payments]) {
     writeFileSync(join(folder, `${site.name}.jsonl`), readFileSync(site.path("state/audit.jsonl")));
   }
-  expect(await runShell(example("docs/monitoring.md", "audit"), folder)).toMatchObject({ code: 0, stderr: "" });
+  expect(await runShell(example("docs/guides/monitoring.md", "audit"), folder)).toMatchObject({ code: 0, stderr: "" });
   expect(readFileSync(join(folder, "report.html"), "utf8")).toStartWith("<!doctype html>");
   const written = new Set((await events(...run.files)).flatMap((event) => [event.event_type, ...Object.keys(event)]));
-  expect([...written].filter((name) => !page("docs/monitoring.md").includes(`\`${name}\``))).toEqual([]);
+  expect([...written].filter((name) => !page("docs/guides/monitoring.md").includes(`\`${name}\``))).toEqual([]);
 });
 
 test("the list shows the trust domain of a party from another", async () => {

@@ -9,7 +9,7 @@ import { sdkAgent } from "../support/sdk.ts";
 import { connect, post, Site } from "../support/site.ts";
 import { type Caller, keyCaller } from "../support/task-agent.ts";
 
-const PAGE = "docs/existing-agents.md";
+const PAGE = "docs/guides/existing-agents.md";
 const port = freePort();
 let travel: Site;
 let caller: Caller;
@@ -109,7 +109,7 @@ test("the guide's client streams through the mirror", async () => {
 
 test("the manual's example verifies the card", async () => {
   const { stdout, stderr } = await node(
-    example("docs/tasks.md", "verify-card").replace("https://travel.example", travel.made.url),
+    example("docs/guides/tasks.md", "verify-card").replace("https://travel.example", travel.made.url),
   );
   expect([stdout, stderr]).toEqual(["verified\n", ""]);
 });

@@ -1,4 +1,4 @@
-// The examples of docs/hosted.md and docs/access.md run as they are printed.
+// The examples of docs/guides/hosted.md and docs/guides/access.md run as they are printed.
 import { afterAll, expect, test } from "bun:test";
 import { mkdirSync, readFileSync, symlinkSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
@@ -25,7 +25,7 @@ async function started(folder: string, names: string[], agents = false): Promise
 }
 
 test("the worker of 15 lines asks for an approval and completes its task", async () => {
-  const [page, folder] = ["docs/hosted.md", tempFolder()];
+  const [page, folder] = ["docs/guides/hosted.md", tempFolder()];
   const worker = example(page, "worker");
   expect(worker.trimEnd().split("\n").length).toBeLessThanOrEqual(15);
   writeFileSync(join(folder, "worker.mjs"), worker);
@@ -44,7 +44,7 @@ test("the worker of 15 lines asks for an approval and completes its task", async
 });
 
 test("an invitation connects two sidecars, a block shows in the list, and a bundle covers a second agent", async () => {
-  const [page, folder] = ["docs/access.md", tempFolder()];
+  const [page, folder] = ["docs/guides/access.md", tempFolder()];
   await output(example(page, "start"), folder);
   await started(folder, ["alice", "bob"], true);
   expect(await output(example(page, "invite"), folder)).toMatch(/hello from bob[\s\S]*hello from alice/);
@@ -54,7 +54,7 @@ test("an invitation connects two sidecars, a block shows in the list, and a bund
 
 test("the access settings pass the check", async () => {
   const site = (await Site.init("alice")).edit((config) =>
-    Object.assign(config, parse(example("docs/access.md", "settings"))),
+    Object.assign(config, parse(example("docs/guides/access.md", "settings"))),
   );
   expect((await site.cli("check")).code).toBe(0);
 });

@@ -243,7 +243,11 @@ test("the agent's copy of the CA decides nothing", async () => {
 test.each([
   ["peer add own.json", 1, "this agent's own peer file"],
   ["send Bob hi", 2, "aac-sidecar peer list"],
-  ["send bob hi --predicate amountmax=5", 2, "amountmax is not a registered predicate name. See docs/configuration.md"],
+  [
+    "send bob hi --predicate amountmax=5",
+    2,
+    "amountmax is not a registered predicate name. See docs/reference/configuration.md",
+  ],
   ["audit", 2, "such as DIR/state/audit.jsonl"],
   ["audit .", 1, "such as state/audit.jsonl"],
 ])("a newcomer's `%s` is told the next step", async (line, code, words) => {

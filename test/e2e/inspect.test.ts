@@ -128,7 +128,7 @@ test("the manual's commands read a dump of headers and an answer, and explain th
   const headers = `\ufeffPOST /a2a/v1 HTTP/1.1\r\nAuthorization: AAC-Macaroon ${made.token}\r\nDPoP: ${made.proof}\r\nAAC-Seals: ${made.seals}\r\n\r\n`;
   writeFileSync(payments.path("headers.txt"), headers);
   writeFileSync(payments.path("answer.json"), JSON.stringify({ terminal_attestation: made.receipt }));
-  const { code, stdout } = await runShell(example("docs/troubleshooting.md", "inspect"), payments.folder, {
+  const { code, stdout } = await runShell(example("docs/guides/troubleshooting.md", "inspect"), payments.folder, {
     WHEN: String(at),
   });
   expect(code).toBe(0);

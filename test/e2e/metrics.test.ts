@@ -65,7 +65,7 @@ test("nothing that a caller, an agent or a peer chooses makes a new series", asy
   for (const round of [1, 2, 3]) expect(await stir(round)).toEqual(series);
   agent.behaviour = usual;
   const names = new Set(series.map((one) => one.replace(/(_bucket|_sum|_count)?(\{.*)?$/, "")));
-  expect([...names].filter((name) => !page("docs/monitoring.md").includes(`\`${name}\``))).toEqual([]);
+  expect([...names].filter((name) => !page("docs/guides/monitoring.md").includes(`\`${name}\``))).toEqual([]);
   expect((await receiver.fetch("/metrics")).status).toBe(404);
 });
 

@@ -28,7 +28,7 @@ test("check reports both breaks with the flag for each, and changes nothing", as
   });
   const flags = ["--forget-vendor-retries", "--trusted-relay", "spiffe://relay.example/agents/relay"];
   expect(await findings(site, ...flags)).toEqual({ code: 0, ok: true, errors: [], warnings: [retries] });
-  expect((await runShell(example("docs/migrating.md", "check"), site.folder)).code).toBe(0);
+  expect((await runShell(example("docs/start/migrating.md", "check"), site.folder)).code).toBe(0);
   expect(readdirSync(site.path("state"))).toEqual(["a2a-egress.db"]);
 });
 

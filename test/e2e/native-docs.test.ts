@@ -9,7 +9,7 @@ import { connect, Site } from "../support/site.ts";
 
 afterAll(cleanUp);
 
-const printed = (name: string): Json => parse(example("docs/native.md", name));
+const printed = (name: string): Json => parse(example("docs/guides/native.md", name));
 
 test("the examples of the page on native delivery work together", async () => {
   const [planner, hotel] = await Promise.all([Site.init("planner"), Site.init("hotel")]);
@@ -26,7 +26,7 @@ test("the examples of the page on native delivery work together", async () => {
   const agent = withNative(hotel).agent(() => printed("settle"));
   await Promise.all([planner.start(), hotel.start()]);
 
-  writeFileSync(planner.path("agent/start.mjs"), example("docs/native.md", "start"));
+  writeFileSync(planner.path("agent/start.mjs"), example("docs/guides/native.md", "start"));
   const options = { cwd: planner.path("agent"), env: { SIDECAR_URL: planner.made.url } };
   const json = JSON.parse((await run([process.execPath, "start.mjs"], options)).stdout);
   expect((await dispatchOf(planner, { json })).terminal_attestation_verification).toBe("verified");

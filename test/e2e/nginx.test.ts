@@ -12,7 +12,7 @@ import { connect, type MockAgent, Site } from "../support/site.ts";
 import { VendorSite } from "../support/vendor-site.ts";
 
 const NGINX = debianProgram("nginx");
-const PAGE = "docs/networks.md";
+const PAGE = "docs/guides/networks.md";
 let web: Awaited<ReturnType<typeof publicCertificate>>;
 let caller: Site;
 let site: Site;

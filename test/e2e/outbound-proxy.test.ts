@@ -48,7 +48,7 @@ beforeAll(async () => {
   const [cert, key] = tlsFilesOf(peer).map((file) => readFileSync(file));
   const tlsPort = await startProxy(createTlsServer({ cert, key }));
   const billing: Json = {
-    ...parse(example("docs/networks.md", "proxy")).destinations.billing,
+    ...parse(example("docs/guides/networks.md", "proxy")).destinations.billing,
     url: `${peer.made.url}/a2a/v1`,
     audience_pattern: peer.id,
     proxy: `http://aac:${encodeURIComponent(PASSWORD)}@${address}`,

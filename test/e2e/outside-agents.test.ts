@@ -94,7 +94,7 @@ afterAll(cleanUp);
 test("the manual's commands add the official server, and the official client streams two turns from it", async () => {
   const { securitySchemes, securityRequirements } = requiring(BEARER);
   const agent = await sdkAgent(undefined, { securitySchemes, securityRequirements });
-  const script = example("docs/outside-agents.md", "add").replace("https://travel.example", agent.url);
+  const script = example("docs/guides/external-agents.md", "add").replace("https://travel.example", agent.url);
   expect((await runShell(script, buyer.folder, { TRAVEL_KEY: API_KEY })).stdout).toContain("Added travel-agent");
   await callTo("travel-agent");
   expect(await buyer.must("send", "travel-agent", "hello")).toContain("echo: hello");

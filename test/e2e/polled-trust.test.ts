@@ -15,7 +15,7 @@ import type { MockAgent } from "../support/site.ts";
 import { logged } from "../support/traffic.ts";
 import { VendorSite } from "../support/vendor-site.ts";
 
-const PAGE = "docs/polled-trust.md";
+const PAGE = "docs/guides/polled-trust.md";
 const UNKNOWN_KEY = "403 ERR_UNKNOWN_TENANT_KEY";
 const UNTRUSTED = "403 ERR_DPOP_CHAIN";
 const BRISK = { refresh_interval: "1s" };

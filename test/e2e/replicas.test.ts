@@ -64,7 +64,7 @@ describe("in the full profile", () => {
   });
 
   test("readiness names the shared profile", async () => {
-    expect((await fleet.one.readiness()).json).toEqual(JSON.parse(example("docs/replicas.md", "ready")));
+    expect((await fleet.one.readiness()).json).toEqual(JSON.parse(example("docs/guides/replicas.md", "ready")));
   });
 
   test("a proof used at one is refused at the other, also after that one is killed and started", async () => {

@@ -228,7 +228,7 @@ test("the page's renew commands replace an ageing certificate in a running sidec
   const ageing = await replace(site, "sidecar/server", { validity });
   await site.start();
   await logged(site, TAKEN_UP, async () => {
-    expect((await runShell(example("docs/certificates.md", "renew"), site.folder)).code).toBe(0);
+    expect((await runShell(example("docs/guides/certificates.md", "renew"), site.folder)).code).toBe(0);
   });
   expect(await servedSerial(site)).not.toBe(ageing);
 });

@@ -330,7 +330,7 @@ test("the manual's certbot hook copies the keys to a folder outside the service'
   const lineage = join(root, "letsencrypt/live/orders.example.com");
   for (const folder of [lineage, join(root, "aac")]) mkdirSync(folder, { recursive: true });
   for (const name of ["fullchain.pem", "privkey.pem"]) writeFileSync(join(lineage, name), name);
-  const hook = example("docs/install.md", "certbot")
+  const hook = example("docs/start/install.md", "certbot")
     .replaceAll("/etc/", `${root}/`)
     .replaceAll("-o root -g aac-sidecar", `-o ${process.getuid?.()} -g ${process.getgid?.()}`);
   await outputOf(runShell(hook, root, { RENEWED_LINEAGE: lineage }));

@@ -50,7 +50,7 @@ test.each([
     expect([JSON.parse(demo).ok, existsSync(join(cwd, "preloaded"))]).toEqual([true, false]);
 
     await outputOf(run([command, "init", "orders", "--name", "orders"], { cwd }));
-    write("agent.ts", `${example("docs/install.md", "import")}console.log(typeof sidecar.send);`);
+    write("agent.ts", `${example("docs/start/install.md", "import")}console.log(typeof sidecar.send);`);
     write("misuse.ts", MISUSE);
     await outputOf(run([...TSC, "agent.ts", "misuse.ts"], { cwd }));
     expect(await outputOf(run(["node", "agent.js"], { cwd }))).toBe("function");

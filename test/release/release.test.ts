@@ -18,7 +18,7 @@ const [older, newer] = ["1.0.0", "1.1.0"].map((version) => withInstalledPackages
 const dist = join(older, "dist");
 
 beforeAll(async () => {
-  await outputOf(runShell(example("docs/install.md", "release-key"), older));
+  await outputOf(runShell(example("docs/start/install.md", "release-key"), older));
   await Bun.write(join(dist, "aac-sidecar"), "from `build`");
   await Bun.write(join(dist, archiveName("0.9.0")), "from an earlier release");
   await Promise.all([
@@ -36,7 +36,7 @@ test("a release replaces the last one, and the manual's commands verify all of i
     "install.sh",
   ];
   expect(readdirSync(dist).sort()).toEqual([...listed, "aac-sidecar", "checksums.txt", "checksums.txt.sig"].sort());
-  const verified = await outputOf(runShell(example("docs/install.md", "verify"), older));
+  const verified = await outputOf(runShell(example("docs/start/install.md", "verify"), older));
   expect(verified.split("\n")).toEqual(["Verified OK", ...listed.map((file) => `${file}: OK`)]);
 });
 

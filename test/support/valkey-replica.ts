@@ -27,7 +27,7 @@ export class Replica extends Site {
         tls_ca_file: "outbound-ca.pem",
       });
       config.replay_protection = {
-        ...parse(example("docs/replicas.md", "replay")).replay_protection,
+        ...parse(example("docs/guides/replicas.md", "replay")).replay_protection,
         url: server.url,
         connect_timeout_ms: 10_000,
         operation_timeout_ms: 10_000,

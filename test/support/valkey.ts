@@ -52,7 +52,7 @@ async function writeTlsFiles(folder: string, hosts: readonly string[]): Promise<
 
 /** The manual's, so that its ACL is the one that every test runs under. Nothing is kept unless a test says `SAVE`. */
 function configuration(port: number, adminPassword: string): string {
-  return `${example("docs/replicas.md", "server").replace("PASSWORD", PASSWORD)}
+  return `${example("docs/guides/replicas.md", "server").replace("PASSWORD", PASSWORD)}
     bind ${HOST}
     tls-port ${port}
     appendonly no
