@@ -19,7 +19,7 @@ async function buildCommand(): Promise<void> {
 async function buildLibrary(): Promise<void> {
   await runTool([TSC, "--project", "packaging/npm"]);
   // The types name Buffer, and TypeScript loads Node's types only when asked.
-  const types = join(LIB, "agent", "index.d.ts");
+  const types = join(LIB, "client", "index.d.ts");
   writeFileSync(types, `/// <reference types="node" />\n${readFileSync(types, "utf8")}`);
 }
 

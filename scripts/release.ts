@@ -2,7 +2,7 @@ import { copyFileSync, mkdirSync, mkdtempSync, readdirSync, renameSync, rmSync, 
 import { join, resolve } from "node:path";
 import { parseArgs } from "node:util";
 import { devDependencies, version } from "../package.json";
-import { messageOf } from "../src/errors.ts";
+import { messageOf } from "../src/lib/errors.ts";
 import { compile, ROOT } from "./compile.ts";
 import { readSigningKey, SIGNATURE, writeArchive, writeChecksums } from "./release/archive.ts";
 import { bundledPackages, NOTICES_FILE, notices, sbom } from "./release/contents.ts";

@@ -1,6 +1,6 @@
 import { createParser } from "eventsource-parser";
-import { admitJson, isPlainJson, isUncompressed, readJson } from "../json/admit.ts";
-import { JsonFault, type JsonLimits } from "../json/counter.ts";
+import { admitJson, isPlainJson, isUncompressed, readJson } from "../lib/json/admit.ts";
+import { JsonFault, type JsonLimits } from "../lib/json/counter.ts";
 import type { Profile } from "./objects.ts";
 import { checkReply, InvalidReply, type Reply, reportedTask } from "./reply.ts";
 import { type A2aRequest, isStreaming } from "./request.ts";

@@ -1,6 +1,6 @@
 import { sha256 } from "../identity/keys.ts";
-import { isObject } from "../json/admit.ts";
-import { canonicalJson } from "../json/text.ts";
+import { isObject } from "../lib/json/admit.ts";
+import { canonicalJson } from "../lib/json/text.ts";
 import { InvalidReply, type Reply } from "./reply.ts";
 
 export const HASH_KEY = "aac/sha256";

@@ -7,8 +7,8 @@ import {
   flattenedVerify,
   type JWK,
 } from "jose";
-import { isObject, type JsonObject } from "../json/admit.ts";
-import { asciiJson, canonicalJson } from "../json/text.ts";
+import { isObject, type JsonObject } from "../lib/json/admit.ts";
+import { asciiJson, canonicalJson } from "../lib/json/text.ts";
 import { withoutEmptyValues } from "./card.ts";
 
 const ALGORITHMS = ["ES256", "ES384", "EdDSA", "Ed25519", "RS256", "PS256"];

@@ -1,4 +1,4 @@
-import { isObject, type JsonObject } from "../json/admit.ts";
+import { isObject, type JsonObject } from "../lib/json/admit.ts";
 import type { Profile } from "./objects.ts";
 
 export const CARD_PATH = "/.well-known/agent-card.json";

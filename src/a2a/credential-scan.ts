@@ -1,6 +1,6 @@
 import { decodeToken } from "../authority/token.ts";
 import { decodeSegment } from "../identity/jws.ts";
-import { isObject } from "../json/admit.ts";
+import { isObject } from "../lib/json/admit.ts";
 
 const SCHEME = /^(?:aac-macaroon |bearer [\w.~+/-]{16,}=*$)/i;
 const JWS = /^([\w-]{20,})\.[\w-]+\.[\w-]+$/;

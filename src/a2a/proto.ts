@@ -1,5 +1,5 @@
 import * as z from "zod";
-import { isObject, type JsonObject } from "../json/admit.ts";
+import { isObject, type JsonObject } from "../lib/json/admit.ts";
 
 /** What is left of a name for the most lenient parser, which ignores case (in Unicode), `_` and `-`. */
 function fold(name: string): string {

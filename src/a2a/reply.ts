@@ -1,6 +1,6 @@
 import * as z from "zod";
-import { type AdmittedJson, isObject } from "../json/admit.ts";
-import { firstIssue } from "../json/text.ts";
+import { type AdmittedJson, isObject } from "../lib/json/admit.ts";
+import { firstIssue } from "../lib/json/text.ts";
 import { holdsCredential } from "./credential-scan.ts";
 import {
   type Artifact,

@@ -1,6 +1,6 @@
 import * as z from "zod";
 import { sha256 } from "../identity/keys.ts";
-import { firstIssue, sortedJson } from "../json/text.ts";
+import { firstIssue, sortedJson } from "../lib/json/text.ts";
 import { holdsCredential } from "./credential-scan.ts";
 import { type Message, message, optionalId, type Profile, requiredId, taskState, unaryPartProblem } from "./objects.ts";
 import { protoCount, protoObject, protoStruct } from "./proto.ts";
@@ -99,7 +99,7 @@ export function taskIdOf(request: A2aRequest): string | undefined {
 }
 
 /** Equal for repeats of one message within `scope`: the same message id and the same content. */
-export function repeatKey(scope: unknown, sent: Message): Buffer {
+export function idempotencyKey(scope: unknown, sent: Message): Buffer {
   return Buffer.from(sha256(sortedJson([scope, sent])), "hex");
 }
 

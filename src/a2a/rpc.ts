@@ -1,6 +1,6 @@
-import type { Refusal } from "../errors.ts";
-import { isObject } from "../json/admit.ts";
-import type { JsonFault } from "../json/counter.ts";
+import type { Refusal } from "../lib/errors.ts";
+import { isObject } from "../lib/json/admit.ts";
+import type { JsonFault } from "../lib/json/counter.ts";
 
 export type RpcId = string | number | null;
 

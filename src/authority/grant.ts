@@ -1,5 +1,5 @@
+import type { AuditFields } from "../audit/audit.ts";
 import { sha256 } from "../identity/keys.ts";
-import type { AuditFields } from "../telemetry/audit.ts";
 import type { Limits } from "./limits.ts";
 import { type Token, tokenId } from "./token.ts";
 

@@ -1,8 +1,8 @@
 import { randomUUID } from "node:crypto";
-import { type Clock, unixSeconds } from "../clock.ts";
-import { Refusal } from "../errors.ts";
 import { type Credential, JwsSigner } from "../identity/jws.ts";
 import { type Key, sha256 } from "../identity/keys.ts";
+import { type Clock, unixSeconds } from "../lib/clock.ts";
+import { Refusal } from "../lib/errors.ts";
 import type { Grant } from "./grant.ts";
 import { conflict, expiryOf, isOriginatorsRun, MAX_CHAIN_SECONDS, NO_LIMITS, narrow } from "./limits.ts";
 import { encodePredicates, type Predicates } from "./predicates.ts";

@@ -1,4 +1,4 @@
-import { Refusal } from "../errors.ts";
+import { Refusal } from "../lib/errors.ts";
 import { decodePredicates, isEnforced, type Predicates, widens } from "./predicates.ts";
 import type { Token } from "./token.ts";
 

@@ -1,5 +1,5 @@
-import { Refusal } from "../errors.ts";
-import { isExactNumber } from "../json/exact.ts";
+import { Refusal } from "../lib/errors.ts";
+import { isExactNumber } from "../lib/json/exact.ts";
 
 export type Predicates = ReadonlyMap<string, string>;
 

@@ -1,9 +1,9 @@
 import { randomUUID } from "node:crypto";
-import { Refusal } from "../errors.ts";
 import { JwsError, type JwsSigner, type JwsVerifier, splitJws } from "../identity/jws.ts";
 import { sha256 } from "../identity/keys.ts";
 import type { SpiffeId } from "../identity/spiffe.ts";
 import { type Svid, SvidError } from "../identity/svid.ts";
+import { Refusal } from "../lib/errors.ts";
 
 export const PROOF_TYPE = "aac-dpop+jwt";
 const MAX_LIFETIME_SECONDS = 60;

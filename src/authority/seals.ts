@@ -1,4 +1,3 @@
-import { Refusal } from "../errors.ts";
 import {
   type CompactJws,
   decodeSegment,
@@ -10,6 +9,7 @@ import {
 import { sha256 } from "../identity/keys.ts";
 import { isWildcard, matchesPattern, type SpiffeId } from "../identity/spiffe.ts";
 import { SvidError } from "../identity/svid.ts";
+import { Refusal } from "../lib/errors.ts";
 import { encodeToken, type Token } from "./token.ts";
 
 export const SEAL_TYPE = "aac-seal+jwt";

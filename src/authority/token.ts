@@ -1,6 +1,6 @@
-import { Refusal } from "../errors.ts";
 import { type Algorithm, type Key, sha256 } from "../identity/keys.ts";
 import { isSpiffePattern } from "../identity/spiffe.ts";
+import { Refusal } from "../lib/errors.ts";
 
 export const MAX_CAVEATS = 128;
 const VERSION = Buffer.from([0x01, 0x00]);

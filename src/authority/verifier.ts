@@ -1,10 +1,10 @@
-import type { Clock } from "../clock.ts";
-import { Refusal } from "../errors.ts";
 import type { Certificate } from "../identity/certificate.ts";
 import { JwsVerifier } from "../identity/jws.ts";
 import type { Key } from "../identity/keys.ts";
 import { matchesPattern, type SpiffeId, trustDomainOf } from "../identity/spiffe.ts";
 import type { Trust } from "../identity/trust.ts";
+import type { Clock } from "../lib/clock.ts";
+import { Refusal } from "../lib/errors.ts";
 import type { Grant } from "./grant.ts";
 import { checkTimes, type Limits, limitsOf } from "./limits.ts";
 import { PROOF_TYPE, type ProofTarget, verifyProof } from "./proof.ts";

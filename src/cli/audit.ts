@@ -1,7 +1,7 @@
 import { statSync } from "node:fs";
 import { join, resolve } from "node:path";
 import { readConfig } from "../config/load.ts";
-import { OperatorError } from "../errors.ts";
+import { OperatorError } from "../lib/errors.ts";
 import { FILTER_OPTIONS, filterOf } from "./audit/filter.ts";
 import { gather } from "./audit/gather.ts";
 import { drawPage } from "./audit/page.ts";

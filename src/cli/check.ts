@@ -1,17 +1,17 @@
 import { accessSync, constants, existsSync } from "node:fs";
 import { dirname } from "node:path";
 import { A2A_PATH } from "../a2a/card.ts";
+import { credentialFaults, receiptCredentialOf } from "../config/credentials.ts";
 import { destinationsOf, warningsOf } from "../config/derive.ts";
 import { expiryOfCertificate, ownCertificates } from "../config/expiry.ts";
 import type { Config } from "../config/load.ts";
 import { ConfigError } from "../config/source.ts";
-import { messageOf } from "../errors.ts";
+import { type StatePaths, stateFolderProblem, statePathsOf } from "../config/state-paths.ts";
+import { tenantResolver } from "../host/trust-sources.ts";
 import { isTenantId, type SpiffeId, trustDomainOf } from "../identity/spiffe.ts";
-import { credentialFaults, receiptCredentialOf } from "../runtime/credentials.ts";
-import { type StatePaths, stateFolderProblem, statePathsOf } from "../runtime/state-paths.ts";
-import { tenantResolver } from "../runtime/trust-sources.ts";
-import { stateFileProblem } from "../state/open.ts";
-import { DESTINATION_NAME, DESTINATION_NAME_RULE } from "../transport/destination.ts";
+import { messageOf } from "../lib/errors.ts";
+import { DESTINATION_NAME, DESTINATION_NAME_RULE } from "../peers/destination.ts";
+import { stateFileProblem } from "../store/sqlite/open.ts";
 import { type Command, tell } from "./command.ts";
 import { MIGRATION_OPTIONS, migrationFlags, openSite, type Site } from "./context.ts";
 

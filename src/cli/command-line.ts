@@ -1,6 +1,6 @@
 import { parseArgs } from "node:util";
-import { messageOf, Refusal } from "../errors.ts";
-import { VERSION } from "../version.ts";
+import { messageOf, Refusal } from "../lib/errors.ts";
+import { VERSION } from "../lib/version.ts";
 import { type Command, Input, type Option, print, table, tell, UsageError } from "./command.ts";
 import { COMMANDS } from "./commands.ts";
 

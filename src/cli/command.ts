@@ -1,6 +1,6 @@
 import { existsSync, statSync, writeSync } from "node:fs";
 import { join } from "node:path";
-import { codeOf } from "../errors.ts";
+import { codeOf } from "../lib/errors.ts";
 import { becomeOwnerOf, becomeSiteOwner } from "./site-owner.ts";
 
 const LOCAL_CONFIG = "sidecar-config.yaml";

@@ -1,15 +1,15 @@
-import { peersTrust } from "../access/peers.ts";
-import { emptyPolicy, type Policy, readPolicy } from "../access/policy.ts";
-import { systemClock } from "../clock.ts";
 import { fileProblem } from "../config/file-fields.ts";
 import { type Config, type PolicyHome, readConfig, readPolicyHome } from "../config/load.ts";
 import { ConfigSource } from "../config/source.ts";
-import { OperatorError } from "../errors.ts";
+import { TrustSources } from "../host/trust-sources.ts";
+import { HttpClient } from "../http/client.ts";
 import { isSpiffeId } from "../identity/spiffe.ts";
 import type { Trust } from "../identity/trust.ts";
-import { TrustSources } from "../runtime/trust-sources.ts";
+import { systemClock } from "../lib/clock.ts";
+import { OperatorError } from "../lib/errors.ts";
+import { peersTrust } from "../peers/peers.ts";
+import { emptyPolicy, type Policy, readPolicy } from "../store/policy.ts";
 import { Log } from "../telemetry/log.ts";
-import { HttpClient } from "../transport/http.ts";
 import { type Input, type Option, tell, UsageError } from "./command.ts";
 import { becomeOwnerOf } from "./site-owner.ts";
 

@@ -1,7 +1,7 @@
-import { Gate } from "../access/gate.ts";
+import { Authorizer } from "../authz/authorizer.ts";
 import { accessOf, destinationsOf } from "../config/derive.ts";
-import { messageOf, OperatorError } from "../errors.ts";
-import { findDestination } from "../transport/destination.ts";
+import { messageOf, OperatorError } from "../lib/errors.ts";
+import { findDestination } from "../peers/destination.ts";
 import type { Command, Input } from "./command.ts";
 import { MIGRATION_OPTIONS, migrationFlags, openSite, type Site } from "./context.ts";
 import { checkCertificates } from "./doctor/certificates.ts";
@@ -17,7 +17,7 @@ const MARKS = { ok: "ok  ", warning: "warn", failed: "FAIL" };
 
 async function checkDestinations(site: Site, names: readonly string[]): Promise<Finding[]> {
   const { config, policy, trust } = site;
-  const gate = new Gate(config.agent.spiffe_id, accessOf(config), policy, trust);
+  const authorizer = new Authorizer(config.agent.spiffe_id, accessOf(config), policy, trust);
   // One that cannot be used is reported with the configuration.
   const all = destinationsOf(config, policy, () => {});
   if (!names.every((name) => all.has(name))) {
@@ -27,7 +27,7 @@ async function checkDestinations(site: Site, names: readonly string[]): Promise<
   const found: Finding[][] = [];
   for (let at = 0; at < chosen.length; at += PEERS_AT_ONCE) {
     const batch = chosen.slice(at, at + PEERS_AT_ONCE);
-    found.push(...(await Promise.all(batch.map((destination) => checkDestination(site, gate, destination)))));
+    found.push(...(await Promise.all(batch.map((destination) => checkDestination(site, authorizer, destination)))));
   }
   return found.flat();
 }

@@ -1,10 +1,10 @@
 import { randomUUID } from "node:crypto";
 import { RpcError, rpcIdOf } from "../a2a/rpc.ts";
-import { type CallContext, PairingError, verifyCall } from "../agent/context.ts";
-import type { Message } from "../agent/types.ts";
+import { type CallContext, PairingError, verifyCall } from "../client/context.ts";
+import type { Message } from "../client/types.ts";
 import { type Config, readConfig } from "../config/load.ts";
-import { messageOf, OperatorError } from "../errors.ts";
-import { jsonResponse } from "../transport/call.ts";
+import { jsonResponse } from "../http/call.ts";
+import { messageOf, OperatorError } from "../lib/errors.ts";
 import { type Command, tell } from "./command.ts";
 import { untilStopped } from "./context.ts";
 

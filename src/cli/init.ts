@@ -1,11 +1,11 @@
 import { existsSync, mkdirSync, rmSync, symlinkSync, writeFileSync } from "node:fs";
 import { dirname, join } from "node:path";
+import { credentialFaults } from "../config/credentials.ts";
 import { expiryOfCertificate, ownCertificates } from "../config/expiry.ts";
 import { type Config, readConfig } from "../config/load.ts";
 import { ConfigError } from "../config/source.ts";
-import { codeOf, messageOf, OperatorError } from "../errors.ts";
 import { Trust } from "../identity/trust.ts";
-import { credentialFaults } from "../runtime/credentials.ts";
+import { codeOf, messageOf, OperatorError } from "../lib/errors.ts";
 import { type Command, type Input, shellWord, tell } from "./command.ts";
 import { configText } from "./init/config-text.ts";
 import { describeAgent } from "./init/describe-agent.ts";

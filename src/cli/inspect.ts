@@ -1,21 +1,21 @@
 import { existsSync } from "node:fs";
 import { mentionsOf } from "../config/derive.ts";
 import { fileProblem } from "../config/file-fields.ts";
-import { OperatorError } from "../errors.ts";
+import { tenantResolver } from "../host/trust-sources.ts";
 import { Trust } from "../identity/trust.ts";
 import { TrustFolder } from "../identity/trust-folder.ts";
-import { tenantResolver } from "../runtime/trust-sources.ts";
+import { OperatorError } from "../lib/errors.ts";
 import { type Command, type Input, tell, UsageError } from "./command.ts";
 import { MIGRATION_OPTIONS, migrationFlags, openSite } from "./context.ts";
-import { findExhibits, holdsExhibit, holdsForeignJws, type Kind } from "./inspect/exhibits.ts";
-import { Judge, type Judgement, type Knowledge } from "./inspect/judge.ts";
-import { type Reading, read, readJws } from "./inspect/reading.ts";
+import { findCredentials, holdsAnyCredential, holdsUnknownJws, type Kind } from "./inspect/credentials.ts";
+import { type Decoded, read, readJws } from "./inspect/decode.ts";
+import { OfflineVerifier, type TrustContext, type Verification } from "./inspect/verify.ts";
 import { timeOption } from "./time-option.ts";
 import { oneLine } from "./wording.ts";
 
 const MAX_INPUT_BYTES = 1024 * 1024;
 
-const HEADLINES: Record<Judgement["verdict"], string> = {
+const HEADLINES: Record<Verification["verdict"], string> = {
   verified: "VERIFIED",
   partial: "PARTLY VERIFIED",
   expired: "EXPIRED",
@@ -26,7 +26,7 @@ const HEADLINES: Record<Judgement["verdict"], string> = {
 /** An argument is a file if there is one. It is never repeated in an error, as it may be a secret. */
 async function textOf(argument: string): Promise<string> {
   if (argument !== "-" && !existsSync(argument)) {
-    if (holdsExhibit(argument)) return argument;
+    if (holdsAnyCredential(argument)) return argument;
     throw new OperatorError("An argument is neither a file nor a token, a proof or a receipt. Check the path.");
   }
   const chunks: Uint8Array[] = [];
@@ -50,11 +50,11 @@ async function textsOf(input: Input): Promise<string[]> {
   const read = async (argument: string): Promise<string> => {
     const text = await textOf(argument);
     const place = given.length > 1 ? `argument ${given.indexOf(argument) + 1}` : "that";
-    if (!holdsExhibit(text))
+    if (!holdsAnyCredential(text))
       throw new OperatorError(
         `There is no token, proof or receipt in ${place}. Give each whole, on one line of UTF-8 text.`,
       );
-    if (holdsForeignJws(text))
+    if (holdsUnknownJws(text))
       throw new OperatorError(
         `There is a JWS in ${place} that is no proof, seal or receipt, so it cannot be verified. Take it out.`,
       );
@@ -66,7 +66,7 @@ async function textsOf(input: Input): Promise<string[]> {
 }
 
 /** Whom to trust: what an option names, or else nobody. A configuration that lies beside the evidence may be forged too. */
-async function knowledgeOf(input: Input): Promise<Knowledge & { ids: string[] }> {
+async function knowledgeOf(input: Input): Promise<TrustContext & { ids: string[] }> {
   const { trustedRelays } = migrationFlags(input);
   const folder = input.option("trust");
   if (input.has("config")) {
@@ -92,7 +92,7 @@ async function knowledgeOf(input: Input): Promise<Knowledge & { ids: string[] }>
   return { trust, tenantOf: () => undefined, trustedRelays: new Set(trustedRelays), ids: [] };
 }
 
-function explanation({ summary, rows }: Reading, { verdict, code, reason }: Judgement): string {
+function explanation({ summary, rows }: Decoded, { verdict, code, reason }: Verification): string {
   const facts = rows.flatMap(([label, value]) => (value ? [`  ${label.padEnd(11)}  ${value}`] : []));
   return [summary, ...facts, `${HEADLINES[verdict]}${code ? ` (${code})` : ""}: ${reason}`].map(oneLine).join("\n");
 }
@@ -108,12 +108,12 @@ export const inspect: Command = {
     const nowMs = timeOption(input, "at") ?? Date.now();
     if (input.has("trust") && input.has("config")) throw new UsageError("--trust does not go with --config.");
     const texts = await textsOf(input);
-    const knowledge = await knowledgeOf(input);
-    const exhibits = findExhibits(texts.join("\n"));
-    const { token, proof, seal, receipt } = exhibits;
-    const named = [...knowledge.ids, ...[...proof, ...seal, ...receipt].flatMap((jws) => readJws(jws)?.signer ?? [])];
+    const trusted = await knowledgeOf(input);
+    const credentials = findCredentials(texts.join("\n"));
+    const { token, proof, seal, receipt } = credentials;
+    const named = [...trusted.ids, ...[...proof, ...seal, ...receipt].flatMap((jws) => readJws(jws)?.signer ?? [])];
     const ids = [...new Set(named)];
-    const judge = new Judge(knowledge, exhibits);
+    const offline = new OfflineVerifier(trusted, credentials);
     if (token.length > 1 && seal.length > 0) {
       throw new OperatorError("There are seals and several tokens. Give the headers of one request at a time.");
     }
@@ -121,23 +121,26 @@ export const inspect: Command = {
     const kinds: Kind[] = [
       "token",
       "proof",
-      ...(token[0] && judge.proofFor(token[0]) ? [] : ["seal" as const]),
+      ...(token[0] && offline.proofFor(token[0]) ? [] : ["seal" as const]),
       "receipt",
     ];
     const items = [];
     for (const kind of kinds) {
-      for (const text of exhibits[kind]) {
-        const reading = read(kind, text, ids);
-        const presented = kind === "token" ? judge.proofFor(text) : undefined;
-        const madeAtMs = (presented && read("proof", presented, []).madeAtMs) || reading.madeAtMs;
-        items.push({ kind, reading, judgement: await judge.judge(kind, text, nowMs, madeAtMs) });
+      for (const text of credentials[kind]) {
+        const decoded = read(kind, text, ids);
+        const presented = kind === "token" ? offline.proofFor(text) : undefined;
+        const madeAtMs = (presented && read("proof", presented, []).madeAtMs) || decoded.madeAtMs;
+        items.push({ kind, decoded, verification: await offline.verify(kind, text, nowMs, madeAtMs) });
       }
     }
     // A token alone may have been rewritten by any holder, so a partial check must not pass for a yes.
-    const ok = items.every(({ judgement: { verdict } }) => verdict === "verified");
+    const ok = items.every(({ verification: { verdict } }) => verdict === "verified");
     input.result(
-      { ok, items: items.map(({ kind, reading, judgement }) => ({ kind, ...judgement, claims: reading.claims })) },
-      items.map(({ reading, judgement }) => explanation(reading, judgement)).join("\n\n"),
+      {
+        ok,
+        items: items.map(({ kind, decoded, verification }) => ({ kind, ...verification, claims: decoded.claims })),
+      },
+      items.map(({ decoded, verification }) => explanation(decoded, verification)).join("\n\n"),
     );
     return ok ? 0 : 1;
   },

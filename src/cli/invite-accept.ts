@@ -1,4 +1,15 @@
 import { isatty } from "node:tty";
+import { acceptanceClaims } from "../api/invitations/route.ts";
+import { identityOf } from "../config/derive.ts";
+import { ownPeer } from "../config/own-peer.ts";
+import { configuredOf } from "../host/trust-sources.ts";
+import { networkErrorName } from "../http/client.ts";
+import { JwsSigner } from "../identity/jws.ts";
+import { sha256 } from "../identity/keys.ts";
+import { messageOf, OperatorError } from "../lib/errors.ts";
+import { isObject, readJson } from "../lib/json/admit.ts";
+import { readText } from "../lib/json/text.ts";
+import { Lifetime } from "../lib/lifetime.ts";
 import {
   ACCEPTANCE_TYPE,
   freeName,
@@ -7,21 +18,10 @@ import {
   knownAs,
   readInvitationToken,
   type Step,
-} from "../access/invitations.ts";
-import { isSameOrganization, type Peer, readPeerFile, writePeerFile } from "../access/peer-file.ts";
-import { addPeer, type Configured } from "../access/peers.ts";
-import { type Policy, updatePolicy } from "../access/policy.ts";
-import { identityOf } from "../config/derive.ts";
-import { messageOf, OperatorError } from "../errors.ts";
-import { JwsSigner } from "../identity/jws.ts";
-import { sha256 } from "../identity/keys.ts";
-import { acceptanceClaims } from "../inbound/invitation-desk.ts";
-import { isObject, readJson } from "../json/admit.ts";
-import { readText } from "../json/text.ts";
-import { Lifetime } from "../lifetime.ts";
-import { ownPeer } from "../runtime/own-peer.ts";
-import { configuredOf } from "../runtime/trust-sources.ts";
-import { networkErrorName } from "../transport/http.ts";
+} from "../peers/invitations.ts";
+import { isSameOrganization, type Peer, readPeerFile, writePeerFile } from "../peers/peer-file.ts";
+import { addPeer, type Configured } from "../peers/peers.ts";
+import { type Policy, updatePolicy } from "../store/policy.ts";
 import { type Command, shellWord, tell, UsageError } from "./command.ts";
 import { openSite, policyHomeOf, type Site } from "./context.ts";
 import { nameOption } from "./peer-add.ts";
@@ -70,10 +70,10 @@ class Inviter {
       headers: { authorization: `Bearer ${secret}`, "content-type": "application/json" },
       body: Buffer.from(JSON.stringify({ step, peer_file, proof })),
     };
-    const reach = { ca: tls === undefined ? config.sidecar.tls_ca_file?.content : tls_cas[tls] };
+    const connect = { ca: tls === undefined ? config.sidecar.tls_ca_file?.content : tls_cas[tls] };
     const lifetime = new Lifetime().endAfter(TIMEOUT_MS, () => new DOMException("", "TimeoutError"));
     try {
-      const response = await http.request(url + INVITATION_PATH, reach, request, lifetime);
+      const response = await http.request(url + INVITATION_PATH, connect, request, lifetime);
       const { value } = await readJson(response, ANSWER_LIMITS).catch(() => ({ value: undefined }));
       return { status: response.status, value: isObject(value) ? value : {} };
     } catch (error) {

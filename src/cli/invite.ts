@@ -1,20 +1,20 @@
 import { randomBytes } from "node:crypto";
 import { existsSync, statSync } from "node:fs";
 import { join } from "node:path";
+import { readPolicyHome } from "../config/load.ts";
+import { ownPeer } from "../config/own-peer.ts";
+import { isSpiffeId, isTrustDomain } from "../identity/spiffe.ts";
+import { parseDuration } from "../lib/clock.ts";
+import { OperatorError } from "../lib/errors.ts";
 import {
   addInvitation,
   INVITATION_LIMITS,
   invitationStatus,
   MAX_BUNDLED_AGENTS,
   newInvitationToken,
-} from "../access/invitations.ts";
-import { isSameOrganization, type Peer } from "../access/peer-file.ts";
-import { type Invitation, updatePolicy } from "../access/policy.ts";
-import { parseDuration } from "../clock.ts";
-import { readPolicyHome } from "../config/load.ts";
-import { OperatorError } from "../errors.ts";
-import { isSpiffeId, isTrustDomain } from "../identity/spiffe.ts";
-import { ownPeer } from "../runtime/own-peer.ts";
+} from "../peers/invitations.ts";
+import { isSameOrganization, type Peer } from "../peers/peer-file.ts";
+import { type Invitation, updatePolicy } from "../store/policy.ts";
 import { type Command, type Input, table, tell, UsageError } from "./command.ts";
 import { emailOption, openSite, policyHomeOf, policyOf } from "./context.ts";
 import { SITE_FILES } from "./site-files.ts";

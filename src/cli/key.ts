@@ -1,10 +1,10 @@
 import { A2A_PATH } from "../a2a/card.ts";
-import { type ApiKey, keyStatus, newKeyId, newKeySecret, SCOPES, type Scope } from "../access/api-keys.ts";
-import { type Policy, updatePolicy } from "../access/policy.ts";
-import { KEY_NAME } from "../access/rules.ts";
-import { DURATION_HINT, parseDuration } from "../clock.ts";
+import { type ApiKey, keyStatus, newKeyId, newKeySecret, SCOPES, type Scope } from "../authn/api-keys.ts";
+import { KEY_NAME } from "../authz/rules.ts";
 import { type Config, readConfig } from "../config/load.ts";
-import { OperatorError } from "../errors.ts";
+import { DURATION_HINT, parseDuration } from "../lib/clock.ts";
+import { OperatorError } from "../lib/errors.ts";
+import { type Policy, updatePolicy } from "../store/policy.ts";
 import { type Command, type Input, shellWord, table, tell, UsageError } from "./command.ts";
 import { emailOption, policyHomeOf, policyOf } from "./context.ts";
 import { ownTlsRootFile } from "./site-files.ts";

@@ -1,19 +1,19 @@
 import { resolve } from "node:path";
 import { CARD_PATH } from "../a2a/card.ts";
-import { readPeerFile } from "../access/peer-file.ts";
-import { addPeer, allowByDefault, claimName } from "../access/peers.ts";
-import { updatePolicy } from "../access/policy.ts";
-import { outsideDestination } from "../config/derive.ts";
+import { externalDestination } from "../config/derive.ts";
 import { isSecureUrl } from "../config/fields.ts";
 import { readCardKey, readRoots } from "../config/file-fields.ts";
-import { messageOf, OperatorError } from "../errors.ts";
+import { discover } from "../egress/external-agents.ts";
+import { configuredOf } from "../host/trust-sources.ts";
 import { publicPem } from "../identity/keys.ts";
-import { admitJson } from "../json/admit.ts";
-import { JsonFault } from "../json/counter.ts";
-import { readText } from "../json/text.ts";
-import { configuredOf } from "../runtime/trust-sources.ts";
-import { DESTINATION_NAME, DESTINATION_NAME_RULE } from "../transport/destination.ts";
-import { discover } from "../transport/outside.ts";
+import { messageOf, OperatorError } from "../lib/errors.ts";
+import { admitJson } from "../lib/json/admit.ts";
+import { JsonFault } from "../lib/json/counter.ts";
+import { readText } from "../lib/json/text.ts";
+import { DESTINATION_NAME, DESTINATION_NAME_RULE } from "../peers/destination.ts";
+import { readPeerFile } from "../peers/peer-file.ts";
+import { addPeer, allowByDefault, claimName } from "../peers/peers.ts";
+import { updatePolicy } from "../store/policy.ts";
 import { type Command, type Input, shellWord, tell, UsageError } from "./command.ts";
 import { openSite, policyHomeOf, readNamedFile } from "./context.ts";
 
@@ -76,7 +76,7 @@ async function addOutside(input: Input): Promise<{ name: string; id: string }> {
   };
   const { stateDir } = policyHomeOf(input);
   const { config, trust, http } = await openSite(input.configPath);
-  const { card } = await discover(http, outsideDestination(config, agent)).catch((error: unknown) => {
+  const { card } = await discover(http, externalDestination(config, agent)).catch((error: unknown) => {
     const problem = messageOf(error);
     throw new OperatorError(`The card at ${agent.card_url} cannot be used: ${problem}.${adviceFor(problem)}`);
   });

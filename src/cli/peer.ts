@@ -1,11 +1,11 @@
-import type { Direction, Verdict } from "../access/decide.ts";
-import { Gate } from "../access/gate.ts";
-import { writePeerFile } from "../access/peer-file.ts";
-import { removePeer } from "../access/peers.ts";
-import { updatePolicy } from "../access/policy.ts";
+import { Authorizer } from "../authz/authorizer.ts";
+import type { Direction, Verdict } from "../authz/decide.ts";
 import { accessOf, destinationsOf, identityOf } from "../config/derive.ts";
-import { messageOf } from "../errors.ts";
-import { ownPeer } from "../runtime/own-peer.ts";
+import { ownPeer } from "../config/own-peer.ts";
+import { messageOf } from "../lib/errors.ts";
+import { writePeerFile } from "../peers/peer-file.ts";
+import { removePeer } from "../peers/peers.ts";
+import { updatePolicy } from "../store/policy.ts";
 import { type Command, print, table, tell } from "./command.ts";
 import { openSite, policyHomeOf } from "./context.ts";
 
@@ -29,13 +29,13 @@ function describe(verdict: Verdict | undefined): string {
 export const peerList: Command = {
   async run(input) {
     const { config, policy, trust } = await openSite(input.configPath);
-    const gate = new Gate(config.agent.spiffe_id, accessOf(config), policy, trust);
+    const authorizer = new Authorizer(config.agent.spiffe_id, accessOf(config), policy, trust);
     const destinations = destinationsOf(config, policy, (error) => tell(`warning: ${messageOf(error)}`));
     const peers = [...destinations.values()].map((destination) => {
       const id = destination.kind === "aac" ? destination.terms.audience : undefined;
       const verdicts: Record<Direction, Verdict | undefined> = {
-        inbound: id ? gate.verdict("inbound", gate.workloadParty(id)) : undefined,
-        outbound: gate.verdict("outbound", gate.destinationParty(destination)),
+        inbound: id ? authorizer.verdict("inbound", authorizer.workloadParty(id)) : undefined,
+        outbound: authorizer.verdict("outbound", authorizer.destinationParty(destination)),
       };
       const url = destination.kind === "aac" ? destination.url : destination.cardUrl;
       return { name: destination.name, kind: destination.kind, spiffe_id: id, url, ...verdicts };

@@ -1,13 +1,13 @@
-import type { Direction } from "../access/decide.ts";
-import { Gate } from "../access/gate.ts";
-import { setRule } from "../access/peers.ts";
-import { type Policy, updatePolicy } from "../access/policy.ts";
-import { directionsOf, isSubject, SUBJECT_RULE } from "../access/rules.ts";
+import { Authorizer } from "../authz/authorizer.ts";
+import type { Direction } from "../authz/decide.ts";
+import { directionsOf, isSubject, SUBJECT_RULE } from "../authz/rules.ts";
 import { accessOf } from "../config/derive.ts";
 import type { PolicyHome } from "../config/load.ts";
-import { OperatorError } from "../errors.ts";
+import { tenantResolver } from "../host/trust-sources.ts";
 import { isSpiffeId, trustDomainOf } from "../identity/spiffe.ts";
-import { tenantResolver } from "../runtime/trust-sources.ts";
+import { OperatorError } from "../lib/errors.ts";
+import { setRule } from "../peers/peers.ts";
+import { type Policy, updatePolicy } from "../store/policy.ts";
 import { type Command, type Input, tell } from "./command.ts";
 import { openSite, policyHomeOf, type Site } from "./context.ts";
 
@@ -110,10 +110,10 @@ export const peerAllow: Command = {
 
 /** An allow rule, or a new peer, does not overcome a suspension or a wider block. */
 export function warnIfRefused({ config, policy, trust }: Site, subject: string, directions: Direction[]): void {
-  const gate = new Gate(config.agent.spiffe_id, accessOf(config), policy, trust);
-  const party = isSpiffeId(subject) ? gate.workloadParty(subject) : { name: subject, sameOrganization: false };
+  const authorizer = new Authorizer(config.agent.spiffe_id, accessOf(config), policy, trust);
+  const party = isSpiffeId(subject) ? authorizer.workloadParty(subject) : { name: subject, sameOrganization: false };
   for (const direction of directions) {
-    const { allowed, reason } = gate.verdict(direction, party);
+    const { allowed, reason } = authorizer.verdict(direction, party);
     if (!allowed) tell(`warning: ${direction} calls are still refused (${reason}). See \`aac-sidecar peer list\`.`);
   }
 }

@@ -1,14 +1,14 @@
-import { SidecarError } from "../agent/loopback.ts";
-import { A2aError, Sidecar } from "../agent/sidecar.ts";
-import type { Part, SendResult } from "../agent/types.ts";
+import { DISPATCH_ID } from "../api/local/envelope.ts";
 import { predicateProblem } from "../authority/predicates.ts";
+import { SidecarError } from "../client/loopback.ts";
+import { A2aError, Sidecar } from "../client/sidecar.ts";
+import type { Part, SendResult } from "../client/types.ts";
 import { loopbackUrlOf } from "../config/derive.ts";
 import { readConfig } from "../config/load.ts";
-import { OperatorError } from "../errors.ts";
-import { parseExact } from "../json/exact.ts";
-import { readText } from "../json/text.ts";
-import { DISPATCH_ID } from "../outbound/envelope.ts";
-import { DESTINATION_NAME, DESTINATION_NAME_RULE } from "../transport/destination.ts";
+import { OperatorError } from "../lib/errors.ts";
+import { parseExact } from "../lib/json/exact.ts";
+import { readText } from "../lib/json/text.ts";
+import { DESTINATION_NAME, DESTINATION_NAME_RULE } from "../peers/destination.ts";
 import { type Command, type Input, tell, UsageError } from "./command.ts";
 import { readNamedFile } from "./context.ts";
 

@@ -1,8 +1,8 @@
-import { systemClock } from "../clock.ts";
 import { loadConfig } from "../config/load.ts";
 import { ConfigSource } from "../config/source.ts";
-import { messageOf } from "../errors.ts";
-import { Sidecar } from "../sidecar.ts";
+import { Sidecar } from "../host/host.ts";
+import { systemClock } from "../lib/clock.ts";
+import { messageOf } from "../lib/errors.ts";
 import { Log } from "../telemetry/log.ts";
 import type { Command } from "./command.ts";
 import { MIGRATION_OPTIONS, migrationFlags, untilStopped } from "./context.ts";

@@ -1,7 +1,7 @@
 import { existsSync } from "node:fs";
 import type { Config } from "../config/load.ts";
 import { parseCertificates } from "../identity/certificate.ts";
-import { readText } from "../json/text.ts";
+import { readText } from "../lib/json/text.ts";
 import { readNamedFile } from "./context.ts";
 
 /** Where `init` puts each file, relative to its folder. */

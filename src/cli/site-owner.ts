@@ -1,7 +1,7 @@
 import { statSync } from "node:fs";
 import { ConfigSource } from "../config/source.ts";
-import { isObject } from "../json/admit.ts";
-import { become, isRoot, ownerOf } from "../state/owner.ts";
+import { isObject } from "../lib/json/admit.ts";
+import { become, isRoot, ownerOf } from "./file-owner.ts";
 
 const STATE_SETTINGS = ["sidecar.state_dir", "a2a.egress_idempotency.state_file"];
 

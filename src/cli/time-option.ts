@@ -1,5 +1,5 @@
 import * as z from "zod";
-import { parseDuration } from "../clock.ts";
+import { parseDuration } from "../lib/clock.ts";
 import type { Input } from "./command.ts";
 
 const EXPECTED = "a time with its zone (2027-01-31T09:00:00Z), a date in UTC, Unix seconds, or an age such as 2h";

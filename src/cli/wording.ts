@@ -1,4 +1,4 @@
-import { ERRORS, type ErrorCode } from "../errors.ts";
+import { ERRORS, type ErrorCode } from "../lib/errors.ts";
 
 /** A time in UTC to the second, or the bare number if no date can hold it. */
 export function utc(unixMs: number): string {

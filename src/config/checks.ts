@@ -1,11 +1,11 @@
 import type { KeyObject } from "node:crypto";
 import { isAbsolute } from "node:path";
 import { A2A_PATH } from "../a2a/card.ts";
+import { ACKNOWLEDGEMENT_BYTES } from "../api/local/dispatch.ts";
 import { type Key, keyFingerprint } from "../identity/keys.ts";
 import { isSpiffeId, matchesPattern } from "../identity/spiffe.ts";
-import { ACKNOWLEDGEMENT_BYTES } from "../outbound/dispatch.ts";
-import { valkeyUrlProblem } from "../state/valkey.ts";
-import { DESTINATION_NAME, DESTINATION_NAME_RULE } from "../transport/destination.ts";
+import { DESTINATION_NAME, DESTINATION_NAME_RULE } from "../peers/destination.ts";
+import { valkeyUrlProblem } from "../store/valkey/client.ts";
 import type { Chain, Loaded } from "./file-fields.ts";
 import type { A2aSettings, DestinationSettings, Settings } from "./schema.ts";
 import type { KeyPath } from "./source.ts";
@@ -179,23 +179,23 @@ function checkSending({ sidecar, a2a = {} }: Readable, refuse: Refuse): void {
 function checkDestination(settings: Readable, refuse: Refuse, name: string, given: Partial<DestinationSettings>): void {
   const { a2a, timeouts, classes_of_action: classes } = settings;
   const at = (key: string): string[] => ["destinations", name, key];
-  const isOutside = given.card_url !== undefined;
+  const isExternal = given.card_url !== undefined;
   const kind = `destinations.${name}.card_url`;
   refuse(
-    isOutside && !DESTINATION_NAME.test(name),
+    isExternal && !DESTINATION_NAME.test(name),
     ["destinations", name],
     `cannot be dispatched to; rename it to ${DESTINATION_NAME_RULE}`,
   );
   for (const key of ["url", "audience_pattern", "valid_for"] as const) {
-    refuse(!isOutside && !given[key], at(key), "is missing; give it, or card_url for an agent that has no AAC", kind);
+    refuse(!isExternal && !given[key], at(key), "is missing; give it, or card_url for an agent that has no AAC", kind);
   }
   for (const key of ["url", "audience_pattern", "valid_for", "class_of_action"] as const) {
-    refuse(isOutside && given[key], at(key), "does not go with card_url; remove one of them");
+    refuse(isExternal && given[key], at(key), "does not go with card_url; remove one of them");
   }
   const hasPredicates = Object.keys(given.predicates ?? {}).length > 0;
-  refuse(isOutside && hasPredicates, at("predicates"), "cannot limit an agent that has no AAC; remove them");
+  refuse(isExternal && hasPredicates, at("predicates"), "cannot limit an agent that has no AAC; remove them");
   for (const key of ["api_key_file", "card_key_file"] as const) {
-    refuse(!isOutside && given[key], at(key), "goes only with card_url; remove it", kind);
+    refuse(!isExternal && given[key], at(key), "goes only with card_url; remove it", kind);
   }
   refuse(
     given.class_of_action && classes && !Object.hasOwn(classes, given.class_of_action),

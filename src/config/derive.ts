@@ -1,15 +1,15 @@
 import { createPublicKey } from "node:crypto";
 import type { BodyRules } from "../a2a/answer.ts";
 import { A2A_PATH } from "../a2a/card.ts";
-import { type AccessSettings, OPEN_ACCESS } from "../access/gate.ts";
-import type { Policy } from "../access/policy.ts";
+import { NATIVE_LIMITS } from "../a2a/native.ts";
+import type { ActionClass } from "../api/native/chain-start.ts";
+import { RECEIVE_PATH } from "../api/native/receive.ts";
 import { MAX_CHAIN_SECONDS } from "../authority/limits.ts";
 import type { Predicates } from "../authority/predicates.ts";
+import { type AccessSettings, OPEN_ACCESS } from "../authz/authorizer.ts";
 import type { Credential } from "../identity/jws.ts";
-import { NATIVE_LIMITS } from "../native/body.ts";
-import type { ActionClass } from "../native/chain-start.ts";
-import { RECEIVE_PATH } from "../native/receive.ts";
-import type { Destination } from "../transport/destination.ts";
+import type { Destination } from "../peers/destination.ts";
+import type { Policy } from "../store/policy.ts";
 import { fileProblem, readApiKey } from "./file-fields.ts";
 import type { Config } from "./load.ts";
 import { type A2aSettings, DEFAULT_LABEL, DEFAULT_MAX_OPEN, type DestinationSettings } from "./schema.ts";
@@ -66,8 +66,8 @@ function defaultClassOf({ classes_of_action }: Config): string | undefined {
 }
 
 function configuredDestination(config: Config, name: string, given: DestinationSettings): Destination {
-  const reach = { ca: (given.ca_file ?? config.sidecar.tls_ca_file)?.content, proxy: given.proxy };
-  const common = { name, reach, timeoutMs: given.timeout_ms, public: given.public };
+  const connect = { ca: (given.ca_file ?? config.sidecar.tls_ca_file)?.content, proxy: given.proxy };
+  const common = { name, connect, timeoutMs: given.timeout_ms, public: given.public };
   const { card_url: cardUrl, url = "", audience_pattern: audience = "", valid_for: validForMs = 0 } = given;
   if (cardUrl) {
     return {
@@ -93,7 +93,7 @@ function peerDestination(config: Config, { name, peer }: Policy["peers"][number]
   return {
     kind: "aac",
     name,
-    reach: { ca: peer.tls_cas ?? config.sidecar.tls_ca_file?.content },
+    connect: { ca: peer.tls_cas ?? config.sidecar.tls_ca_file?.content },
     public: false,
     url: peer.url + A2A_PATH,
     receiveUrl: peer.url + RECEIVE_PATH,
@@ -107,7 +107,7 @@ function peerDestination(config: Config, { name, peer }: Policy["peers"][number]
 }
 
 /** Throws if its API key file cannot be read. */
-export function outsideDestination(
+export function externalDestination(
   config: Config,
   agent: Policy["outside_agents"][number],
 ): Destination & { kind: "outside" } {
@@ -118,11 +118,11 @@ export function outsideDestination(
   } catch (error) {
     throw new Error(`the API key of peer ${name}, ${fileProblem(keyFile ?? "", error)}`);
   }
-  const reach = { ca: tls_cas ?? config.sidecar.tls_ca_file?.content };
+  const connect = { ca: tls_cas ?? config.sidecar.tls_ca_file?.content };
   return {
     kind: "outside",
     name,
-    reach,
+    connect,
     public: false,
     cardUrl,
     apiKey,
@@ -139,7 +139,7 @@ export function destinationsOf(
   const all = policy?.peers.map((peer) => peerDestination(config, peer)) ?? [];
   for (const agent of policy?.outside_agents ?? []) {
     try {
-      all.push(outsideDestination(config, agent));
+      all.push(externalDestination(config, agent));
     } catch (error) {
       onProblem(error);
     }

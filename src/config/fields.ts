@@ -1,7 +1,7 @@
 import * as z from "zod";
 import { predicateProblem } from "../authority/predicates.ts";
-import { DURATION_HINT, parseDuration } from "../clock.ts";
-import { isObject } from "../json/admit.ts";
+import { DURATION_HINT, parseDuration } from "../lib/clock.ts";
+import { isObject } from "../lib/json/admit.ts";
 
 /** A setting. `read` gives its value, or undefined if it is not `expected`, which finishes the sentence "give …". */
 export function field<T>(expected: string, read: (value: unknown) => T | undefined): z.ZodType<T> {

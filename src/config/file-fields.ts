@@ -1,11 +1,11 @@
 import { createPublicKey, type KeyObject } from "node:crypto";
 import { readFileSync } from "node:fs";
 import * as z from "zod";
-import { codeOf, messageOf } from "../errors.ts";
+import { pairingSecret } from "../client/pairing.ts";
 import { type Certificate, parseCertificates } from "../identity/certificate.ts";
 import { Key, parsePrivateKey } from "../identity/keys.ts";
-import { readText } from "../json/text.ts";
-import { pairingSecret } from "../pairing.ts";
+import { codeOf, messageOf } from "../lib/errors.ts";
+import { readText } from "../lib/json/text.ts";
 import { text } from "./fields.ts";
 import type { ConfigSource } from "./source.ts";
 

@@ -1,8 +1,8 @@
 import * as z from "zod";
-import { OperatorError } from "../errors.ts";
 import type { SpiffeId } from "../identity/spiffe.ts";
-import { isObject } from "../json/admit.ts";
-import { fileStamp } from "../state/files.ts";
+import { OperatorError } from "../lib/errors.ts";
+import { fileStamp } from "../lib/files.ts";
+import { isObject } from "../lib/json/admit.ts";
 import { checkSettings, type Readable, type Refuse } from "./checks.ts";
 import { fileFields } from "./file-fields.ts";
 import { checkFolders } from "./folders.ts";

@@ -1,7 +1,7 @@
 import { dirname, resolve } from "node:path";
 import { type Document, isMap, isNode, isPair, isScalar, isSeq, LineCounter, parseDocument, visit } from "yaml";
-import { codeOf, messageOf, OperatorError } from "../errors.ts";
-import { readText } from "../json/text.ts";
+import { codeOf, messageOf, OperatorError } from "../lib/errors.ts";
+import { readText } from "../lib/json/text.ts";
 
 export type KeyPath = readonly PropertyKey[];
 

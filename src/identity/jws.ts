@@ -1,4 +1,4 @@
-import { isObject, type JsonObject } from "../json/admit.ts";
+import { isObject, type JsonObject } from "../lib/json/admit.ts";
 import { Certificate } from "./certificate.ts";
 import type { Key } from "./keys.ts";
 import { type SpiffeId, trustDomainOf } from "./spiffe.ts";

@@ -1,5 +1,5 @@
 import { createPrivateKey, createPublicKey, type KeyObject, sign, verify } from "node:crypto";
-import { endOfTurn } from "../turn.ts";
+import { nextLoopIteration } from "../lib/event-loop.ts";
 
 /** The signature algorithms of AAC, by their JOSE names. */
 export type Algorithm = "EdDSA" | "ES256";
@@ -15,7 +15,7 @@ let checksThisTurn = 0;
 /** Handing a check to another thread costs time, which pays only with a core for it and other work to do meanwhile. */
 function isWorthAThread(): boolean {
   if (!HAS_SPARE_CORE) return false;
-  if (checksThisTurn++ === 0) void endOfTurn().then(() => (checksThisTurn = 0));
+  if (checksThisTurn++ === 0) void nextLoopIteration().then(() => (checksThisTurn = 0));
   return checksThisTurn > CHECKS_OF_ONE_CALL;
 }
 

@@ -1,6 +1,6 @@
-import type { Clock } from "../clock.ts";
-import { messageOf } from "../errors.ts";
-import type { JsonObject } from "../json/admit.ts";
+import type { Clock } from "../lib/clock.ts";
+import { messageOf } from "../lib/errors.ts";
+import type { JsonObject } from "../lib/json/admit.ts";
 import type { Log } from "../telemetry/log.ts";
 import { keyFingerprint } from "./keys.ts";
 import type { Trust, TrustMaterial, TrustSource } from "./trust.ts";

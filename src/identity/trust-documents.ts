@@ -1,6 +1,6 @@
 import { createPublicKey } from "node:crypto";
-import { messageOf } from "../errors.ts";
-import { isObject, type JsonObject } from "../json/admit.ts";
+import { messageOf } from "../lib/errors.ts";
+import { isObject, type JsonObject } from "../lib/json/admit.ts";
 import { Certificate, parseCertificates } from "./certificate.ts";
 import { Key } from "./keys.ts";
 import { isTenantId } from "./spiffe.ts";

@@ -1,8 +1,8 @@
 import { readdirSync } from "node:fs";
 import { join } from "node:path";
-import { codeOf, messageOf } from "../errors.ts";
-import { readText } from "../json/text.ts";
-import { fileStamp } from "../state/files.ts";
+import { codeOf, messageOf } from "../lib/errors.ts";
+import { fileStamp } from "../lib/files.ts";
+import { readText } from "../lib/json/text.ts";
 import { parseCertificates } from "./certificate.ts";
 import { parsePublicKey } from "./keys.ts";
 import { isTenantId, isTrustDomain } from "./spiffe.ts";

@@ -107,7 +107,7 @@ export class Trust {
   }
 
   /** Whether no source and no peer file speaks for this name. */
-  isStranger(tenantOrDomain: string): boolean {
+  isUnknown(tenantOrDomain: string): boolean {
     const isHeld = this.#rootKeys.has(tenantOrDomain) || this.#authorities.has(tenantOrDomain);
     return !isHeld && !this.configuredNames().has(tenantOrDomain);
   }

@@ -3,7 +3,7 @@ import { createPublicKey } from "node:crypto";
 import { generateAgentCardSignature, verifyAgentCardSignature } from "@a2a-js/sdk";
 import { buildCard, inboundSecurity } from "../../src/a2a/card.ts";
 import { cardJwk, signCard, verifyCard } from "../../src/a2a/card-signature.ts";
-import { readForeignCard } from "../../src/a2a/foreign-card.ts";
+import { readExternalCard } from "../../src/a2a/external-card.ts";
 import { generateKey } from "../../src/identity/issue.ts";
 import { encodeSegment } from "../../src/identity/jws.ts";
 import type { Json } from "../support/messages.ts";
@@ -55,7 +55,7 @@ describe("another agent's card", () => {
   const header = (name: string, location = "header"): Json => ({ apiKeySecurityScheme: { location, name } });
 
   test("may be one of ours", () => {
-    expect(readForeignCard(signed)).toMatchObject({
+    expect(readExternalCard(signed)).toMatchObject({
       streaming: true,
       interfaces: [{ url }],
       keyHeader: { name: "authorization", prefix: "Bearer " },
@@ -70,7 +70,7 @@ describe("another agent's card", () => {
     [undefined, header("Host")],
     [undefined, header("x\r\ny")],
   ])("puts a key in %p for %j", (name, only) => {
-    const { keyHeader } = readForeignCard({ ...card, securitySchemes: { only }, securityRequirements: null });
+    const { keyHeader } = readExternalCard({ ...card, securitySchemes: { only }, securityRequirements: null });
     expect(keyHeader?.name).toBe(name);
   });
 
@@ -81,5 +81,5 @@ describe("another agent's card", () => {
       { ...card, supportedInterfaces: [{ url, protocolBinding: "GRPC", protocolVersion: "1.0" }] },
     ],
     ["not an A2A 1.0 Agent Card", { hello: "world" }],
-  ])("is refused: %s", (reason, given) => expect(() => readForeignCard(given)).toThrow(reason));
+  ])("is refused: %s", (reason, given) => expect(() => readExternalCard(given)).toThrow(reason));
 });

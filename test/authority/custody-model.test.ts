@@ -5,8 +5,8 @@
 import { expect, test } from "bun:test";
 import type { Grant } from "../../src/authority/grant.ts";
 import { appendCaveat, type Token } from "../../src/authority/token.ts";
-import { Refusal } from "../../src/errors.ts";
 import { sha256 } from "../../src/identity/keys.ts";
+import { Refusal } from "../../src/lib/errors.ts";
 import { Mutator } from "../stress/mutator.ts";
 import { HUMAN, issuerFor, presentedBy, sealBy, TEN_MINUTES, terms, verifierFor, withHops } from "../support/chains.ts";
 import { NOW_SECONDS } from "../support/clock.ts";

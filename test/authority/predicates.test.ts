@@ -1,6 +1,6 @@
 import { expect, test } from "bun:test";
 import { decodePredicates, encodePredicates, isTaskRef, predicatesFromJson } from "../../src/authority/predicates.ts";
-import { parseExact } from "../../src/json/exact.ts";
+import { parseExact } from "../../src/lib/json/exact.ts";
 import { refusal } from "../support/failures.ts";
 
 function fromJson(json: string): string {

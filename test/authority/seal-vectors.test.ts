@@ -1,10 +1,10 @@
 import { expect, test } from "bun:test";
 import vectors from "../../docs/reference/seal-vectors.json";
-import { codeOf } from "../../src/errors.ts";
 import { Certificate } from "../../src/identity/certificate.ts";
 import { parsePublicKey } from "../../src/identity/keys.ts";
 import type { SpiffeId } from "../../src/identity/spiffe.ts";
 import { Trust } from "../../src/identity/trust.ts";
+import { codeOf } from "../../src/lib/errors.ts";
 import { verifierFor } from "../support/chains.ts";
 import { TestClock } from "../support/clock.ts";
 

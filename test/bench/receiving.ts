@@ -1,5 +1,5 @@
-import { newKeyId, newKeySecret } from "../../src/access/api-keys.ts";
-import { updatePolicy } from "../../src/access/policy.ts";
+import { newKeyId, newKeySecret } from "../../src/authn/api-keys.ts";
+import { updatePolicy } from "../../src/store/policy.ts";
 import { asBytes } from "../support/messages.ts";
 import { Site } from "../support/site.ts";
 import { type Contender, compare, scaled } from "./measure.ts";

@@ -1,11 +1,11 @@
 // Fills a stopped site's state through the sidecar's own modules, which is quicker than calling it a million times.
 import { randomBytes } from "node:crypto";
-import { keyCaller } from "../../src/access/caller.ts";
-import { createStateDir, readPolicy } from "../../src/access/policy.ts";
-import { systemClock } from "../../src/clock.ts";
+import { Resources } from "../../src/agent/state.ts";
+import { keyPrincipal } from "../../src/authz/principal.ts";
 import { readConfig } from "../../src/config/load.ts";
-import { Resources } from "../../src/runtime/resources.ts";
-import { statePathsOf } from "../../src/runtime/state-paths.ts";
+import { statePathsOf } from "../../src/config/state-paths.ts";
+import { systemClock } from "../../src/lib/clock.ts";
+import { createStateDir, readPolicy } from "../../src/store/policy.ts";
 import { Log } from "../../src/telemetry/log.ts";
 import { inParallel } from "../support/load.ts";
 import { agentMessage, asBytes, resultFor, sendMessage } from "../support/messages.ts";
@@ -42,12 +42,12 @@ export function seedOutcomes(site: Site, count: number): Promise<void> {
 export async function seedTasks(site: Site, count: number): Promise<string[]> {
   const [key] = readPolicy(site.path("state"))?.keys ?? [];
   if (!key) throw new Error("The site needs an API key.");
-  const { owner } = keyCaller(key, undefined, "");
+  const { owner } = keyPrincipal(key, undefined, "");
   const ids: string[] = [];
   await seed(site, count, async ({ hosted }) =>
     hosted?.tasks.change(() => {
       const { message } = sendMessage(TEXT).params;
-      const arrival = { owner, message, repeatKey: randomBytes(32), context: {}, mayApprove: false };
+      const arrival = { owner, message, idempotencyKey: randomBytes(32), context: {}, mayApprove: false };
       const { id } = hosted.tasks.acceptNow(arrival, true).task;
       hosted.tasks.replyNow(id, { intent: "complete", artifacts: [{ parts: [{ text: "Quoted." }] }] });
       ids.push(id);

@@ -1,6 +1,6 @@
 import { randomUUID } from "node:crypto";
 import { join } from "node:path";
-import { signPairing } from "../../src/pairing.ts";
+import { signPairing } from "../../src/client/pairing.ts";
 import { eventually, onCleanUp } from "../support/binary.ts";
 import type { Shot } from "../support/load.ts";
 import { asBytes, envelope, type Json, sendMessage } from "../support/messages.ts";

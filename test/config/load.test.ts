@@ -5,7 +5,7 @@ import { parse, stringify } from "yaml";
 import { accessOf, classesOf, warningsOf } from "../../src/config/derive.ts";
 import { type Config, readConfig } from "../../src/config/load.ts";
 import { ConfigError } from "../../src/config/source.ts";
-import { OperatorError } from "../../src/errors.ts";
+import { OperatorError } from "../../src/lib/errors.ts";
 import { cleanUp } from "../support/binary.ts";
 import { failure } from "../support/failures.ts";
 import type { Json } from "../support/messages.ts";

@@ -2,7 +2,7 @@
 import { afterAll, beforeAll, describe, expect, test } from "bun:test";
 import { writeFileSync } from "node:fs";
 import { join } from "node:path";
-import { signPairing } from "../../src/pairing.ts";
+import { signPairing } from "../../src/client/pairing.ts";
 import { background, cleanUp, run, tempFolder, untilListening } from "../support/binary.ts";
 import { example } from "../support/docs.ts";
 import { asBytes, sendMessage } from "../support/messages.ts";
@@ -20,7 +20,7 @@ beforeAll(async () => {
   cwd = tempFolder();
   const library = join(cwd, "node_modules", "aac-sidecar");
   await Bun.build({
-    entrypoints: [join(import.meta.dir, "../../src/agent/index.ts")],
+    entrypoints: [join(import.meta.dir, "../../src/client/index.ts")],
     target: "node",
     outdir: library,
   });

@@ -9,7 +9,7 @@ import { fileFields } from "../../src/config/file-fields.ts";
 import { readConfig } from "../../src/config/load.ts";
 import { settingsSchema } from "../../src/config/schema.ts";
 import type { ConfigSource } from "../../src/config/source.ts";
-import { ERRORS } from "../../src/errors.ts";
+import { ERRORS } from "../../src/lib/errors.ts";
 import { cleanUp, cli } from "../support/binary.ts";
 import { example, page, tableRows } from "../support/docs.ts";
 import { VendorSite } from "../support/vendor-site.ts";

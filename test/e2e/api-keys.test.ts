@@ -5,7 +5,7 @@ import { example, runShell } from "../support/docs.ts";
 import { answered, eventsOf, type Json, rpc, sendMessage, verdict } from "../support/messages.ts";
 import { type SdkAgent, sdkAgent } from "../support/sdk.ts";
 import { Site } from "../support/site.ts";
-import { type Caller, keyCaller, streaming } from "../support/task-agent.ts";
+import { type Caller, keyPrincipal, streaming } from "../support/task-agent.ts";
 
 let shop: Site;
 let agent: SdkAgent;
@@ -13,7 +13,7 @@ let key: string;
 
 /** Resolves once the running sidecar knows the secret that a `key` command printed. */
 async function callerFrom(...args: string[]): Promise<Caller> {
-  const caller = keyCaller(shop, await shop.must("key", ...args));
+  const caller = keyPrincipal(shop, await shop.must("key", ...args));
   await eventually(async () => (await caller(rpc("GetTask", { id: "none" }))).status !== 401);
   return caller;
 }
@@ -100,7 +100,7 @@ describe("revocation", () => {
     shop.audit().filter((event) => event.change === "tasks.canceled" && event.subject === subject);
 
   test("ends streams and cancels open tasks, of that key alone, and a new key of its name inherits nothing", async () => {
-    const [caller, other] = [await callerFrom("create", "leaving"), keyCaller(shop, key)];
+    const [caller, other] = [await callerFrom("create", "leaving"), keyPrincipal(shop, key)];
     const [asking, spared] = await Promise.all(
       [caller, other].map(async (one) => (await one(sendMessage("ask"))).json.result.task.id),
     );
@@ -131,7 +131,10 @@ describe("revocation", () => {
   ])("ends a blocking send, whose task, not yet named, %s", async (_, name, expected) => {
     const [caller, request] = [await callerFrom("create", name), sendMessage("wait")];
     const [heard, canceled] = [agent.executor.heard.length, agent.executor.canceled.length];
-    const [ended, other] = [caller(request), keyCaller(shop, key)(name === "copied" ? request : sendMessage("wait"))];
+    const [ended, other] = [
+      caller(request),
+      keyPrincipal(shop, key)(name === "copied" ? request : sendMessage("wait")),
+    ];
     await eventually(() => agent.executor.heard.length === heard + 2);
 
     await shop.must("key", "revoke", name);
@@ -165,7 +168,7 @@ test.each([
 
 test("the curl command that `key create` shows works", async () => {
   const { stdout, stderr } = await shop.cli("key", "create", "curious");
-  await eventually(async () => (await keyCaller(shop, stdout.trim())(rpc("ListTasks", {}))).status === 200);
+  await eventually(async () => (await keyPrincipal(shop, stdout.trim())(rpc("ListTasks", {}))).status === 200);
   const ran = await runShell(stderr.slice(stderr.indexOf("AAC_API_KEY=")), undefined, { NO_PROXY: "*", no_proxy: "*" });
   expect(ran.stdout).toContain("echo: hello");
 });

@@ -5,7 +5,7 @@ import { cleanUp, eventually } from "../support/binary.ts";
 import { Requester, workerSite } from "../support/hosted.ts";
 import { agentMessage, asBytes, type Json, resultFor, rpc, sendMessage, verdict } from "../support/messages.ts";
 import { answerOk, holdAnswers, type MockAgent, Site } from "../support/site.ts";
-import { keyCaller } from "../support/task-agent.ts";
+import { keyPrincipal } from "../support/task-agent.ts";
 
 const LARGE = "x".repeat(8_000_000);
 const OVERLOADED = "503 ERR_A2A_OVERLOADED";
@@ -69,7 +69,7 @@ test("large replies to many small sends all arrive", async () => {
 
 test.each(["GetTask", "SubscribeToTask"])("unread answers to %s count until their caller leaves", async (method) => {
   const key = await desk.must("key", "create", method);
-  const [slow, other] = [new Requester(keyCaller(desk, key)), await Requester.withKey(desk, `other-${method}`)];
+  const [slow, other] = [new Requester(keyPrincipal(desk, key)), await Requester.withKey(desk, `other-${method}`)];
   const { id } = await slow.send(LARGE, {}, BRIEF);
   const unread: [string, TLSSocket][] = [];
   while (unread.length < 20 && unread.at(-1)?.[0] !== "503")
@@ -126,7 +126,7 @@ async function restOf(socket: TLSSocket): Promise<string> {
 async function unreadTask(method: string): Promise<{ site: Site; socket: TLSSocket }> {
   const site = await (await workerSite("slow")).start();
   const key = await site.must("key", "create", "reader");
-  const { id } = await new Requester(keyCaller(site, key)).send(LARGE, {}, BRIEF);
+  const { id } = await new Requester(keyPrincipal(site, key)).send(LARGE, {}, BRIEF);
   return { site, socket: (await leaveUnread(site, key, rpc(method, { id })))[1] };
 }
 

@@ -1,7 +1,7 @@
 // Results go to stdout and reasons to stderr, and the status is 0, 1 if refused or failed, and 2 for wrong usage.
 import { afterAll, beforeAll, describe, expect, test } from "bun:test";
 import { randomUUID } from "node:crypto";
-import { VERSION } from "../../src/version.ts";
+import { VERSION } from "../../src/lib/version.ts";
 import { BINARY, background, cleanUp, cli, eventually, tempFolder } from "../support/binary.ts";
 import { runShell } from "../support/docs.ts";
 import { agentMessage, type Json, resultFor, sendMessage } from "../support/messages.ts";

@@ -2,8 +2,8 @@
 import { afterAll, beforeAll, beforeEach, expect, test } from "bun:test";
 import { PROOF_TYPE, signProof } from "../../src/authority/proof.ts";
 import { decodeToken, encodeToken, type Token } from "../../src/authority/token.ts";
-import { systemClock, unixSeconds } from "../../src/clock.ts";
 import { JwsSigner } from "../../src/identity/jws.ts";
+import { systemClock, unixSeconds } from "../../src/lib/clock.ts";
 import { cleanUp, eventually } from "../support/binary.ts";
 import { withHops } from "../support/chains.ts";
 import { answered, continuing, envelope, type Json, sendMessage, verdict } from "../support/messages.ts";

@@ -1,4 +1,4 @@
-// Outcomes outlast the process, are never evicted, and belong to one owner.
+// IdempotencyStore outlast the process, are never evicted, and belong to one owner.
 import { Database } from "bun:sqlite";
 import { afterAll, expect, test } from "bun:test";
 import { chmodSync, existsSync, readFileSync, statSync, utimesSync, writeFileSync } from "node:fs";

@@ -1,7 +1,7 @@
 // An envelope is either refused before its claim and leaves nothing behind, or has one outcome for every retry.
 import { afterAll, beforeAll, beforeEach, describe, expect, test } from "bun:test";
-import { DISPATCH_PATH } from "../../src/outbound/dispatch.ts";
-import { signPairing } from "../../src/pairing.ts";
+import { DISPATCH_PATH } from "../../src/api/local/dispatch.ts";
+import { signPairing } from "../../src/client/pairing.ts";
 import { cleanUp, eventually, freePort } from "../support/binary.ts";
 import {
   type Answered,

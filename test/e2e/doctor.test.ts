@@ -3,12 +3,12 @@ import { chmodSync, readFileSync, renameSync, symlinkSync, writeFileSync } from 
 import { agentAsHuman } from "../../src/authority/human.ts";
 import { Issuer } from "../../src/authority/issuer.ts";
 import type { Finding } from "../../src/cli/doctor/finding.ts";
-import { systemClock } from "../../src/clock.ts";
 import { identityOf } from "../../src/config/derive.ts";
 import { readConfig } from "../../src/config/load.ts";
-import { Lifetime } from "../../src/lifetime.ts";
-import { deliver } from "../../src/transport/courier.ts";
-import { HttpClient } from "../../src/transport/http.ts";
+import { deliver } from "../../src/egress/delivery.ts";
+import { HttpClient } from "../../src/http/client.ts";
+import { systemClock } from "../../src/lib/clock.ts";
+import { Lifetime } from "../../src/lib/lifetime.ts";
 import { age } from "../support/aging.ts";
 import { cleanUp, freePort, onCleanUp } from "../support/binary.ts";
 import { asBytes, type Json, sendMessage } from "../support/messages.ts";
@@ -196,7 +196,7 @@ test.each([
   const url = `${peer.made.url}/a2a/v1`;
   const delivery = {
     url,
-    reach: { ca: peer.ca },
+    connect: { ca: peer.ca },
     body: asBytes(sendMessage()),
     isSidecar: true,
     lifetime: new Lifetime(),

@@ -7,7 +7,7 @@ import { example, runShell } from "../support/docs.ts";
 import { answered, rpc, sendMessage, verdict } from "../support/messages.ts";
 import { sdkAgent } from "../support/sdk.ts";
 import { connect, post, Site } from "../support/site.ts";
-import { type Caller, keyCaller } from "../support/task-agent.ts";
+import { type Caller, keyPrincipal } from "../support/task-agent.ts";
 
 const PAGE = "docs/guides/existing-agents.md";
 const port = freePort();
@@ -20,7 +20,7 @@ beforeAll(async () => {
   travel = await Site.init("travel", "--handler", `http://127.0.0.1:${port}/`);
   const hotel = await Site.init("hotel");
   await connect(travel, hotel);
-  caller = keyCaller(travel, await travel.must("key", "create", "app"));
+  caller = keyPrincipal(travel, await travel.must("key", "create", "app"));
   await Promise.all([travel.start(), hotel.start(), sdkAgent(hotel.made.handler_url)]);
 
   project = dirname(travel.folder);

@@ -3,7 +3,7 @@ import { cleanUp, eventually } from "../support/binary.ts";
 import { type Answered, answered, asBytes, type Json, rpc, sendMessage, verdict } from "../support/messages.ts";
 import { keyClient, type SdkAgent, sdkAgent, sdkEvents, sdkMessage } from "../support/sdk.ts";
 import { post, Site } from "../support/site.ts";
-import { keyCaller, streaming } from "../support/task-agent.ts";
+import { keyPrincipal, streaming } from "../support/task-agent.ts";
 
 const TRACEPARENT = "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01";
 let shop: Site;
@@ -128,7 +128,7 @@ test("a client may stream from an agent that cannot, which hears the message onc
 
 test("the operator of a 0.3 agent is told what to upgrade", async () => {
   const old = await Site.init("old");
-  const caller = keyCaller(old, await old.must("key", "create", "app"));
+  const caller = keyPrincipal(old, await old.must("key", "create", "app"));
   old.agent(({ json }) => ({ jsonrpc: "2.0", id: json.id, error: { code: -32601, message: "Method not found" } }));
   await old.start();
   expect((await caller(streaming(sendMessage()))).text).toContain('"code":-32601');
@@ -145,6 +145,6 @@ test.each([
   const site = await Site.init("plain");
   const agent = site.agent(({ json }) => ({ jsonrpc: "2.0", id: json.id, error: { code: -32004, message } }));
   await site.start();
-  await keyCaller(site, await site.must("key", "create", "client"))(streaming(sendMessage()));
+  await keyPrincipal(site, await site.must("key", "create", "client"))(streaming(sendMessage()));
   expect(agent.calls).toHaveLength(times);
 });

@@ -1,8 +1,8 @@
 // A sender decides when its body arrives. That gains it neither time past its credential nor room at others' cost.
 import { afterAll, beforeAll, expect, test } from "bun:test";
-import { INVITATION_PATH, readInvitationToken } from "../../src/access/invitations.ts";
-import { LOBBY_PLACES } from "../../src/access/lobby.ts";
-import { RECEIVE_PATH } from "../../src/native/receive.ts";
+import { RECEIVE_PATH } from "../../src/api/native/receive.ts";
+import { MAX_PRE_AUTH_BODIES } from "../../src/limits/pre-auth-bodies.ts";
+import { INVITATION_PATH, readInvitationToken } from "../../src/peers/invitations.ts";
 import { cleanUp, eventually } from "../support/binary.ts";
 import { holdBody } from "../support/held-body.ts";
 import { AT_ONCE } from "../support/hosted.ts";
@@ -42,7 +42,7 @@ test("a credential that expires while its body is on the way does not reach the 
 
 /** Holds one body more than there are places. Once one is displaced, gives the function that finishes the others. */
 async function fillLobby(path: string, headers?: Record<string, string>): Promise<() => Promise<string[]>> {
-  const held = Array.from({ length: LOBBY_PLACES + 1 }, () => holdBody(us, path, {}, headers));
+  const held = Array.from({ length: MAX_PRE_AUTH_BODIES + 1 }, () => holdBody(us, path, {}, headers));
   expect(verdict(await Promise.race(held.map((one) => one.answer)))).toBe("503 ERR_A2A_OVERLOADED");
   return async () => (await Promise.all(held.map((one) => one.finish()))).map(verdict).sort();
 }
@@ -52,7 +52,7 @@ test("unsigned chain starts hold a bounded number of bodies, and the agent's own
   const small = JSON.stringify(mintRequest());
   for (const body of [small, small.padEnd(200_000)]) expect(verdict(await us.paired(MINT_PATH, body))).toBe("200");
   expect(await finish()).toEqual([
-    ...Array(LOBBY_PLACES - 1).fill("401 ERR_PAIRING_AUTH_FAILED"),
+    ...Array(MAX_PRE_AUTH_BODIES - 1).fill("401 ERR_PAIRING_AUTH_FAILED"),
     ...Array(2).fill("503 ERR_A2A_OVERLOADED"),
   ]);
 });
@@ -62,5 +62,8 @@ test("an invitation's body is not awaited without its secret, and a holder's are
   const token = await us.must("invite", "create");
   const finish = await fillLobby(INVITATION_PATH, { authorization: `Bearer ${readInvitationToken(token).secret}` });
   await (await Site.init("guest")).must("invite", "accept", token);
-  expect(await finish()).toEqual([...Array(LOBBY_PLACES).fill("400 ERR_INVALID_REQUEST"), "503 ERR_A2A_OVERLOADED"]);
+  expect(await finish()).toEqual([
+    ...Array(MAX_PRE_AUTH_BODIES).fill("400 ERR_INVALID_REQUEST"),
+    "503 ERR_A2A_OVERLOADED",
+  ]);
 });

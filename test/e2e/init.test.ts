@@ -2,7 +2,7 @@ import { afterAll, beforeAll, expect, test } from "bun:test";
 import { copyFileSync, existsSync, mkdirSync, readdirSync, readFileSync, statSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { parse } from "yaml";
-import { readPeerFile } from "../../src/access/peer-file.ts";
+import { readPeerFile } from "../../src/peers/peer-file.ts";
 import { cleanUp, cli, freePort, run, tempFolder } from "../support/binary.ts";
 import { envelope, type Json } from "../support/messages.ts";
 import { MockPeer } from "../support/mock-peer.ts";

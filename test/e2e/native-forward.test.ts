@@ -1,9 +1,9 @@
 import { afterAll, beforeAll, beforeEach, describe, expect, test } from "bun:test";
+import { ReceiptSigner } from "../../src/authority/terminal-attestation.ts";
 import { decodeToken, tokenId } from "../../src/authority/token.ts";
 import { attestationOf } from "../../src/config/derive.ts";
 import { readConfig } from "../../src/config/load.ts";
 import type { Credential } from "../../src/identity/jws.ts";
-import { ReceiptSigner } from "../../src/native/receipt.ts";
 import { cleanUp, eventually, freePort } from "../support/binary.ts";
 import type { Json } from "../support/messages.ts";
 import { MockPeer } from "../support/mock-peer.ts";

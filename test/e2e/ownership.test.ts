@@ -8,7 +8,7 @@ import {
   callerBy,
   EventSource,
   keepsTasks,
-  keyCaller,
+  keyPrincipal,
   streaming,
   taskIn,
   updateOf,
@@ -43,7 +43,7 @@ beforeAll(async () => {
     callers[name] = callerBy((body, init) => shop.a2a(body, site.credentials(shop), init));
   }
   for (const name of ["ada", "bob", "lister", "hoarder"] as const) {
-    callers[name] = keyCaller(shop, await shop.must("key", "create", name));
+    callers[name] = keyPrincipal(shop, await shop.must("key", "create", name));
   }
   agent = shop.agent(keepsTasks(tasks));
   await shop.start();

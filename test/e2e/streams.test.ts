@@ -7,7 +7,7 @@ import {
   type Caller,
   callerBy,
   EventSource,
-  keyCaller,
+  keyPrincipal,
   onSends,
   sendsTo,
   streaming,
@@ -27,7 +27,7 @@ beforeAll(async () => {
   [buyer, shop] = [await Site.init("buyer"), await Site.init("shop")];
   shop.edit((config) => Object.assign(config.a2a, { max_request_body_bytes: MAX_BYTES }));
   await connect(buyer, shop);
-  callers.key = keyCaller(shop, await shop.must("key", "create", "app"));
+  callers.key = keyPrincipal(shop, await shop.must("key", "create", "app"));
   callers.mirror = callerBy((body, init) => buyer.mirror("shop", body, {}, init));
   agent = shop.agent(onSends((call) => answer(call), tasks));
   await Promise.all([buyer.start(), shop.start()]);

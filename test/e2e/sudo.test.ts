@@ -14,9 +14,9 @@ import {
   writeFileSync,
 } from "node:fs";
 import { dirname, join } from "node:path";
-import { updatePolicy } from "../../src/access/policy.ts";
 import { readSiteAuthority } from "../../src/cli/init/identity.ts";
 import { CA_LIFETIME_MS, createAuthority, startingAt } from "../../src/identity/issue.ts";
+import { updatePolicy } from "../../src/store/policy.ts";
 import { DAY_MS } from "../support/aging.ts";
 import { cleanUp, cli, onCleanUp, type Ran, run, tempFolder } from "../support/binary.ts";
 import { outputOf } from "../support/release.ts";

@@ -1,6 +1,7 @@
 import { afterEach, beforeEach, describe, expect, test } from "bun:test";
 import type { KeyObject } from "node:crypto";
-import type { Clock } from "../../src/clock.ts";
+import { fetchDocument } from "../../src/egress/external-agents.ts";
+import { HttpClient } from "../../src/http/client.ts";
 import type { Certificate } from "../../src/identity/certificate.ts";
 import { createAuthority, generateKey, issueLeaf, startingAt } from "../../src/identity/issue.ts";
 import { JwsSigner, JwsVerifier, splitJws } from "../../src/identity/jws.ts";
@@ -13,10 +14,9 @@ import {
 import type { SpiffeId } from "../../src/identity/spiffe.ts";
 import { Trust } from "../../src/identity/trust.ts";
 import type { TrustKind } from "../../src/identity/trust-folder.ts";
-import type { JsonObject } from "../../src/json/admit.ts";
+import type { Clock } from "../../src/lib/clock.ts";
+import type { JsonObject } from "../../src/lib/json/admit.ts";
 import { Log } from "../../src/telemetry/log.ts";
-import { HttpClient } from "../../src/transport/http.ts";
-import { fetchDocument } from "../../src/transport/outside.ts";
 import { eventually } from "../support/binary.ts";
 import { bundleKey, bundlePath, ControlPlane, keysPath, publicJwk, publishedBundle } from "../support/control-plane.ts";
 

@@ -1,10 +1,10 @@
 import { afterAll, describe, expect, test } from "bun:test";
 import { rmSync, symlinkSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
-import { trustOf } from "../../src/access/peer-file.ts";
 import { CA_LIFETIME_MS, createAuthority, privatePem, startingAt } from "../../src/identity/issue.ts";
 import { publicPem } from "../../src/identity/keys.ts";
 import { TrustFolder, type TrustKind } from "../../src/identity/trust-folder.ts";
+import { trustOf } from "../../src/peers/peer-file.ts";
 import { cleanUp, tempFolder } from "../support/binary.ts";
 import { NOW_MS } from "../support/clock.ts";
 import { peerOf } from "../support/peers.ts";

@@ -1,5 +1,5 @@
 import { expect, test } from "bun:test";
-import { Refusal } from "../../src/errors.ts";
+import { Refusal } from "../../src/lib/errors.ts";
 import { fuzz, fuzzOne } from "./fuzz.ts";
 
 test("no parser crashes on damaged input or accepts an altered credential", async () => {

@@ -1,4 +1,4 @@
-import { messageOf } from "../../src/errors.ts";
+import { messageOf } from "../../src/lib/errors.ts";
 import { fuzzTargets, type Target } from "./fuzz-targets.ts";
 import { Mutator } from "./mutator.ts";
 

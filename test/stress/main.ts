@@ -1,7 +1,7 @@
 // `bun run stress [--seed N] [WORD…]` runs the scenarios whose names hold one of the words, or all of them.
 import { parseArgs } from "node:util";
 import { ensureCleanEnvironment } from "../../src/cli/environment.ts";
-import { messageOf } from "../../src/errors.ts";
+import { messageOf } from "../../src/lib/errors.ts";
 import { cleanUp } from "../support/binary.ts";
 import { figure, printTable } from "../support/table.ts";
 import { BAD_ANSWERS } from "./bad-answers.ts";

@@ -1,14 +1,14 @@
 import { type Human, Issuer, type Terms } from "../../src/authority/issuer.ts";
 import { decodePredicates } from "../../src/authority/predicates.ts";
 import { PROOF_TYPE, signProof } from "../../src/authority/proof.ts";
-import { MemoryReplay } from "../../src/authority/replay-memory.ts";
 import { SEAL_TYPE, signSeal } from "../../src/authority/seals.ts";
 import { appendCaveat, encodeToken, type RootFields, signRoot, type Token } from "../../src/authority/token.ts";
 import { type Presented, Verifier } from "../../src/authority/verifier.ts";
-import type { Clock } from "../../src/clock.ts";
 import { JwsSigner } from "../../src/identity/jws.ts";
 import { sha256 } from "../../src/identity/keys.ts";
 import type { Trust } from "../../src/identity/trust.ts";
+import type { Clock } from "../../src/lib/clock.ts";
+import { MemoryReplay } from "../../src/store/replay-memory.ts";
 import { NOW_SECONDS, TestClock } from "./clock.ts";
 import { KEY_ID, type Workload } from "./pki.ts";
 

@@ -1,4 +1,4 @@
-import type { Clock } from "../../src/clock.ts";
+import type { Clock } from "../../src/lib/clock.ts";
 
 export const NOW_SECONDS = 1_800_000_000;
 export const NOW_MS = NOW_SECONDS * 1000;

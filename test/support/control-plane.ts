@@ -1,7 +1,7 @@
 import { createPublicKey, type KeyObject } from "node:crypto";
 import type { Certificate } from "../../src/identity/certificate.ts";
 import { Key } from "../../src/identity/keys.ts";
-import type { JsonObject } from "../../src/json/admit.ts";
+import type { JsonObject } from "../../src/lib/json/admit.ts";
 import type { ServerTls } from "./server-tls.ts";
 
 export function keysPath(tenantId: string): string {

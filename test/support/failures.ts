@@ -1,4 +1,4 @@
-import { Refusal } from "../../src/errors.ts";
+import { Refusal } from "../../src/lib/errors.ts";
 
 type Type<E> = abstract new (...parameters: never[]) => E;
 

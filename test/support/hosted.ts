@@ -1,10 +1,10 @@
 import { createHash } from "node:crypto";
 import canonicalize from "canonicalize";
-import type { WorkerReply } from "../../src/agent/types.ts";
+import type { WorkerReply } from "../../src/client/types.ts";
 import { eventually } from "./binary.ts";
 import { type Answered, type Json, rpc, sendMessage } from "./messages.ts";
 import { Site } from "./site.ts";
-import { type Caller, callerBy, keyCaller } from "./task-agent.ts";
+import { type Caller, callerBy, keyPrincipal } from "./task-agent.ts";
 
 export const AT_ONCE = { configuration: { returnImmediately: true } };
 
@@ -18,7 +18,7 @@ export class Requester {
   constructor(readonly call: Caller) {}
 
   static async withKey(site: Site, name: string, ...flags: string[]): Promise<Requester> {
-    return new Requester(keyCaller(site, await site.must("key", "create", name, ...flags)));
+    return new Requester(keyPrincipal(site, await site.must("key", "create", name, ...flags)));
   }
 
   static as(from: Site, site: Site): Requester {

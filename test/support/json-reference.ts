@@ -1,4 +1,4 @@
-import { JsonCounter } from "../../src/json/counter.ts";
+import { JsonCounter } from "../../src/lib/json/counter.ts";
 
 export interface JsonShape {
   nodes: number;

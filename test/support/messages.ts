@@ -1,5 +1,5 @@
 import { randomUUID } from "node:crypto";
-import type { CallContext } from "../../src/agent/context.ts";
+import type { CallContext } from "../../src/client/context.ts";
 
 /** A JSON value that a test reaches into freely, and lets `expect` judge. */
 export type Json = ReturnType<typeof JSON.parse>;

@@ -75,7 +75,7 @@ export function streaming(send: Json): Json {
 }
 
 /** Calls `site` with an API key. */
-export function keyCaller(site: Site, key: string): Caller {
+export function keyPrincipal(site: Site, key: string): Caller {
   return callerBy((body, init) => site.a2a(body, { authorization: `Bearer ${key}` }, init));
 }
 

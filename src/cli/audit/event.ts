@@ -1,4 +1,4 @@
-import { isObject, type JsonObject } from "../../json/admit.ts";
+import { isObject, type JsonObject } from "../../lib/json/admit.ts";
 
 const RESULT = /^(success|failure|accepted|rejected|failed|canceled)$/;
 /** Anything later is a time in another unit. */

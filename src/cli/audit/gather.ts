@@ -2,7 +2,7 @@ import { mkdtempSync, rmSync } from "node:fs";
 import { writeFile } from "node:fs/promises";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
-import { OperatorError } from "../../errors.ts";
+import { OperatorError } from "../../lib/errors.ts";
 import { tell } from "../command.ts";
 import type { Recorded } from "./event.ts";
 import { AuditFile, type Filter, merged } from "./read.ts";

@@ -2,7 +2,7 @@ import { createReadStream, statSync } from "node:fs";
 import { pipeline, type Readable } from "node:stream";
 import { createGunzip } from "node:zlib";
 import { fileProblem } from "../../config/file-fields.ts";
-import { OperatorError } from "../../errors.ts";
+import { OperatorError } from "../../lib/errors.ts";
 import { counted } from "../wording.ts";
 import { Recorded } from "./event.ts";
 

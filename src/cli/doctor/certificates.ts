@@ -1,9 +1,8 @@
+import { credentialFaults } from "../../config/credentials.ts";
 import { expiryOfCertificate, ownCertificates } from "../../config/expiry.ts";
-
 import { type Certificate, longestLived } from "../../identity/certificate.ts";
 import { namesOurIssuer } from "../../identity/issue.ts";
 import { trustDomainOf } from "../../identity/spiffe.ts";
-import { credentialFaults } from "../../runtime/credentials.ts";
 import type { Site } from "../context.ts";
 import { utc } from "../wording.ts";
 import { type Finding, Findings } from "./finding.ts";

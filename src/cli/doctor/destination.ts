@@ -1,16 +1,16 @@
 import { randomUUID } from "node:crypto";
-import type { Direction } from "../../access/decide.ts";
-import type { Gate } from "../../access/gate.ts";
 import { agentAsHuman } from "../../authority/human.ts";
 import { Issuer } from "../../authority/issuer.ts";
-import { systemClock } from "../../clock.ts";
+import type { Authorizer } from "../../authz/authorizer.ts";
+import type { Direction } from "../../authz/decide.ts";
 import { identityOf } from "../../config/derive.ts";
-import { messageOf } from "../../errors.ts";
+import { DeliveryFailure, deliver } from "../../egress/delivery.ts";
+import { discover } from "../../egress/external-agents.ts";
 import { longestLived, parseCertificates } from "../../identity/certificate.ts";
 import { trustDomainOf } from "../../identity/spiffe.ts";
-import { DeliveryFailure, deliver } from "../../transport/courier.ts";
-import type { AacDestination, Destination, OutsideDestination } from "../../transport/destination.ts";
-import { discover } from "../../transport/outside.ts";
+import { systemClock } from "../../lib/clock.ts";
+import { messageOf } from "../../lib/errors.ts";
+import type { AacDestination, Destination, ExternalDestination } from "../../peers/destination.ts";
 import { shellWord } from "../command.ts";
 import type { Site } from "../context.ts";
 import { checkExpiry } from "./certificates.ts";
@@ -55,7 +55,7 @@ class Examination {
 
   constructor(
     private readonly site: Site,
-    private readonly gate: Gate,
+    private readonly authorizer: Authorizer,
     private readonly destination: Destination,
   ) {
     const { name, kind } = destination;
@@ -77,7 +77,7 @@ class Examination {
     const answer = await probe(
       this.site.http,
       url,
-      destination.reach,
+      destination.connect,
       isSidecar ? { headers: HEADERS, body: NOT_A_MESSAGE } : {},
     );
     if (typeof answer === "string") {
@@ -95,10 +95,12 @@ class Examination {
   }
 
   #isAllowed(direction: Direction): boolean {
-    const { gate, destination } = this;
+    const { authorizer, destination } = this;
     const isInbound = direction === "inbound" && destination.kind === "aac";
-    const party = isInbound ? gate.workloadParty(destination.terms.audience) : gate.destinationParty(destination);
-    const { allowed, reason, step } = gate.verdict(direction, party);
+    const party = isInbound
+      ? authorizer.workloadParty(destination.terms.audience)
+      : authorizer.destinationParty(destination);
+    const { allowed, reason, step } = authorizer.verdict(direction, party);
     const command = step === 1 ? "resume" : `peer allow ${shellWord(party.name)} --direction ${direction}`;
     const message = `our rules refuse calls ${isInbound ? "from" : "to"} it (${reason})`;
     if (!allowed)
@@ -106,7 +108,7 @@ class Examination {
     return allowed;
   }
 
-  #checkOurTrust({ terms, reach, tenantId }: AacDestination): void {
+  #checkOurTrust({ terms, connect, tenantId }: AacDestination): void {
     const { findings, site } = this;
     const domain = trustDomainOf(terms.audience);
     const ca = longestLived(site.trust.authorities(domain));
@@ -115,7 +117,7 @@ class Examination {
       ? this.#update
       : "Add its peer file, or put its CA in spiffe_bundles and its root key in trust_anchors.";
     if (ca) checkExpiry(findings, "our copy of its CA", ca, fix);
-    const tlsCa = tenantId && reach.ca ? longestLived(parseCertificates(reach.ca)) : undefined;
+    const tlsCa = tenantId && connect.ca ? longestLived(parseCertificates(connect.ca)) : undefined;
     if (tlsCa && tlsCa.pem !== ca?.pem) checkExpiry(findings, "our copy of its TLS CA", tlsCa, this.#update);
     if (!ca)
       findings.add("warning", "inbound", `we have no CA for ${domain}, so we refuse its calls and receipts`, fix);
@@ -128,7 +130,7 @@ class Examination {
    * A sidecar authenticates and admits a caller before it reads the body. So real credentials with a body that is not
    * JSON get as far as the parser, and never to the agent.
    */
-  async #checkTheirTrust({ url, reach, terms }: AacDestination, anonymous: Probed): Promise<void> {
+  async #checkTheirTrust({ url, connect, terms }: AacDestination, anonymous: Probed): Promise<void> {
     const { findings } = this;
     const { config, http } = this.site;
     const { id: tenantId, key_id: keyId = "", signing_key_file: root } = config.tenant;
@@ -153,7 +155,7 @@ class Examination {
     const headers = (): Record<string, string> => ({ ...HEADERS, ...issuer.present(grant, url) });
     try {
       await withinTime((lifetime) =>
-        deliver(http, { url, reach, headers, body: NOT_A_MESSAGE, isSidecar: true, lifetime }),
+        deliver(http, { url, connect, headers, body: NOT_A_MESSAGE, isSidecar: true, lifetime }),
       );
     } catch (error) {
       if (!(error instanceof DeliveryFailure && (error.status === 400 || error.status === 422))) {
@@ -165,7 +167,7 @@ class Examination {
     findings.ok("trust", "it trusts us, and its rules let us call it");
   }
 
-  async #checkCard(destination: OutsideDestination): Promise<void> {
+  async #checkCard(destination: ExternalDestination): Promise<void> {
     try {
       await discover(this.site.http, destination);
       this.findings.ok("card", "its Agent Card can be used");
@@ -176,8 +178,12 @@ class Examination {
   }
 }
 
-export async function checkDestination(site: Site, gate: Gate, destination: Destination): Promise<Finding[]> {
-  const examination = new Examination(site, gate, destination);
+export async function checkDestination(
+  site: Site,
+  authorizer: Authorizer,
+  destination: Destination,
+): Promise<Finding[]> {
+  const examination = new Examination(site, authorizer, destination);
   await examination.run();
   return examination.findings.all;
 }

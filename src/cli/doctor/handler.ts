@@ -1,5 +1,5 @@
 import { randomUUID } from "node:crypto";
-import { signPairing } from "../../pairing.ts";
+import { signPairing } from "../../client/pairing.ts";
 import type { Site } from "../context.ts";
 import { type Finding, Findings } from "./finding.ts";
 import { checkClock, NOT_A_MESSAGE, networkFix, type Probed, probe } from "./probe.ts";

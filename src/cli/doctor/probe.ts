@@ -1,6 +1,6 @@
-import { codeOf } from "../../errors.ts";
-import { Lifetime } from "../../lifetime.ts";
-import { type HttpClient, type HttpRequest, networkErrorName, type Reach } from "../../transport/http.ts";
+import { type ConnectOptions, type HttpClient, type HttpRequest, networkErrorName } from "../../http/client.ts";
+import { codeOf } from "../../lib/errors.ts";
+import { Lifetime } from "../../lib/lifetime.ts";
 import type { Findings } from "./finding.ts";
 
 const TIMEOUT_MS = 10_000;
@@ -30,12 +30,12 @@ export async function withinTime<T>(exchange: (lifetime: Lifetime) => Promise<T>
 export function probe(
   http: HttpClient,
   url: string,
-  reach: Reach,
+  connect: ConnectOptions,
   request: HttpRequest = {},
 ): Promise<Probed | string> {
   return withinTime(async (lifetime) => {
     try {
-      const { status, headers } = await http.request(url, reach, request, lifetime);
+      const { status, headers } = await http.request(url, connect, request, lifetime);
       // The header is written just before the answer leaves, and drops the fraction of its second.
       const skew = Math.trunc((Date.parse(headers.get("date") ?? "") + 500 - Date.now()) / 1000);
       return { status, skewSeconds: Number.isNaN(skew) ? undefined : skew };

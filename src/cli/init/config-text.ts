@@ -1,6 +1,6 @@
 import { stringify } from "yaml";
-import type { JsonObject } from "../../json/admit.ts";
-import { ACKNOWLEDGEMENT_BYTES } from "../../outbound/dispatch.ts";
+import { ACKNOWLEDGEMENT_BYTES } from "../../api/local/dispatch.ts";
+import type { JsonObject } from "../../lib/json/admit.ts";
 import { SITE_FILES } from "../site-files.ts";
 import type { Identity } from "./identity.ts";
 import type { Plan } from "./plan.ts";

@@ -1,23 +1,23 @@
 import { CARD_PATH } from "../../a2a/card.ts";
-import { CardError, type ForeignCard, readForeignCard } from "../../a2a/foreign-card.ts";
+import { CardError, type ExternalCard, readExternalCard } from "../../a2a/external-card.ts";
 import { cardSchema } from "../../config/card-schema.ts";
-import { messageOf } from "../../errors.ts";
-import type { JsonObject } from "../../json/admit.ts";
-import { HttpClient } from "../../transport/http.ts";
-import { fetchDocument } from "../../transport/outside.ts";
+import { fetchDocument } from "../../egress/external-agents.ts";
+import { HttpClient } from "../../http/client.ts";
+import { messageOf } from "../../lib/errors.ts";
+import type { JsonObject } from "../../lib/json/admit.ts";
 import { tell } from "../command.ts";
 import type { Plan } from "./plan.ts";
 
 /** An agent serves its card under its endpoint or at the root. */
-async function fetchOwnCard(handler: string): Promise<ForeignCard> {
+async function fetchOwnCard(handler: string): Promise<ExternalCard> {
   const http = new HttpClient();
   const fetchAt = (url: string): Promise<JsonObject> => fetchDocument(http, url, {});
   const under = new URL(handler).href.replace(/\/?(\?.*)?$/, CARD_PATH);
-  return readForeignCard(await fetchAt(under).catch(() => fetchAt(new URL(CARD_PATH, handler).href)));
+  return readExternalCard(await fetchAt(under).catch(() => fetchAt(new URL(CARD_PATH, handler).href)));
 }
 
 /** The members of a card that our own settings accept. */
-function asSettings({ agent: { name, description, version, skills } }: ForeignCard): JsonObject {
+function asSettings({ agent: { name, description, version, skills } }: ExternalCard): JsonObject {
   const listed = skills?.slice(0, 32).map((skill) => ({
     id: skill.id,
     name: skill.name,

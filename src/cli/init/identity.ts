@@ -1,8 +1,8 @@
 import { type KeyObject, randomBytes, randomUUID } from "node:crypto";
 import { existsSync } from "node:fs";
 import { join } from "node:path";
+import { localToken, pairingSecret } from "../../client/pairing.ts";
 import { readConfig } from "../../config/load.ts";
-import { messageOf, OperatorError } from "../../errors.ts";
 import { parseCertificates } from "../../identity/certificate.ts";
 import { derivedNames, looksDerivedTenant } from "../../identity/derived-names.ts";
 import {
@@ -18,10 +18,10 @@ import {
 import { type Algorithm, parsePrivateKey, publicPem } from "../../identity/keys.ts";
 import { trustDomainOf } from "../../identity/spiffe.ts";
 import { verifySvid } from "../../identity/svid.ts";
-import { readText } from "../../json/text.ts";
-import { localToken, pairingSecret } from "../../pairing.ts";
-import { asOwner, ownerOf } from "../../state/owner.ts";
+import { messageOf, OperatorError } from "../../lib/errors.ts";
+import { readText } from "../../lib/json/text.ts";
 import { readNamedFile } from "../context.ts";
+import { asOwner, ownerOf } from "../file-owner.ts";
 import { SITE_FILES } from "../site-files.ts";
 import { hostOf, type Plan } from "./plan.ts";
 

@@ -5,7 +5,7 @@ import type { Profile } from "../../a2a/objects.ts";
 import { httpsOriginOf, httpUrl } from "../../config/fields.ts";
 import { looksDerived } from "../../identity/derived-names.ts";
 import { isTrustDomain } from "../../identity/spiffe.ts";
-import { DESTINATION_NAME, DESTINATION_NAME_RULE } from "../../transport/destination.ts";
+import { DESTINATION_NAME, DESTINATION_NAME_RULE } from "../../peers/destination.ts";
 import { type Input, type Option, UsageError } from "../command.ts";
 
 /** Below the range from which systems give out ports to outgoing connections. */

@@ -4,7 +4,6 @@ import { join } from "node:path";
 import { expiryOfCertificate } from "../../config/expiry.ts";
 import { fileProblem } from "../../config/file-fields.ts";
 import type { Config } from "../../config/load.ts";
-import { codeOf, messageOf, OperatorError } from "../../errors.ts";
 import { Certificate, parseCertificates } from "../../identity/certificate.ts";
 import {
   CA_LIFETIME_MS,
@@ -17,10 +16,11 @@ import {
 } from "../../identity/issue.ts";
 import { parsePrivateKey } from "../../identity/keys.ts";
 import { trustDomainOf } from "../../identity/spiffe.ts";
-import { readText } from "../../json/text.ts";
-import { replaceFile } from "../../state/files.ts";
-import { asOwner, isRoot, type Owner, ownerOfWayTo } from "../../state/owner.ts";
+import { codeOf, messageOf, OperatorError } from "../../lib/errors.ts";
+import { replaceFile } from "../../lib/files.ts";
+import { readText } from "../../lib/json/text.ts";
 import { readNamedFile } from "../context.ts";
+import { asOwner, isRoot, type Owner, ownerOfWayTo } from "../file-owner.ts";
 import { hostOf } from "../init/plan.ts";
 import { SITE_FILES } from "../site-files.ts";
 

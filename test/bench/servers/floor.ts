@@ -1,7 +1,7 @@
 // The least that a Bun proxy can do for a verified call: TLS, two signature checks and one request to the agent.
 import { createPublicKey, verify } from "node:crypto";
 import { readFileSync } from "node:fs";
-import { endOfTurn } from "../../../src/turn.ts";
+import { nextLoopIteration } from "../../../src/lib/event-loop.ts";
 
 const [port, cert = "", key = "", publicKeyFile = "", agent = ""] = process.argv.slice(2);
 const publicKey = createPublicKey(readFileSync(publicKeyFile));
@@ -20,7 +20,7 @@ Bun.serve({
   tls: { cert: Bun.file(cert), key: Bun.file(key) },
   async fetch(request) {
     // The floor gets the same batching as the sidecar.
-    await endOfTurn();
+    await nextLoopIteration();
     const [token, proof] = [request.headers.get("authorization") ?? "", request.headers.get("dpop") ?? ""];
     if (!isSigned(token.slice(7)) || !isSigned(proof)) return new Response(null, { status: 403 });
     const reply = await fetch(agent, { method: "POST", headers, body: await request.bytes(), session });

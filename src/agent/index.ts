@@ -1,5 +1,0 @@
-export { localToken, pairingSecret } from "../pairing.ts";
-export { type CallContext, type ChainContext, type IncomingCall, PairingError, verifyCall } from "./context.ts";
-export { SidecarError } from "./loopback.ts";
-export { A2aError, type MessageOptions, type SendOptions, Sidecar, type SidecarOptions } from "./sidecar.ts";
-export type * from "./types.ts";

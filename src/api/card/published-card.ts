@@ -1,0 +1,73 @@
+import type { KeyObject } from "node:crypto";
+import { JWKS_PATH } from "../../a2a/card.ts";
+import { cardJwk, signCard } from "../../a2a/card-signature.ts";
+import { jsonResponse } from "../../http/call.ts";
+import { keyFingerprint, sha256 } from "../../identity/keys.ts";
+import { type Clock, unixSeconds } from "../../lib/clock.ts";
+import type { JsonObject } from "../../lib/json/admit.ts";
+
+const CACHE_CONTROL = "public, max-age=300";
+
+export interface CardContent {
+  card: JsonObject;
+  /** The origin that the card names, where its keys are too. */
+  baseUrl: string;
+  signingKey: KeyObject | undefined;
+}
+
+interface Served {
+  body: string;
+  etag: string;
+}
+
+function served(document: unknown): Served {
+  const body = JSON.stringify(document);
+  return { body, etag: `"${sha256(body).slice(0, 32)}"` };
+}
+
+/** One version of the Agent Card and its keys. It is signed when it is first asked for. */
+export class PublishedCard {
+  readonly #identity: string;
+  #modifiedAt: number;
+  #documents: Promise<{ card: Served; keys: Served }> | undefined;
+
+  constructor(
+    private readonly content: CardContent,
+    clock: Clock,
+  ) {
+    this.#identity = JSON.stringify([content.card, content.signingKey && keyFingerprint(content.signingKey)]);
+    this.#modifiedAt = unixSeconds(clock) * 1000;
+  }
+
+  /** A reload that changes nothing keeps the earlier one, and so its validators. */
+  orUnchanged(earlier: PublishedCard | undefined): PublishedCard {
+    if (!earlier) return this;
+    if (earlier.#identity === this.#identity) return earlier;
+    // A date counts whole seconds, and must tell two versions of one second apart.
+    this.#modifiedAt = Math.max(this.#modifiedAt, earlier.#modifiedAt + 1000);
+    return this;
+  }
+
+  async respond(document: "card" | "keys", { headers }: Request): Promise<Response> {
+    this.#documents ??= this.#build();
+    const { body, etag } = (await this.#documents)[document];
+    const validators = {
+      etag,
+      "last-modified": new Date(this.#modifiedAt).toUTCString(),
+      "cache-control": CACHE_CONTROL,
+    };
+    const tags = headers.get("if-none-match")?.split(",");
+    const isCurrent = tags
+      ? tags.some((tag) => ["*", etag, `W/${etag}`].includes(tag.trim()))
+      : Date.parse(headers.get("if-modified-since") ?? "") >= this.#modifiedAt;
+    return isCurrent ? new Response(null, { status: 304, headers: validators }) : jsonResponse(body, 200, validators);
+  }
+
+  async #build(): Promise<{ card: Served; keys: Served }> {
+    const { card, baseUrl, signingKey } = this.content;
+    return {
+      card: served(signingKey ? await signCard(card, signingKey, baseUrl + JWKS_PATH) : card),
+      keys: served({ keys: signingKey ? [await cardJwk(signingKey)] : [] }),
+    };
+  }
+}

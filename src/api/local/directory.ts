@@ -1,0 +1,74 @@
+import { A2A_PATH, type AgentDescription, bearer, buildCard } from "../../a2a/card.ts";
+import type { Profile } from "../../a2a/objects.ts";
+import type { Authorizer } from "../../authz/authorizer.ts";
+import type { DirectoryEntry } from "../../client/types.ts";
+import type { ExternalAgents } from "../../egress/external-agents.ts";
+import { messageOf, Refusal } from "../../lib/errors.ts";
+import type { JsonObject } from "../../lib/json/admit.ts";
+import { DESTINATION_NAME, type Destination, findDestination } from "../../peers/destination.ts";
+
+/** The directory does not wait longer than this for an outside agent's card. */
+const CARD_WAIT_MS = 1000;
+
+export interface DirectoryOptions {
+  destinations: ReadonlyMap<string, Destination>;
+  authorizer: Authorizer;
+  outside: ExternalAgents;
+  loopbackUrl: string;
+  profile: Profile;
+}
+
+/** Tells the agent whom it may call, and gives each of them a card that points at the peer mirror. */
+export class Directory {
+  constructor(private readonly options: DirectoryOptions) {}
+
+  entries(): Promise<DirectoryEntry[]> {
+    const { destinations, authorizer } = this.options;
+    authorizer.assertPolicyReadable();
+    const callable = [...destinations.values()].filter(
+      (one) =>
+        DESTINATION_NAME.test(one.name) && authorizer.verdict("outbound", authorizer.destinationParty(one)).allowed,
+    );
+    return Promise.all(callable.map((destination) => this.#entry(destination)));
+  }
+
+  async card(name: string): Promise<JsonObject> {
+    const { destinations, authorizer, profile } = this.options;
+    const destination = findDestination(destinations, name);
+    authorizer.permit(destination);
+    const { agent, streaming } = await this.#describe(destination).catch((error: unknown) => {
+      throw new Refusal("ERR_A2A_DISPATCH_FAILED", `the Agent Card cannot be used: ${messageOf(error)}`);
+    });
+    return buildCard(
+      { ...agent, name: agent?.name ?? name },
+      {
+        url: this.#mirrorUrl(name) + A2A_PATH,
+        profile: streaming ? profile : "unary",
+        security: [{ localToken: bearer("The sidecar's local token") }],
+      },
+    );
+  }
+
+  async #describe(destination: Destination): Promise<{ agent?: AgentDescription; streaming: boolean }> {
+    return destination.kind === "aac" ? destination : (await this.options.outside.find(destination)).card;
+  }
+
+  async #entry(destination: Destination): Promise<DirectoryEntry> {
+    const described = this.#describe(destination).catch(() => undefined);
+    const known = await (destination.kind === "aac" ? described : Promise.race([described, Bun.sleep(CARD_WAIT_MS)]));
+    const aac = destination.kind === "aac" ? destination : undefined;
+    return {
+      name: destination.name,
+      kind: destination.kind,
+      spiffe_id: aac?.terms.audience,
+      mirror_url: `${this.#mirrorUrl(destination.name)}/`,
+      class_of_action: aac?.classOfAction,
+      description: known?.agent?.description,
+      skills: known?.agent?.skills,
+    };
+  }
+
+  #mirrorUrl(name: string): string {
+    return `${this.options.loopbackUrl}/peers/${name}`;
+  }
+}

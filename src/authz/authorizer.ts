@@ -1,0 +1,173 @@
+import type { ApiKey } from "../authn/api-keys.ts";
+import type { Grant } from "../authority/grant.ts";
+import { type SpiffeId, trustDomainOf } from "../identity/spiffe.ts";
+import type { Trust } from "../identity/trust.ts";
+import { Refusal } from "../lib/errors.ts";
+import type { Destination } from "../peers/destination.ts";
+import type { Policy } from "../store/policy.ts";
+import { type Direction, decide, type FilterMode, type Verdict } from "./decide.ts";
+import { type Principal, splitOwner } from "./principal.ts";
+import { type Rule, RuleIndex } from "./rules.ts";
+
+export interface AccessSettings {
+  filterMode: FilterMode;
+  discoverable: boolean;
+  allowPublicEgress: boolean;
+  rules: readonly Rule[];
+}
+
+/** Without an `access` block, everyone who is trusted is admitted. */
+export const OPEN_ACCESS: AccessSettings = {
+  filterMode: "blacklist",
+  discoverable: false,
+  allowPublicEgress: false,
+  rules: [],
+};
+
+/** The other end of a call, as rules name it. */
+export interface Party {
+  /** A SPIFFE ID, `key:NAME` or `destination:NAME`. */
+  name: string;
+  /** Other subjects that a rule may name it by. */
+  aliases?: readonly string[];
+  sameOrganization: boolean;
+  /** A key is allowed by having been created. */
+  allowed?: boolean;
+  isPublic?: boolean;
+}
+
+function denied(side: "requester" | "worker"): Refusal {
+  return new Refusal("ERR_ACCESS_DENIED", side);
+}
+
+/** Says who may call whom under one state of the policy and the settings. */
+export class Authorizer {
+  readonly keysById: ReadonlyMap<string, ApiKey>;
+  readonly #rules: RuleIndex;
+  readonly #trustDomain: string;
+
+  constructor(
+    private readonly self: SpiffeId,
+    private readonly settings: AccessSettings,
+    /** Undefined while the policy file cannot be read. */
+    private readonly policy: Policy | undefined,
+    private readonly trust: Trust,
+  ) {
+    this.keysById = new Map(policy?.keys.map((key) => [key.id, key]));
+    this.#rules = new RuleIndex([...settings.rules, ...(policy?.rules ?? [])]);
+    this.#trustDomain = trustDomainOf(self);
+  }
+
+  get hasPolicy(): boolean {
+    return this.policy !== undefined;
+  }
+
+  assertPolicyReadable(): void {
+    if (!this.policy) throw new Refusal("ERR_POLICY_UNAVAILABLE");
+  }
+
+  verdict(direction: Direction, party: Party): Verdict {
+    let rule = this.#rules.lookup(direction, party.name) ?? (party.allowed ? "allow" : undefined);
+    for (const alias of party.aliases ?? []) if (rule !== "block") rule = this.#rules.lookup(direction, alias) ?? rule;
+    const { filterMode, discoverable, allowPublicEgress } = this.settings;
+    return decide({
+      suspended: !this.policy || this.policy.suspended !== undefined,
+      rule,
+      sameOrganization: party.sameOrganization,
+      isPublic: direction === "inbound" ? discoverable : allowPublicEgress && party.isPublic === true,
+      filterMode,
+    });
+  }
+
+  workloadParty(id: string): Party {
+    const domain = trustDomainOf(id);
+    const tenant = this.trust.tenantOf(domain);
+    return {
+      name: id,
+      aliases: tenant ? [`tenant:${tenant}`] : undefined,
+      sameOrganization: domain === this.#trustDomain,
+    };
+  }
+
+  keyParty(key: ApiKey): Party {
+    return { name: `key:${key.name}`, sameOrganization: !key.organization, allowed: true };
+  }
+
+  destinationParty(destination: Destination): Party {
+    const name = `destination:${destination.name}`;
+    if (destination.kind === "outside") return { name, sameOrganization: false, isPublic: destination.public };
+    const party = this.workloadParty(destination.terms.audience);
+    return { ...party, aliases: [name, ...(party.aliases ?? [])], isPublic: destination.public };
+  }
+
+  /** Throws unless this caller may call us. An open task or an earlier call counts for nothing. */
+  admit(caller: Principal): void {
+    this.assertPolicyReadable();
+    this.#assertStillTrusted(caller);
+    const party = caller.key ? this.keyParty(caller.key) : this.workloadParty(caller.name);
+    if (!this.verdict("inbound", party).allowed || (caller.grant && this.#isTainted(caller.grant)))
+      throw denied("worker");
+  }
+
+  /** Whether the owner of a task could still call us, as far as policy and trust say. */
+  admitsOwner(owner: string): boolean {
+    const [name, tenantOrKeyId] = splitOwner(owner);
+    if (!name.startsWith("key:")) {
+      const domain = trustDomainOf(name);
+      if (this.trust.isUnknown(domain) || this.trust.isUnknown(tenantOrKeyId)) return false;
+      // While its source has nothing for a domain, the tenant that a rule may allow it by is unknown.
+      const party = { ...this.workloadParty(name), allowed: this.trust.authorities(domain).length === 0 };
+      return this.verdict("inbound", party).allowed && !this.#isBlocked(`tenant:${tenantOrKeyId}`);
+    }
+    const key = this.keysById.get(tenantOrKeyId);
+    return key !== undefined && !key.revoked_at && this.verdict("inbound", this.keyParty(key)).allowed;
+  }
+
+  /** Throws unless we may call this destination. */
+  permit(destination: Destination): void {
+    this.assertPolicyReadable();
+    if (!this.verdict("outbound", this.destinationParty(destination)).allowed) throw denied("requester");
+  }
+
+  /** Throws unless we may pass on this authority. */
+  permitContinuing(grant: Grant): void {
+    if (this.#isTainted(grant)) throw denied("requester");
+  }
+
+  assertNotSuspended(): void {
+    this.assertPolicyReadable();
+    if (this.policy?.suspended) throw denied("requester");
+  }
+
+  /** The policy or the trust may have changed since the credential was verified, or while it was. */
+  #assertStillTrusted({ key, grant, organization }: Principal): void {
+    if (key) {
+      const current = this.keysById.get(key.id);
+      if (current?.sha256 !== key.sha256 || current.revoked_at) throw new Refusal("ERR_API_KEY_INVALID");
+      return;
+    }
+    const { tenantId, keyId } = grant.token.root;
+    if (this.trust.hasRootKey(tenantId, keyId, grant.rootKey) && this.trust.hasAuthority(organization, grant.anchor))
+      return;
+    // A denial would cancel the task that the call was waiting for.
+    if (this.trust.isUnreadable(tenantId)) throw new Refusal("ERR_UNKNOWN_TENANT_KEY");
+    throw this.trust.isUnreadable(organization) ? new Refusal("ERR_DPOP_CHAIN") : denied("worker");
+  }
+
+  /** Whether a blocked peer started or relayed the chain. */
+  #isTainted({ token, holders }: Grant): boolean {
+    return (
+      this.#isBlocked(`tenant:${token.root.tenantId}`) ||
+      holders.some((holder) => holder !== this.self && this.#isBlockedWorkload(holder)) ||
+      token.caveats.some(({ creatorHash }) => this.#rules.blockedCreators.has(creatorHash))
+    );
+  }
+
+  #isBlockedWorkload(id: string): boolean {
+    return [id, ...(this.workloadParty(id).aliases ?? [])].some((subject) => this.#isBlocked(subject));
+  }
+
+  #isBlocked(subject: string): boolean {
+    return this.#rules.lookup("inbound", subject) === "block";
+  }
+}

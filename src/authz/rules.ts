@@ -1,0 +1,56 @@
+import { sha256 } from "../identity/keys.ts";
+import { isSpiffeId, isSpiffePattern, isTenantId } from "../identity/spiffe.ts";
+import { DESTINATION_NAME } from "../peers/destination.ts";
+import type { Direction, RuleAction } from "./decide.ts";
+
+export const KEY_NAME = /^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$/;
+export const SUBJECT_RULE = "a SPIFFE ID, a SPIFFE pattern ending in /*, key:NAME, tenant:ID or destination:NAME";
+
+export interface Rule {
+  /** Whom the rule is about; see `isSubject`. */
+  peer: string;
+  action: RuleAction;
+  direction: Direction | "both";
+}
+
+export function isSubject(text: string): boolean {
+  const [, kind, name = ""] = /^(key|tenant|destination):(.*)$/.exec(text) ?? [];
+  if (kind === "key") return KEY_NAME.test(name);
+  if (kind === "tenant") return isTenantId(name);
+  return kind === "destination" ? DESTINATION_NAME.test(name) : isSpiffePattern(text);
+}
+
+export function directionsOf(direction: Rule["direction"]): Direction[] {
+  return direction === "both" ? ["inbound", "outbound"] : [direction];
+}
+
+/** Rules by subject, so that a lookup costs the same however many there are. */
+export class RuleIndex {
+  readonly #actions: Record<Direction, Map<string, RuleAction>> = { inbound: new Map(), outbound: new Map() };
+  /** A token names its caveats' creators only by hash. */
+  readonly blockedCreators = new Set<string>();
+
+  constructor(rules: Iterable<Rule>) {
+    for (const { peer, action, direction } of rules) {
+      for (const way of directionsOf(direction)) {
+        if (this.#actions[way].get(peer) !== "block") this.#actions[way].set(peer, action);
+        if (way === "inbound" && action === "block" && isSpiffeId(peer)) this.blockedCreators.add(sha256(peer));
+      }
+    }
+  }
+
+  /** The action for one subject, counting every pattern above a SPIFFE ID. A block wins. */
+  lookup(direction: Direction, subject: string): RuleAction | undefined {
+    const actions = this.#actions[direction];
+    let found = actions.get(subject);
+    if (actions.size === 0 || !subject.startsWith("spiffe://")) return found;
+    for (
+      let slash = subject.indexOf("/", 9);
+      slash >= 0 && found !== "block";
+      slash = subject.indexOf("/", slash + 1)
+    ) {
+      found = actions.get(`${subject.slice(0, slash)}/*`) ?? found;
+    }
+    return found;
+  }
+}

@@ -1,0 +1,37 @@
+import type { Answer, BodyRules } from "../../a2a/answer.ts";
+import type { Reply } from "../../a2a/reply.ts";
+import type { A2aRequest } from "../../a2a/request.ts";
+import { RPC_CODES } from "../../a2a/rpc.ts";
+import { replaceMember } from "../../lib/json/member.ts";
+import type { Handler, HandlerCall } from "../handler.ts";
+
+/** The whole message, as the official SDKs word it. One that merely quotes it may come from an agent that has acted. */
+const NO_STREAMING =
+  /^(?:Streaming is not supported(?: by the agent)?|Method SendStreamingMessage requires streaming capability)\.?$/;
+
+/** Whether the agent refused a stream as such, and so has not seen the message. -32004 also has other meanings. */
+function cannotStream({ errorCode, bytes }: Reply): boolean {
+  if (errorCode !== RPC_CODES.UNSUPPORTED_OPERATION) return errorCode === RPC_CODES.METHOD_NOT_FOUND;
+  return NO_STREAMING.test(JSON.parse(Buffer.from(bytes).toString()).error.message);
+}
+
+/** Our card offers streams, so an agent that has none gets a blocking send, whose reply is the only event. */
+export async function answerWithFallback(
+  handler: Handler,
+  call: HandlerCall,
+  request: A2aRequest,
+  rules: BodyRules,
+): Promise<Answer> {
+  const answer = await handler.answer(call, request, rules);
+  if (request.method !== "SendStreamingMessage" || !answer.reply || !cannotStream(answer.reply)) return answer;
+
+  const blocking = { ...request, method: "SendMessage" } as const;
+  const bytes = replaceMember(call.bytes, "method", blocking.method);
+  const headers = { ...call.headers, accept: "application/json" };
+  // Sent from inside the stream, so that the caller gets keep-alives meanwhile.
+  async function* events(): AsyncGenerator<Reply> {
+    const { reply } = await handler.answer({ ...call, bytes, headers }, blocking, rules);
+    if (reply) yield reply;
+  }
+  return { events: events() };
+}

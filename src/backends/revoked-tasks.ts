@@ -1,0 +1,48 @@
+import type { AuditEvent } from "../audit/audit.ts";
+import type { Authorizer } from "../authz/authorizer.ts";
+import { openTasks } from "../authz/ownership.ts";
+import { splitOwner } from "../authz/principal.ts";
+import type { OwnershipStore, TaskRecord } from "../store/ownership.ts";
+import type { Agent } from "./backend.ts";
+
+const MAX_TASKS_PER_PASS = 10_000;
+const AT_ONCE = 32;
+
+/** Runs `cancel`, which says whether a task is now closed, on each id. Gives the audit event that lists them. */
+export async function cancelTasks(
+  owner: string,
+  ids: readonly string[],
+  cancel: (id: string) => Promise<boolean>,
+): Promise<AuditEvent> {
+  const [canceled, stillOpen]: [string[], string[]] = [[], []];
+  for (let at = 0; at < ids.length; at += AT_ONCE) {
+    await Promise.all(
+      ids
+        .slice(at, at + AT_ONCE)
+        .map(async (id) => ((await cancel(id).catch(() => false)) ? canceled : stillOpen).push(id)),
+    );
+  }
+  return {
+    event_type: "access",
+    result: stillOpen.length === 0 && ids.length < MAX_TASKS_PER_PASS ? "success" : "failure",
+    change: "tasks.canceled",
+    subject: splitOwner(owner)[0],
+    task_ids: canceled,
+    still_open_task_ids: stillOpen.length > 0 ? stillOpen : undefined,
+  };
+}
+
+/** Cancels the open tasks of every owner that the authorizer no longer admits, with one audit event for each owner. */
+export async function cancelRevokedTasks(
+  authorizer: Authorizer,
+  records: OwnershipStore,
+  agent: Agent,
+): Promise<AuditEvent[]> {
+  const events: AuditEvent[] = [];
+  for (const owner of await records.ownersWithOpenTasks()) {
+    if (authorizer.admitsOwner(owner)) continue;
+    const open = new Map((await openTasks(records, owner, MAX_TASKS_PER_PASS)).map((task) => [task.id, task]));
+    events.push(await cancelTasks(owner, [...open.keys()], (id) => agent.revoke(open.get(id) as TaskRecord)));
+  }
+  return events;
+}

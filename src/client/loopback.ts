@@ -1,0 +1,100 @@
+import { Agent, request } from "node:http";
+import { setTimeout as sleep } from "node:timers/promises";
+import { signPairing } from "./pairing.ts";
+
+const FIRST_DELAY_MS = 100;
+const LONGEST_DELAY_MS = 2000;
+
+/** Ours, because the global one may take a proxy from the environment. Idle sockets do not keep the process alive. */
+const agent = new Agent({ keepAlive: true, timeout: 5000 });
+
+/** The sidecar refused a call, or could not be reached (`code` is then the system's, such as `ECONNREFUSED`). */
+export class SidecarError extends Error {
+  override readonly name = "SidecarError";
+  /** Set by `dispatch`. Passing it back as `dispatchId`, with the same arguments, can never deliver twice. */
+  dispatchId?: string;
+
+  constructor(
+    readonly code: string,
+    message: string,
+    /** Zero if there was no answer. */
+    readonly status: number = 0,
+    readonly detail: string | null = null,
+    readonly requestId?: string,
+  ) {
+    super(`${code}: ${message}${detail ? ` (${detail})` : ""}`);
+  }
+}
+
+export interface Post {
+  path: string;
+  body: unknown;
+  headers?: Record<string, string>;
+  signal?: AbortSignal;
+}
+
+function parseAnswer(status: number, text: string): unknown {
+  let value: { error?: { code?: string; message?: string; detail?: string | null; request_id?: string } } | null;
+  try {
+    value = JSON.parse(text);
+  } catch {
+    throw new SidecarError(
+      "ERR_NOT_A_SIDECAR",
+      `HTTP ${status} without JSON. Use the address of the sidecar's loopback listener.`,
+      status,
+    );
+  }
+  if (status === 200) return value;
+  const { code = "ERR_UNKNOWN", message = `HTTP ${status}`, detail, request_id } = value?.error ?? {};
+  throw new SidecarError(code, message, status, detail, request_id);
+}
+
+/** One signed POST. It uses `node:http` because `fetch` would give up on an answer that takes minutes. */
+export async function post(
+  base: string,
+  secret: Uint8Array,
+  { path, body: value, headers = {}, signal }: Post,
+): Promise<unknown> {
+  const body = Buffer.from(JSON.stringify(value));
+  const signed = { ...signPairing(secret, { path, headers, body }, Date.now()), "content-type": "application/json" };
+  const [status, text] = await new Promise<[number, string]>((resolve, reject) => {
+    const fail = (error: Error & { code?: string }): void =>
+      reject(
+        signal?.aborted
+          ? signal.reason
+          : new SidecarError(error.code ?? "ERR_NETWORK", `No answer from ${base}. Check that the sidecar is running.`),
+      );
+    request(
+      new URL(path, base),
+      { method: "POST", headers: { ...signed, "content-length": body.length }, agent, signal },
+      (response) => {
+        const chunks: Buffer[] = [];
+        response.on("data", (chunk: Buffer) => chunks.push(chunk));
+        response.on("end", () => resolve([response.statusCode ?? 0, Buffer.concat(chunks).toString()]));
+        response.on("error", fail);
+      },
+    )
+      .on("error", fail)
+      .end(body);
+  });
+  return parseAnswer(status, text);
+}
+
+/** Repeats `attempt`, with growing pauses, while `isRetryable` says so and for at most `forMs`. */
+export async function retrying<T>(
+  attempt: () => Promise<T>,
+  isRetryable: (error: SidecarError) => boolean,
+  forMs: number,
+  signal?: AbortSignal,
+): Promise<T> {
+  let giveUpAt: number | undefined;
+  for (let delay = FIRST_DELAY_MS; ; delay = Math.min(2 * delay, LONGEST_DELAY_MS)) {
+    try {
+      return await attempt();
+    } catch (error) {
+      giveUpAt ??= performance.now() + forMs;
+      if (!(error instanceof SidecarError) || !isRetryable(error) || performance.now() + delay > giveUpAt) throw error;
+    }
+    await sleep(delay, undefined, { signal });
+  }
+}

@@ -1,0 +1,64 @@
+import { closeSync, existsSync, openSync, readSync, statSync } from "node:fs";
+import { join } from "node:path";
+import type { Config } from "./load.ts";
+
+const FORGET_FLAG = "--forget-vendor-retries";
+const BBOLT_MAGIC = 0xed0cdaed;
+const BBOLT_MAGIC_OFFSET = 16;
+
+/** Where a configuration keeps its state. It probes files, so a running sidecar must not call it again. */
+export interface StatePaths {
+  /** The folder of the working state, or undefined where that lives in memory. */
+  folder: string | undefined;
+  working: string | undefined;
+  outcomes: string | undefined;
+  /** Why starting now could send the vendor's dispatch ids again, if it could. */
+  vendorRetries: string | undefined;
+}
+
+function isBbolt(path: string): boolean {
+  let fd: number | undefined;
+  try {
+    fd = openSync(path, "r");
+    const head = Buffer.alloc(BBOLT_MAGIC_OFFSET + 4);
+    readSync(fd, head, 0, head.length, 0);
+    return head.readUInt32LE(BBOLT_MAGIC_OFFSET) === BBOLT_MAGIC;
+  } catch {
+    return false;
+  } finally {
+    if (fd !== undefined) closeSync(fd);
+  }
+}
+
+function modifiedAt(path: string): number {
+  return statSync(path, { throwIfNoEntry: false })?.mtimeMs ?? 0;
+}
+
+function vendorRetries(theirs: string, ours: string, retentionMs: number, nowMs: number): string | undefined {
+  const written = modifiedAt(theirs);
+  const isAccepted = Math.max(modifiedAt(ours), modifiedAt(`${ours}-wal`)) >= written;
+  if (isAccepted || nowMs >= written + retentionMs) return undefined;
+  return `${theirs} is the vendor's state file, which cannot be read here, so a dispatch id that it remembers would be sent again if retried. Start after ${new Date(written + retentionMs).toISOString()}, or pass ${FORGET_FLAG} once no agent will retry an earlier dispatch.`;
+}
+
+export function statePathsOf({ sidecar, a2a }: Config, nowMs: number): StatePaths {
+  const egress = a2a?.egress_idempotency;
+  const folder = sidecar.state_dir ?? (egress && `${egress.state_file}.d`);
+  const paths = { folder, working: folder && join(folder, "working.sqlite") };
+  if (!egress) return { ...paths, outcomes: undefined, vendorRetries: undefined };
+  const [named, beside] = [egress.state_file, `${egress.state_file}.sqlite`];
+  const isVendors = isBbolt(named);
+  return {
+    ...paths,
+    // Ours stays in use after the vendor's is deleted.
+    outcomes: isVendors || existsSync(beside) ? beside : named,
+    vendorRetries: isVendors ? vendorRetries(named, beside, egress.retention_seconds * 1000, nowMs) : undefined,
+  };
+}
+
+/** Whoever can write the state folder can replace the policy. */
+export function stateFolderProblem(folder: string): string | undefined {
+  const stats = statSync(folder, { throwIfNoEntry: false });
+  if (stats && !stats.isDirectory()) return `${folder} is not a folder. Name one.`;
+  return stats && stats.mode & 0o022 ? `Other users may write in ${folder}. Run: chmod 700 ${folder}` : undefined;
+}

@@ -1,0 +1,120 @@
+import { type Answer, type BodyRules, inspectAnswer, readAnswer } from "../a2a/answer.ts";
+import { checkArtifactHashes } from "../a2a/artifact-hash.ts";
+import { InvalidReply, type Reply, reportedTask } from "../a2a/reply.ts";
+import { type A2aRequest, isStreaming } from "../a2a/request.ts";
+import type { Grant } from "../authority/grant.ts";
+import type { Issuer } from "../authority/issuer.ts";
+import type { HttpClient } from "../http/client.ts";
+import { type ErrorCode, messageOf, Refusal } from "../lib/errors.ts";
+import { parseExact } from "../lib/json/exact.ts";
+import type { Lifetime } from "../lib/lifetime.ts";
+import type { AacDestination, Destination, ExternalDestination } from "../peers/destination.ts";
+import { type Delivery, DeliveryFailure, deliver, deliveryFailure, type FailureKind } from "./delivery.ts";
+import type { ExternalAgents } from "./external-agents.ts";
+
+const CODES: Record<FailureKind, ErrorCode> = {
+  unsent: "ERR_A2A_DISPATCH_FAILED",
+  rejected: "ERR_A2A_REMOTE_REJECTED",
+  uncertain: "ERR_A2A_DISPATCH_UNCERTAIN",
+  timeout: "ERR_A2A_DISPATCH_TIMEOUT",
+};
+
+export interface PeerCall {
+  destination: Destination;
+  /** Absent for an outside agent. */
+  grant: Pick<Grant, "text" | "seals"> | undefined;
+  request: A2aRequest;
+  bytes: Uint8Array;
+  /** `A2A-Extensions` and `traceparent`, where the agent gave them. */
+  headers?: Record<string, string>;
+  lifetime: Lifetime;
+}
+
+export interface PeerClientOptions {
+  http: HttpClient;
+  issuer: Issuer;
+  outside: ExternalAgents;
+  rules: BodyRules;
+}
+
+/** How a send failed, if this refusal came from one. */
+export function failureBehind(error: unknown): DeliveryFailure | undefined {
+  return error instanceof Refusal && error.cause instanceof DeliveryFailure ? error.cause : undefined;
+}
+
+function peerFault(error: unknown, lifetime: Lifetime): Refusal {
+  if (error instanceof InvalidReply)
+    return new Refusal("ERR_INVALID_AGENT_RESPONSE", `the peer's reply was refused: ${error.message}`);
+  const failure = error instanceof DeliveryFailure ? error : deliveryFailure(error, lifetime);
+  return new Refusal(CODES[failure.kind], failure.message, { cause: failure });
+}
+
+function checkExternalReply(reply: Reply): void {
+  if (reportedTask(reply.result)?.status.state === "TASK_STATE_AUTH_REQUIRED") {
+    throw new InvalidReply("it asks for credentials (TASK_STATE_AUTH_REQUIRED), which are never passed on");
+  }
+  checkArtifactHashes(reply);
+}
+
+/** Calls a destination over A2A. Whatever goes wrong is a `Refusal` that says whether the message may have arrived. */
+export class PeerClient {
+  constructor(private readonly options: PeerClientOptions) {}
+
+  async call(call: PeerCall): Promise<Answer> {
+    const { destination, request, lifetime } = call;
+    const headers = {
+      ...call.headers,
+      "content-type": "application/json",
+      "a2a-version": "1.0",
+      accept: isStreaming(request) ? "text/event-stream" : "application/json",
+    };
+    try {
+      const delivery =
+        destination.kind === "aac"
+          ? this.#toSidecar(destination, call, headers)
+          : await this.#toOutside(destination, call, headers);
+      const answer = await readAnswer(await deliver(this.options.http, delivery), request, this.options.rules);
+      const inspect = destination.kind === "aac" ? () => {} : checkExternalReply;
+      return await inspectAnswer(answer, inspect, (error) => peerFault(error, lifetime));
+    } catch (error) {
+      throw peerFault(error, lifetime);
+    }
+  }
+
+  #toSidecar(
+    { url, connect }: AacDestination,
+    { grant, bytes, lifetime }: PeerCall,
+    common: Record<string, string>,
+  ): Delivery {
+    if (!grant) throw new DeliveryFailure("unsent", "there is no authority for this destination");
+    const headers = (): Record<string, string> => ({ ...common, ...this.options.issuer.present(grant, url) });
+    return { url, connect, headers, body: bytes, isSidecar: true, lifetime };
+  }
+
+  async #toOutside(
+    destination: ExternalDestination,
+    { bytes, lifetime }: PeerCall,
+    common: Record<string, string>,
+  ): Promise<Delivery> {
+    try {
+      const { url, tenant, credentials } = await lifetime.race(this.options.outside.find(destination));
+      const body = tenant ? withTenant(bytes, tenant) : bytes;
+      return {
+        url,
+        connect: destination.connect,
+        headers: () => ({ ...common, ...credentials }),
+        body,
+        isSidecar: false,
+        lifetime,
+      };
+    } catch (error) {
+      throw new DeliveryFailure("unsent", `the Agent Card cannot be used: ${messageOf(error)}`);
+    }
+  }
+}
+
+/** A client must repeat the `tenant` that the chosen interface declares. */
+function withTenant(bytes: Uint8Array, tenant: string): Uint8Array {
+  const request = parseExact(Buffer.from(bytes).toString()) as { params?: object };
+  return Buffer.from(JSON.stringify({ ...request, params: { ...request.params, tenant } }));
+}

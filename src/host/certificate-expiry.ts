@@ -1,0 +1,77 @@
+import type { Resources } from "../agent/state.ts";
+import { expiryOfCertificate, ownCertificates } from "../config/expiry.ts";
+import type { Config } from "../config/load.ts";
+import { type Certificate, longestLived, parseCertificates } from "../identity/certificate.ts";
+import { trustDomainOf } from "../identity/spiffe.ts";
+import type { Policy } from "../store/policy.ts";
+
+const DAY_MS = 86_400_000;
+/** A warning is repeated this often in a certificate's life, but at least daily. */
+const WARNINGS_PER_LIFETIME = 50;
+
+interface Watched {
+  /** `peers` for a peer's CA. */
+  setting: string;
+  peer?: string;
+  certificate: Certificate;
+}
+
+/** Watches the certificates whose end would stop calls: our own, our trust domain's CA, and those of peer files. */
+export class Expiries {
+  readonly #quietUntil = new Map<string, number>();
+  /** Each set of peers' CAs by its PEM text, so that a change of policy parses only what is new. */
+  #parsed = new Map<string, Certificate | undefined>();
+
+  constructor(
+    private readonly resources: Pick<Resources, "trustSources" | "log" | "clock">,
+    private readonly current: () => { config: Config; policy: Policy | undefined },
+  ) {}
+
+  /** By setting. All peers share one, which holds the soonest. */
+  daysLeft(): Record<string, number> {
+    const days: Record<string, number> = {};
+    for (const { setting, certificate } of this.#watched()) {
+      const left = (certificate.notAfter - this.resources.clock.now()) / DAY_MS;
+      days[setting] = Math.min(left, days[setting] ?? left);
+    }
+    return days;
+  }
+
+  /** Logs each that is near or past its end, at a pace that fits its lifetime. */
+  warn(): void {
+    const { log, clock } = this.resources;
+    for (const { setting, peer, certificate } of this.#watched()) {
+      const { state, text } = expiryOfCertificate(certificate, clock.now());
+      const key = `${setting} ${peer} ${state}`;
+      if (state === "valid" || clock.elapsed() < (this.#quietUntil.get(key) ?? 0)) continue;
+      const pause = Math.min((certificate.notAfter - certificate.notBefore) / WARNINGS_PER_LIFETIME, DAY_MS);
+      this.#quietUntil.set(key, clock.elapsed() + pause);
+      const level = state === "expiring" ? "warn" : "error";
+      const [when] = text.split(";");
+      if (peer)
+        log[level](`a peer's CA ${when}; get a new peer file, and run \`peer add FILE --name ${peer} --replace\``, {
+          peer,
+        });
+      else log[level](`a certificate ${text}`, { setting });
+    }
+  }
+
+  #watched(): Watched[] {
+    const { config, policy } = this.current();
+    const ownCas = this.resources.trustSources.trust.authorities(trustDomainOf(config.agent.spiffe_id));
+    const watched: Watched[] = [...ownCertificates(config)].map(([setting, certificate]) => ({ setting, certificate }));
+    const ownCa = longestLived(ownCas);
+    if (ownCa) watched.push({ setting: "spiffe_bundles", certificate: ownCa });
+    const parsed = new Map<string, Certificate | undefined>();
+    for (const { name, peer } of policy?.peers ?? []) {
+      for (const pem of [peer.identity_cas, peer.tls_cas]) {
+        if (!pem) continue;
+        const last = parsed.get(pem) ?? this.#parsed.get(pem) ?? longestLived(parseCertificates(pem));
+        parsed.set(pem, last);
+        if (last) watched.push({ setting: "peers", peer: name, certificate: last });
+      }
+    }
+    this.#parsed = parsed;
+    return watched;
+  }
+}

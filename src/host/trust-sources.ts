@@ -1,0 +1,112 @@
+import { mentionsOf } from "../config/derive.ts";
+import type { Config } from "../config/load.ts";
+import { ConfigError } from "../config/source.ts";
+import { fetchDocument } from "../egress/external-agents.ts";
+import type { HttpClient } from "../http/client.ts";
+import { PolledTrust } from "../identity/polled-trust.ts";
+import { type SpiffeId, trustDomainOf } from "../identity/spiffe.ts";
+import { Trust, type TrustMaterial } from "../identity/trust.ts";
+import { TrustFolder, type TrustKind } from "../identity/trust-folder.ts";
+import type { Clock } from "../lib/clock.ts";
+import type { Configured } from "../peers/peers.ts";
+import type { Log } from "../telemetry/log.ts";
+
+const UNUSABLE_TRUST =
+  "trust cannot be read; a damaged file keeps its last good content, and one out of reach trusts nobody";
+
+const KINDS: readonly TrustKind[] = ["trust_anchors", "spiffe_bundles"];
+const DEFAULT_REFRESH_MS = 300_000;
+const DEFAULT_MAX_STALE_MS = 3_600_000;
+const NOTHING: TrustMaterial = { rootKeys: [], authorities: [] };
+
+interface Source {
+  /** The settings that it was made from. */
+  settings: string;
+  folder?: TrustFolder;
+  polled?: PolledTrust;
+}
+
+/** Keeps a `Trust` in step with the folders and URLs that the configuration names. */
+export class TrustSources {
+  readonly trust = new Trust();
+  readonly #sources = new Map<TrustKind, Source>();
+  #fetched: Promise<unknown> = Promise.resolve();
+
+  constructor(private readonly deps: { http: HttpClient; log: Log; clock: Clock }) {}
+
+  /** Replaces the sources whose settings changed. If a new folder has a bad file, it throws and changes nothing. */
+  configure(config: Config, mayFetch = true): void {
+    const settingsOf = (kind: TrustKind): string => JSON.stringify([config[kind], config.sidecar.tls_ca_file?.content]);
+    const changed = KINDS.filter((kind) => this.#sources.get(kind)?.settings !== settingsOf(kind));
+    const folders = changed.map((kind) => {
+      const { source, directory } = config[kind] ?? {};
+      return source === "filesystem" && directory ? new TrustFolder(kind, directory) : undefined;
+    });
+    const problems = folders.flatMap(
+      (folder) =>
+        folder?.scan().problems.map((problem) => config.source.problem([folder.kind, "directory"], problem)) ?? [],
+    );
+    if (problems.length > 0) throw new ConfigError(config.source.path, problems);
+
+    for (const [index, kind] of changed.entries()) {
+      const folder = folders[index];
+      this.#sources.get(kind)?.polled?.stop();
+      this.trust.set(kind, folder?.material ?? NOTHING);
+      const polled = mayFetch ? this.#poll(config, kind) : undefined;
+      this.#sources.set(kind, { settings: settingsOf(kind), folder, polled });
+      if (polled) this.#fetched = Promise.all([this.#fetched, polled.start()]);
+    }
+    this.trust.sources = [...this.#sources.values()].flatMap((source) => source.polled ?? []);
+  }
+
+  /** Resolves once every polled source has been asked once. */
+  async fetched(): Promise<void> {
+    await this.#fetched;
+  }
+
+  /** Picks up what has changed in the folders. */
+  scan(): void {
+    for (const [kind, { folder }] of this.#sources) {
+      const { changed, problems = [] } = folder?.scan() ?? {};
+      for (const cause of problems) this.deps.log.error(UNUSABLE_TRUST, { cause });
+      if (!folder || !changed) continue;
+      this.trust.set(kind, folder.material);
+      this.deps.log.info("trust files were reloaded", { setting: `${kind}.directory` });
+    }
+  }
+
+  stop(): void {
+    for (const source of this.trust.sources) source.stop();
+  }
+
+  #poll(config: Config, kind: TrustKind): PolledTrust | undefined {
+    const { http, log, clock } = this.deps;
+    const { source, control_plane_url: baseUrl, refresh_interval: refreshMs = DEFAULT_REFRESH_MS } = config[kind] ?? {};
+    if (source !== "control_plane" || !baseUrl) return undefined;
+    const names =
+      kind === "trust_anchors" ? config.trust_anchors.tenant_ids : (config.spiffe_bundles?.trust_domains ?? []);
+    const connect = { ca: config.sidecar.tls_ca_file?.content };
+    const fetchJson = (url: string) => fetchDocument(http, url, connect);
+    const maxStaleMs = config[kind]?.max_stale ?? DEFAULT_MAX_STALE_MS;
+    const options = { kind, baseUrl, names, refreshMs, maxStaleMs, fetchJson, trust: this.trust, log, clock };
+    return new PolledTrust(options, this.#sources.get(kind)?.polled);
+  }
+}
+
+/** The tenant that owns a workload: by the static projection, or else by whoever brought its domain's CA. */
+export function tenantResolver(config: Config, trust: Trust): (id: SpiffeId) => string | undefined {
+  const known = new Map([
+    [config.agent.spiffe_id, config.tenant.id],
+    ...Object.entries(config.workload_projection?.static_workloads ?? {}),
+  ]);
+  return (id) => known.get(id) ?? trust.tenantOf(trustDomainOf(id));
+}
+
+export function configuredOf(config: Config, trust: Trust): Configured {
+  return {
+    self: config.agent.spiffe_id,
+    trust: trust.withoutPeers(),
+    mentions: mentionsOf(config),
+    destinations: new Set(Object.keys(config.destinations)),
+  };
+}

@@ -1,0 +1,174 @@
+import { Refusal } from "../lib/errors.ts";
+import { withinShare } from "../lib/fair-share.ts";
+import type { Lifetime } from "../lib/lifetime.ts";
+
+/** A body this small is not counted, as the number of calls already bounds them. */
+export const FREE_BYTES = 16 * 1024;
+const LEAST_BUDGET_BYTES = 64 * 1024 * 1024;
+/** A full share, and the one reply that may pass it, then still leave a whole body for someone else. */
+const BODIES = 8;
+
+/** What one holder has in memory. */
+interface Account {
+  bytes: number;
+  /** How many of its holds have a large reply that is not waiting for room. */
+  replies: number;
+  readonly waiting: Set<() => void>;
+}
+
+function overloaded(): Refusal {
+  return new Refusal("ERR_A2A_OVERLOADED", "too many bytes are in progress", { retryAfterSeconds: 1 });
+}
+
+/** Bounds the bytes that callers can make us hold at once, and keeps any one of them from holding them all. */
+export class MemoryLimit {
+  used = 0;
+  readonly #accounts = new Map<string, Account>();
+
+  /** `bodyBytes` gives the largest body that any route takes. */
+  constructor(readonly bodyBytes: () => number) {}
+
+  get free(): number {
+    return Math.max(LEAST_BUDGET_BYTES, BODIES * this.bodyBytes()) - this.used;
+  }
+
+  accountOf(holder: string): Account | undefined {
+    return this.#accounts.get(holder);
+  }
+
+  fits(holder: string, bytes: number): boolean {
+    const held = this.#accounts.get(holder)?.bytes ?? 0;
+    return held === 0 ? bytes <= this.free : withinShare(held + bytes, this.free - bytes);
+  }
+
+  add(holder: string, bytes: number, replies: number): Account {
+    const account = this.#accounts.get(holder) ?? { bytes: 0, replies: 0, waiting: new Set() };
+    this.used += bytes;
+    account.bytes += bytes;
+    account.replies += replies;
+    if (account.bytes > 0) this.#accounts.set(holder, account);
+    else this.#accounts.delete(holder);
+    return account;
+  }
+}
+
+/**
+ * One call's part of the budget: the larger of its request and its reply. A request that does not fit is refused. A
+ * reply cannot be, since the agent has acted, so a holder that has no room gets its large replies one at a time.
+ */
+export class MemoryReservation {
+  #request = 0;
+  #reply = 0;
+  /** The call, and the writing of its reply. */
+  #users = 1;
+  #forks = 0;
+  #waits = 0;
+  /** What the budget was last told. */
+  #counted = { bytes: 0, replies: 0 };
+
+  constructor(
+    private readonly budget: MemoryLimit,
+    private readonly holder: string,
+    private readonly parent?: MemoryReservation,
+  ) {}
+
+  /** What to allow for a body whose size is not known yet. */
+  get bodyBytes(): number {
+    return this.budget.bodyBytes();
+  }
+
+  get replyBytes(): number {
+    return this.#reply;
+  }
+
+  /** Counts a request of `bytes` in all, or throws. */
+  take(bytes: number): void {
+    if (bytes <= FREE_BYTES) return;
+    if (!this.budget.fits(this.holder, bytes - this.#request)) throw overloaded();
+    this.#request = bytes;
+    this.#count();
+  }
+
+  /** Counts a reply of `bytes` in place of any earlier one. */
+  reply(bytes: number): void {
+    this.#reply = bytes > FREE_BYTES ? bytes : 0;
+    this.#count();
+  }
+
+  /** Throws if the holder's other replies leave no room for this one. */
+  assertMayReply(): void {
+    if (this.#crowdedAccount(this.bodyBytes)) throw overloaded();
+  }
+
+  /** Waits until a reply of `bytes` has room, and runs `work`, which counts it, before anyone else can take that. */
+  async whenRoom<T>(bytes: number, lifetime: Lifetime, work: () => T): Promise<Awaited<T>> {
+    for (let account = this.#crowdedAccount(bytes); account; account = this.#crowdedAccount(bytes)) {
+      const { promise, resolve } = Promise.withResolvers<void>();
+      this.#waits++;
+      this.#count();
+      account.waiting.add(resolve);
+      try {
+        await lifetime.race(promise);
+      } finally {
+        account.waiting.delete(resolve);
+        this.#waits--;
+        this.#count();
+      }
+    }
+    return await work();
+  }
+
+  assertMayFork(): void {
+    if (!this.#hasRoom(this.bodyBytes)) throw overloaded();
+  }
+
+  /** A hold for work that outlasts the call, and that needs `bytes` beside the request, which stays counted. */
+  fork(bytes: number): MemoryReservation {
+    const hold = new MemoryReservation(this.budget, this.holder, this);
+    this.#forks++;
+    hold.#request = bytes;
+    hold.#count();
+    return hold;
+  }
+
+  /** Keeps the bytes counted until one more `release`. */
+  keep(): this {
+    this.#users++;
+    return this;
+  }
+
+  release(): void {
+    if (--this.#users !== 0) return;
+    this.#count();
+    if (!this.parent) return;
+    this.parent.#forks--;
+    this.parent.#count();
+  }
+
+  /** One who holds little is not held back for what it might come to hold. */
+  #hasRoom(bytes: number): boolean {
+    const { budget, holder } = this;
+    const holdsLittle = (budget.accountOf(holder)?.bytes ?? 0) < this.bodyBytes;
+    return bytes <= 0 || (holdsLittle && budget.free > 0) || budget.fits(holder, bytes);
+  }
+
+  /** A reply waits only while another is moving, so they never all wait. */
+  #crowdedAccount(bytes: number): Account | undefined {
+    const account = this.budget.accountOf(this.holder);
+    const isAnotherMoving = account !== undefined && account.replies > this.#counted.replies;
+    return isAnotherMoving && !this.#hasRoom(bytes - this.#counted.bytes) ? account : undefined;
+  }
+
+  #count(): void {
+    const reply = this.#users > 0 ? this.#reply : 0;
+    const bytes = Math.max(this.#users > 0 || this.#forks > 0 ? this.#request : 0, reply);
+    const replies = reply > 0 && this.#waits === 0 ? 1 : 0;
+    const before = this.#counted;
+    if (bytes === before.bytes && replies === before.replies) return;
+    this.#counted = { bytes, replies };
+    const account = this.budget.add(this.holder, bytes - before.bytes, replies - before.replies);
+    // One that has only begun to wait has made no room.
+    const madeRoom = bytes < before.bytes || (replies < before.replies && reply === 0);
+    if (madeRoom) for (const wake of account.waiting) wake();
+  }
+}

@@ -1,0 +1,103 @@
+import { isPlainJson } from "../lib/json/admit.ts";
+import type { Lifetime } from "../lib/lifetime.ts";
+import { FREE_BYTES, type MemoryReservation } from "./memory.ts";
+
+/** How much is handed to a socket at once, and so what stays in memory uncounted for a reader that has stopped. */
+export const PIECE_BYTES = 64 * 1024;
+const LINE_FEED = 0x0a;
+
+/** The same body, each chunk of which is passed on once `onChunk` has returned. */
+function metered(
+  body: ReadableStream<Uint8Array>,
+  onChunk: (chunk: Uint8Array) => unknown,
+): ReadableStream<Uint8Array> {
+  const reader = body.getReader();
+  return new ReadableStream(
+    {
+      async pull(output) {
+        const { value } = await reader.read();
+        if (!value) return output.close();
+        await onChunk(value);
+        output.enqueue(value);
+      },
+      cancel: (reason) => reader.cancel(reason),
+    },
+    { highWaterMark: 0 },
+  );
+}
+
+/** Counts a request's body, or throws. One of no stated length is counted as it comes, and ends `lifetime` instead. */
+export function meteredRequest(request: Request, hold: MemoryReservation, lifetime: Lifetime): Request {
+  const declared = request.headers.get("content-length");
+  // One that no route takes is left to be refused for its size.
+  if (declared !== null && Number(declared) <= hold.bodyBytes) hold.take(Number(declared));
+  if (declared !== null || !request.body) return request;
+  let total = 0;
+  const body = metered(request.body, (chunk) => {
+    total += chunk.length;
+    try {
+      hold.take(total);
+    } catch (error) {
+      lifetime.end(error as Error);
+      throw error;
+    }
+  });
+  const { url, method, headers, signal } = request;
+  return new Request(url, { method, headers, signal, body });
+}
+
+/** The agent's response, of which no large part is read before there is room for it. */
+export async function meteredResponse(
+  response: Response,
+  hold: MemoryReservation,
+  lifetime: Lifetime,
+): Promise<Response> {
+  const reserve = (bytes: number): Promise<void> =>
+    hold.whenRoom(hold.replyBytes + bytes, lifetime, () => hold.reply(hold.replyBytes + bytes));
+  const declared = response.headers.get("content-length");
+  if (declared !== null || !response.body) {
+    if (Number(declared) > FREE_BYTES && Number(declared) <= hold.bodyBytes) await reserve(Number(declared));
+    return response;
+  }
+  const isStream = !isPlainJson(response.headers);
+  let uncounted = 0;
+  const body = metered(response.body, async (chunk) => {
+    uncounted += chunk.length;
+    const isLarge = uncounted + hold.replyBytes > FREE_BYTES;
+    if (isLarge) await reserve(uncounted);
+    // A stream's small events do not add up, as each has left before the next is read.
+    if (isLarge || (isStream && chunk.at(-1) === LINE_FEED)) uncounted = 0;
+  });
+  return new Response(body, { status: response.status, headers: response.headers });
+}
+
+/** A reply's body. A large one is written as fast as it is read, and is counted until then. */
+export function meteredReply(
+  bytes: Uint8Array,
+  hold: MemoryReservation | undefined,
+  request: Pick<Request, "signal">,
+): Uint8Array | ReadableStream<Uint8Array> {
+  if (!hold || bytes.length <= PIECE_BYTES || request.signal.aborted) return bytes;
+  hold.keep().reply(bytes.length);
+  let rest: Uint8Array | undefined = bytes;
+  const end = (): void => {
+    if (rest) hold.release();
+    rest = undefined;
+  };
+  // A stream that the server never began to read is not canceled.
+  request.signal.addEventListener("abort", end);
+  return new ReadableStream(
+    {
+      pull(output) {
+        if (!rest) return;
+        output.enqueue(rest.subarray(0, PIECE_BYTES));
+        rest = rest.subarray(PIECE_BYTES);
+        if (rest.length > 0) return;
+        end();
+        output.close();
+      },
+      cancel: end,
+    },
+    { highWaterMark: 0 },
+  );
+}

@@ -1,0 +1,46 @@
+import type { KeyObject } from "node:crypto";
+import type { AgentDescription } from "../a2a/card.ts";
+import type { Terms } from "../authority/issuer.ts";
+import type { ConnectOptions } from "../http/client.ts";
+import { Refusal } from "../lib/errors.ts";
+
+export const DESTINATION_NAME = /^[a-z][a-z0-9_.-]{0,127}$/;
+export const DESTINATION_NAME_RULE = "1 to 128 of a-z, 0-9, _, . and -, starting with a letter";
+
+interface Common {
+  name: string;
+  connect: ConnectOptions;
+  /** Absent where the sidecar's default applies. */
+  timeoutMs?: number;
+  public: boolean;
+}
+
+/** A peer that verifies AAC authority. */
+export interface AacDestination extends Common {
+  kind: "aac";
+  url: string;
+  /** Where native deliveries go. For a configured destination it is `url`. */
+  receiveUrl: string;
+  terms: Terms;
+  classOfAction?: string;
+  /** The peer's tenant and its own description, where a peer file gave them. */
+  tenantId?: string;
+  agent?: AgentDescription;
+  streaming: boolean;
+}
+
+/** An A2A agent with no AAC, which never sees an AAC credential. */
+export interface ExternalDestination extends Common {
+  kind: "outside";
+  cardUrl: string;
+  apiKey?: string;
+  cardKey?: KeyObject;
+}
+
+export type Destination = AacDestination | ExternalDestination;
+
+export function findDestination(destinations: ReadonlyMap<string, Destination>, name: string): Destination {
+  const destination = destinations.get(name);
+  if (!destination) throw new Refusal("ERR_DESTINATION_NOT_FOUND");
+  return destination;
+}

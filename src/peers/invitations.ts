@@ -1,0 +1,169 @@
+import { randomBytes } from "node:crypto";
+import * as z from "zod";
+import { equalSecrets } from "../client/pairing.ts";
+import { decodeSegment, encodeSegment } from "../identity/jws.ts";
+import { sha256 } from "../identity/keys.ts";
+import { trustDomainOf } from "../identity/spiffe.ts";
+import { OperatorError, Refusal } from "../lib/errors.ts";
+import type { Invitation, Policy } from "../store/policy.ts";
+import { hasDerivedNames, isHttpsOrigin, type Peer } from "./peer-file.ts";
+import { addPeer, type Configured, isNameTaken, removePeer, subjectsOf } from "./peers.ts";
+
+const HOUR_MS = 3_600_000;
+const DAY_MS = 24 * HOUR_MS;
+const PREFIX = "aaci1_";
+const WITHDRAWAL_MS = 600_000;
+
+export const INVITATION_PATH = "/v1/invitations";
+export const ACCEPTANCE_TYPE = "aac-invitation+jwt";
+export const MAX_BUNDLED_AGENTS = 25;
+export const INVITATION_LIMITS = { perHour: 20, perDay: 100, openPerAddressee: 3, maxLifetimeMs: 30 * DAY_MS };
+
+/** `preview` changes nothing. `withdraw` undoes an acceptance whose other half could not be completed. */
+export const STEPS = ["preview", "accept", "withdraw"] as const;
+export type Step = (typeof STEPS)[number];
+
+const tokenSchema = z.strictObject({
+  secret: z.string().length(43),
+  /** The SHA-256 of the inviter's `identity_cas`. */
+  pin: z.string().length(64),
+  /** The agents' TLS roots. An agent without `tls` has a certificate from a public CA. */
+  tls_cas: z.array(z.string()),
+  agents: z
+    .array(z.strictObject({ url: z.string().refine(isHttpsOrigin), tls: z.int().min(0).optional() }))
+    .min(1)
+    .max(MAX_BUNDLED_AGENTS),
+});
+
+export type InvitationToken = z.output<typeof tokenSchema>;
+
+export function invitationStatus(
+  invitation: Invitation,
+  nowMs: number,
+): "pending" | "accepted" | "revoked" | "expired" {
+  if (invitation.accepted) return "accepted";
+  return invitation.revoked_at ? "revoked" : nowMs >= Date.parse(invitation.expires_at) ? "expired" : "pending";
+}
+
+export function newInvitationToken(agents: readonly [Peer, ...Peer[]]): { text: string; sha256: string } {
+  const secret = randomBytes(32).toString("base64url");
+  const tls_cas = [...new Set(agents.flatMap((agent) => agent.tls_cas ?? []))];
+  const token: InvitationToken = {
+    secret,
+    pin: sha256(agents[0].identity_cas),
+    tls_cas,
+    agents: agents.map(({ url, tls_cas: roots }) => ({ url, tls: roots ? tls_cas.indexOf(roots) : undefined })),
+  };
+  return { text: PREFIX + encodeSegment(token), sha256: sha256(secret) };
+}
+
+/** Mail programs break and quote long lines, so white space and `>` are ignored, as is a message before the token. */
+export function readInvitationToken(text: string): InvitationToken {
+  const [, encoded] = new RegExp(`${PREFIX}(.*)`).exec(text.replace(/[\s>]/g, "")) ?? [];
+  const parsed = tokenSchema.safeParse(encoded && decodeSegment(encoded));
+  // An index without its roots would fall back to the public CAs.
+  if (!parsed.success || parsed.data.agents.some(({ tls }) => tls !== undefined && !parsed.data.tls_cas[tls]))
+    throw new OperatorError(`This is not a whole invitation token. Copy all of it, starting with ${PREFIX}.`);
+  return parsed.data;
+}
+
+/** Records an invitation within the limits, and drops those that ended over a month ago. */
+export function addInvitation(policy: Policy, invitation: Invitation, nowMs: number): void {
+  const { perHour, perDay, openPerAddressee } = INVITATION_LIMITS;
+  policy.invitations = policy.invitations.filter((one) => Date.parse(one.expires_at) > nowMs - 30 * DAY_MS);
+  const since = (ms: number): number =>
+    policy.invitations.filter((one) => Date.parse(one.created_at) > nowMs - ms).length;
+  if (since(HOUR_MS) >= perHour || since(DAY_MS) >= perDay) {
+    throw new OperatorError(`At most ${perHour} invitations an hour and ${perDay} a day can be made. Try again later.`);
+  }
+  const pending = policy.invitations.filter((one) => invitationStatus(one, nowMs) === "pending");
+  for (const field of ["to", "email"] as const) {
+    const addressee = invitation[field]?.toLowerCase();
+    if (addressee && pending.filter((one) => one[field]?.toLowerCase() === addressee).length >= openPerAddressee) {
+      throw new OperatorError(`${addressee} already has ${openPerAddressee} open invitations. Revoke one first.`);
+    }
+  }
+  policy.invitations.push(invitation);
+}
+
+/** One that is pending or accepted, and neither revoked nor past its time. */
+export function findInvitation(policy: Policy, secret: string, nowMs: number): Invitation {
+  const hash = sha256(secret);
+  const invitation = policy.invitations.find((one) => equalSecrets(hash, one.sha256));
+  if (!invitation || invitation.revoked_at || nowMs >= Date.parse(invitation.expires_at))
+    throw new Refusal("ERR_INVITATION_INVALID");
+  return invitation;
+}
+
+/** The name under which this same agent, with the same CAs, is a peer already. */
+export function knownAs(policy: Policy, { spiffe_id, identity_cas }: Peer): string | undefined {
+  return policy.peers.find(({ peer }) => peer.spiffe_id === spiffe_id && peer.identity_cas === identity_cas)?.name;
+}
+
+export function freeName(wanted: string, policy: Policy, configured: Configured): string {
+  let name = wanted;
+  for (let suffix = 2; isNameTaken(name, policy, configured); suffix++) name = `${wanted.slice(0, 120)}-${suffix}`;
+  return name;
+}
+
+function checkInvitee({ to }: Invitation, invitee: Peer, policy: Policy): void {
+  if (to === undefined && !hasDerivedNames(invitee)) {
+    throw new Refusal(
+      "ERR_INVITATION_REFUSED",
+      "its trust domain does not derive from its CA key; ask for an invitation made with --to",
+    );
+  }
+  if (to !== undefined && to !== invitee.spiffe_id && to !== trustDomainOf(invitee.spiffe_id)) {
+    throw new Refusal("ERR_INVITATION_INVALID");
+  }
+  const subjects: string[] = subjectsOf(invitee);
+  if (policy.suspended || policy.rules.some((rule) => rule.action === "block" && subjects.includes(rule.peer))) {
+    throw new Refusal("ERR_ACCESS_DENIED", "worker");
+  }
+}
+
+/**
+ * The inviter's half of one step, for an invitee that has proved who it is. Repeating an acceptance changes nothing,
+ * so an invitee that was interrupted can finish its own half.
+ */
+export function applyStep(
+  policy: Policy,
+  configured: Configured,
+  { step, secret, invitee, nowMs }: { step: Step; secret: string; invitee: Peer; nowMs: number },
+): { repeated: boolean } {
+  const invitation = findInvitation(policy, secret, nowMs);
+  const { accepted } = invitation;
+  const known = knownAs(policy, invitee);
+  if (accepted) {
+    if (accepted.spiffe_id !== invitee.spiffe_id || known !== accepted.peer_name)
+      throw new Refusal("ERR_INVITATION_INVALID");
+    if (step !== "withdraw") return { repeated: true };
+    if (nowMs - Date.parse(accepted.at) > WITHDRAWAL_MS) throw new Refusal("ERR_INVITATION_INVALID");
+    if (!accepted.was_known) removePeer(policy, accepted.peer_name);
+    invitation.accepted = undefined;
+    // Otherwise its holder could shed a block by withdrawing and coming back under a new CA.
+    invitation.to = invitee.spiffe_id;
+    // Nor may it come and go for as long as the invitation lasts.
+    invitation.expires_at = new Date(Math.min(Date.parse(invitation.expires_at), nowMs + HOUR_MS)).toISOString();
+    return { repeated: false };
+  }
+  if (step === "withdraw") return { repeated: true };
+  if (invitee.spiffe_id === configured.self)
+    throw new Refusal(
+      "ERR_INVITATION_REFUSED",
+      "an agent cannot accept its own invitation; run this on the other host",
+    );
+  checkInvitee(invitation, invitee, policy);
+  const name = known ?? freeName(invitee.name, policy, configured);
+  try {
+    if (!known) addPeer(policy, configured, invitee, { name, replace: false, nowMs });
+  } catch (cause) {
+    if (!(cause instanceof OperatorError)) throw cause;
+    throw new Refusal("ERR_INVITATION_REFUSED", "the inviter knows this agent, tenant or trust domain by other keys", {
+      cause,
+    });
+  }
+  const at = new Date(nowMs).toISOString();
+  invitation.accepted = { at, spiffe_id: invitee.spiffe_id, peer_name: name, was_known: known ? true : undefined };
+  return { repeated: false };
+}

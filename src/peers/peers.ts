@@ -1,0 +1,159 @@
+import type { Direction, RuleAction } from "../authz/decide.ts";
+import { keyFingerprint } from "../identity/keys.ts";
+import { isSpiffePattern, trustDomainOf } from "../identity/spiffe.ts";
+import type { Trust, TrustMaterial } from "../identity/trust.ts";
+import { OperatorError } from "../lib/errors.ts";
+import type { Policy } from "../store/policy.ts";
+import { hasDerivedNames, type Peer, trustOf } from "./peer-file.ts";
+
+/** What the configuration file has already said, which no peer may contradict. */
+export interface Configured {
+  self: string;
+  /** The configured sources alone, without peers. */
+  trust: Trust;
+  /** Every SPIFFE ID, pattern, `tenant:ID`, tenant id and trust domain that it names. */
+  mentions: readonly string[];
+  destinations: ReadonlySet<string>;
+}
+
+export function peersTrust(peers: Policy["peers"]): TrustMaterial {
+  const all = peers.map(({ peer }) => trustOf(peer));
+  return { rootKeys: all.flatMap((one) => one.rootKeys), authorities: all.flatMap((one) => one.authorities) };
+}
+
+function bareName(mention: string): string {
+  return isSpiffePattern(mention) ? trustDomainOf(mention) : mention.replace(/^tenant:/, "");
+}
+
+/** The fingerprints of the keys that speak for a tenant or a trust domain. */
+function keysFor(name: string, { rootKeys, authorities }: TrustMaterial): string[] {
+  return [
+    ...rootKeys.filter((one) => one.tenantId === name).map((one) => `${one.keyId} ${keyFingerprint(one.key.object)}`),
+    ...authorities
+      .filter((one) => one.trustDomain === name)
+      .map((one) => keyFingerprint(one.certificate.x509.publicKey)),
+  ];
+}
+
+/** Keeps a newcomer from passing as an organization that we already trust, or that a rule already speaks of. */
+function checkNames(peer: Peer, policy: Policy, configured: Configured, replaced: Peer | undefined): void {
+  const trustDomain = trustDomainOf(peer.spiffe_id);
+  const others = policy.peers.filter((entry) => entry.peer !== replaced);
+  const related = others.filter(
+    (one) => one.peer.tenant_id === peer.tenant_id || trustDomainOf(one.peer.spiffe_id) === trustDomain,
+  );
+  const fromConfiguration: TrustMaterial = {
+    rootKeys: configured.trust.rootKeys(peer.tenant_id),
+    authorities: configured.trust.authorities(trustDomain).map((certificate) => ({ trustDomain, certificate })),
+  };
+  const knownKeys = (name: string): string[] => [
+    ...keysFor(name, fromConfiguration),
+    ...keysFor(name, peersTrust(related)),
+  ];
+  const ruled = policy.rules.map((rule) => bareName(rule.peer));
+  const vacated = replaced ? [replaced.tenant_id, trustDomainOf(replaced.spiffe_id)] : [];
+  const mentioned = new Set([
+    ...configured.mentions.map(bareName),
+    ...configured.trust.configuredNames(),
+    ...ruled,
+    ...related.map((one) => one.peer.tenant_id),
+  ]);
+  const isOurs = trustDomain === trustDomainOf(configured.self);
+
+  for (const name of [peer.tenant_id, trustDomain]) {
+    const known = knownKeys(name);
+    const brought = keysFor(name, trustOf(peer));
+    if (known.length > 0 && brought.some((key) => !known.includes(key))) {
+      throw new OperatorError(
+        `${name} is already trusted with other keys. If its keys have changed, update or remove that trust first.`,
+      );
+    }
+    if (known.length === 0 && mentioned.has(name) && (isOurs || !vacated.includes(name)) && !hasDerivedNames(peer)) {
+      throw new OperatorError(
+        `${name} is already named in the configuration or policy, so a peer file cannot bring its keys. Put them in the trust folders first.`,
+      );
+    }
+  }
+  const sibling = related.find((one) => one.peer.tenant_id !== peer.tenant_id);
+  if (sibling)
+    throw new OperatorError(`${trustDomain} belongs to the tenant of peer ${sibling.name}. Remove that peer first.`);
+  // Root keys are public, so listing a known tenant's does not show that a new trust domain is that tenant's.
+  if (knownKeys(peer.tenant_id).length > 0 && knownKeys(trustDomain).length === 0) {
+    throw new OperatorError(
+      `${peer.tenant_id} is already trusted under another trust domain. Put this domain's CA in the trust folder first.`,
+    );
+  }
+}
+
+export function isNameTaken(name: string, policy: Policy, configured: Configured): boolean {
+  return (
+    configured.destinations.has(name) || [...policy.peers, ...policy.outside_agents].some((one) => one.name === name)
+  );
+}
+
+/** Makes room for a destination called `name`, or throws. */
+export function claimName(name: string, policy: Policy, configured: Configured, replace: boolean): void {
+  if (configured.destinations.has(name)) {
+    throw new OperatorError(
+      `The configuration file already has a destination called ${name}. Choose another with --name.`,
+    );
+  }
+  if (!isNameTaken(name, policy, configured)) return;
+  if (!replace)
+    throw new OperatorError(
+      `There is already a peer called ${name}. Choose another with --name, or pass --name ${name} --replace.`,
+    );
+  removePeer(policy, name);
+}
+
+export function setRule(policy: Policy, peer: string, action: RuleAction, directions: readonly Direction[]): void {
+  policy.rules = policy.rules.filter((rule) => rule.peer !== peer || !directions.includes(rule.direction));
+  policy.rules.push(...directions.map((direction) => ({ peer, action, direction })));
+}
+
+/** Allows a subject in each direction that no rule has decided yet, so that adding a peer never lifts a block. */
+export function allowByDefault(policy: Policy, peer: string, directions: readonly Direction[]): void {
+  const open = directions.filter(
+    (direction) => !policy.rules.some((rule) => rule.peer === peer && rule.direction === direction),
+  );
+  setRule(policy, peer, "allow", open);
+}
+
+/** Gives trust, a destination and an allow rule. Throws `OperatorError`, after which `policy` must be discarded. */
+export function addPeer(
+  policy: Policy,
+  configured: Configured,
+  peer: Peer,
+  { name, replace, nowMs }: { name: string; replace: boolean; nowMs: number },
+): void {
+  const replaced = replace ? policy.peers.find((one) => one.name === name)?.peer : undefined;
+  const twin = policy.peers.find((one) => one.peer.spiffe_id === peer.spiffe_id && one.peer !== replaced);
+  if (twin)
+    throw new OperatorError(
+      `This agent is already the peer ${twin.name}. To update it, pass --name ${twin.name} --replace.`,
+    );
+  checkNames(peer, policy, configured, replaced);
+  const keptRules = replaced?.spiffe_id === peer.spiffe_id ? policy.rules : undefined;
+  claimName(name, policy, configured, replace);
+  if (keptRules) policy.rules = keptRules;
+  policy.peers.push({ name, added_at: new Date(nowMs).toISOString(), peer });
+  allowByDefault(policy, peer.spiffe_id, ["inbound", "outbound"]);
+}
+
+/** Its allow rules go with it, except those that still cover another peer. Blocks stay. */
+export function removePeer(policy: Policy, name: string): void {
+  const peer = policy.peers.find((one) => one.name === name)?.peer;
+  if (!peer && !policy.outside_agents.some((one) => one.name === name)) {
+    throw new OperatorError("There is no such peer. See `aac-sidecar peer list`.");
+  }
+  policy.peers = policy.peers.filter((one) => one.name !== name);
+  policy.outside_agents = policy.outside_agents.filter((one) => one.name !== name);
+  const stillUsed = new Set(policy.peers.flatMap((one) => subjectsOf(one.peer)));
+  const freed = [`destination:${name}`, ...(peer ? subjectsOf(peer) : [])].filter((subject) => !stillUsed.has(subject));
+  policy.rules = policy.rules.filter((rule) => rule.action === "block" || !freed.includes(rule.peer));
+}
+
+/** The subjects that cover a peer: the agent, its trust domain and its tenant. */
+export function subjectsOf(peer: Peer): [agent: string, domain: string, tenant: string] {
+  return [peer.spiffe_id, `spiffe://${trustDomainOf(peer.spiffe_id)}/*`, `tenant:${peer.tenant_id}`];
+}

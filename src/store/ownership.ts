@@ -1,0 +1,50 @@
+import type { TaskState } from "../a2a/objects.ts";
+
+/** What the sidecar knows about a task that it guards. */
+export interface TaskRecord {
+  id: string;
+  owner: string;
+  /** Empty if the agent gave none. */
+  contextId: string;
+  /** Unspecified for an id that only a message has named. Such a task is owned, but never listed. */
+  state: TaskState;
+  /** The time of its status, in Unix milliseconds. */
+  updatedAt: number;
+}
+
+export type Position = Pick<TaskRecord, "updatedAt" | "id">;
+
+export interface TaskQuery {
+  contextId?: string;
+  state?: TaskState;
+  /** Inclusive. */
+  updatedSince?: number;
+  /** Only the tasks that come after this one, going by `updatedAt` and then `id`, both descending. */
+  after?: Position;
+  limit: number;
+}
+
+export interface Retention {
+  /** How long a task or a context is remembered after its last use. */
+  retentionMs: number;
+  /** For tasks and for contexts, each. Beyond it, that owner's least recently used one is forgotten. */
+  maxPerOwner: number;
+}
+
+/**
+ * Who owns which task and context. A write resolves once it would survive `kill -9`, and a store that fails throws
+ * `ERR_STATE_STORE_UNAVAILABLE`.
+ */
+export interface OwnershipStore {
+  /** Gives an unseen context to `owner`, atomically. False if it is another's. */
+  claimContext(owner: string, contextId: string): Promise<boolean>;
+  task(id: string): Promise<TaskRecord | undefined>;
+  /** Adds or updates a task. False if it is another's. An unspecified state never replaces a known one. */
+  recordTask(record: TaskRecord): Promise<boolean>;
+  forgetTask(id: string): Promise<void>;
+  /** `total` counts the matches before `after` and `limit` apply. */
+  page(owner: string, query: TaskQuery): Promise<{ records: TaskRecord[]; total: number }>;
+  ownersWithOpenTasks(): Promise<string[]>;
+  /** Returns the function that releases the lock, or undefined if another message holds it. */
+  lockTask(id: string): Promise<(() => void) | undefined>;
+}

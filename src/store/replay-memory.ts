@@ -1,0 +1,114 @@
+import type { Proof } from "../authority/proof.ts";
+import { CLAIM_RETENTION_MS, type ReplayGuard } from "../authority/replay.ts";
+import { trustDomainOf } from "../identity/spiffe.ts";
+import { type Clock, unixSeconds } from "../lib/clock.ts";
+import { Refusal } from "../lib/errors.ts";
+import { withinShare } from "../lib/fair-share.ts";
+import type { ReplayJournal } from "./replay-journal.ts";
+
+const WINDOW_MS = 10_000;
+
+/** The claims of ten seconds, which are forgotten together. */
+interface Window {
+  closesAt: number;
+  keys: Set<number>;
+  byOrganization: Map<string, number>;
+  latestExpiry: number;
+  firstEntry: number;
+  lastEntry: number;
+}
+
+export interface MemoryReplayOptions {
+  maxEntries: number;
+  /** Whether one organization is kept from filling the store. */
+  shared: boolean;
+  journal: ReplayJournal | undefined;
+  clock: Clock;
+}
+
+/** 53 bits, so that a key is a plain number. A collision, one in nine billion when full, can only refuse a call. */
+function keyOf({ presenter, jti }: Proof): number {
+  const digest = Bun.CryptoHasher.hash("sha256", `${presenter} ${jti}`);
+  return digest.readUInt32BE(0) * 2 ** 21 + (digest.readUInt32BE(4) >>> 11);
+}
+
+/** Claims in this process's memory, journalled so that they outlive it. A live claim is never evicted. */
+export class MemoryReplay implements ReplayGuard {
+  #windows: Window[] = [];
+  /** We have no record of proofs issued before this second. */
+  readonly #knownSince: number;
+  /** Proofs that expire by this second have been forgotten, which matters if the clock is set back. */
+  #forgottenThrough: number;
+
+  constructor(readonly options: MemoryReplayOptions) {
+    const recovered = options.journal?.recover(unixSeconds(options.clock));
+    // Proofs are dated in whole seconds, so one from the second that has begun could be the last run's.
+    this.#knownSince = recovered?.knownSince ?? Math.ceil(options.clock.now() / 1000);
+    this.#forgottenThrough = recovered?.forgottenThrough ?? 0;
+    if (recovered) Object.assign(this.#current(), recovered.claims);
+  }
+
+  get size(): number {
+    return this.#windows.reduce((total, window) => total + window.keys.size, 0);
+  }
+
+  async ready(): Promise<boolean> {
+    return true;
+  }
+
+  async claim(proof: Proof): Promise<void> {
+    // First, because it may forget the very claim that this proof repeats.
+    const current = this.#current();
+    if (proof.issuedAt < this.#knownSince) {
+      const behind = this.#knownSince - proof.issuedAt;
+      throw new Refusal("ERR_DPOP_REPLAY", `it was issued ${behind} s before the receiver's record of proofs begins`);
+    }
+    if (proof.expiresAt <= this.#forgottenThrough) {
+      throw new Refusal(
+        "ERR_DPOP_REPLAY",
+        "the receiver's clock was set back; it must be corrected, or the receiver restarted",
+      );
+    }
+    const key = keyOf(proof);
+    const organization = trustDomainOf(proof.presenter);
+    let [free, held] = [this.options.maxEntries, 0];
+    for (const window of this.#windows) {
+      if (window.keys.has(key)) throw new Refusal("ERR_DPOP_REPLAY");
+      free -= window.keys.size;
+      held += window.byOrganization.get(organization) ?? 0;
+    }
+    if (!withinShare(this.options.shared ? held : 0, free)) {
+      throw new Refusal("ERR_REPLAY_AUTHORITY_SATURATED", "replay_protection.memory_max_entries");
+    }
+    current.keys.add(key);
+    current.byOrganization.set(organization, (current.byOrganization.get(organization) ?? 0) + 1);
+    current.latestExpiry = Math.max(current.latestExpiry, proof.expiresAt);
+    await this.options.journal?.append(++current.lastEntry, key, proof.expiresAt);
+  }
+
+  #current(): Window {
+    const now = this.options.clock.elapsed();
+    const last = this.#windows.at(-1);
+    if (last && now < last.closesAt) return last;
+    this.#windows = this.#windows.filter((window) => !this.#forget(window, now));
+    const lastEntry = last?.lastEntry ?? 0;
+    const window: Window = {
+      closesAt: now + WINDOW_MS,
+      keys: new Set(),
+      byOrganization: new Map(),
+      latestExpiry: 0,
+      firstEntry: lastEntry + 1,
+      lastEntry,
+    };
+    this.#windows.push(window);
+    return window;
+  }
+
+  #forget(window: Window, now: number): boolean {
+    if (now < window.closesAt + CLAIM_RETENTION_MS || unixSeconds(this.options.clock) <= window.latestExpiry)
+      return false;
+    this.#forgottenThrough = Math.max(this.#forgottenThrough, window.latestExpiry);
+    this.options.journal?.forget(window.firstEntry, window.lastEntry);
+    return true;
+  }
+}

@@ -1,0 +1,84 @@
+import { Database } from "bun:sqlite";
+import { closeSync, existsSync, linkSync, openSync, rmSync, statSync } from "node:fs";
+import { dirname } from "node:path";
+import { codeOf, messageOf, OperatorError } from "../../lib/errors.ts";
+import { syncDirectory } from "../../lib/files.ts";
+
+/** "AACS", which marks a SQLite file as ours. */
+const APPLICATION_ID = 0x41414353;
+const FORMATS = "CREATE TABLE formats (name TEXT PRIMARY KEY, version INTEGER NOT NULL) WITHOUT ROWID";
+const RESTORE = "Restore it from a backup, or move it aside and accept that what it recorded is forgotten.";
+
+/** What can be known about a state file without opening it, and so without its lock. */
+export function stateFileProblem(path: string): string | undefined {
+  if (!existsSync(dirname(path))) return `The folder ${dirname(path)} does not exist. Create it.`;
+  const stats = statSync(path, { throwIfNoEntry: false });
+  if (!stats) return existsSync(`${path}-wal`) ? `${path} is missing, but ${path}-wal is not. ${RESTORE}` : undefined;
+  if (!stats.isFile()) return `${path} is not a file. Name a file.`;
+  if (stats.mode & 0o077) return `Other users may read or write ${path}. Run: chmod 600 ${path}`;
+  if (!(stats.mode & 0o200)) return `${path} is read-only. Run: chmod 600 ${path}`;
+  return stats.size === 0 ? `${path} is empty, as a truncated file would be. ${RESTORE}` : undefined;
+}
+
+/** The file appears complete or not at all, so an empty one is always damage. */
+function create(path: string): void {
+  const draft = `${path}.${crypto.randomUUID()}.tmp`;
+  try {
+    closeSync(openSync(draft, "wx", 0o600));
+    const database = new Database(draft);
+    database.run(`PRAGMA journal_mode = OFF; BEGIN; PRAGMA application_id = ${APPLICATION_ID}; ${FORMATS}; COMMIT`);
+    database.close();
+    linkSync(draft, path);
+  } catch (error) {
+    if (codeOf(error) !== "EEXIST") throw error;
+  } finally {
+    rmSync(draft, { force: true });
+  }
+}
+
+/**
+ * Opens a state file as its only owner. Nothing else in this process may open the file afterwards: closing any
+ * descriptor of it would drop the lock.
+ */
+export function openOwned(path: string): Database {
+  const problem = stateFileProblem(path);
+  if (problem) throw new OperatorError(problem);
+  let database: Database | undefined;
+  try {
+    if (!existsSync(path)) create(path);
+    database = new Database(path, { strict: true });
+    database.run("PRAGMA locking_mode = EXCLUSIVE");
+    if (database.query("PRAGMA application_id").values()[0]?.[0] !== APPLICATION_ID) {
+      throw new OperatorError(`${path} is not a state file of this program. Name another file.`);
+    }
+    // NORMAL leaves out one sync, of the log after each commit. Store makes that one, off the event loop.
+    database.run("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; BEGIN EXCLUSIVE; COMMIT");
+    database.run("PRAGMA wal_autocheckpoint = 6000; PRAGMA journal_size_limit = 33554432; PRAGMA cache_size = -12000");
+    // Otherwise a statement with a trigger copies pages to a file in the system's temporary folder.
+    database.run("PRAGMA temp_store = MEMORY");
+    syncDirectory(dirname(path));
+    return database;
+  } catch (error) {
+    database?.close();
+    throw explainStateError(path, error);
+  }
+}
+
+/** For a sidecar with no folder. Past `maxBytes`, writes fail as on a full disk. */
+export function openInMemory(maxBytes: number): Database {
+  const database = new Database(":memory:", { strict: true });
+  database.run(`PRAGMA max_page_count = ${Math.floor(maxBytes / 4096)}; ${FORMATS}`);
+  return database;
+}
+
+export function explainStateError(path: string, error: unknown): OperatorError {
+  if (error instanceof OperatorError) return error;
+  const code = codeOf(error) ?? "";
+  if (code.startsWith("SQLITE_BUSY")) {
+    return new OperatorError(`Another process owns ${path}. Stop that sidecar, or give this one its own state.`);
+  }
+  if (/^SQLITE_(CORRUPT|NOTADB)/.test(code)) return new OperatorError(`${path} is corrupt or truncated. ${RESTORE}`);
+  return new OperatorError(
+    `${path} cannot be used: ${messageOf(error)}. Check that the disk has space and that this user may write there.`,
+  );
+}

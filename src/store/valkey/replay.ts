@@ -1,0 +1,121 @@
+import type { Proof } from "../../authority/proof.ts";
+import { CLAIM_RETENTION_MS, type ReplayGuard } from "../../authority/replay.ts";
+import { sha256 } from "../../identity/keys.ts";
+import { type Clock, unixSeconds } from "../../lib/clock.ts";
+import { type ErrorCode, Refusal } from "../../lib/errors.ts";
+import { Script, type Valkey, ValkeyError, type ValkeyTrouble } from "./client.ts";
+
+/** How far ahead of our clock a proof may be dated. */
+const MAX_AHEAD_MS = 30_000;
+/** How far the server's clock may be ahead of ours before it could forget a proof that we still accept. */
+const CLOCK_MARGIN_MS = 30_000;
+
+const CODES: Record<ValkeyTrouble, ErrorCode> = {
+  down: "ERR_REPLAY_AUTHORITY_UNAVAILABLE",
+  timeout: "ERR_REPLAY_AUTHORITY_TIMEOUT",
+  full: "ERR_REPLAY_AUTHORITY_SATURATED",
+  refused: "ERR_REPLAY_AUTHORITY_INCOMPATIBLE",
+};
+
+/**
+ * An epoch is a stretch of time in which the server has lost no claim. Its key goes when the server is emptied, and
+ * names what changes on a restart (the run id), a promotion (the replication id) or an eviction, because a snapshot
+ * or a replica can hold the epoch without its latest claims. It begins by the later of two clocks, so that one slow
+ * clock cannot cut the quarantine short. With no digest, the script only says whether a claim could be decided.
+ */
+const CLAIM = new Script(
+  "read when full",
+  `local digest, ourNow, quarantine, ahead = args[1], tonumber(args[2]), tonumber(args[3]), tonumber(args[4])
+  local issuedAt, keepUntil = tonumber(args[5]), tonumber(args[6])
+  local info = redis.call('INFO', 'server', 'memory', 'stats', 'replication', 'cluster')
+  local function fact(name)
+    local _, last = string.find(info, '\\n' .. name .. ':', 1, true)
+    return last and string.match(info, '^[^\\r]+', last + 1) or error({err = 'UNFIT INFO does not give ' .. name})
+  end
+  if fact('role') ~= 'master' then return redis.error_reply('READONLY it is a replica; name the primary') end
+  if fact('cluster_enabled') ~= '0' then return redis.error_reply('UNFIT set cluster-enabled no') end
+  if fact('maxmemory_policy') ~= 'noeviction' then return redis.error_reply('UNFIT set maxmemory-policy noeviction') end
+  if now >= keepUntil then return redis.error_reply('UNFIT its clock is ahead of ours; synchronize them') end
+
+  local server = fact('run_id') .. ' ' .. fact('master_replid') .. ' ' .. fact('evicted_keys')
+  local epoch = redis.call('HMGET', prefix .. 'epoch', 'server', 'began')
+  local began = epoch[1] == server and tonumber(epoch[2])
+  if not began then
+    began = math.max(now, ourNow)
+    redis.call('HSET', prefix .. 'epoch', 'server', server, 'began', began)
+  end
+  local knownSince = (math.floor((began + ahead) / 1000) + 1) * 1000
+  local opensAt = math.max(began + quarantine, knownSince)
+  if ourNow < opensAt then return {'quarantined', opensAt - ourNow} end
+  if digest == '' then return {'ready'} end
+
+  if issuedAt < knownSince then return {'unknown'} end
+  local key = prefix .. 'proof:' .. digest
+  if redis.call('EXISTS', key) == 1 then return {'used'} end
+  redis.call('SET', key, '', 'PXAT', math.max(now + ${CLAIM_RETENTION_MS}, keepUntil))
+  return {'claimed'}`,
+);
+
+/**
+ * Claims in Valkey, shared by the replicas of one receiver.
+ *
+ * A proof that was used before the epoch began may be dated after it, by as much as we let a proof be ahead. So that
+ * much of a new epoch's time is refused too, and a quarantine under 30 s lowers how far ahead a proof may be.
+ */
+export class ValkeyReplay implements ReplayGuard {
+  readonly #aheadMs: number;
+
+  constructor(
+    private readonly valkey: Valkey,
+    private readonly options: { quarantineMs: number; clock: Clock },
+  ) {
+    this.#aheadMs = Math.min(options.quarantineMs, MAX_AHEAD_MS);
+    // A new server's quarantine runs from when we reach it, and not from the first call.
+    valkey.onConnect(() => void this.ready());
+  }
+
+  async ready(): Promise<boolean> {
+    const now = unixSeconds(this.options.clock);
+    return this.#ask("", now, now).then(
+      ([verdict]) => verdict === "ready",
+      () => false,
+    );
+  }
+
+  async claim({ presenter, jti, issuedAt, expiresAt }: Proof): Promise<void> {
+    if (issuedAt * 1000 > this.options.clock.now() + this.#aheadMs) {
+      throw new Refusal(
+        "ERR_DPOP_TIME",
+        "its issue time is further ahead of the receiver's clock than replay_protection.cold_start_quarantine_seconds",
+      );
+    }
+    const [verdict, waitMs] = await this.#ask(sha256(`${presenter} ${jti}`, "base64url"), issuedAt, expiresAt);
+    switch (verdict) {
+      case "claimed":
+        return;
+      case "used":
+        throw new Refusal("ERR_DPOP_REPLAY");
+      case "unknown":
+        throw new Refusal("ERR_DPOP_REPLAY", "it was issued before the receiver's record of proofs begins");
+      case "quarantined":
+        throw new Refusal("ERR_REPLAY_AUTHORITY_QUARANTINED", null, {
+          retryAfterSeconds: Math.max(1, Math.ceil(Number(waitMs) / 1000)),
+        });
+      default:
+        throw new Refusal("ERR_REPLAY_AUTHORITY_INCOMPATIBLE");
+    }
+  }
+
+  async #ask(digest: string, issuedAt: number, expiresAt: number): Promise<unknown[]> {
+    const { clock, quarantineMs } = this.options;
+    const keepUntil = expiresAt * 1000 + CLOCK_MARGIN_MS;
+    try {
+      const args = [digest, Math.floor(clock.now()), quarantineMs, this.#aheadMs, issuedAt * 1000, keepUntil];
+      const reply = await this.valkey.run(CLAIM, args);
+      return Array.isArray(reply) ? reply : [];
+    } catch (cause) {
+      const trouble = cause instanceof ValkeyError ? cause.trouble : "down";
+      throw new Refusal(CODES[trouble], trouble === "full" ? "the Valkey server's maxmemory" : null, { cause });
+    }
+  }
+}

@@ -1,0 +1,286 @@
+import { afterAll, beforeAll, describe, expect, test } from "bun:test";
+import * as fc from "fast-check";
+import { TASK_STATES, type TaskState } from "../../src/a2a/objects.ts";
+import type { OwnershipStore, Position, Retention, TaskQuery, TaskRecord } from "../../src/store/ownership.ts";
+import { SqlOwnershipStore } from "../../src/store/ownership-sql.ts";
+import { RetentionClock } from "../../src/store/retention-clock.ts";
+import { Store } from "../../src/store/sqlite/database.ts";
+import { LOCK_LEASE_MS, ValkeyOwnershipStore } from "../../src/store/valkey/ownership.ts";
+import { eventually } from "../support/binary.ts";
+import { newNamespace, startValkey, type ValkeyServer } from "../support/valkey.ts";
+
+const WORKING = "TASK_STATE_WORKING";
+const COMPLETED = "TASK_STATE_COMPLETED";
+const UNSPECIFIED = "TASK_STATE_UNSPECIFIED";
+const ROOMY: Retention = { retentionMs: 86_400_000, maxPerOwner: 1000 };
+
+let server: ValkeyServer;
+beforeAll(async () => {
+  server = await startValkey();
+});
+afterAll(() => server.stop());
+
+interface Subject {
+  records: OwnershipStore;
+  /** Lets enough time pass that a use counts as later than the last, and a `retentionMs` of 1 runs out. */
+  pass(): Promise<void>;
+}
+
+async function inSqlite(retention: Retention, store = Store.inMemory(2 ** 26)): Promise<Subject> {
+  let now = Date.now();
+  const time = new RetentionClock({ now: () => now, elapsed: () => now }, 0);
+  const records = new SqlOwnershipStore(store, () => retention, time);
+  const pass = async (): Promise<void> => {
+    now += 120_000;
+    for (let more = true; more; ) more = await store.commit(() => records.sweepNow());
+  };
+  return { records, pass };
+}
+
+async function inValkey(retention: Retention, namespace = newNamespace()): Promise<Subject> {
+  return {
+    records: new ValkeyOwnershipStore(await server.connect({ namespace }), () => retention),
+    pass: () => Bun.sleep(5),
+  };
+}
+
+function task(id: string, owner: string, state: TaskState = WORKING, updatedAt = 1000, contextId = ""): TaskRecord {
+  return { id, owner, contextId, state, updatedAt };
+}
+
+async function listed(
+  records: OwnershipStore,
+  owner: string,
+  query: Partial<TaskQuery> = {},
+): Promise<[string, number]> {
+  const page = await records.page(owner, { limit: 100, ...query });
+  return [page.records.map((record) => record.id).join(" "), page.total];
+}
+
+describe.each([
+  ["SQLite", inSqlite],
+  ["Valkey", inValkey],
+])("owner records in %s", (_, open) => {
+  test("a context goes to the first to claim it", async () => {
+    const { records } = await open(ROOMY);
+    const claims = await Promise.all(["ann", "bob", "ann"].map((owner) => records.claimContext(owner, "c")));
+    expect(claims).toEqual([true, false, true]);
+  });
+
+  test("a task is changed by its owner alone, and keeps what an update does not say", async () => {
+    const { records } = await open(ROOMY);
+    expect(await records.recordTask(task("t", "ann", WORKING, 1, "c"))).toBe(true);
+    expect(await records.recordTask(task("t", "bob", COMPLETED))).toBe(false);
+    expect(await records.recordTask(task("t", "ann", UNSPECIFIED, 9, "d"))).toBe(true);
+    expect(await records.task("t")).toEqual(task("t", "ann", WORKING, 1, "c"));
+    await records.recordTask(task("t", "ann", COMPLETED, 2));
+    expect(await records.task("t")).toEqual(task("t", "ann", COMPLETED, 2, "c"));
+    await records.forgetTask("t");
+    expect([await records.task("t"), await listed(records, "ann")]).toEqual([undefined, ["", 0]]);
+  });
+
+  test("a task that only a message named is owned but never listed", async () => {
+    const { records } = await open(ROOMY);
+    await records.recordTask(task("t", "ann", UNSPECIFIED));
+    expect((await records.task("t"))?.owner).toBe("ann");
+    expect(await listed(records, "ann")).toEqual(["", 0]);
+    expect(await listed(records, "ann", { state: UNSPECIFIED })).toEqual(["", 0]);
+  });
+
+  test("pages run newest first, then by id's bytes, and totals ignore the position", async () => {
+    const { records } = await open(ROOMY);
+    for (const id of ["a", "B", "ab", "\uffee", "😀"]) await records.recordTask(task(id, "ann", WORKING, 5, "c"));
+    await records.recordTask(task("new", "ann", COMPLETED, 253_402_300_799_000, "d"));
+    await records.recordTask(task("old", "ann", COMPLETED, -62_135_596_800_000, "c"));
+    await records.recordTask(task("other", "bob", WORKING, 5, "c"));
+    const page = (query: Partial<TaskQuery>): Promise<[string, number]> => listed(records, "ann", query);
+    expect(await page({})).toEqual(["new 😀 \uffee ab a B old", 7]);
+    expect(await page({ after: { updatedAt: 5, id: "ab" }, limit: 2 })).toEqual(["a B", 7]);
+    expect(await page({ contextId: "c", state: COMPLETED })).toEqual(["old", 1]);
+    expect(await page({ updatedSince: 5, limit: 1 })).toEqual(["new", 6]);
+    expect(await page({ after: { updatedAt: 1e300, id: "" }, limit: 1 })).toEqual(["new", 7]);
+    expect(await page({ after: { updatedAt: -1e300, id: "" } })).toEqual(["", 7]);
+  });
+
+  test("the cap takes the owner's own oldest task, and an open one last", async () => {
+    const { records } = await open({ ...ROOMY, maxPerOwner: 2 });
+    await records.recordTask(task("bobs", "bob", COMPLETED, 0));
+    await records.recordTask(task("open1", "ann", WORKING, 1));
+    await records.recordTask(task("done", "ann", COMPLETED, 2));
+    await records.recordTask(task("open2", "ann", WORKING, 3));
+    expect(await listed(records, "ann")).toEqual(["open2 open1", 2]);
+    await records.recordTask(task("open3", "ann", WORKING, 4));
+    expect(await listed(records, "ann")).toEqual(["open3 open2", 2]);
+    expect([await records.task("done"), await listed(records, "bob")]).toEqual([undefined, ["bobs", 1]]);
+  });
+
+  test("the cap takes the owner's own least recently used context", async () => {
+    const { records, pass } = await open({ ...ROOMY, maxPerOwner: 2 });
+    await records.claimContext("bob", "bobs");
+    for (const id of ["a", "b", "a", "c"]) await pass().then(() => records.claimContext("ann", id));
+    const claims = await Promise.all(["bobs", "a", "b", "c"].map((id) => records.claimContext("eve", id)));
+    expect(claims).toEqual([false, false, true, false]);
+  });
+
+  test("what has expired is forgotten, and its next owner is safe from the last", async () => {
+    const retention = { ...ROOMY };
+    const { records, pass } = await open(retention);
+    await records.recordTask(task("kept", "ann", COMPLETED, Date.now() + 3_600_000));
+    retention.retentionMs = 1;
+    await records.claimContext("ann", "c");
+    await Promise.all(Array.from({ length: 450 }, (_, n) => records.recordTask(task(`t${n}`, "ann"))));
+    await pass();
+    expect([await records.task("t449"), await records.ownersWithOpenTasks()]).toEqual([undefined, []]);
+    Object.assign(retention, ROOMY, { maxPerOwner: 1 });
+    expect([await records.recordTask(task("t449", "bob")), await records.claimContext("bob", "c")]).toEqual([
+      true,
+      true,
+    ]);
+    expect(await listed(records, "ann")).toEqual(["kept", 1]);
+    await records.claimContext("ann", "d");
+    expect([(await records.task("t449"))?.owner, await records.claimContext("ann", "c")]).toEqual(["bob", false]);
+  });
+
+  test("owners are listed while they have an open task", async () => {
+    const { records } = await open(ROOMY);
+    for (const one of [task("a", "ann"), task("b", "bob"), task("c", "cy"), task("a", "ann", COMPLETED)]) {
+      await records.recordTask(one);
+    }
+    await records.forgetTask("b");
+    expect(await records.ownersWithOpenTasks()).toEqual(["cy"]);
+  });
+
+  test("a lock has one holder, and releasing twice does not free the next holder's", async () => {
+    const { records } = await open(ROOMY);
+    const [release, second, other] = await Promise.all(["t", "t", "u"].map((id) => records.lockTask(id)));
+    expect([typeof release, second, typeof other]).toEqual(["function", undefined, "function"]);
+    release?.();
+    const next = await records.lockTask("t");
+    release?.();
+    expect([typeof next, await records.lockTask("t")]).toEqual(["function", undefined]);
+    next?.();
+    other?.();
+  });
+});
+
+test("SQLite forgets an owner that has nothing left, and its number passes nothing on", async () => {
+  const store = Store.inMemory(2 ** 26);
+  const { records, pass } = await inSqlite({ ...ROOMY, retentionMs: 1 }, store);
+  await records.claimContext("ann", "old");
+  await pass();
+  await pass();
+  expect(store.query("SELECT name FROM owners").all()).toEqual([]);
+  expect([await records.claimContext("bob", "c"), await records.claimContext("ann", "c")]).toEqual([true, false]);
+});
+
+test("both stores answer alike to any run of task operations", async () => {
+  const id = fc.constantFrom("a", "ab", "b", "é", "a:b", "z", "Z", "0");
+  const owner = fc.constantFrom("ann", "ann", "bob");
+  const [state, updatedAt] = [fc.constantFrom(...TASK_STATES), fc.integer({ min: -2, max: 3 })];
+  const maybe = <T>(value: fc.Arbitrary<T>): fc.Arbitrary<T | undefined> =>
+    fc.option(value, { nil: undefined, freq: 2 });
+  const record = fc.record({ id, owner, state, updatedAt, contextId: fc.constantFrom("", "c", "d") });
+  const query = fc.record({
+    contextId: maybe(fc.constantFrom("c", "d")),
+    state: maybe(state),
+    updatedSince: maybe(updatedAt),
+    after: maybe<Position>(fc.record({ id, updatedAt })),
+    limit: fc.integer({ min: 1, max: 5 }),
+  });
+  const steps = fc.array(fc.record({ record, query, forget: maybe(id) }), { minLength: 40, maxLength: 40 });
+  const property = fc.asyncProperty(steps, async (run) => {
+    const retention = { ...ROOMY, maxPerOwner: 4 };
+    const answers = async ({ records }: Subject): Promise<unknown[]> => {
+      const seen: unknown[] = [];
+      for (const { record, query, forget } of run) {
+        seen.push(await records.recordTask(record), await records.task(record.id));
+        seen.push(await records.page(record.owner, query), await records.page(record.owner, { limit: 9 }));
+        if (forget && query.limit === 1) await records.forgetTask(forget);
+        seen.push((await records.ownersWithOpenTasks()).sort());
+      }
+      return seen;
+    };
+    expect(await answers(await inValkey(retention))).toEqual(await answers(await inSqlite(retention)));
+  });
+  await fc.assert(property, { seed: 4, numRuns: 20, endOnFailure: true });
+});
+
+describe("replicas", () => {
+  async function pair(): Promise<[OwnershipStore, OwnershipStore, prefix: string]> {
+    const namespace = newNamespace();
+    const [a, b] = [await inValkey(ROOMY, namespace), await inValkey(ROOMY, namespace)];
+    return [a.records, b.records, `aac:1:{${namespace}}:`];
+  }
+
+  test("share ownership, and leave no key that never expires", async () => {
+    const [a, b, prefix] = await pair();
+    expect((await Promise.all([a.claimContext("ann", "c"), b.claimContext("bob", "c")])).sort()).toEqual([false, true]);
+    await a.recordTask(task("t", "ann"));
+    expect([await b.recordTask(task("t", "bob")), await listed(b, "ann")]).toEqual([false, ["t", 1]]);
+    const keys = (await server.admin("KEYS", `${prefix}*`)) as string[];
+    expect(keys).toHaveLength(8);
+    for (const key of keys) expect(await server.admin("PTTL", key)).toBeGreaterThan(0);
+  });
+
+  test("share a lock, which is renewed while it is held", async () => {
+    const [a, b, prefix] = await pair();
+    const release = await a.lockTask("t");
+    expect(await b.lockTask("t")).toBeUndefined();
+    const first = Number(await server.admin("PEXPIRETIME", `${prefix}lock:t`));
+    await eventually(async () => Number(await server.admin("PEXPIRETIME", `${prefix}lock:t`)) > first);
+    release?.();
+    await a.task("t");
+    const next = await b.lockTask("t");
+    expect(next).toBeDefined();
+    next?.();
+  });
+
+  test("take over the lock of a holder that died, when its lease ends", async () => {
+    const namespace = newNamespace();
+    const [dying, key] = [await server.connect({ namespace }), `aac:1:{${namespace}}:lock:t`];
+    const { records } = await inValkey(ROOMY, namespace);
+    const abandoned = await new ValkeyOwnershipStore(dying, () => ROOMY).lockTask("t");
+    dying.close();
+    abandoned?.();
+    expect(await records.lockTask("t")).toBeUndefined();
+    expect(await server.admin("PTTL", key)).toBeWithin(1, LOCK_LEASE_MS + 1);
+    await server.admin("PEXPIRE", key, "1");
+    await eventually(async () => (await server.admin("EXISTS", key)) === 0);
+    const release = await records.lockTask("t");
+    expect(release).toBeDefined();
+    release?.();
+  });
+
+  test("refuse, and never guess, when the server is full, may evict, is frozen or is gone", async () => {
+    const own = await startValkey();
+    try {
+      const records = new ValkeyOwnershipStore(await own.connect({ operationTimeoutMs: 500 }), () => ROOMY);
+      const refused = async (...calls: Promise<unknown>[]): Promise<void> => {
+        for (const result of await Promise.allSettled(calls)) {
+          expect(result).toMatchObject({ reason: { code: "ERR_STATE_STORE_UNAVAILABLE" } });
+        }
+      };
+      const writes = (): Promise<unknown>[] => [records.claimContext("ann", "c"), records.recordTask(task("u", "ann"))];
+      const reads = (): Promise<unknown>[] => [
+        records.task("t"),
+        listed(records, "ann"),
+        records.ownersWithOpenTasks(),
+      ];
+      await records.recordTask(task("t", "ann"));
+      await own.admin("CONFIG", "SET", "maxmemory", "1");
+      await refused(...writes());
+      expect(await Promise.all(reads())).toEqual([task("t", "ann"), ["t", 1], ["ann"]]);
+      await own.admin("CONFIG", "SET", "maxmemory", "0", "maxmemory-policy", "allkeys-lru");
+      await refused(...writes());
+      own.freeze();
+      await refused(...writes(), ...reads(), records.lockTask("t"));
+      own.thaw();
+      await eventually(() => records.task("t").then(Boolean, () => false));
+      expect(await own.admin("KEYS", "*:lock:*")).toEqual([]);
+      await own.kill();
+      await refused(...writes(), ...reads(), records.lockTask("t"), records.forgetTask("t"));
+    } finally {
+      await own.stop();
+    }
+  });
+});

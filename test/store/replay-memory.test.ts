@@ -1,0 +1,134 @@
+import { afterAll, describe, expect, test } from "bun:test";
+import { join } from "node:path";
+import type { Proof } from "../../src/authority/proof.ts";
+import type { SpiffeId } from "../../src/identity/spiffe.ts";
+import { unixSeconds } from "../../src/lib/clock.ts";
+import { ReplayJournal } from "../../src/store/replay-journal.ts";
+import { MemoryReplay, type MemoryReplayOptions } from "../../src/store/replay-memory.ts";
+import { Store } from "../../src/store/sqlite/database.ts";
+import { cleanUp, onCleanUp, tempFolder } from "../support/binary.ts";
+import { TestClock } from "../support/clock.ts";
+import { refusal } from "../support/failures.ts";
+
+afterAll(cleanUp);
+
+function proofAt(clock: TestClock, workload = "a.example/agent", jti: string = crypto.randomUUID()): Proof {
+  const issuedAt = unixSeconds(clock);
+  return { presenter: `spiffe://${workload}` as SpiffeId, jti, issuedAt, expiresAt: issuedAt + 60 };
+}
+
+function guard(clock: TestClock, options: Partial<MemoryReplayOptions> = {}): MemoryReplay {
+  return new MemoryReplay({ maxEntries: 100, shared: false, journal: undefined, clock, ...options });
+}
+
+test("a proof is claimed once, and one presenter cannot use up another's jti", async () => {
+  const clock = new TestClock();
+  const replay = guard(clock);
+  await replay.claim(proofAt(clock, "a.example/agent", "1"));
+  await replay.claim(proofAt(clock, "b.example/agent", "1"));
+  expect(await refusal(() => replay.claim(proofAt(clock, "a.example/agent", "1")))).toBe("ERR_DPOP_REPLAY");
+});
+
+test("a full store refuses instead of evicting, and has room again after the retention", async () => {
+  const clock = new TestClock();
+  const [replay, proof] = [guard(clock, { maxEntries: 1 }), proofAt(clock)];
+  await replay.claim(proof);
+  clock.advance(119_000);
+  expect(await refusal(() => replay.claim(proofAt(clock)))).toStartWith("ERR_REPLAY_AUTHORITY_SATURATED");
+  expect(await refusal(() => replay.claim(proof))).toBe("ERR_DPOP_REPLAY");
+  clock.advance(11_000);
+  await replay.claim(proofAt(clock));
+  expect(replay.size).toBe(1);
+});
+
+test("one organization cannot fill a shared store, under however many names", async () => {
+  const clock = new TestClock();
+  const replay = guard(clock, { shared: true });
+  for (let index = 0; index < 100; index++) await replay.claim(proofAt(clock, `a.example/${index}`)).catch(() => {});
+  expect(replay.size).toBe(75);
+  await replay.claim(proofAt(clock, "b.example/agent"));
+});
+
+test.each([1, 1000])("without a journal, a proof from %d ms before the start is refused", async (ms) => {
+  const clock = new TestClock();
+  const proof = proofAt(clock);
+  clock.advance(ms);
+  expect(await refusal(() => guard(clock).claim(proof))).toStartWith("ERR_DPOP_REPLAY: it was issued 1 s before");
+});
+
+test("the call that makes the store forget a claim cannot repeat it", async () => {
+  const clock = new TestClock();
+  const [replay, proof] = [guard(clock), proofAt(clock)];
+  await replay.claim(proof);
+  clock.advance(130_000);
+  expect(await refusal(() => replay.claim(proof))).toStartWith("ERR_DPOP_REPLAY");
+});
+
+test.each([
+  ["forward, then back", [3_600_000, -3_600_000], 20_000],
+  ["back while time passes", [-200_000, 0], 200_000],
+  ["back after the claim was forgotten", [0, -200_000], 200_000],
+])("a clock stepped %s lets no proof pass twice", async (_, [before = 0, after = 0], passes) => {
+  const clock = new TestClock();
+  const [replay, proof] = [guard(clock), proofAt(clock)];
+  await replay.claim(proof);
+  clock.step(before);
+  clock.advance(passes);
+  await replay.claim(proofAt(clock));
+  clock.step(after);
+  expect(await refusal(() => replay.claim(proof))).toStartWith("ERR_DPOP_REPLAY");
+});
+
+describe("with a journal", () => {
+  function machine(): { clock: TestClock; start(boot?: string): Promise<{ replay: MemoryReplay; store: Store }> } {
+    const [clock, path] = [new TestClock(), join(tempFolder(), "working.sqlite")];
+    let store: Store | undefined;
+    onCleanUp(() => store?.close());
+    const start = async (boot = "first boot"): Promise<{ replay: MemoryReplay; store: Store }> => {
+      await store?.close();
+      store = Store.open(path);
+      return { store, replay: guard(clock, { journal: new ReplayJournal(store, boot) }) };
+    };
+    return { clock, start };
+  }
+
+  test("restarts keep the used proofs, and accept an unused one from before", async () => {
+    const { clock, start } = machine();
+    const proofs = [proofAt(clock), proofAt(clock), proofAt(clock)];
+    for (const [index, proof] of proofs.entries()) {
+      const { replay } = await start();
+      for (const used of proofs.slice(0, index))
+        expect(await refusal(() => replay.claim(used))).toBe("ERR_DPOP_REPLAY");
+      await replay.claim(proof);
+      clock.advance(5000);
+    }
+  });
+
+  test("after a reboot, which may have lost claims, every earlier proof is refused", async () => {
+    const { clock, start } = machine();
+    await start();
+    const unused = proofAt(clock);
+    clock.advance(5000);
+    for (let restarts = 0; restarts < 2; restarts++) {
+      const { replay } = await start("second boot");
+      expect(await refusal(() => replay.claim(unused))).toContain("before the receiver's record");
+    }
+  });
+
+  test("forgotten claims leave the file", async () => {
+    const { clock, start } = machine();
+    const { replay, store } = await start();
+    for (let round = 0; round < 5; round++) {
+      await Promise.all([replay.claim(proofAt(clock)), replay.claim(proofAt(clock))]);
+      clock.advance(131_000);
+    }
+    expect(store.query("SELECT * FROM replay_claims").all()).toHaveLength(2);
+  });
+
+  test("a claim that cannot be written is refused", async () => {
+    const { clock, start } = machine();
+    const { replay, store } = await start();
+    await store.close();
+    expect(await refusal(() => replay.claim(proofAt(clock)))).toBe("ERR_REPLAY_AUTHORITY_UNAVAILABLE");
+  });
+});
