@@ -1,0 +1,148 @@
+// No caller can make the sidecar hold more than its share of bytes, or shut another out by trying.
+import { afterAll, beforeAll, expect, test } from "bun:test";
+import { connect, type TLSSocket } from "node:tls";
+import { cleanUp, eventually } from "../../support/binary.ts";
+import { Requester, workerSite } from "../../support/hosted.ts";
+import { agentMessage, asBytes, type Json, resultFor, rpc, sendMessage, verdict } from "../../support/messages.ts";
+import { answerOk, holdAnswers, type MockAgent, Site } from "../../support/site.ts";
+import { keyPrincipal } from "../../support/task-agent.ts";
+
+const LARGE = "x".repeat(8_000_000);
+const OVERLOADED = "503 ERR_A2A_OVERLOADED";
+const BRIEF = { configuration: { returnImmediately: true, historyLength: 0 } };
+let full: Site;
+let agent: MockAgent;
+let desk: Site;
+
+beforeAll(async () => {
+  [full, desk] = await Promise.all([Site.init("full"), workerSite("desk")]);
+  agent = full.agent();
+  await Promise.all([full.start(), desk.start()]);
+});
+afterAll(cleanUp);
+
+/** Sends a request, and reads no more of the answer than its status. */
+function leaveUnread(site: Site, key: string, request: Json): Promise<[status: string, socket: TLSSocket]> {
+  const { hostname: host, port } = new URL(site.made.url);
+  const body = JSON.stringify(request);
+  const headers = `Host: ${host}\r\nAuthorization: Bearer ${key}\r\nA2A-Version: 1.0\r\nContent-Type: application/json`;
+  return new Promise((resolve, reject) => {
+    const socket = connect({ host, port: Number(port), ca: site.ca }).on("error", reject);
+    socket.write(`POST /a2a/v1 HTTP/1.1\r\n${headers}\r\nContent-Length: ${body.length}\r\n\r\n${body}`);
+    socket.once("data", (chunk) => resolve([chunk.toString("latin1", 9, 12), socket.pause()]));
+  });
+}
+
+test("six large sends are held at once, and more are refused before the agent until they end", async () => {
+  const [heavy, other] = [await Requester.withKey(full, "heavy"), await Requester.withKey(full, "other")];
+  const release = holdAnswers(agent);
+  const held = Array.from({ length: 6 }, () => heavy.call(sendMessage(LARGE)));
+  await eventually(() => agent.calls.length === 6);
+  const refused = await heavy.call(sendMessage(LARGE));
+  expect([verdict(refused), refused.headers.get("retry-after")]).toEqual([OVERLOADED, "1"]);
+  const ofNoLength = await heavy.call.open("", {
+    body: new Blob([asBytes(sendMessage(LARGE))]).stream().pipeThrough(new TransformStream()),
+  });
+  expect([ofNoLength.status, agent.calls.length]).toEqual([503, 6]);
+
+  held.push(heavy.call(sendMessage("small")), other.call(sendMessage(LARGE)));
+  await eventually(() => agent.calls.length === 8);
+  release();
+  expect((await Promise.all(held)).map(verdict)).toEqual(Array(8).fill("200"));
+  expect(verdict(await heavy.call(sendMessage(LARGE)))).toBe("200");
+  agent.calls.length = 0;
+});
+
+test("large replies to many small sends all arrive", async () => {
+  const reader = await Requester.withKey(full, "reader");
+  agent.behaviour = ({ json }) => resultFor(json, { message: agentMessage(LARGE) });
+  const release = holdAnswers(agent);
+  const lengths = Array.from(
+    { length: 12 },
+    async () => (await reader.call(sendMessage())).json.result.message.parts[0].text.length,
+  );
+  await eventually(() => agent.calls.length === 12);
+  release();
+  expect(await Promise.all(lengths)).toEqual(Array(12).fill(LARGE.length));
+  agent.behaviour = answerOk;
+});
+
+test.each(["GetTask", "SubscribeToTask"])("unread answers to %s count until their caller leaves", async (method) => {
+  const key = await desk.must("key", "create", method);
+  const [slow, other] = [new Requester(keyPrincipal(desk, key)), await Requester.withKey(desk, `other-${method}`)];
+  const { id } = await slow.send(LARGE, {}, BRIEF);
+  const unread: [string, TLSSocket][] = [];
+  while (unread.length < 20 && unread.at(-1)?.[0] !== "503")
+    unread.push(await leaveUnread(desk, key, rpc(method, { id })));
+  expect(unread.at(-1)?.[0]).toBe("503");
+  expect((await other.open(LARGE)).history[0].parts[0].text.length).toBe(LARGE.length);
+  for (const [, socket] of unread) socket.destroy();
+  expect((await eventually(() => slow.task(id))).history[0].parts[0].text.length).toBe(LARGE.length);
+});
+
+test("handler runs count with their history until they end", async () => {
+  const site = await Site.init("runs", "--profile", "hosted");
+  const handler = site.agent();
+  const release = holdAnswers(handler);
+  await site.start();
+  const [heavy, other] = [await Requester.withKey(site, "heavy"), await Requester.withKey(site, "other")];
+  const more = async (): Promise<string> => verdict(await heavy.call(sendMessage("a", { contextId: "c" }, BRIEF)));
+  await heavy.send(LARGE, { contextId: "c" }, BRIEF);
+  for (let sent = 0; sent < 5; sent++) expect(await more()).toBe("200");
+  expect(await more()).toBe(OVERLOADED);
+  await other.open();
+  await eventually(() => handler.calls.length === 7);
+  expect((await heavy.call(rpc("ListTasks", { historyLength: 0 }))).json.result.totalSize).toBe(6);
+  release();
+  await eventually(async () => (await more()) === "200");
+});
+
+test("a page of tasks ends once a body's worth was read, even if none of it could be shown", async () => {
+  const lister = await Requester.withKey(desk, "lister");
+  for (let sent = 0; sent < 3; sent++) await lister.send("x".repeat(8 * 1024 * 1024 - 1000), {}, BRIEF);
+  const first = (await lister.call(rpc("ListTasks", {}))).json.result;
+  const second = (await lister.call(rpc("ListTasks", { pageToken: first.nextPageToken }))).json.result;
+  expect([first.tasks.length, second.tasks.length, second.nextPageToken]).toEqual([2, 1, ""]);
+});
+
+test.each([
+  [256, "200"],
+  [257, "200 -32600"],
+])("a number of %d digits gets %s", async (digits, expected) => {
+  const counter = await Requester.withKey(desk, `digits${digits}`);
+  const body = JSON.stringify(sendMessage("", { parts: [{ data: "N" }] }, BRIEF)).replace('"N"', "9".repeat(digits));
+  expect(verdict(await counter.call(body))).toBe(expected);
+});
+
+/** Resumes a paused socket, and gives the rest of what arrives on it. */
+async function restOf(socket: TLSSocket): Promise<string> {
+  let text = "";
+  socket.on("data", (chunk) => (text += chunk.toString("latin1"))).resume();
+  await eventually(() => socket.destroyed || text.endsWith("\r\n0\r\n\r\n"));
+  socket.destroy();
+  return text;
+}
+
+async function unreadTask(method: string): Promise<{ site: Site; socket: TLSSocket }> {
+  const site = await (await workerSite("slow")).start();
+  const key = await site.must("key", "create", "reader");
+  const { id } = await new Requester(keyPrincipal(site, key)).send(LARGE, {}, BRIEF);
+  return { site, socket: (await leaveUnread(site, key, rpc(method, { id })))[1] };
+}
+
+test("a stop waits for a large reply that is still being read", async () => {
+  const { site, socket } = await unreadTask("GetTask");
+  const exit = site.stop();
+  // Longer than the second that a small reply gets.
+  await Bun.sleep(1500);
+  expect((await restOf(socket)).slice(-7)).toBe("\r\n0\r\n\r\n");
+  expect(await exit).toBe(0);
+});
+
+test("a stream that is ended inside an event is cut, so that the half is not taken for the whole", async () => {
+  const { site, socket } = await unreadTask("SubscribeToTask");
+  await site.must("key", "revoke", "reader");
+  await eventually(() => site.audit().some((event) => event.failure_code === "ERR_API_KEY_INVALID"));
+  expect((await restOf(socket)).includes("\n\n")).toBe(false);
+  expect([(await site.fetch("/healthz")).status, site.log]).toEqual([200, expect.not.stringMatching(/error/i)]);
+});
