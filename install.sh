@@ -343,6 +343,7 @@ install() {
   remove_releases "$folder/aac-sidecar" "$(target_of "$home/previous")"
   if [ -n "$public_key" ]; then verified="checksum and signature"; else verified="checksum, but no signature,"; fi
   echo "Installed aac-sidecar $version as $link, with its $verified verified."
+  say "Its manual starts at $folder/README.md."
   case :$PATH: in *:"$bin":*) ;; *) say "Add $bin to your PATH." ;; esac
   if [ -n "$is_new_service" ]; then enable_service; fi
 }

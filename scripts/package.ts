@@ -2,7 +2,8 @@
 import { existsSync, readFileSync, rmSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { ROOT, runTool } from "./compile.ts";
-import { bundledPackages, NOTICES_FILE, notices } from "./release/contents.ts";
+import { bundledPackages } from "./release/contents.ts";
+import { NOTICES_FILE, notices } from "./release/notices.ts";
 
 const LIB = join(ROOT, "lib");
 const TSC = join(ROOT, "node_modules", ".bin", "tsc");

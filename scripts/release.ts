@@ -5,7 +5,8 @@ import { devDependencies, version } from "../package.json";
 import { messageOf } from "../src/lib/errors.ts";
 import { compile, ROOT } from "./compile.ts";
 import { readSigningKey, SIGNATURE, writeArchive, writeChecksums } from "./release/archive.ts";
-import { bundledPackages, NOTICES_FILE, notices, sbom } from "./release/contents.ts";
+import { bundledPackages, sbom } from "./release/contents.ts";
+import { NOTICES_FILE, notices } from "./release/notices.ts";
 import { crossFlags, HOST, installRuntimes, PLATFORMS, type Platform } from "./release/platforms.ts";
 
 const USAGE = "Usage: bun run release [--key FILE] [--platform NAME|host]... [--out DIR]";

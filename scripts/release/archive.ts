@@ -11,9 +11,12 @@ export const SIGNATURE = "checksums.txt.sig";
 /** One fixed time for every member, so that the same source gives the same archive. */
 const MEMBER_TIME = new Date("2000-01-01T00:00:00Z");
 
-/** Adds the installer, units and licence to the executable in `stage`, and archives that folder in `out`. */
+/** The manual ships with the program, because error messages refer to its pages. The README is its index. */
+export const MANUAL = ["README.md", "CHANGELOG.md", "LICENSE", "docs"];
+
+/** Adds the installer, the units and the manual to the executable in `stage`, and archives that folder in `out`. */
 export function writeArchive(stage: string, out: string, version: string, platform: string): void {
-  for (const file of ["LICENSE", "install.sh"]) cpSync(join(ROOT, file), join(stage, file));
+  for (const path of [...MANUAL, "install.sh"]) cpSync(join(ROOT, path), join(stage, path), { recursive: true });
   cpSync(join(ROOT, "packaging", "systemd"), join(stage, "systemd"), { recursive: true });
   const members = readdirSync(stage, { recursive: true, encoding: "utf8" })
     .filter((member) => statSync(join(stage, member)).isFile())

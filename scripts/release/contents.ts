@@ -56,16 +56,3 @@ export function sbom(packages: readonly Bundled[]): string {
   };
   return `${JSON.stringify(document, null, 2)}\n`;
 }
-
-export const NOTICES_FILE = "THIRD-PARTY-NOTICES.txt";
-
-/** The npm package has the bundled packages in it, but not Bun. */
-export function notices(packages: readonly Bundled[], { hasRuntime }: { hasRuntime: boolean }): string {
-  const runtime = readFileSync(join(ROOT, "packaging", "runtime-notice.txt"), "utf8");
-  const sections = [
-    `${manifest.name} ${manifest.version} is under the ${manifest.license} licence, and contains the following.`,
-    ...(hasRuntime ? [runtime.replaceAll("{version}", Bun.version).trim()] : []),
-    ...packages.map(({ name, version, license, licenseText }) => `${name} ${version} (${license})\n\n${licenseText}`),
-  ];
-  return `${sections.join(`\n\n${"=".repeat(80)}\n`)}\n`;
-}

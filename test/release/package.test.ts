@@ -1,10 +1,10 @@
 import { afterAll, expect, test } from "bun:test";
-import { existsSync, writeFileSync } from "node:fs";
+import { existsSync, readFileSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { ROOT } from "../../scripts/compile.ts";
 import { cleanUp, run, tempFolder } from "../support/binary.ts";
 import { example } from "../support/docs.ts";
-import { copyOfSource, outputOf, withInstalledPackages } from "../support/release.ts";
+import { copyOfSource, manualIn, outputOf, withInstalledPackages } from "../support/release.ts";
 
 afterAll(cleanUp);
 
@@ -32,12 +32,16 @@ test.each([
   ["npm pack", packed],
   ["a git URL", committed],
 ])(
-  "installed from %s, the command plays the demo and the library imports with types",
+  "installed from %s, it has the manual, the command plays the demo and the library imports with types",
   async (_, source) => {
     const cwd = tempFolder();
     const write = (file: string, text: string): void => writeFileSync(join(cwd, file), text);
     write("package.json", '{"type": "module"}');
     await outputOf(run(["npm", "install", "--prefer-offline", "--no-audit", ...(await source())], { cwd }));
+
+    const installed = join(cwd, "node_modules", "aac-sidecar");
+    expect(manualIn(installed)).toEqual(manualIn(ROOT));
+    expect(readFileSync(join(installed, "lib", "THIRD-PARTY-NOTICES.txt"), "utf8")).toContain("\njose ");
 
     // Bun would load each of these unless told not to.
     write("preload.js", 'require("node:fs").writeFileSync("preloaded", "");');

@@ -3,11 +3,19 @@ import { generateKeyPairSync } from "node:crypto";
 import { readdirSync, readFileSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { devDependencies, optionalDependencies } from "../../package.json";
+import { ROOT } from "../../scripts/compile.ts";
 import { PLATFORMS } from "../../scripts/release/platforms.ts";
 import { BINARY, cleanUp, tempFolder } from "../support/binary.ts";
 import { example, page, runShell } from "../support/docs.ts";
 import { CAN_ISOLATE, MinimalRoot } from "../support/minimal-root.ts";
-import { archiveName, copyOfSource, outputOf, runRelease, withInstalledPackages } from "../support/release.ts";
+import {
+  archiveName,
+  copyOfSource,
+  manualIn,
+  outputOf,
+  runRelease,
+  withInstalledPackages,
+} from "../support/release.ts";
 
 afterAll(cleanUp);
 
@@ -48,6 +56,18 @@ test("the SBOM and the notices name what is in the executable, and nothing that 
   expect(named.join()).not.toMatch(/express|typescript|fast-check/);
   const notices = readFileSync(join(dist, "THIRD-PARTY-NOTICES.txt"), "utf8").toLowerCase();
   expect(named.filter((name) => !notices.includes(`\n${name} (`))).toEqual([]);
+});
+
+test("an installed release has the whole manual and the licence texts, Bun's included", async () => {
+  const prefix = tempFolder();
+  const { code, stderr } = await runShell(`sh ${dist}/install.sh --prefix ${prefix}`);
+  const installed = join(prefix, "lib", "aac-sidecar", "releases", "1.0.0");
+  expect({ code, stderr }).toEqual({ code: 0, stderr: expect.stringContaining(join(installed, "README.md")) });
+  expect(manualIn(installed)).toEqual(manualIn(ROOT));
+  const notices = readFileSync(join(installed, "THIRD-PARTY-NOTICES.txt"), "utf8");
+  for (const file of ["node_modules/jose/LICENSE.md", "packaging/licenses/bun/LGPL-2.txt"]) {
+    expect(notices).toContain(page(file).trim());
+  }
 });
 
 test("a wrong key or platform is refused, and the last release stays", async () => {

@@ -2,13 +2,13 @@ import { generateKeyPairSync } from "node:crypto";
 import { cpSync, readFileSync, symlinkSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { ROOT } from "../../scripts/compile.ts";
-import { readSigningKey, writeArchive, writeChecksums } from "../../scripts/release/archive.ts";
+import { MANUAL, readSigningKey, writeArchive, writeChecksums } from "../../scripts/release/archive.ts";
 import { HOST } from "../../scripts/release/platforms.ts";
 import { type Ran, run, tempFolder } from "./binary.ts";
 
 export const INSTALLER = join(ROOT, "install.sh");
 
-const SOURCES = ["src", "scripts", "packaging", "install.sh", "Containerfile", "LICENSE", "tsconfig.json", "bun.lock"];
+const SOURCES = ["src", "scripts", "packaging", "install.sh", "Containerfile", "tsconfig.json", "bun.lock", ...MANUAL];
 
 export interface ReleaseKeys {
   privateFile: string;
@@ -54,6 +54,12 @@ export function copyOfSource(version: string): string {
   const manifest = JSON.parse(readFileSync(join(ROOT, "package.json"), "utf8"));
   writeFileSync(join(folder, "package.json"), JSON.stringify({ ...manifest, version }));
   return folder;
+}
+
+/** The text of each file of the manual in `folder`, by its path. */
+export function manualIn(folder: string): Record<string, string> {
+  const paths = ["README.md", "CHANGELOG.md", "LICENSE", ...new Bun.Glob("docs/**").scanSync(folder)];
+  return Object.fromEntries(paths.map((path) => [path, readFileSync(join(folder, path), "utf8")]));
 }
 
 export function withInstalledPackages(source: string): string {
