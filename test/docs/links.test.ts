@@ -1,6 +1,7 @@
 import { expect, test } from "bun:test";
 import { existsSync } from "node:fs";
 import { dirname, join } from "node:path";
+import { MANUAL as SHIPPED } from "../../scripts/release/archive.ts";
 import { page } from "../support/docs.ts";
 
 const ROOT = join(import.meta.dir, "../..");
@@ -15,10 +16,11 @@ function anchorsOf(path: string): string[] {
   );
 }
 
-test.each(["README.md", "CHANGELOG.md", ...MANUAL])("every link in %s leads somewhere", (path) => {
+test.each(["README.md", "CHANGELOG.md", ...MANUAL])("every link in %s leads to something that ships", (path) => {
   const broken = [...page(path).matchAll(/\]\((?!https?:)([^)#\s]*)(?:#([^)]*))?\)/g)].filter(([, file, anchor]) => {
     const target = file ? join(dirname(path), file) : path;
-    return !existsSync(join(ROOT, target)) || (anchor !== undefined && !anchorsOf(target).includes(anchor));
+    const ships = SHIPPED.includes(target.split("/")[0] ?? "") && existsSync(join(ROOT, target));
+    return !ships || (anchor !== undefined && !anchorsOf(target).includes(anchor));
   });
   expect(broken.map(([link]) => link)).toEqual([]);
 });
