@@ -2,6 +2,8 @@ import { mkdtempSync, rmSync } from "node:fs";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
 
+export { freePort } from "./ports.ts";
+
 /** The compiled executable, which `bun run test` builds first. */
 export const BINARY = process.env.AAC_SIDECAR_BINARY ?? join(import.meta.dir, "../../dist/aac-sidecar");
 
@@ -33,21 +35,6 @@ export function tempFolder(): string {
   const folder = mkdtempSync(join(tmpdir(), "aac-test-"));
   onCleanUp(() => rmSync(folder, { recursive: true, force: true }));
   return folder;
-}
-
-const portsGiven = new Set<number>();
-
-/** Below the range from which systems give out ports to outgoing connections, so it stays free until it is used. */
-export function freePort(): number {
-  const port = 10_000 + Math.floor(Math.random() * 20_000);
-  if (portsGiven.has(port)) return freePort();
-  portsGiven.add(port);
-  try {
-    Bun.listen({ hostname: "127.0.0.1", port, exclusive: true, socket: { data: () => {} } }).stop(true);
-    return port;
-  } catch {
-    return freePort();
-  }
 }
 
 export async function run(command: string[], { stdin = "", cwd, env }: RunOptions = {}): Promise<Ran> {

@@ -11,8 +11,9 @@ import { Sidecar } from "../../src/client/sidecar.ts";
 import { identityOf } from "../../src/config/derive.ts";
 import { readConfig } from "../../src/config/load.ts";
 import { systemClock } from "../../src/lib/clock.ts";
-import { BINARY, background, cli, eventually, onCleanUp, type Ran, tempFolder } from "./binary.ts";
+import { BINARY, background, eventually, onCleanUp, type Ran, run, tempFolder } from "./binary.ts";
 import { type Answered, agentMessage, answered, asBytes, type Json, resultFor, sendMessage } from "./messages.ts";
+import { portFlags } from "./ports.ts";
 
 /** One call that reached the agent with a valid pairing signature. */
 export interface AgentCall {
@@ -33,6 +34,13 @@ export interface MockAgent {
   stop(): Promise<void>;
 }
 
+export interface InitOptions {
+  /** The executable that makes and runs the site, if not the one under test. */
+  binary?: string;
+  /** Leaves the choice of ports to `init`. Its ports are not reserved, so this is only for tests of that choice. */
+  choosesPorts?: boolean;
+}
+
 export interface StartOptions {
   args?: string[];
   env?: Record<string, string>;
@@ -48,6 +56,8 @@ export class Site {
   log = "";
   output = "";
   process: Bun.Subprocess | undefined;
+  /** The executable for its commands and its next start. A test changes it to upgrade the site. */
+  binary = BINARY;
   readonly secret: Buffer;
   readonly localToken: string;
   /** The agent library, pointed at this sidecar. */
@@ -65,11 +75,20 @@ export class Site {
     this.client = new Sidecar({ url: made.loopback_url, secret: this.secret, retryForMs: 5000 });
   }
 
-  static async init(name: string, ...flags: string[]): Promise<Site> {
+  static init(name: string, ...flags: string[]): Promise<Site> {
+    return Site.initWith({}, name, ...flags);
+  }
+
+  static async initWith(
+    { binary = BINARY, choosesPorts }: InitOptions,
+    name: string,
+    ...flags: string[]
+  ): Promise<Site> {
+    const ports = choosesPorts ? [] : portFlags(flags);
     const folder = join(tempFolder(), name);
-    const { code, stdout, stderr } = await cli(["init", folder, "--name", name, "--json", ...flags]);
+    const { code, stdout, stderr } = await run([binary, "init", folder, "--name", name, "--json", ...flags, ...ports]);
     if (code !== 0) throw new Error(stderr);
-    return new Site(name, folder, JSON.parse(stdout));
+    return Object.assign(new Site(name, folder, JSON.parse(stdout)), { binary });
   }
 
   get id(): string {
@@ -86,7 +105,7 @@ export class Site {
   }
 
   cli(...args: string[]): Promise<Ran> {
-    return cli([...args, "-config", this.made.config]);
+    return run([this.binary, ...args, "-config", this.made.config]);
   }
 
   /** Runs a command that must succeed, and gives its output. */
@@ -112,7 +131,7 @@ export class Site {
 
   /** Resolves once it is ready. If it exits instead, the error is its log. */
   async start({ args = [], env, under = [] }: StartOptions = {}): Promise<this> {
-    const command = [...under, BINARY, "-config", this.made.config, ...args];
+    const command = [...under, this.binary, "-config", this.made.config, ...args];
     const child = background(command, { env });
     Object.assign(this, { process: child, log: "", output: "" });
     const collect = async (stream: ReadableStream<Uint8Array>, into: "log" | "output"): Promise<void> => {

@@ -51,6 +51,14 @@ test.each(["unary", "full", "hosted"])("a %s site runs as it is made, with nothi
   expect(site.log).not.toMatch(/WARN|ERROR/);
 });
 
+test("with no flags, init chooses three different ports on this host", async () => {
+  const site = await Site.initWith({ choosesPorts: true }, "plain");
+  const urls = [site.made.url, site.made.loopback_url, site.made.handler_url].map((url) => new URL(url ?? ""));
+  expect(new Set(urls.map(({ hostname }) => hostname))).toEqual(new Set(["127.0.0.1"]));
+  expect(new Set(urls.map(({ port }) => port)).size).toBe(3);
+  expect(await site.cli("check")).toMatchObject({ code: 0, stderr: "" });
+});
+
 test("only certificates and public keys can be read by others", () => {
   const open = readdirSync(caller.folder, { recursive: true, encoding: "utf8" }).filter(
     (name) => statSync(caller.path(name)).mode & 0o077,
@@ -74,7 +82,7 @@ test.each<[string, Json]>([
   ["--trust-domain corp.example", { agent: { spiffe_id: "spiffe://corp.example/agents/no" } }],
   ["--profile hosted --handler none", { a2a: { profile: "hosted", agent_card: { name: "no" } } }],
 ])("%s gives a valid configuration", async (flags, settings) => {
-  const site = await Site.init("no", ...flags.split(" "));
+  const site = await Site.initWith({ choosesPorts: true }, "no", ...flags.split(" "));
   expect(settingsOf(site)).toMatchObject(settings);
   expect(await site.cli("check")).toMatchObject({ code: 0, stderr: expect.not.stringContaining("_file: ") });
 });
