@@ -17,6 +17,7 @@ import { NOW_MS } from "../support/clock.ts";
 import { counted, everyChunking, hasDuplicateMember, type JsonShape, shapeOf } from "../support/json-reference.ts";
 import { peerOf } from "../support/peers.ts";
 import { newAgent, trusting, type Workload } from "../support/pki.ts";
+import { requests } from "./fuzz-requests.ts";
 import type { Mutator } from "./mutator.ts";
 
 export interface Target {
@@ -25,7 +26,10 @@ export interface Target {
   refusesWith: abstract new (
     ...parameters: never[]
   ) => Error;
-  /** Makes one input, and a function that parses it and asserts that whatever was accepted deserved to be. */
+  /**
+   * Makes one input, and a function that parses it and asserts that whatever was accepted deserved to be. If the
+   * mutator is not damaging, the input must be valid.
+   */
   next(mutator: Mutator): [input: string | Buffer, parse: () => unknown];
 }
 
@@ -33,6 +37,7 @@ const utf8 = new TextDecoder("utf-8", { fatal: true, ignoreBOM: true });
 
 /** Damages a JWS as text, inside one segment, as JSON, or inside its certificate and an added intermediate. */
 function damageJws(mutator: Mutator, jws: string, { organization }: Workload): string {
+  if (!mutator.isDamaging) return jws;
   const segments = jws.split(".");
   const index = mutator.below(3);
   const segment = segments[index] ?? "";
@@ -142,7 +147,9 @@ const json: Target = {
   refusesWith: JsonFault,
   next(mutator) {
     const input = mutator.bytes(mutator.pick(JSON_SAMPLES));
-    const limits = { maxBytes: 160, maxDepth: 4 + mutator.below(4), maxNodes: 10 + mutator.below(12) };
+    const limits = mutator.isDamaging
+      ? { maxBytes: 160, maxDepth: 4 + mutator.below(4), maxNodes: 10 + mutator.below(12) }
+      : { maxBytes: 160, maxDepth: 8, maxNodes: 32 };
     const parse = (): void => {
       let shape: JsonShape | undefined;
       try {
@@ -276,5 +283,5 @@ function invitationTokens(agent: Workload): Target {
 
 export async function fuzzTargets(): Promise<Target[]> {
   const [a, b, c] = await Promise.all([newAgent("a.example"), newAgent(undefined, "ES256"), newAgent("c.example")]);
-  return [...credentialTargets(a, b, c), predicates, json, sse, invitationTokens(a), peerFiles([a, b])];
+  return [...credentialTargets(a, b, c), predicates, json, sse, requests, invitationTokens(a), peerFiles([a, b])];
 }

@@ -9,7 +9,11 @@ const ODD_VALUES: unknown[] = [null, true, 0, -1, 1.5, 2 ** 53, "", "none", "\ud
 export class Mutator {
   #state: number;
 
-  constructor(seed: number) {
+  /** With `isDamaging` false it only chooses, and gives every input back as it was. */
+  constructor(
+    seed: number,
+    readonly isDamaging = true,
+  ) {
     this.#state = seed >>> 0;
   }
 
@@ -28,6 +32,7 @@ export class Mutator {
   /** One edit half of the time, otherwise up to four. An edit may happen to change nothing. */
   bytes(original: Uint8Array | string): Buffer {
     let bytes: Buffer = Buffer.from(original);
+    if (!this.isDamaging) return bytes;
     for (let edits = this.below(2) ? 1 : 2 + this.below(3); edits > 0; edits--) bytes = this.#edit(bytes);
     return bytes;
   }
@@ -44,6 +49,7 @@ export class Mutator {
 
   /** Removes, retypes, wraps or damages one value somewhere inside JSON. */
   value(original: unknown): unknown {
+    if (!this.isDamaging) return original;
     const entries = typeof original === "object" && original !== null ? Object.entries(original) : [];
     if (entries.length === 0 || this.below(16) === 0) {
       if (typeof original === "string" && this.below(2)) return this.text(original);
