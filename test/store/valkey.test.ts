@@ -157,14 +157,28 @@ describe("a connection", () => {
   });
 
   test("stays closed, even if closed while connecting", async () => {
-    const valkey = await server.connect();
-    await server.admin("CLIENT", "KILL", "USER", "sidecar");
-    server.freeze();
-    await Bun.sleep(150);
+    const lines: string[] = [];
+    let attempts = 0;
+    // Each attempt to connect begins by reading the CA. Freezing the server then keeps the second one from finishing.
+    const ca = (): string => {
+      if (++attempts === 2) server.freeze();
+      return server.caPem;
+    };
+    const valkey = await server.connect({ ca }, lines);
+    const killing = server.admin("CLIENT", "KILL", "USER", "sidecar");
+    await eventually(() => attempts === 2);
+    const logged = lines.length;
     valkey.close();
     server.thaw();
-    await Bun.sleep(150);
-    expect(await outcome(valkey)).toBe("down");
-    await eventually(async () => !String(await server.admin("CLIENT", "LIST")).includes("user=sidecar"));
+    await killing;
+    // The server accepts connections in order, so once it lists only this one, the interrupted attempt has ended.
+    await eventually(
+      async () =>
+        String(await server.admin("CLIENT", "LIST"))
+          .trim()
+          .split("\n").length === 1,
+    );
+    // A client that had connected, or had planned another attempt, would have logged it.
+    expect([await outcome(valkey), attempts, lines.slice(logged)]).toEqual(["down", 2, []]);
   });
 });
