@@ -10,6 +10,7 @@ import { fuzzTargets, type Target } from "./fuzz-targets.ts";
 import { KILLS } from "./kills.ts";
 import { OVERLOAD } from "./overload.ts";
 import type { Scenario } from "./scenario.ts";
+import { IDLE_CONNECTION, SILENCE } from "./silence.ts";
 import { FULL_DISK, STORAGE } from "./storage.ts";
 import { SURROUNDINGS } from "./surroundings.ts";
 
@@ -32,6 +33,8 @@ const SCENARIOS = {
   ...SURROUNDINGS,
   ...BAD_ANSWERS,
   ...OVERLOAD,
+  ...SILENCE,
+  ...IDLE_CONNECTION,
   ...Object.fromEntries((await fuzzTargets()).map(mutatedInput)),
 };
 

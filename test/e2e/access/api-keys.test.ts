@@ -78,7 +78,7 @@ test("a key's class gives the agent its predicates", async () => {
 });
 
 test("an expiring key ends its stream, and works again once rotated with a new lifetime", async () => {
-  const caller = await callerFrom("create", "brief", "--expires", "5s");
+  const caller = await callerFrom("create", "brief", "--expires", "3s");
   const events = await Array.fromAsync(eventsOf(await caller.open(streaming(sendMessage("wait")))));
   expect(events.at(-1).error.data[0].reason).toBe("ERR_API_KEY_INVALID");
   await eventually(async () => (await caller(sendMessage())).status === 401);

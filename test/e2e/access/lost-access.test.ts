@@ -89,7 +89,7 @@ describe("a block", () => {
 
   test("stops a dispatch and a forward that are waiting out a 429", async () => {
     const [us, origin, busy] = await Promise.all([Site.init("us"), Site.init("origin"), Site.init("busy")]);
-    withNative(busy).edit(({ access }) => Object.assign(access, { rate_limits: { per_caller: "1/8s" } }));
+    withNative(busy).edit(({ access }) => Object.assign(access, { rate_limits: { per_caller: "1/4s" } }));
     await Promise.all([connect(us, busy), withNative(us).add(origin), busy.add(origin)]);
     await Promise.all([us.start(), busy.start()]);
     const [agent, busyAgent] = [us.agent(), busy.agent()];

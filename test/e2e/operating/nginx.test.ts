@@ -1,6 +1,5 @@
 import { afterAll, beforeAll, expect, test } from "bun:test";
 import { readFileSync, writeFileSync } from "node:fs";
-import { connect as connectTcp } from "node:net";
 import { join } from "node:path";
 import { cleanUp, cli, eventually, freePort, onCleanUp, tempFolder } from "../../support/binary.ts";
 import { debianProgram } from "../../support/debian.ts";
@@ -17,7 +16,6 @@ let web: Awaited<ReturnType<typeof publicCertificate>>;
 let caller: Site;
 let site: Site;
 let agent: MockAgent;
-let innerPort: number;
 
 /** Runs the page's configuration at `url`, in front of `port`. */
 async function startNginx(url: string, port: number): Promise<void> {
@@ -42,7 +40,7 @@ function outside(url: string): Promise<Response> {
 beforeAll(async () => {
   [web, caller] = await Promise.all([publicCertificate(), Site.init("caller")]);
   const url = `https://localhost:${freePort()}`;
-  innerPort = freePort();
+  const innerPort = freePort();
   site = await Site.init("orders", "--url", url, "--behind-proxy", "--listen", `${innerPort}`, "--tls-ca", web.root);
   await connect(caller, site);
   agent = site.agent();
@@ -105,21 +103,3 @@ test("a sidecar that knows no address of its own takes native deliveries, and ng
     failure_detail: "the peer answered HTTP 502",
   });
 });
-
-test("an idle connection outlasts a load balancer's 60 s", async () => {
-  const socket = connectTcp(innerPort, "127.0.0.1");
-  onCleanUp(() => socket.destroy());
-  let received = "";
-  socket.on("data", (chunk) => {
-    received += chunk;
-  });
-  const ask = (): Promise<unknown> => {
-    received = "";
-    socket.write("POST /a2a/v1 HTTP/1.1\r\nHost: localhost\r\nContent-Length: 0\r\n\r\n");
-    return eventually(() => received.startsWith("HTTP/1.1 401"));
-  };
-  await ask();
-  await Bun.sleep(62_000);
-  await ask();
-  expect(socket.readyState).toBe("open");
-}, 120_000);

@@ -23,8 +23,8 @@ beforeAll(async () => {
 afterAll(cleanUp);
 
 test("a credential that expires while its body is on the way does not reach the agent", async () => {
-  const key = await us.must("key", "create", "brief", "--expires", "4s");
-  const validForMs = 4000;
+  const key = await us.must("key", "create", "brief", "--expires", "3s");
+  const validForMs = 3000;
   const a2a = (credentials: Record<string, string>, params = {}) =>
     holdBody(us, "/a2a/v1", sendMessage("late", {}, params), { "a2a-version": "1.0", ...credentials });
   const held = [
