@@ -28,7 +28,7 @@ beforeAll(async () => {
   mkdirSync(library, { recursive: true });
   for (const name of ["@a2a-js", "express"])
     symlinkSync(join(ROOT, "node_modules", name), join(dirname(library), name));
-  await Bun.build({ entrypoints: [join(ROOT, "src/agent/index.ts")], target: "node", outdir: library });
+  await Bun.build({ entrypoints: [join(ROOT, "src/client/index.ts")], target: "node", outdir: library });
   writeFileSync(
     join(library, "package.json"),
     JSON.stringify({ type: "module", exports: { "./agent": "./index.js" } }),
