@@ -1,13 +1,14 @@
 import { createParser } from "eventsource-parser";
+import { Refusal } from "../lib/errors.ts";
 import { admitJson, isPlainJson, isUncompressed, readJson } from "../lib/json/admit.ts";
 import { JsonFault, type JsonLimits } from "../lib/json/counter.ts";
-import type { Profile } from "./objects.ts";
+import type { Capabilities } from "./capabilities.ts";
 import { checkReply, InvalidReply, type Reply, reportedTask } from "./reply.ts";
 import { type A2aRequest, isStreaming } from "./request.ts";
 
 /** What bodies must fit, in both directions. */
 export interface BodyRules {
-  profile: Profile;
+  capabilities: Capabilities;
   limits: JsonLimits;
 }
 
@@ -59,7 +60,7 @@ async function* checkedEvents(
   let count = 0;
   try {
     for await (const data of eventData(body, rules.limits.maxBytes)) {
-      const reply = checkReply(admitJson(Buffer.from(data), rules.limits), request, rules.profile);
+      const reply = checkReply(admitJson(Buffer.from(data), rules.limits), request, rules.capabilities);
       const named = reportedTask(reply.result)?.id ?? reply.result.artifactUpdate?.taskId;
       taskId ??= named;
       if (named !== undefined && named !== taskId) throw new InvalidReply("an event is about another task");
@@ -76,7 +77,7 @@ async function* checkedEvents(
 /** Reads a 200 response as the answer to `request`. It, or its stream, throws `InvalidReply` or a network error. */
 export async function readAnswer(response: Response, request: A2aRequest, rules: BodyRules): Promise<Answer> {
   const { headers } = response;
-  const extensions = rules.profile === "unary" ? null : headers.get("a2a-extensions");
+  const extensions = rules.capabilities.vendorContract ? null : headers.get("a2a-extensions");
   if (!isPlainJson(headers)) {
     const isStream = /^text\/event-stream(\s*;\s*charset="?utf-?8"?)?$/i.test(headers.get("content-type") ?? "");
     if (!isStream || !isUncompressed(headers) || !isStreaming(request) || !response.body) {
@@ -85,7 +86,7 @@ export async function readAnswer(response: Response, request: A2aRequest, rules:
     return { extensions, events: checkedEvents(response.body, request, rules) };
   }
   try {
-    const reply = checkReply(await readJson(response, rules.limits), request, rules.profile);
+    const reply = checkReply(await readJson(response, rules.limits), request, rules.capabilities);
     return isStreaming(request) && reply.errorCode === undefined
       ? { extensions, events: [reply] }
       : { extensions, reply };
@@ -116,4 +117,20 @@ export async function inspectAnswer(
     }
   }
   return { extensions: answer.extensions, events: inspected(events) };
+}
+
+/** The first reply of an answer, and an answer that still has it. */
+export async function peek(answer: Answer): Promise<[Reply, Answer]> {
+  if (answer.reply) return [answer.reply, answer];
+  const { events } = answer;
+  const rest = (async function* () {
+    yield* events;
+  })();
+  const { value: first } = await rest.next();
+  if (!first) throw new Refusal("ERR_INVALID_AGENT_RESPONSE", "the peer's stream ended without an event");
+  async function* all(head: Reply): AsyncGenerator<Reply> {
+    yield head;
+    yield* rest;
+  }
+  return [first, { extensions: answer.extensions, events: all(first) }];
 }

@@ -1,5 +1,5 @@
 import { isObject, type JsonObject } from "../lib/json/admit.ts";
-import type { Profile } from "./objects.ts";
+import type { Capabilities } from "./capabilities.ts";
 
 export const CARD_PATH = "/.well-known/agent-card.json";
 export const JWKS_PATH = "/.well-known/jwks.json";
@@ -48,8 +48,8 @@ export function inboundSecurity(offersKeys: boolean): Security {
   return offersKeys ? [...keys, aac] : [aac];
 }
 
-function defaultSkill(profile: Profile): Skill {
-  const id = profile === "unary" ? "unary-message" : "message";
+function defaultSkill(capabilities: Capabilities): Skill {
+  const id = !capabilities.openTasks ? "unary-message" : "message";
   return { id, name: "Message", description: "Takes a message and answers it.", tags: ["a2a"] };
 }
 
@@ -69,7 +69,7 @@ export function withoutEmptyValues(value: unknown): unknown {
 /** The card has no empty value, so every reading of the signing rules gives the same bytes. */
 export function buildCard(
   agent: AgentDescription,
-  { url, profile, security }: { url: string; profile: Profile; security: Security },
+  { url, capabilities, security }: { url: string; capabilities: Capabilities; security: Security },
 ): JsonObject {
   return withoutEmptyValues({
     name: agent.name ?? "AAC-enabled agent",
@@ -79,7 +79,7 @@ export function buildCard(
     documentationUrl: agent.documentationUrl,
     iconUrl: agent.iconUrl,
     supportedInterfaces: [{ url, protocolBinding: "JSONRPC", protocolVersion: "1.0" }],
-    capabilities: { streaming: profile !== "unary", pushNotifications: false, extendedAgentCard: false },
+    capabilities: { streaming: capabilities.openTasks, pushNotifications: false, extendedAgentCard: false },
     securitySchemes: Object.assign({}, ...security),
     // The SDKs leave a requirement with an empty list unsigned, so each gets a label.
     securityRequirements: security.map((schemes) => ({
@@ -87,6 +87,6 @@ export function buildCard(
     })),
     defaultInputModes: MODES,
     defaultOutputModes: MODES,
-    skills: agent.skills ?? [defaultSkill(profile)],
+    skills: agent.skills ?? [defaultSkill(capabilities)],
   }) as JsonObject;
 }

@@ -1,21 +1,25 @@
+import type { Call } from "../http/call.ts";
+import { sha256 } from "../identity/keys.ts";
 import { parseExact } from "../lib/json/exact.ts";
 import { replaceMember } from "../lib/json/member.ts";
-import type { Outcome } from "../store/idempotency.ts";
+import { sortedJson } from "../lib/json/text.ts";
+import type { KeyedLock } from "../lib/keyed-lock.ts";
 import type { Answer, BodyRules } from "./answer.ts";
-import { isActive } from "./objects.ts";
+import { isActive, type Message } from "./objects.ts";
+import { type A2aOperation, taskOperation } from "./operation.ts";
 import { checkReply, ownReply, type Reply, reportedTask } from "./reply.ts";
-import { type SendRequest, type TaskRequest, taskRequest } from "./request.ts";
+import type { SendRequest, TaskRequest } from "./request.ts";
 
 /** The status under which the first event of a stream is retained. */
-export const STREAM_BEGUN = 206;
+const STREAM_BEGUN = 206;
 
-type Ask = (request: ReturnType<typeof taskRequest>) => Promise<Answer>;
+type Ask = (request: A2aOperation) => Promise<Answer>;
 
 /** The retained reply under the repeat's own JSON-RPC id. */
-function underNewId({ body }: Outcome, request: SendRequest, { profile }: BodyRules): Reply {
+function underNewId({ body }: Outcome, request: SendRequest, { capabilities }: BodyRules): Reply {
   const bytes = replaceMember(body, "id", request.id);
   const value = parseExact(Buffer.from(bytes).toString());
-  return checkReply({ bytes, value }, { ...request, method: "SendStreamingMessage" }, profile);
+  return checkReply({ bytes, value }, { ...request, method: "SendStreamingMessage" }, capabilities);
 }
 
 /** Answers a message that was already delivered, without sending it again. `ask` reads its task at the peer. */
@@ -32,7 +36,7 @@ export async function answerDuplicate(
   const id = reportedTask(first.result)?.id ?? first.result.artifactUpdate?.taskId;
   if (id === undefined || (!wantsStream && retained.status !== STREAM_BEGUN)) return single(first);
 
-  const about = (method: TaskRequest["method"]): Promise<Answer> => ask(taskRequest(method, { id }, request.id));
+  const about = (method: TaskRequest["method"]): Promise<Answer> => ask(taskOperation(method, { id }, request.id));
   const current = async (): Promise<Reply> => {
     const { reply = first } = await about("GetTask");
     return reply.errorCode === undefined ? ownReply(request.id, reply.result, { task: reply.written }) : reply;
@@ -51,4 +55,27 @@ async function* whileActive(events: AsyncIterable<Reply> | Iterable<Reply>): Asy
     const state = reportedTask(reply.result)?.status.state;
     if (state && !isActive(state)) return;
   }
+}
+
+/** An HTTP answer, exactly as it was first given. */
+export interface Outcome {
+  status: number;
+  body: Uint8Array;
+}
+
+/** Equal for repeats of one message within `scope`: the same message id and the same content. */
+export function idempotencyKey(scope: unknown, sent: Message): Buffer {
+  return Buffer.from(sha256(sortedJson([scope, sent])), "hex");
+}
+
+/** The first reply of an answer, in the form that `answerDuplicate` takes. */
+export function firstReply({ bytes }: Reply, { events }: Answer): Outcome {
+  return { status: events ? STREAM_BEGUN : 200, body: bytes };
+}
+
+/** Waits until no other copy of a message is in progress. Returns the function that lets the next copy go on. */
+export async function waitForCopies(copies: KeyedLock, key: Buffer, call: Call): Promise<() => void> {
+  const release = await copies.acquire(key.toString("latin1"), call.lifetime);
+  call.defer(release);
+  return release;
 }

@@ -28,3 +28,5 @@ export function nativeFault(error: unknown): unknown {
   if (error.kind === "encoding") return new Refusal("ERR_INVALID_REQUEST_ENCODING");
   return invalidNative(error.kind === "depth" ? `the JSON nests deeper than ${NATIVE_LIMITS.maxDepth}` : error.message);
 }
+
+export const RECEIVE_PATH = "/v1/agent/receive";

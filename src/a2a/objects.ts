@@ -1,7 +1,5 @@
 import * as z from "zod";
-import { hasExactlyOne, protoEnum, protoObject, protoStruct } from "./proto.ts";
-
-export type Profile = "unary" | "full" | "hosted";
+import { hasExactlyOne, protoEnum, protoList, protoObject, protoStruct } from "./proto.ts";
 
 export const TASK_STATES = [
   "TASK_STATE_UNSPECIFIED",
@@ -60,7 +58,7 @@ export const part = protoObject({
   "needs exactly one of text, raw, url and data",
 );
 
-export const parts = z.array(part).min(1);
+export const parts = protoList(part).refine((list) => list.length > 0, "needs at least one part");
 
 export const message = protoObject({
   messageId: requiredId,
@@ -71,8 +69,10 @@ export const message = protoObject({
     "must be ROLE_USER or ROLE_AGENT",
   ),
   parts,
-  referenceTaskIds: z.array(optionalId).max(100).optional(),
-  extensions: z.array(z.string()).optional(),
+  referenceTaskIds: protoList(optionalId)
+    .refine((ids) => ids.length <= 100, "may name at most 100 tasks")
+    .optional(),
+  extensions: protoList(z.string()).optional(),
   metadata: protoStruct.optional(),
 });
 
@@ -96,8 +96,8 @@ export const task = protoObject({
   id: requiredId,
   contextId: optionalId.optional(),
   status,
-  artifacts: z.array(artifact).optional(),
-  history: z.array(message).optional(),
+  artifacts: protoList(artifact).optional(),
+  history: protoList(message).optional(),
   metadata: protoStruct.optional(),
 });
 

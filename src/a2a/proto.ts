@@ -11,11 +11,9 @@ function snakeCase(name: string): string {
 }
 
 const SPELLED_ONCE = "must be spelled once, in camelCase or snake_case";
-/** One fault is enough to refuse, so a list of ten thousand bad parts costs no more than one. */
-const FIRST_FAULT = { async: false, abortEarly: true };
 
 /**
- * A protocol object as ProtoJSON reads it: camelCase or snake_case, with null for unset and unknown members ignored.
+ * A protocol object as ProtoJSON reads it (A2A 1.0 §5.5 and §5.7): camelCase or snake_case, with null for unset and unknown members ignored.
  * Whatever the official SDKs would read differently from each other is refused, because the agent gets the original
  * bytes and must not find in them an id that we did not check. Unlike `z.object`, it spends nothing on the optional
  * members that are absent, as most are.
@@ -49,18 +47,29 @@ export function protoObject<Shape extends z.ZodRawShape>(shape: Shape): z.ZodTyp
   });
 }
 
-/** Puts the member in `read`, or else its fault in `issues`, and says which. */
+/** Puts the member in `read`, or else its first fault in `issues`, and says whether it was valid. */
 function readMember(
-  { name, schema }: { name: string; schema: z.core.$ZodType },
+  { name, schema }: { name: string | number; schema: z.core.$ZodType },
   value: unknown,
-  read: JsonObject,
+  read: JsonObject | Record<number, unknown>,
   issues: z.core.$ZodRawIssue[],
 ): boolean {
-  const result = schema._zod.run({ value, issues: [] }, FIRST_FAULT) as z.core.ParsePayload;
-  const [issue] = result.issues;
-  if (issue) issues.push({ ...issue, path: [name, ...(issue.path ?? [])], continue: false });
-  else read[name] = result.value;
+  const { data, error } = z.safeParse(schema, value);
+  const issue = error?.issues[0];
+  if (issue)
+    issues.push({ code: "custom", input: value, message: issue.message, path: [name, ...issue.path], continue: false });
+  else (read as JsonObject)[name] = data;
   return !issue;
+}
+
+/** Unlike `z.array`, it stops at the first fault, so ten thousand bad items cost no more than one. */
+export function protoList<Item>(schema: z.ZodType<Item>): z.ZodType<Item[]> {
+  return z.transform((value: unknown, { issues }) => {
+    const read: Item[] = [];
+    if (!Array.isArray(value)) issues.push({ code: "invalid_type", expected: "array", input: value });
+    else value.every((item, name) => readMember({ name, schema }, item, read, issues));
+    return read;
+  });
 }
 
 /** An enum given by name or by number, read as its name. `names` is in the order of the numbers. */

@@ -1,6 +1,7 @@
 import * as z from "zod";
 import { type AdmittedJson, isObject } from "../lib/json/admit.ts";
 import { firstIssue } from "../lib/json/text.ts";
+import type { Capabilities } from "./capabilities.ts";
 import { holdsCredential } from "./credential-scan.ts";
 import {
   type Artifact,
@@ -9,7 +10,6 @@ import {
   isTerminal,
   type Message,
   message,
-  type Profile,
   type StatusUpdate,
   statusUpdate,
   type Task,
@@ -17,7 +17,7 @@ import {
   task,
   unaryPartProblem,
 } from "./objects.ts";
-import { hasExactlyOne, protoObject } from "./proto.ts";
+import { hasExactlyOne, protoList, protoObject } from "./proto.ts";
 import { type A2aRequest, isStreaming, taskIdOf } from "./request.ts";
 import type { RpcId } from "./rpc.ts";
 
@@ -65,7 +65,7 @@ const payloads = protoObject({
 const event = payloads.refine((value) => Object.keys(value).length === 1, "needs exactly one task, message or update");
 const sendResult = event.refine((value) => value.task ?? value.message, "needs a task or a message");
 const bareTask = task.transform((value) => ({ task: value }));
-const page = protoObject({ tasks: z.array(task).default([]) });
+const page = protoObject({ tasks: protoList(task).default([]) });
 
 function resultSchema(request: A2aRequest): z.ZodType<Result> {
   if (isStreaming(request)) return event;
@@ -108,23 +108,23 @@ function unaryProblem(result: Result): string | undefined {
   return [...messages, ...artifactsIn(result)].flatMap((one) => one.parts.map(unaryPartProblem)).find(Boolean);
 }
 
-function checkResult(result: Result, request: A2aRequest, profile: Profile): void {
+function checkResult(result: Result, request: A2aRequest, capabilities: Capabilities): void {
   const spoken = [result.message, reportedTask(result)?.status.message];
   if (spoken.some((one) => one && one.role !== "ROLE_AGENT"))
     throw new InvalidReply("its message's role is not ROLE_AGENT");
   const [asked, named] = [taskIdOf(request), reportedTask(result)?.id ?? result.artifactUpdate?.taskId];
   if (asked && named && asked !== named) throw new InvalidReply("it is about another task");
-  const problem = profile === "unary" && unaryProblem(result);
+  const problem = capabilities.vendorContract && unaryProblem(result);
   if (problem) throw new InvalidReply(`${problem}, which needs a2a.profile: full`);
 }
 
 /** Checks admitted JSON as an answer to `request`. Throws `InvalidReply`. */
-export function checkReply({ bytes, value }: AdmittedJson, request: A2aRequest, profile: Profile): Reply {
+export function checkReply({ bytes, value }: AdmittedJson, request: A2aRequest, capabilities: Capabilities): Reply {
   const reply = envelope.safeParse(value);
   if (!reply.success) throw new InvalidReply(firstIssue(reply.error));
   const { id, error, result: written } = reply.data;
   // JSON-RPC answers under a null id when it could not read the request; the unary profile does not allow that.
-  const unread = error && profile !== "unary" && id === undefined;
+  const unread = error && !capabilities.vendorContract && id === undefined;
   if (id !== request.id && !unread) throw new InvalidReply("its id is not the request's");
   if (holdsCredential(value)) throw new InvalidReply("it holds something shaped like a credential");
   if (error) return { bytes, result: {}, errorCode: error.code };
@@ -136,6 +136,6 @@ export function checkReply({ bytes, value }: AdmittedJson, request: A2aRequest, 
       isOld ? "it is A2A 0.3; upgrade the agent's SDK to 1.0 or later" : firstIssue(result.error, ["result"]),
     );
   }
-  checkResult(result.data, request, profile);
+  checkResult(result.data, request, capabilities);
   return { bytes, result: result.data, written };
 }

@@ -1,9 +1,9 @@
 import * as z from "zod";
-import { sha256 } from "../identity/keys.ts";
-import { firstIssue, sortedJson } from "../lib/json/text.ts";
+import { firstIssue } from "../lib/json/text.ts";
+import type { Capabilities } from "./capabilities.ts";
 import { holdsCredential } from "./credential-scan.ts";
-import { type Message, message, optionalId, type Profile, requiredId, taskState, unaryPartProblem } from "./objects.ts";
-import { protoCount, protoObject, protoStruct } from "./proto.ts";
+import { message, optionalId, requiredId, taskState, unaryPartProblem } from "./objects.ts";
+import { protoCount, protoList, protoObject, protoStruct } from "./proto.ts";
 import { RpcError, rpcIdOf } from "./rpc.ts";
 
 const envelope = protoObject({
@@ -21,7 +21,7 @@ const sendParams = protoObject({
   tenant,
   message,
   configuration: protoObject({
-    acceptedOutputModes: z.array(z.string()).optional(),
+    acceptedOutputModes: protoList(z.string()).optional(),
     historyLength,
     returnImmediately: z.boolean().optional(),
     taskPushNotificationConfig: z.unknown().optional(),
@@ -74,8 +74,9 @@ export interface Negotiation {
   extensions: string | null;
 }
 
-export function negotiationOf({ headers, url }: Request, profile: Profile): Negotiation {
-  const fromQuery = (): string | null => (profile === "unary" ? null : new URL(url).searchParams.get("A2A-Version"));
+export function negotiationOf({ headers, url }: Request, capabilities: Capabilities): Negotiation {
+  const fromQuery = (): string | null =>
+    capabilities.vendorContract ? null : new URL(url).searchParams.get("A2A-Version");
   return { version: headers.get("a2a-version") ?? fromQuery(), extensions: headers.get("a2a-extensions") || null };
 }
 
@@ -98,22 +99,7 @@ export function taskIdOf(request: A2aRequest): string | undefined {
   return request.method === "ListTasks" ? undefined : request.params.id;
 }
 
-/** Equal for repeats of one message within `scope`: the same message id and the same content. */
-export function idempotencyKey(scope: unknown, sent: Message): Buffer {
-  return Buffer.from(sha256(sortedJson([scope, sent])), "hex");
-}
-
 export type AboutTasks = TaskRequest | ListRequest;
-
-/** A request of the sidecar's own about tasks. */
-export function taskRequest(
-  method: AboutTasks["method"],
-  params: AboutTasks["params"],
-  id: string | number = "aac-sidecar",
-): { request: AboutTasks; bytes: Uint8Array } {
-  const request = { id, method, params } as AboutTasks;
-  return { request, bytes: Buffer.from(JSON.stringify({ jsonrpc: "2.0", ...request })) };
-}
 
 function unsupported(reason: string): RpcError {
   return new RpcError("UNSUPPORTED_OPERATION", reason);
@@ -126,10 +112,10 @@ function pushUnsupported(): RpcError {
   );
 }
 
-function checkSend({ message: sent, configuration = {} }: SendRequest["params"], profile: Profile): void {
+function checkSend({ message: sent, configuration = {} }: SendRequest["params"], capabilities: Capabilities): void {
   if ("taskPushNotificationConfig" in configuration || "pushNotificationConfig" in configuration)
     throw pushUnsupported();
-  if (profile !== "unary") {
+  if (!capabilities.vendorContract) {
     if (sent.parts.some((part) => "url" in part))
       throw unsupported("url parts are not accepted; send the file as a raw part");
     return;
@@ -145,9 +131,9 @@ function checkSend({ message: sent, configuration = {} }: SendRequest["params"],
   if (problem) throw unsupported(`In the unary profile, ${problem}`);
 }
 
-function paramsSchema(method: string, profile: Profile): z.ZodType {
+function paramsSchema(method: string, capabilities: Capabilities): z.ZodType {
   const schema = PARAMS.get(method);
-  if (schema && (profile !== "unary" || method === "SendMessage")) return schema;
+  if (schema && (capabilities.openTasks || method === "SendMessage")) return schema;
   if (schema) throw unsupported("The unary profile supports only SendMessage");
   if (PUSH_METHOD.test(method)) throw pushUnsupported();
   if (method === "GetExtendedAgentCard") throw unsupported("There is no extended Agent Card");
@@ -158,7 +144,11 @@ function paramsSchema(method: string, profile: Profile): z.ZodType {
 }
 
 /** Checks admitted JSON against A2A 1.0 and the profile. Throws `RpcError`. */
-export function checkRequest(value: unknown, profile: Profile, { version, extensions }: Negotiation): A2aRequest {
+export function checkRequest(
+  value: unknown,
+  capabilities: Capabilities,
+  { version, extensions }: Negotiation,
+): A2aRequest {
   if (Array.isArray(value)) throw new RpcError("INVALID_REQUEST", "Batches are not supported; send one request");
   const call = envelope.safeParse(value);
   if (!call.success) throw new RpcError("INVALID_REQUEST", firstIssue(call.error));
@@ -168,12 +158,13 @@ export function checkRequest(value: unknown, profile: Profile, { version, extens
     throw new RpcError("VERSION_NOT_SUPPORTED", `Send exactly one A2A-Version: 1.0 header. ${UPGRADE}`);
   }
   const { method } = call.data;
-  const params = paramsSchema(method, profile).safeParse(call.data.params ?? {});
+  const params = paramsSchema(method, capabilities).safeParse(call.data.params ?? {});
   if (!params.success) throw new RpcError("INVALID_PARAMS", firstIssue(params.error, ["params"]));
   if (holdsCredential(value))
     throw new RpcError("INVALID_PARAMS", "The request holds something shaped like a credential; remove it");
-  if (extensions && profile === "unary") throw unsupported("In the unary profile, extensions are not supported");
+  if (extensions && capabilities.vendorContract)
+    throw unsupported("In the unary profile, extensions are not supported");
   const request = { id, method, params: params.data } as A2aRequest;
-  if (isSend(request)) checkSend(request.params, profile);
+  if (isSend(request)) checkSend(request.params, capabilities);
   return request;
 }

@@ -64,3 +64,14 @@ export function rpcIdOf(request: unknown): RpcId {
   const id = isObject(request) ? request.id : null;
   return (typeof id === "string" && id.isWellFormed()) || Number.isSafeInteger(id) ? (id as string | number) : null;
 }
+
+export function taskBusy(): RpcError {
+  return new RpcError(
+    "UNSUPPORTED_OPERATION",
+    "Another message to this task is in progress; wait for it, then read the task",
+  );
+}
+
+export function taskFinished(): RpcError {
+  return new RpcError("UNSUPPORTED_OPERATION", "The task has finished; start a new one");
+}

@@ -1,88 +1,126 @@
-import { externalRoutes } from "../api/external-routes.ts";
-import { InvitationRoute } from "../api/invitations/route.ts";
-import { loopbackRoutes, type Readiness } from "../api/local/routes.ts";
+import { A2A_PATH, buildCard, inboundSecurity } from "../a2a/card.ts";
+import { PublishedCard } from "../api/card/published-card.ts";
+import type { Inviter } from "../api/invitations/route.ts";
+import { Directory } from "../api/local/directory.ts";
+import { forward } from "../api/native/forward.ts";
 import type { Router } from "../api/router.ts";
-import { identityOf } from "../config/derive.ts";
+import { type A2aApi, type Api, externalRoutes, loopbackRoutes } from "../api/routes.ts";
+import { ReceiptSigner } from "../authority/terminal-attestation.ts";
+import { type AgentConnection, Handler } from "../backends/handler.ts";
+import { HostedBackend } from "../backends/hosted/backend.ts";
+import { NativeBackend } from "../backends/native/backend.ts";
+import { ProxyBackend } from "../backends/proxy/backend.ts";
+import { receiptCredentialOf } from "../config/credentials.ts";
+import { configuredOf, identityOf, loopbackUrlOf } from "../config/derive.ts";
 import type { Config } from "../config/load.ts";
 import { ownPeer } from "../config/own-peer.ts";
-import { configuredOf } from "../host/trust-sources.ts";
+import type { A2aSettings } from "../config/schema.ts";
+import { OperatorError } from "../lib/errors.ts";
+import type { JsonObject } from "../lib/json/admit.ts";
 import { writePeerFile } from "../peers/peer-file.ts";
-import type { Policy } from "../store/policy.ts";
-import { type A2aParts, a2aParts } from "./a2a-parts.ts";
-import { nativeParts } from "./native-parts.ts";
-import { type SharedParts, sharedParts } from "./shared-parts.ts";
-import type { Resources } from "./state.ts";
+import type { AgentContext } from "../pipeline/context.ts";
+import type { Policy } from "../store/policy-schema.ts";
+import type { Agent, HostServices } from "./agent.ts";
+import { buildContext } from "./context.ts";
 
-/** The sidecar under one configuration and one policy. A change builds a new one, and calls in progress keep theirs. */
+/** An agent under one configuration and one policy. A change builds a new one, and calls in progress keep theirs. */
 export interface AgentSnapshot {
-  shared: SharedParts;
-  a2a: A2aParts | undefined;
+  config: Config;
+  api: Api;
   external: Router;
   loopback: Router;
 }
 
-export interface GenerationOptions {
-  config: Config;
-  /** Undefined while the policy file cannot be read. */
-  policy: Policy | undefined;
-  resources: Resources;
-  trustedRelays: readonly string[];
-  earlier: AgentSnapshot | undefined;
-  onPolicyWritten(): void;
+export function buildSnapshot(
+  agent: Agent,
+  config: Config,
+  policy: Policy | undefined,
+  earlier: AgentSnapshot | undefined,
+): AgentSnapshot {
+  const { calls, preAuthBodies, http, clock } = agent.host;
+  const { sidecar, a2a } = config;
+  const context = buildContext(agent, config, policy);
+  const secret = sidecar.agent_invoke_auth?.secret_file.content;
+  const connection = { secret, connect: { ca: sidecar.tls_ca_file?.content }, http, clock };
+  const api: Api = {
+    agent: context,
+    calls,
+    secret,
+    preAuthBodies,
+    native: { backend: nativeBackend(agent, context, config, connection), slots: agent.slots.native },
+    a2a: a2a && a2aApi(agent, context, config, a2a, connection),
+    inviter: inviter(agent.host, config, policy),
+  };
+  if (api.a2a) api.a2a.card = api.a2a.card.orUnchanged(earlier?.api.a2a?.card);
+  return { config, api, external: externalRoutes(api), loopback: loopbackRoutes(api) };
 }
 
-export function replayProfileOf({ replay_protection }: Config): string {
-  return replay_protection.deployment_profile ?? "development-memory";
-}
-
-function invitationDesk(
-  { config, policy, resources, onPolicyWritten }: GenerationOptions,
-  shared: SharedParts,
-): InvitationRoute | undefined {
-  const { trust, clock } = shared;
-  const [stateDir, baseUrl] = [config.sidecar.state_dir, config.a2a?.public_base_url];
-  if (!stateDir || !baseUrl) return undefined;
-  return new InvitationRoute({
-    ...shared,
-    stateDir,
-    baseUrl,
-    preAuthBodies: resources.preAuthBodies,
-    policy,
-    configured: () => configuredOf(config, trust),
-    ownPeerFile: () => writePeerFile(ownPeer(config, trust, clock.now()), identityOf(config)),
-    onChange: onPolicyWritten,
+function nativeBackend(
+  { host }: Agent,
+  context: AgentContext,
+  config: Config,
+  connection: AgentConnection,
+): NativeBackend {
+  const { calls, forwards, clock } = host;
+  const [url, credential] = [config.sidecar.agent_invoke_url, receiptCredentialOf(config)];
+  return new NativeBackend({
+    handler: url ? new Handler(url, connection) : undefined,
+    attestations: credential && new ReceiptSigner(credential, config.tenant.id),
+    forward: (parent, branch, trace) =>
+      void forwards.during(branch.operation.bytes.length, forward(context, calls, parent, branch, trace)),
+    forwards,
+    destinations: context.destinations,
+    timeoutMs: config.timeouts.agent_invoke_timeout_seconds * 1000,
+    clock,
   });
 }
 
-export function buildGeneration(options: GenerationOptions): AgentSnapshot {
-  const { config, policy, resources, trustedRelays, earlier } = options;
-  const { calls, metrics, events, hosted, replay } = resources;
-  const shared = sharedParts(config, policy, resources, trustedRelays);
-  const a2a = config.a2a && a2aParts(config, config.a2a, resources, shared);
-  if (a2a) a2a.card = a2a.card.orUnchanged(earlier?.a2a?.card);
-  const readiness = async (): Promise<Readiness> => ({
-    status: (await replay.ready()) ? "ready" : "not_ready",
-    replay_backend: config.replay_protection.backend,
-    replay_profile: replayProfileOf(config),
+function a2aApi(
+  agent: Agent,
+  context: AgentContext,
+  config: Config,
+  a2a: A2aSettings,
+  connection: AgentConnection,
+): A2aApi {
+  const { hosted, events, ownership } = agent.state;
+  const { rules, audit, log, clock, authorizer, rateLimits = {}, timeouts } = context;
+  const { capabilities } = rules;
+  const handler = a2a.local_handler_url ? new Handler(a2a.local_handler_url, connection) : undefined;
+  const recentReplies = Object.values(rateLimits).some(Boolean) ? agent.recentReplies : undefined;
+  const backend = hosted
+    ? new HostedBackend({
+        tasks: hosted.tasks,
+        runs: hosted.runs,
+        ownership,
+        handler,
+        rules,
+        maxWaitMs: timeouts.maxWaitMs,
+      })
+    : handler && new ProxyBackend({ handler, ownership, recentReplies, rules, audit, log, clock });
+  if (!connection.secret || !backend) throw new OperatorError("An a2a block needs a pairing secret and a handler.");
+
+  const offersKeys = capabilities.bearerCallers && [...authorizer.keysById.values()].some((key) => !key.revoked_at);
+  const baseUrl = a2a.public_base_url;
+  const card = buildCard(a2a.agent_card, {
+    url: baseUrl + A2A_PATH,
+    capabilities,
+    security: inboundSecurity(offersKeys),
   });
   return {
-    shared,
-    a2a,
-    external: externalRoutes({
-      calls,
-      ...nativeParts(config, resources, shared),
-      ingress: a2a?.ingress,
-      card: a2a?.card,
-      invitations: invitationDesk(options, shared),
-    }),
-    loopback: loopbackRoutes({
-      calls,
-      metrics,
-      readiness,
-      events,
-      desk: a2a?.desk,
-      sending: a2a?.sending,
-      hostedTasks: hosted?.tasks,
-    }),
+    secret: connection.secret,
+    backend,
+    slots: agent.slots.a2a,
+    maxConcurrent: a2a.max_concurrent_requests,
+    card: new PublishedCard({ card, baseUrl, signingKey: a2a.card_signing_key_file?.content.object }, clock),
+    directory: new Directory(context, agent.host.external, loopbackUrlOf(config)),
+    events,
+    hostedTasks: hosted?.tasks,
   };
+}
+
+function inviter({ trust, clock }: HostServices, config: Config, policy: Policy | undefined): Inviter | undefined {
+  const [stateDir, baseUrl] = [config.sidecar.state_dir, config.a2a?.public_base_url];
+  if (!stateDir || !baseUrl) return undefined;
+  const ownPeerFile = (): JsonObject => writePeerFile(ownPeer(config, trust, clock.now()), identityOf(config));
+  return { stateDir, baseUrl, policy, configured: () => configuredOf(config, trust), ownPeerFile };
 }

@@ -1,19 +1,7 @@
 import type { Clock } from "../lib/clock.ts";
 import { Refusal } from "../lib/errors.ts";
+import type { AuditEvent } from "./events.ts";
 import type { LineSink } from "./sink.ts";
-
-export type AuditFields = Record<string, string | number | boolean | readonly string[] | undefined>;
-
-export interface AuditEvent extends AuditFields {
-  event_type: "mint" | "dispatch" | "receive" | "respond" | "a2a_ingress" | "a2a_egress" | "access" | "invitation";
-  result: "success" | "failure" | "accepted" | "rejected" | "failed" | "canceled";
-}
-
-const MAX_DETAIL_LENGTH = 512;
-
-export function failureFields(refusal: Refusal): AuditFields {
-  return { failure_code: refusal.code, failure_detail: refusal.detail?.slice(0, MAX_DETAIL_LENGTH) };
-}
 
 /** The record of who did what under which authority. Events never hold a token, a proof or a message body. */
 export class Audit {
@@ -39,10 +27,5 @@ export class Audit {
     let lines = "";
     for (const event of events) lines += `${start}${JSON.stringify(event).slice(1)}\n`;
     return this.sink.append(lines);
-  }
-
-  /** Milliseconds since a reading of `Clock.elapsed`, as `latency_ms` gives them. */
-  latencySince(started: number): number {
-    return Math.round((this.clock.elapsed() - started) * 1000) / 1000;
   }
 }

@@ -1,27 +1,9 @@
 import { randomBytes } from "node:crypto";
-import * as z from "zod";
-import { KEY_NAME } from "../authz/rules.ts";
+import type { Predicates } from "../authority/predicates.ts";
+import type { KeyPrincipal } from "../authz/principal.ts";
 import { equalSecrets } from "../client/pairing.ts";
 import { sha256 } from "../identity/keys.ts";
-
-export const SCOPES = ["send", "read", "approve"] as const;
-export type Scope = (typeof SCOPES)[number];
-
-export const apiKeySchema = z.strictObject({
-  /** Random, and kept through rotation. Tasks belong to it, so a new key under an old name inherits nothing. */
-  id: z.string().regex(/^[0-9a-f]{16}$/),
-  name: z.string().regex(KEY_NAME),
-  sha256: z.string().length(64),
-  scopes: z.array(z.enum(SCOPES)),
-  class_of_action: z.string().optional(),
-  /** Another organization, and the person who answers for the key there. */
-  organization: z.strictObject({ name: z.string(), owner: z.string() }).optional(),
-  created_at: z.iso.datetime(),
-  expires_at: z.iso.datetime().optional(),
-  revoked_at: z.iso.datetime().optional(),
-});
-
-export type ApiKey = z.output<typeof apiKeySchema>;
+import type { ApiKey } from "../store/policy-schema.ts";
 
 export function newKeyId(): string {
   return randomBytes(8).toString("hex");
@@ -39,6 +21,23 @@ export function keyExpiry(key: ApiKey): number {
 
 export function keyStatus(key: ApiKey, nowMs: number): "active" | "expired" | "revoked" {
   return key.revoked_at ? "revoked" : nowMs >= keyExpiry(key) ? "expired" : "active";
+}
+
+export function keyPrincipal(key: ApiKey, predicates: Predicates | undefined, ownDomain: string): KeyPrincipal {
+  const name = `key:${key.name}`;
+  const owner = `${name} ${key.id}`;
+  return {
+    kind: "key",
+    name,
+    owner,
+    organization: key.organization ? `org:${key.organization.name}` : ownDomain,
+    account: owner,
+    scopes: key.scopes,
+    expiresAt: keyExpiry(key),
+    expiredCode: "ERR_API_KEY_INVALID",
+    key,
+    predicates,
+  };
 }
 
 export function findKey(byId: ReadonlyMap<string, ApiKey>, secret: string, nowMs: number): ApiKey | undefined {

@@ -1,20 +1,12 @@
 import type { Terms } from "../authority/issuer.ts";
 import type { Verifier } from "../authority/verifier.ts";
-import {
-  type KeyPrincipal,
-  keyPrincipal,
-  type Principal,
-  type WorkloadPrincipal,
-  workloadPrincipal,
-} from "../authz/principal.ts";
+import { type KeyPrincipal, type Principal, type WorkloadPrincipal, workloadPrincipal } from "../authz/principal.ts";
+import { authorizationToken } from "../http/authorization.ts";
 import type { Clock } from "../lib/clock.ts";
 import { Refusal } from "../lib/errors.ts";
-import { type ApiKey, findKey } from "./api-keys.ts";
+import type { ApiKey } from "../store/policy-schema.ts";
+import { findKey, keyPrincipal } from "./api-keys.ts";
 import { isOwnUrl, type OwnAddress } from "./own-address.ts";
-
-/** Repeated headers arrive joined by commas, so these patterns also mean "exactly once". */
-const MACAROON = /^AAC-Macaroon +([^\s,]+)$/i;
-const BEARER = /^Bearer +([^\s,]+)$/i;
 
 export interface AuthenticatorOptions {
   verifier: Verifier;
@@ -30,10 +22,11 @@ export class Authenticator {
   constructor(private readonly options: AuthenticatorOptions) {}
 
   async workload({ headers, url }: Request): Promise<WorkloadPrincipal> {
-    const tokenText = MACAROON.exec(headers.get("authorization") ?? "")?.[1];
+    const tokenText = authorizationToken(headers, "AAC-Macaroon");
     if (!tokenText) throw new Refusal("ERR_MISSING_AAC_MACAROON");
     if (headers.has("x-api-key")) throw twoCredentials();
     const proof = headers.get("dpop");
+    // RFC 9449 §4.3 allows one DPoP header, and repeated ones arrive joined by commas.
     if (!proof || proof.includes(",")) throw new Refusal("ERR_MISSING_DPOP_PROOF");
     // Like `Host`, this counts only for a sidecar that knows no address of its own.
     const sentTo = headers.get("x-forwarded-proto") === "https" ? url.replace(/^http:/, "https:") : url;
@@ -45,11 +38,11 @@ export class Authenticator {
 
   async workloadOrKey(request: Request): Promise<Principal> {
     const [authorization, apiKey] = [request.headers.get("authorization"), request.headers.get("x-api-key")];
-    const isBearer = authorization !== null && /^Bearer\b/i.test(authorization);
+    const isBearer = authorization?.slice(0, 6).toLowerCase() === "bearer";
     if (!isBearer && apiKey === null) return this.workload(request);
     const repeated = (apiKey ?? authorization)?.includes(",");
     if ((authorization !== null && apiKey !== null) || repeated || request.headers.has("dpop")) throw twoCredentials();
-    return this.#key(apiKey ?? BEARER.exec(authorization ?? "")?.[1] ?? "");
+    return this.#key(apiKey ?? authorizationToken(request.headers, "Bearer") ?? "");
   }
 
   #key(secret: string): KeyPrincipal {

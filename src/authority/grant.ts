@@ -1,7 +1,5 @@
-import type { AuditFields } from "../audit/audit.ts";
-import { sha256 } from "../identity/keys.ts";
 import type { Limits } from "./limits.ts";
-import { type Token, tokenId } from "./token.ts";
+import type { Token } from "./token.ts";
 
 /** Authority that we hold: minted here, or received and verified. */
 export interface Grant {
@@ -14,24 +12,6 @@ export interface Grant {
   holders: readonly string[];
   rootTokenId: string;
   tokenId: string;
-}
-
-/** The fields by which audit events place a hop in its chain. */
-export function chainFields(grant: Grant): AuditFields {
-  const { token } = grant;
-  const hop = token.caveats.length;
-  const caveat = token.caveats[hop - 1];
-  return {
-    root_token_id: grant.rootTokenId,
-    token_id: grant.tokenId,
-    parent_token_id: tokenId(token, hop - 1),
-    hop_index: hop,
-    creator_svid_hash: caveat?.creatorHash,
-    audience_hash: caveat && sha256(caveat.audience),
-    caveat_audience: caveat?.audience,
-    caveat_predicates: caveat?.predicates,
-    task_ref: grant.limits.predicates.get("task_ref"),
-  };
 }
 
 /** Whether the chain repeats a sender-to-receiver step, or has more than `maxDepth` of them. */

@@ -117,3 +117,8 @@ export class Issuer {
     }
   }
 }
+
+export interface ActionClass extends Terms {
+  /** The predicates that were written as integers, and are reported as such. */
+  integers: ReadonlySet<string>;
+}

@@ -1,5 +1,4 @@
 import * as z from "zod";
-import type { Settlement } from "../backends/native/decision.ts";
 import { type Credential, decodeSegment, JwsSigner, JwsVerifier, splitJws } from "../identity/jws.ts";
 import { keyFingerprint } from "../identity/keys.ts";
 import { isTenantId, type SpiffeId } from "../identity/spiffe.ts";
@@ -42,7 +41,7 @@ export class ReceiptSigner {
   }
 
   sign(
-    { settlementId, summary }: Settlement,
+    { settlementId, summary }: NativeSettlement,
     rootTokenId: string,
     taskRef: string | undefined,
     nowSeconds: number,
@@ -100,4 +99,9 @@ export class ReceiptVerifier {
     if (claims.root_token_id !== expected.rootTokenId) return "chain_mismatch";
     return tenant === undefined ? "workload_unresolved" : "verified";
   }
+}
+
+export interface NativeSettlement {
+  settlementId: string;
+  summary: string | undefined;
 }

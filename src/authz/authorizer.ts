@@ -1,11 +1,10 @@
-import type { ApiKey } from "../authn/api-keys.ts";
 import type { Grant } from "../authority/grant.ts";
 import { type SpiffeId, trustDomainOf } from "../identity/spiffe.ts";
 import type { Trust } from "../identity/trust.ts";
 import { Refusal } from "../lib/errors.ts";
 import type { Destination } from "../peers/destination.ts";
-import type { Policy } from "../store/policy.ts";
-import { type Direction, decide, type FilterMode, type Verdict } from "./decide.ts";
+import type { ApiKey, Direction, Policy } from "../store/policy-schema.ts";
+import { decide, type FilterMode, type Verdict } from "./decide.ts";
 import { type Principal, splitOwner } from "./principal.ts";
 import { type Rule, RuleIndex } from "./rules.ts";
 
@@ -101,11 +100,11 @@ export class Authorizer {
   }
 
   /** Throws unless this caller may call us. An open task or an earlier call counts for nothing. */
-  admit(caller: Principal): void {
+  admit(principal: Principal): void {
     this.assertPolicyReadable();
-    this.#assertStillTrusted(caller);
-    const party = caller.key ? this.keyParty(caller.key) : this.workloadParty(caller.name);
-    if (!this.verdict("inbound", party).allowed || (caller.grant && this.#isTainted(caller.grant)))
+    this.#assertStillTrusted(principal);
+    const party = principal.kind === "key" ? this.keyParty(principal.key) : this.workloadParty(principal.name);
+    if (!this.verdict("inbound", party).allowed || (principal.grant && this.#isTainted(principal.grant)))
       throw denied("worker");
   }
 
@@ -115,7 +114,7 @@ export class Authorizer {
     if (!name.startsWith("key:")) {
       const domain = trustDomainOf(name);
       if (this.trust.isUnknown(domain) || this.trust.isUnknown(tenantOrKeyId)) return false;
-      // While its source has nothing for a domain, the tenant that a rule may allow it by is unknown.
+      // While a trust source has no CA for the domain, we cannot tell whether a `tenant:` rule allows it, so it stays.
       const party = { ...this.workloadParty(name), allowed: this.trust.authorities(domain).length === 0 };
       return this.verdict("inbound", party).allowed && !this.#isBlocked(`tenant:${tenantOrKeyId}`);
     }
@@ -123,10 +122,14 @@ export class Authorizer {
     return key !== undefined && !key.revoked_at && this.verdict("inbound", this.keyParty(key)).allowed;
   }
 
+  mayCall(destination: Destination): boolean {
+    return this.verdict("outbound", this.destinationParty(destination)).allowed;
+  }
+
   /** Throws unless we may call this destination. */
   permit(destination: Destination): void {
     this.assertPolicyReadable();
-    if (!this.verdict("outbound", this.destinationParty(destination)).allowed) throw denied("requester");
+    if (!this.mayCall(destination)) throw denied("requester");
   }
 
   /** Throws unless we may pass on this authority. */
@@ -140,16 +143,18 @@ export class Authorizer {
   }
 
   /** The policy or the trust may have changed since the credential was verified, or while it was. */
-  #assertStillTrusted({ key, grant, organization }: Principal): void {
-    if (key) {
+  #assertStillTrusted(principal: Principal): void {
+    if (principal.kind === "key") {
+      const { key } = principal;
       const current = this.keysById.get(key.id);
       if (current?.sha256 !== key.sha256 || current.revoked_at) throw new Refusal("ERR_API_KEY_INVALID");
       return;
     }
+    const { grant, organization } = principal;
     const { tenantId, keyId } = grant.token.root;
     if (this.trust.hasRootKey(tenantId, keyId, grant.rootKey) && this.trust.hasAuthority(organization, grant.anchor))
       return;
-    // A denial would cancel the task that the call was waiting for.
+    // Trust that is only unreadable must not look like a denial, which would cancel the caller's task.
     if (this.trust.isUnreadable(tenantId)) throw new Refusal("ERR_UNKNOWN_TENANT_KEY");
     throw this.trust.isUnreadable(organization) ? new Refusal("ERR_DPOP_CHAIN") : denied("worker");
   }

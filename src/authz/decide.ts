@@ -1,5 +1,5 @@
-export type Direction = "inbound" | "outbound";
-export type RuleAction = "allow" | "block";
+import type { RuleAction } from "../store/policy-schema.ts";
+
 export type FilterMode = "whitelist" | "blacklist";
 
 /** What this sidecar knows about its own half of a call. */

@@ -1,23 +1,12 @@
 import { sha256 } from "../identity/keys.ts";
-import { isSpiffeId, isSpiffePattern, isTenantId } from "../identity/spiffe.ts";
-import { DESTINATION_NAME } from "../peers/destination.ts";
-import type { Direction, RuleAction } from "./decide.ts";
-
-export const KEY_NAME = /^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$/;
-export const SUBJECT_RULE = "a SPIFFE ID, a SPIFFE pattern ending in /*, key:NAME, tenant:ID or destination:NAME";
+import { isSpiffeId } from "../identity/spiffe.ts";
+import type { Direction, RuleAction } from "../store/policy-schema.ts";
 
 export interface Rule {
   /** Whom the rule is about; see `isSubject`. */
   peer: string;
   action: RuleAction;
   direction: Direction | "both";
-}
-
-export function isSubject(text: string): boolean {
-  const [, kind, name = ""] = /^(key|tenant|destination):(.*)$/.exec(text) ?? [];
-  if (kind === "key") return KEY_NAME.test(name);
-  if (kind === "tenant") return isTenantId(name);
-  return kind === "destination" ? DESTINATION_NAME.test(name) : isSpiffePattern(text);
 }
 
 export function directionsOf(direction: Rule["direction"]): Direction[] {

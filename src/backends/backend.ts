@@ -1,26 +1,40 @@
 import type { Answer } from "../a2a/answer.ts";
-import type { A2aRequest } from "../a2a/request.ts";
+import type { A2aOperation, Operation } from "../a2a/operation.ts";
 import type { Principal } from "../authz/principal.ts";
 import type { Call } from "../http/call.ts";
 import type { MemoryReservation } from "../limits/memory.ts";
 import type { TaskRecord } from "../store/ownership.ts";
+import type { Handled } from "./native/backend.ts";
 
-/** A request that has passed authentication, access, the profile and ownership. */
-export interface AgentCall {
+/** An operation that has passed authentication, authorization and ownership. */
+export interface BackendCall<Op extends Operation> {
   call: Call;
-  hold: MemoryReservation;
-  caller: Principal;
-  request: A2aRequest;
-  bytes: Uint8Array;
-  /** What the handler is told. */
-  headers: Record<string, string>;
-  /** Must be awaited before a message causes any work: it applies rate limits and keeps the authority. */
-  admitMessage(): Promise<void>;
+  principal: Principal;
+  operation: Op;
+  memory: MemoryReservation;
+  /** Set for a message whose duplicates this backend recognizes. */
+  idempotencyKey?: Buffer;
+  /** Lets copies of the message go on. Call it as soon as `findDuplicate` would find this one. */
+  releaseCopies?(): void;
+  /** Lets the next message to the same task go on before this call has ended. */
+  releaseTask?(): void;
 }
 
-/** Whatever answers A2A behind the checks: the agent's own server, or the tasks that the sidecar hosts. */
-export interface Agent {
-  answer(call: AgentCall): Promise<Answer>;
+/** Native delivery adds what the agent decided, for the audit. */
+export type BackendAnswer = Answer & { handled?: Handled };
+
+/** What does the work behind the inbound pipeline, which calls these methods in this order. */
+export interface Backend<Op extends Operation> {
+  /** What a message and its duplicates have in common. Undefined if duplicates are to be delivered again. */
+  idempotencyKey?(owner: string, operation: Op): Buffer | undefined;
+  /** If a message with this key was delivered, gives the function that answers without delivering it again. */
+  findDuplicate?(key: Buffer, call: BackendCall<Op>): Promise<(() => Promise<Answer>) | undefined>;
+  /** Throws if a new message would be refused, so that it uses up no quota. */
+  check?(call: BackendCall<Op>): Promise<void>;
+  run(call: BackendCall<Op>): Promise<BackendAnswer>;
+}
+
+export interface A2aBackend extends Backend<A2aOperation> {
   /** Cancels a task whose owner lost access. Resolves to whether it is now closed. */
   revoke(task: TaskRecord): Promise<boolean>;
 }

@@ -1,16 +1,17 @@
 import { type Answer, type BodyRules, inspectAnswer, readAnswer } from "../a2a/answer.ts";
+import { type A2aOperation, protocolHeaders } from "../a2a/operation.ts";
 import { InvalidReply } from "../a2a/reply.ts";
 import type { A2aRequest } from "../a2a/request.ts";
 import { signPairing } from "../client/pairing.ts";
 import { type ConnectOptions, type HttpClient, networkErrorName, provesNothingSent } from "../http/client.ts";
 import type { Clock } from "../lib/clock.ts";
-import { Refusal } from "../lib/errors.ts";
+import { Refusal, UNDELIVERED_DETAIL } from "../lib/errors.ts";
 import type { Lifetime } from "../lib/lifetime.ts";
 import type { MemoryReservation } from "../limits/memory.ts";
 import { meteredResponse } from "../limits/metered-bodies.ts";
 
-export interface HandlerOptions {
-  url: string;
+/** How to call the paired agent. */
+export interface AgentConnection {
   /** Absent only in `dev_mode`, where native calls then go unsigned. */
   secret: Uint8Array | undefined;
   connect: ConnectOptions;
@@ -19,12 +20,11 @@ export interface HandlerOptions {
 }
 
 export interface HandlerCall {
-  bytes: Uint8Array;
   /** The verified context. Nothing else reaches the agent. */
   headers: Record<string, string>;
   lifetime: Lifetime;
   /** Whose bytes `answer` counts the reply as, if anyone's. */
-  hold?: MemoryReservation;
+  memory?: MemoryReservation;
 }
 
 const STATUS_HINTS: Record<number, string> = {
@@ -32,8 +32,6 @@ const STATUS_HINTS: Record<number, string> = {
   404: "; check the path of the handler's URL",
   413: "; raise the body limit of the agent's own server",
 };
-
-export const NOT_CALLED = "nothing was delivered to it";
 
 export function describeStatus(status: number): string {
   return `the agent answered HTTP ${status}${STATUS_HINTS[status] ?? ""}`;
@@ -44,38 +42,52 @@ export function agentFault(error: unknown, lifetime: Lifetime): Error {
   if (lifetime.reason) return lifetime.reason;
   if (error instanceof Refusal) return error;
   if (error instanceof InvalidReply) return new Refusal("ERR_INVALID_AGENT_RESPONSE", null, { cause: error });
-  const detail = provesNothingSent(error) ? NOT_CALLED : "the connection broke, so it may have acted";
-  return new Refusal("ERR_AGENT_UNREACHABLE", detail, { cause: networkErrorName(error) });
+  const undelivered = provesNothingSent(error);
+  const detail = undelivered ? UNDELIVERED_DETAIL : "the connection broke, so it may have acted";
+  return new Refusal("ERR_AGENT_UNREACHABLE", detail, { cause: networkErrorName(error), undelivered });
 }
 
 /** One endpoint of the paired agent. */
 export class Handler {
   readonly #path: string;
 
-  constructor(private readonly options: HandlerOptions) {
-    this.#path = new URL(options.url).pathname;
+  constructor(
+    private readonly url: string,
+    private readonly connection: AgentConnection,
+  ) {
+    this.#path = new URL(url).pathname;
   }
 
-  async post({ bytes: body, headers: context, lifetime }: HandlerCall): Promise<Response> {
-    const { url, secret, connect, http, clock } = this.options;
+  async post(body: Uint8Array, { headers: context, lifetime }: HandlerCall): Promise<Response> {
+    const { secret, connect, http, clock } = this.connection;
     const headers = secret
       ? signPairing(secret, { path: this.#path, headers: context, body }, clock.now())
       : { ...context };
     headers["content-type"] = "application/json";
     try {
-      return await http.request(url, connect, { headers, body }, lifetime);
+      return await http.request(this.url, connect, { headers, body }, lifetime);
     } catch (error) {
       throw agentFault(error, lifetime);
     }
   }
 
-  async answer(call: HandlerCall, request: A2aRequest, rules: BodyRules): Promise<Answer> {
-    const { hold, lifetime } = call;
-    const response = await this.post(call);
-    return this.read(hold ? await meteredResponse(response, hold, lifetime) : response, request, rules, lifetime);
+  async answer(operation: A2aOperation, rules: BodyRules, call: HandlerCall): Promise<Answer> {
+    const headers = { ...call.headers, ...protocolHeaders(operation) };
+    return this.read(
+      await this.post(operation.bytes, { headers, lifetime: call.lifetime }),
+      operation.request,
+      rules,
+      call,
+    );
   }
 
-  async read(response: Response, request: A2aRequest, rules: BodyRules, lifetime: Lifetime): Promise<Answer> {
+  async read(
+    given: Response,
+    request: A2aRequest,
+    rules: BodyRules,
+    { lifetime, memory }: HandlerCall,
+  ): Promise<Answer> {
+    const response = memory ? await meteredResponse(given, memory, lifetime) : given;
     try {
       if (response.status !== 200) throw new InvalidReply(describeStatus(response.status));
       const answer = await readAnswer(response, request, rules);

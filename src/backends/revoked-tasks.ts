@@ -1,9 +1,9 @@
-import type { AuditEvent } from "../audit/audit.ts";
+import type { AccessEvent, AuditEvent } from "../audit/events.ts";
 import type { Authorizer } from "../authz/authorizer.ts";
 import { openTasks } from "../authz/ownership.ts";
 import { splitOwner } from "../authz/principal.ts";
 import type { OwnershipStore, TaskRecord } from "../store/ownership.ts";
-import type { Agent } from "./backend.ts";
+import type { A2aBackend } from "./backend.ts";
 
 const MAX_TASKS_PER_PASS = 10_000;
 const AT_ONCE = 32;
@@ -13,7 +13,7 @@ export async function cancelTasks(
   owner: string,
   ids: readonly string[],
   cancel: (id: string) => Promise<boolean>,
-): Promise<AuditEvent> {
+): Promise<AccessEvent> {
   const [canceled, stillOpen]: [string[], string[]] = [[], []];
   for (let at = 0; at < ids.length; at += AT_ONCE) {
     await Promise.all(
@@ -36,13 +36,13 @@ export async function cancelTasks(
 export async function cancelRevokedTasks(
   authorizer: Authorizer,
   records: OwnershipStore,
-  agent: Agent,
+  backend: A2aBackend,
 ): Promise<AuditEvent[]> {
   const events: AuditEvent[] = [];
   for (const owner of await records.ownersWithOpenTasks()) {
     if (authorizer.admitsOwner(owner)) continue;
     const open = new Map((await openTasks(records, owner, MAX_TASKS_PER_PASS)).map((task) => [task.id, task]));
-    events.push(await cancelTasks(owner, [...open.keys()], (id) => agent.revoke(open.get(id) as TaskRecord)));
+    events.push(await cancelTasks(owner, [...open.keys()], (id) => backend.revoke(open.get(id) as TaskRecord)));
   }
   return events;
 }

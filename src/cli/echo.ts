@@ -3,7 +3,7 @@ import { RpcError, rpcIdOf } from "../a2a/rpc.ts";
 import { type CallContext, PairingError, verifyCall } from "../client/context.ts";
 import type { Message } from "../client/types.ts";
 import { type Config, readConfig } from "../config/load.ts";
-import { jsonResponse } from "../http/call.ts";
+import { jsonResponse } from "../http/responses.ts";
 import { messageOf, OperatorError } from "../lib/errors.ts";
 import { type Command, tell } from "./command.ts";
 import { untilStopped } from "./context.ts";

@@ -1,7 +1,6 @@
 import { existsSync } from "node:fs";
-import { mentionsOf } from "../config/derive.ts";
+import { mentionsOf, tenantResolver } from "../config/derive.ts";
 import { fileProblem } from "../config/file-fields.ts";
-import { tenantResolver } from "../host/trust-sources.ts";
 import { Trust } from "../identity/trust.ts";
 import { TrustFolder } from "../identity/trust-folder.ts";
 import { OperatorError } from "../lib/errors.ts";

@@ -1,8 +1,6 @@
 import { isatty } from "node:tty";
-import { acceptanceClaims } from "../api/invitations/route.ts";
-import { identityOf } from "../config/derive.ts";
+import { configuredOf, identityOf } from "../config/derive.ts";
 import { ownPeer } from "../config/own-peer.ts";
-import { configuredOf } from "../host/trust-sources.ts";
 import { networkErrorName } from "../http/client.ts";
 import { JwsSigner } from "../identity/jws.ts";
 import { sha256 } from "../identity/keys.ts";
@@ -12,6 +10,7 @@ import { readText } from "../lib/json/text.ts";
 import { Lifetime } from "../lib/lifetime.ts";
 import {
   ACCEPTANCE_TYPE,
+  acceptanceClaims,
   freeName,
   INVITATION_PATH,
   type InvitationToken,
@@ -19,9 +18,10 @@ import {
   readInvitationToken,
   type Step,
 } from "../peers/invitations.ts";
-import { isSameOrganization, type Peer, readPeerFile, writePeerFile } from "../peers/peer-file.ts";
+import { isSameOrganization, readPeerFile, writePeerFile } from "../peers/peer-file.ts";
 import { addPeer, type Configured } from "../peers/peers.ts";
-import { type Policy, updatePolicy } from "../store/policy.ts";
+import { updatePolicy } from "../store/policy.ts";
+import type { Peer, Policy } from "../store/policy-schema.ts";
 import { type Command, shellWord, tell, UsageError } from "./command.ts";
 import { openSite, policyHomeOf, type Site } from "./context.ts";
 import { nameOption } from "./peer-add.ts";

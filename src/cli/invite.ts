@@ -13,8 +13,9 @@ import {
   MAX_BUNDLED_AGENTS,
   newInvitationToken,
 } from "../peers/invitations.ts";
-import { isSameOrganization, type Peer } from "../peers/peer-file.ts";
-import { type Invitation, updatePolicy } from "../store/policy.ts";
+import { isSameOrganization } from "../peers/peer-file.ts";
+import { updatePolicy } from "../store/policy.ts";
+import type { Invitation, Peer } from "../store/policy-schema.ts";
 import { type Command, type Input, table, tell, UsageError } from "./command.ts";
 import { emailOption, openSite, policyHomeOf, policyOf } from "./context.ts";
 import { SITE_FILES } from "./site-files.ts";

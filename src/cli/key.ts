@@ -1,10 +1,11 @@
+import { capabilitiesOf } from "../a2a/capabilities.ts";
 import { A2A_PATH } from "../a2a/card.ts";
-import { type ApiKey, keyStatus, newKeyId, newKeySecret, SCOPES, type Scope } from "../authn/api-keys.ts";
-import { KEY_NAME } from "../authz/rules.ts";
+import { keyStatus, newKeyId, newKeySecret } from "../authn/api-keys.ts";
 import { type Config, readConfig } from "../config/load.ts";
 import { DURATION_HINT, parseDuration } from "../lib/clock.ts";
 import { OperatorError } from "../lib/errors.ts";
-import { type Policy, updatePolicy } from "../store/policy.ts";
+import { updatePolicy } from "../store/policy.ts";
+import { type ApiKey, KEY_NAME, type Policy, SCOPES, type Scope } from "../store/policy-schema.ts";
 import { type Command, type Input, shellWord, table, tell, UsageError } from "./command.ts";
 import { emailOption, policyHomeOf, policyOf } from "./context.ts";
 import { ownTlsRootFile } from "./site-files.ts";
@@ -87,7 +88,7 @@ export const keyCreate: Command = {
       expires_at: expiryOption(input),
     };
     const config = readConfig(input.configPath);
-    if ((config.a2a?.profile ?? "unary") === "unary")
+    if (!capabilitiesOf(config.a2a?.profile).bearerCallers)
       throw new OperatorError("API keys need a2a.profile: full or hosted. Set it, and restart the sidecar.");
     if (key.class_of_action !== undefined && !Object.hasOwn(config.classes_of_action, key.class_of_action)) {
       throw new OperatorError("There is no such class. Name one from classes_of_action.");

@@ -1,19 +1,18 @@
 import { resolve } from "node:path";
 import { CARD_PATH } from "../a2a/card.ts";
-import { externalDestination } from "../config/derive.ts";
+import { configuredOf, externalDestination } from "../config/derive.ts";
 import { isSecureUrl } from "../config/fields.ts";
 import { readCardKey, readRoots } from "../config/file-fields.ts";
 import { discover } from "../egress/external-agents.ts";
-import { configuredOf } from "../host/trust-sources.ts";
 import { publicPem } from "../identity/keys.ts";
 import { messageOf, OperatorError } from "../lib/errors.ts";
 import { admitJson } from "../lib/json/admit.ts";
 import { JsonFault } from "../lib/json/counter.ts";
 import { readText } from "../lib/json/text.ts";
-import { DESTINATION_NAME, DESTINATION_NAME_RULE } from "../peers/destination.ts";
 import { readPeerFile } from "../peers/peer-file.ts";
 import { addPeer, allowByDefault, claimName } from "../peers/peers.ts";
 import { updatePolicy } from "../store/policy.ts";
+import { DESTINATION_NAME, DESTINATION_NAME_RULE } from "../store/policy-schema.ts";
 import { type Command, type Input, shellWord, tell, UsageError } from "./command.ts";
 import { openSite, policyHomeOf, readNamedFile } from "./context.ts";
 

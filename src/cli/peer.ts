@@ -1,11 +1,12 @@
 import { Authorizer } from "../authz/authorizer.ts";
-import type { Direction, Verdict } from "../authz/decide.ts";
+import type { Verdict } from "../authz/decide.ts";
 import { accessOf, destinationsOf, identityOf } from "../config/derive.ts";
 import { ownPeer } from "../config/own-peer.ts";
 import { messageOf } from "../lib/errors.ts";
 import { writePeerFile } from "../peers/peer-file.ts";
 import { removePeer } from "../peers/peers.ts";
 import { updatePolicy } from "../store/policy.ts";
+import type { Direction } from "../store/policy-schema.ts";
 import { type Command, print, table, tell } from "./command.ts";
 import { openSite, policyHomeOf } from "./context.ts";
 

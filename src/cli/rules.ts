@@ -1,13 +1,12 @@
 import { Authorizer } from "../authz/authorizer.ts";
-import type { Direction } from "../authz/decide.ts";
-import { directionsOf, isSubject, SUBJECT_RULE } from "../authz/rules.ts";
-import { accessOf } from "../config/derive.ts";
+import { directionsOf } from "../authz/rules.ts";
+import { accessOf, tenantResolver } from "../config/derive.ts";
 import type { PolicyHome } from "../config/load.ts";
-import { tenantResolver } from "../host/trust-sources.ts";
 import { isSpiffeId, trustDomainOf } from "../identity/spiffe.ts";
 import { OperatorError } from "../lib/errors.ts";
 import { setRule } from "../peers/peers.ts";
-import { type Policy, updatePolicy } from "../store/policy.ts";
+import { updatePolicy } from "../store/policy.ts";
+import { type Direction, isSubject, type Policy, SUBJECT_RULE } from "../store/policy-schema.ts";
 import { type Command, type Input, tell } from "./command.ts";
 import { openSite, policyHomeOf, type Site } from "./context.ts";
 

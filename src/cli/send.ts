@@ -8,7 +8,7 @@ import { readConfig } from "../config/load.ts";
 import { OperatorError } from "../lib/errors.ts";
 import { parseExact } from "../lib/json/exact.ts";
 import { readText } from "../lib/json/text.ts";
-import { DESTINATION_NAME, DESTINATION_NAME_RULE } from "../peers/destination.ts";
+import { DESTINATION_NAME, DESTINATION_NAME_RULE } from "../store/policy-schema.ts";
 import { type Command, type Input, tell, UsageError } from "./command.ts";
 import { readNamedFile } from "./context.ts";
 

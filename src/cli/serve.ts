@@ -1,6 +1,6 @@
 import { loadConfig } from "../config/load.ts";
 import { ConfigSource } from "../config/source.ts";
-import { Sidecar } from "../host/host.ts";
+import { Host } from "../host/host.ts";
 import { systemClock } from "../lib/clock.ts";
 import { messageOf } from "../lib/errors.ts";
 import { Log } from "../telemetry/log.ts";
@@ -18,14 +18,14 @@ export const serve: Command = {
     process.stderr.on("error", () => {});
     process.on("unhandledRejection", (error) => log.error("background work failed", { cause: messageOf(error) }));
     const stopped = untilStopped();
-    const sidecar = new Sidecar(config, { ...flags, log, clock: systemClock });
-    process.on("SIGHUP", () => sidecar.reload());
+    const host = await Host.open(config, { ...flags, log, clock: systemClock });
+    process.on("SIGHUP", () => host.reload());
     try {
-      await sidecar.start();
+      await host.start();
       Bun.unsafe.setJITPolicy(1);
       log.info("stopping", { signal: await stopped });
     } finally {
-      await sidecar.stop();
+      await host.stop();
     }
   },
 };

@@ -1,10 +1,11 @@
 import type { KeyObject } from "node:crypto";
 import { isAbsolute } from "node:path";
+import { capabilitiesOf } from "../a2a/capabilities.ts";
 import { A2A_PATH } from "../a2a/card.ts";
 import { ACKNOWLEDGEMENT_BYTES } from "../api/local/dispatch.ts";
 import { type Key, keyFingerprint } from "../identity/keys.ts";
 import { isSpiffeId, matchesPattern } from "../identity/spiffe.ts";
-import { DESTINATION_NAME, DESTINATION_NAME_RULE } from "../peers/destination.ts";
+import { DESTINATION_NAME, DESTINATION_NAME_RULE } from "../store/policy-schema.ts";
 import { valkeyUrlProblem } from "../store/valkey/client.ts";
 import type { Chain, Loaded } from "./file-fields.ts";
 import type { A2aSettings, DestinationSettings, Settings } from "./schema.ts";
@@ -128,15 +129,16 @@ function checkReplay({ sidecar, replay_protection = {} }: Readable, refuse: Refu
 
 /** The setting that bounds how long one send may take, and its value. */
 function longestWait(a2a: Partial<A2aSettings>): [key: string, seconds: number] {
-  const key = a2a.profile === "unary" ? "deadline_seconds" : "max_wait_seconds";
+  const key = capabilitiesOf(a2a.profile).openTasks ? "max_wait_seconds" : "deadline_seconds";
   return [`a2a.${key}`, a2a[key] ?? Number.NaN];
 }
 
 function checkA2a({ sidecar, a2a }: Readable, refuse: Refuse): void {
   if (!a2a?.profile) return;
   const { profile, local_handler_url: handler } = a2a;
-  refuse(!handler && profile !== "hosted", "a2a.local_handler_url", "is missing; give the URL of the agent's handler");
-  if (profile === "unary") {
+  const { hostsTasks, vendorContract } = capabilitiesOf(profile);
+  refuse(!handler && !hostsTasks, "a2a.local_handler_url", "is missing; give the URL of the agent's handler");
+  if (vendorContract) {
     const hasPath = !handler || new URL(handler).href === new URL(A2A_PATH, handler).href;
     refuse(!hasPath, "a2a.local_handler_url", `must end in exactly ${A2A_PATH}; or set a2a.profile: full`);
     refuse(
@@ -204,7 +206,9 @@ function checkDestination(settings: Readable, refuse: Refuse, name: string, give
   );
   if (!a2a?.egress_idempotency) return;
   const [waitKey, wait] = longestWait(a2a);
-  const inherited = a2a.profile === "unary" ? Number(timeouts?.cross_org_dispatch_timeout_seconds) * 1000 : 0;
+  const inherited = capabilitiesOf(a2a.profile).openTasks
+    ? 0
+    : Number(timeouts?.cross_org_dispatch_timeout_seconds) * 1000;
   refuse(
     (given.timeout_ms ?? Math.trunc(inherited)) > wait * 1000,
     at("timeout_ms"),

@@ -1,10 +1,11 @@
+import { capabilitiesOf } from "../a2a/capabilities.ts";
 import { type Certificate, parseCertificates } from "../identity/certificate.ts";
 import { publicPem } from "../identity/keys.ts";
 import { trustDomainOf } from "../identity/spiffe.ts";
 import { verifySvid } from "../identity/svid.ts";
 import type { Trust } from "../identity/trust.ts";
 import { messageOf, OperatorError } from "../lib/errors.ts";
-import type { Peer } from "../peers/peer-file.ts";
+import type { Peer } from "../store/policy-schema.ts";
 import { identityOf } from "./derive.ts";
 import type { Config } from "./load.ts";
 
@@ -53,7 +54,7 @@ export function ownPeer(config: Config, trust: Trust, nowMs: number): Peer {
     root_keys: [...rootKeys].map(([key_id, key]) => ({ key_id, public_key: publicPem(key.object) })),
     identity_cas: pems(identityCas) ?? "",
     tls_cas: tlsRootsOf(config, identityCas),
-    streaming: a2a.profile !== "unary",
+    streaming: capabilitiesOf(a2a.profile).openTasks,
     card: { name, description, skills },
   };
 }

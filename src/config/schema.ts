@@ -1,8 +1,8 @@
 import type * as z from "zod";
-import { isSubject, SUBJECT_RULE } from "../authz/rules.ts";
 import { isSpiffeId, isSpiffePattern, isTenantId, isTrustDomain } from "../identity/spiffe.ts";
 import { parseDuration } from "../lib/clock.ts";
-import type { Rate } from "../limits/rates.ts";
+import { isSubject, SUBJECT_RULE } from "../store/policy-schema.ts";
+import type { Rate } from "../store/rate-counts.ts";
 import { LOG_LEVELS } from "../telemetry/log.ts";
 import { cardSchema } from "./card-schema.ts";
 import {

@@ -1,6 +1,5 @@
-import { NOT_CALLED } from "../backends/handler.ts";
 import { type ConnectOptions, type HttpClient, networkErrorName, provesNothingSent } from "../http/client.ts";
-import { ERRORS, type ErrorCode } from "../lib/errors.ts";
+import { ERRORS, type ErrorCode, UNDELIVERED_DETAIL } from "../lib/errors.ts";
 import { isObject, readJson } from "../lib/json/admit.ts";
 import type { Lifetime } from "../lib/lifetime.ts";
 
@@ -70,13 +69,13 @@ async function rejection(response: Response, isSidecar: boolean): Promise<Delive
   return new DeliveryFailure(
     kind,
     `the peer answered HTTP ${status} ${code}${detail}${advice}`,
-    BEFORE_THE_AGENT.test(code) || (code === "ERR_AGENT_UNREACHABLE" && error.detail === NOT_CALLED),
+    BEFORE_THE_AGENT.test(code) || (code === "ERR_AGENT_UNREACHABLE" && error.detail === UNDELIVERED_DETAIL),
     status,
     code,
   );
 }
 
-/** `Retry-After` is seconds or a date. Without either, the result is NaN, which fits no lifetime. */
+/** `Retry-After` is seconds or a date (RFC 9110 §10.2.3). Without either, the result is NaN, which fits no lifetime. */
 function retryAfterMs({ headers }: Response): number {
   const given = headers.get("retry-after") ?? "";
   return Math.max(1000, /^\d+$/.test(given) ? Number(given) * 1000 : Date.parse(given) - Date.now());
@@ -87,8 +86,7 @@ export interface Delivery {
   connect: ConnectOptions;
   /** Called for each attempt, since a proof is good for one. */
   headers(): Record<string, string>;
-  /** Throws if it may no longer be sent. Called after each wait. */
-  permit?(): void;
+
   body: Uint8Array;
   isSidecar: boolean;
   lifetime: Lifetime;
@@ -100,7 +98,7 @@ export interface Delivery {
  */
 export async function deliver(
   http: HttpClient,
-  { url, connect, headers, permit, body, isSidecar, lifetime }: Delivery,
+  { url, connect, headers, body, isSidecar, lifetime }: Delivery,
 ): Promise<Response> {
   for (;;) {
     if (lifetime.reason) throw new DeliveryFailure("unsent", "the call ended before it could be sent");
@@ -115,6 +113,5 @@ export async function deliver(
     const waitMs = retryAfterMs(response);
     if (!(response.status === 429 && failure.undelivered && waitMs < lifetime.remainingMs - 250)) throw failure;
     await lifetime.sleep(waitMs).catch(() => Promise.reject(failure));
-    permit?.();
   }
 }

@@ -1,7 +1,7 @@
 import { type Answer, type BodyRules, inspectAnswer, readAnswer } from "../a2a/answer.ts";
 import { checkArtifactHashes } from "../a2a/artifact-hash.ts";
+import { type A2aOperation, protocolHeaders } from "../a2a/operation.ts";
 import { InvalidReply, type Reply, reportedTask } from "../a2a/reply.ts";
-import { type A2aRequest, isStreaming } from "../a2a/request.ts";
 import type { Grant } from "../authority/grant.ts";
 import type { Issuer } from "../authority/issuer.ts";
 import type { HttpClient } from "../http/client.ts";
@@ -23,18 +23,10 @@ export interface PeerCall {
   destination: Destination;
   /** Absent for an outside agent. */
   grant: Pick<Grant, "text" | "seals"> | undefined;
-  request: A2aRequest;
-  bytes: Uint8Array;
-  /** `A2A-Extensions` and `traceparent`, where the agent gave them. */
+  operation: A2aOperation;
+  /** The trace context, where the agent gave one. */
   headers?: Record<string, string>;
   lifetime: Lifetime;
-}
-
-export interface PeerClientOptions {
-  http: HttpClient;
-  issuer: Issuer;
-  outside: ExternalAgents;
-  rules: BodyRules;
 }
 
 /** How a send failed, if this refusal came from one. */
@@ -46,7 +38,7 @@ function peerFault(error: unknown, lifetime: Lifetime): Refusal {
   if (error instanceof InvalidReply)
     return new Refusal("ERR_INVALID_AGENT_RESPONSE", `the peer's reply was refused: ${error.message}`);
   const failure = error instanceof DeliveryFailure ? error : deliveryFailure(error, lifetime);
-  return new Refusal(CODES[failure.kind], failure.message, { cause: failure });
+  return new Refusal(CODES[failure.kind], failure.message, { cause: failure, undelivered: failure.undelivered });
 }
 
 function checkExternalReply(reply: Reply): void {
@@ -58,22 +50,27 @@ function checkExternalReply(reply: Reply): void {
 
 /** Calls a destination over A2A. Whatever goes wrong is a `Refusal` that says whether the message may have arrived. */
 export class PeerClient {
-  constructor(private readonly options: PeerClientOptions) {}
+  constructor(
+    private readonly http: HttpClient,
+    private readonly issuer: Issuer,
+    private readonly external: ExternalAgents,
+    private readonly rules: BodyRules,
+  ) {}
 
   async call(call: PeerCall): Promise<Answer> {
-    const { destination, request, lifetime } = call;
+    const { destination, operation, lifetime } = call;
     const headers = {
       ...call.headers,
       "content-type": "application/json",
-      "a2a-version": "1.0",
-      accept: isStreaming(request) ? "text/event-stream" : "application/json",
+      accept: "application/json",
+      ...protocolHeaders(operation),
     };
     try {
       const delivery =
         destination.kind === "aac"
           ? this.#toSidecar(destination, call, headers)
-          : await this.#toOutside(destination, call, headers);
-      const answer = await readAnswer(await deliver(this.options.http, delivery), request, this.options.rules);
+          : await this.#toExternal(destination, call, headers);
+      const answer = await readAnswer(await deliver(this.http, delivery), operation.request, this.rules);
       const inspect = destination.kind === "aac" ? () => {} : checkExternalReply;
       return await inspectAnswer(answer, inspect, (error) => peerFault(error, lifetime));
     } catch (error) {
@@ -83,21 +80,21 @@ export class PeerClient {
 
   #toSidecar(
     { url, connect }: AacDestination,
-    { grant, bytes, lifetime }: PeerCall,
+    { grant, operation: { bytes }, lifetime }: PeerCall,
     common: Record<string, string>,
   ): Delivery {
     if (!grant) throw new DeliveryFailure("unsent", "there is no authority for this destination");
-    const headers = (): Record<string, string> => ({ ...common, ...this.options.issuer.present(grant, url) });
+    const headers = (): Record<string, string> => ({ ...common, ...this.issuer.present(grant, url) });
     return { url, connect, headers, body: bytes, isSidecar: true, lifetime };
   }
 
-  async #toOutside(
+  async #toExternal(
     destination: ExternalDestination,
-    { bytes, lifetime }: PeerCall,
+    { operation: { bytes }, lifetime }: PeerCall,
     common: Record<string, string>,
   ): Promise<Delivery> {
     try {
-      const { url, tenant, credentials } = await lifetime.race(this.options.outside.find(destination));
+      const { url, tenant, credentials } = await lifetime.race(this.external.find(destination));
       const body = tenant ? withTenant(bytes, tenant) : bytes;
       return {
         url,
@@ -113,7 +110,7 @@ export class PeerClient {
   }
 }
 
-/** A client must repeat the `tenant` that the chosen interface declares. */
+/** A client must repeat the `tenant` that the chosen interface declares (A2A 1.0 §8.3.2). */
 function withTenant(bytes: Uint8Array, tenant: string): Uint8Array {
   const request = parseExact(Buffer.from(bytes).toString()) as { params?: object };
   return Buffer.from(JSON.stringify({ ...request, params: { ...request.params, tenant } }));

@@ -1,6 +1,6 @@
 import { isOpen, type TaskStatus } from "../a2a/objects.ts";
+import { taskOperation } from "../a2a/operation.ts";
 import { type Reply, type Result, reportedTask } from "../a2a/reply.ts";
-import { taskRequest } from "../a2a/request.ts";
 import { RPC_CODES } from "../a2a/rpc.ts";
 import type { Grant } from "../authority/grant.ts";
 import { expiryOf, MAX_CHAIN_SECONDS } from "../authority/limits.ts";
@@ -12,14 +12,11 @@ import { isObject } from "../lib/json/admit.ts";
 import { sortedJson } from "../lib/json/text.ts";
 import { Lifetime } from "../lib/lifetime.ts";
 import type { Destination } from "../peers/destination.ts";
-import type { EventLog } from "../store/events.ts";
-import { type SentTask, SentTaskStore } from "../store/sent-tasks.ts";
-import type { Store } from "../store/sqlite/database.ts";
+import type { SentTask, SentTaskChange, SentTaskStore } from "../store/sent-tasks.ts";
 import type { Log } from "../telemetry/log.ts";
 import { timedOut } from "./delivery.ts";
 import { failureBehind, type PeerClient } from "./peer-client.ts";
 
-const MAX_FOLLOWED = 10_000;
 /** For each destination, so that one that hangs delays no other. */
 const POLLS_AT_ONCE = 16;
 const FIRST_DELAY_MS = 500;
@@ -30,14 +27,11 @@ const ANSWER_MS = 2000;
 const MAX_EVENT_BYTES_PER_SEND = 32 * 1024 * 1024;
 
 /** What the poller needs of the current configuration and policy. */
-export interface FollowerReach {
+export interface PollerContext {
   destinations: ReadonlyMap<string, Destination>;
   authorizer: Authorizer;
   peers: PeerClient;
 }
-
-/** Why the last event about a task is the last. */
-type Reason = "authority_expired" | "access_withdrawn" | "task_not_found" | "approval_deadline" | "too_many_followed";
 
 function deadlinesIn(value: unknown): number[] {
   if (Array.isArray(value)) return value.flatMap(deadlinesIn);
@@ -53,11 +47,6 @@ function cancelTime(destination: Destination, { state, message }: TaskStatus): n
   return deadlines.length > 0 ? deadlines.reduce((a, b) => Math.min(a, b)) : null;
 }
 
-/** A peer's sidecar that no longer admits us has also canceled our tasks. */
-function isShutOut(error: unknown): boolean {
-  return failureBehind(error)?.code === "ERR_ACCESS_DENIED";
-}
-
 /** Differs whenever the agent has something new to hear. */
 function fingerprint({ state, message }: TaskStatus, { task }: Result): string {
   return sha256(sortedJson([state, message, task?.artifacts ?? []]));
@@ -65,69 +54,47 @@ function fingerprint({ state, message }: TaskStatus, { task }: Result): string {
 
 /** Watches the tasks that our agent opened at peers, and turns their changes into `a2a.sent_task.updated` events. */
 export class RemoteTaskPoller {
-  readonly #rows: SentTaskStore;
-  /** By destination, then by task id. */
+  /** The polls in progress, by destination and then by task id. */
   readonly #polling = new Map<string, Map<string, Lifetime>>();
   #stopped = false;
 
   constructor(
-    private readonly store: Store,
-    private readonly events: EventLog,
-    private readonly current: () => FollowerReach,
-    private readonly deps: { clock: Clock; log: Log },
-  ) {
-    this.#rows = new SentTaskStore(store);
-  }
+    private readonly tasks: SentTaskStore,
+    private readonly current: () => PollerContext,
+    private readonly clock: Clock,
+    private readonly log: Log,
+  ) {}
 
-  /** Notes what the agent itself was told in answer to a send. It never rejects, as the send has succeeded. */
-  async saw(destination: Destination, grant: Grant | undefined, result: Result): Promise<void> {
+  /** Follows the task that a send's result names, while it is open. It never rejects, as the send has succeeded. */
+  async follow(destination: Destination, grant: Grant | undefined, result: Result): Promise<void> {
     const reported = reportedTask(result);
     if (!reported) return;
-    const now = this.deps.clock.now();
-    const key = { destination: destination.name, taskId: reported.id };
-    const isFollowed = (): boolean => this.#rows.get(key) !== undefined;
-    try {
-      if (!isOpen(reported.status.state)) {
-        if (this.store.read(isFollowed)) await this.store.commit(() => this.#rows.remove(key));
-        return;
-      }
-      const task: SentTask = {
-        ...key,
-        contextId: reported.contextId ?? "",
-        state: reported.status.state,
-        seen: fingerprint(reported.status, result),
-        token: grant?.text ?? null,
-        seals: grant?.seals ?? "",
-        expiresAt: grant ? expiryOf(grant.limits) * 1000 : now + MAX_CHAIN_SECONDS * 1000,
-        cancelAt: cancelTime(destination, reported.status),
-        dueAt: now + FIRST_DELAY_MS,
-        delayMs: FIRST_DELAY_MS,
-        bytes: 0,
-      };
-      await this.store.commit(() => {
-        if (isFollowed() || this.#rows.count() < MAX_FOLLOWED) this.#rows.put(task);
-        else this.#endNow(task, "too_many_followed");
-      });
-    } catch (error) {
-      this.#warn(error);
-    }
+    const now = this.clock.now();
+    const task: SentTask = {
+      destination: destination.name,
+      taskId: reported.id,
+      contextId: reported.contextId ?? "",
+      state: reported.status.state,
+      seen: isOpen(reported.status.state) ? fingerprint(reported.status, result) : "",
+      token: grant?.text ?? null,
+      seals: grant?.seals ?? "",
+      expiresAt: grant ? expiryOf(grant.limits) * 1000 : now + MAX_CHAIN_SECONDS * 1000,
+      cancelAt: cancelTime(destination, reported.status),
+      dueAt: now + FIRST_DELAY_MS,
+      delayMs: FIRST_DELAY_MS,
+      bytes: 0,
+    };
+    await (isOpen(reported.status.state) ? this.tasks.follow(task) : this.tasks.forget(task)).catch(this.#warn);
   }
 
   /** The agent is answering this task, so its deadline cancels it only if a later poll finds it still waiting. */
-  answering({ name }: Destination, taskId: string | undefined): void {
-    if (!taskId) return;
-    this.store
-      .commit(() => {
-        const task = this.#rows.get({ destination: name, taskId });
-        if (task?.cancelAt) this.#rows.put({ ...task, cancelAt: null, dueAt: this.deps.clock.now() + ANSWER_MS });
-      })
-      .catch((error: unknown) => this.#warn(error));
+  answering({ name }: Destination, taskId: string): void {
+    this.tasks.postponeCancel({ destination: name, taskId }, this.clock.now() + ANSWER_MS).catch(this.#warn);
   }
 
   /** Starts the polls that are due. */
-  tick(): void {
-    if (this.#stopped) return;
-    for (const destination of this.store.read(() => [...this.#rows.destinations()])) this.#pollDue(destination);
+  async tick(): Promise<void> {
+    if (!this.#stopped) for (const destination of await this.tasks.destinations()) await this.#pollDue(destination);
   }
 
   stop(): void {
@@ -136,95 +103,74 @@ export class RemoteTaskPoller {
       for (const lifetime of polls.values()) lifetime.end(new Refusal("ERR_SHUTTING_DOWN"));
   }
 
-  #pollDue(destination: string): void {
-    const polls = this.#polling.get(destination) ?? new Map<string, Lifetime>();
-    this.#polling.set(destination, polls);
+  async #pollDue(destination: string): Promise<void> {
+    const polls = this.#polling.getOrInsert(destination, new Map());
     if (this.#stopped || polls.size >= POLLS_AT_ONCE) return;
-    const now = this.deps.clock.now();
-    const due = this.store.read(() => this.#rows.due(destination, now, now + 2 * LONGEST_DELAY_MS, POLLS_AT_ONCE));
-    for (const task of due) {
+    const now = this.clock.now();
+    for (const task of await this.tasks.due(destination, now, now + 2 * LONGEST_DELAY_MS, POLLS_AT_ONCE)) {
       if (polls.size >= POLLS_AT_ONCE || polls.has(task.taskId)) continue;
-      const lifetime = new Lifetime().endAfter(POLL_TIMEOUT_MS, () => timedOut("the time for a poll"));
+      const lifetime = new Lifetime(this.clock).endAfter(POLL_TIMEOUT_MS, () => timedOut("the time for a poll"));
       polls.set(task.taskId, lifetime);
       void this.#poll(task, lifetime)
+        .then((change) => (this.#stopped ? undefined : this.tasks.update(task, change)))
         .finally(() => {
           lifetime.release();
           polls.delete(task.taskId);
         })
         .then(() => this.#pollDue(destination))
-        .catch((error: unknown) => this.#warn(error));
+        .catch(this.#warn);
     }
   }
 
-  async #poll(task: SentTask, lifetime: Lifetime): Promise<void> {
+  async #poll(task: SentTask, lifetime: Lifetime): Promise<SentTaskChange> {
     const { destinations, authorizer, peers } = this.current();
     const destination = destinations.get(task.destination);
-    const now = this.deps.clock.now();
-    if (now >= task.expiresAt) return this.#ifUnchanged(task, () => this.#endNow(task, "authority_expired"));
-    if (!authorizer.hasPolicy) return this.#ifUnchanged(task, () => this.#postponeNow(task));
-    if (!destination || !authorizer.verdict("outbound", authorizer.destinationParty(destination)).allowed) {
-      return this.#ifUnchanged(task, () => this.#endNow(task, "access_withdrawn"));
-    }
+    const now = this.clock.now();
+    if (now >= task.expiresAt) return { news: { reason: "authority_expired" } };
+    if (!authorizer.hasPolicy) return this.#later(task);
+    if (!destination || !authorizer.mayCall(destination)) return { news: { reason: "access_withdrawn" } };
     const isOverdue = task.cancelAt !== null && now >= task.cancelAt;
-    const request = taskRequest(isOverdue ? "CancelTask" : "GetTask", {
-      id: task.taskId,
-      historyLength: isOverdue ? undefined : 0,
-    });
+    const id = task.taskId;
+    const operation = isOverdue
+      ? taskOperation("CancelTask", { id })
+      : taskOperation("GetTask", { id, historyLength: 0 });
     const grant = task.token === null ? undefined : { text: task.token, seals: task.seals };
-    const change = await peers.call({ destination, grant, ...request, lifetime }).then(
-      ({ reply }) =>
-        () =>
-          this.#applyNow(task, destination, reply, isOverdue),
-      (error: unknown) => () => (isShutOut(error) ? this.#endNow(task, "access_withdrawn") : this.#postponeNow(task)),
-    );
-    if (!this.#stopped) await this.#ifUnchanged(task, change);
-  }
-
-  #applyNow(task: SentTask, destination: Destination, reply: Reply | undefined, wasOverdue: boolean): void {
-    const status = reply?.result.task?.status;
-    if (reply?.errorCode === RPC_CODES.TASK_NOT_FOUND) this.#endNow(task, "task_not_found");
-    else if (!reply || !status) this.#postponeNow(reply ? { ...task, cancelAt: null } : task);
-    else if (fingerprint(status, reply.result) === task.seen)
-      this.#postponeNow({ ...task, cancelAt: wasOverdue ? null : cancelTime(destination, status) });
-    else {
-      const seen = fingerprint(status, reply.result);
-      const bytes = task.bytes + reply.bytes.length;
-      const isKept = bytes <= MAX_EVENT_BYTES_PER_SEND || !isOpen(status.state);
-      const [cancelAt, delayMs] = [cancelTime(destination, status), isKept ? 0 : task.delayMs];
-      const changed = { ...task, state: status.state, seen, cancelAt, delayMs, bytes };
-      this.#emitNow(changed, {
-        task: isKept ? reply.written : undefined,
-        reason: wasOverdue ? "approval_deadline" : undefined,
-      });
-      if (isOpen(status.state)) this.#postponeNow(changed);
-      else this.#rows.remove(task);
+    try {
+      const { reply } = await peers.call({ destination, grant, operation, lifetime });
+      return reply ? this.#changeBy(reply, task, destination, isOverdue) : this.#later(task);
+    } catch (error) {
+      // A peer's sidecar that no longer admits us has also canceled our tasks.
+      const isDenied = failureBehind(error)?.code === "ERR_ACCESS_DENIED";
+      return isDenied ? { news: { reason: "access_withdrawn" } } : this.#later(task);
     }
   }
 
-  /** A send that came during the poll knows better than the poll does. */
-  #ifUnchanged(task: SentTask, change: () => void): Promise<void> {
-    return this.store.commit(() => {
-      if (Bun.deepEquals(this.#rows.get(task), task)) change();
-    });
+  #changeBy(reply: Reply, task: SentTask, destination: Destination, wasOverdue: boolean): SentTaskChange {
+    const status = reply.result.task?.status;
+    if (reply.errorCode === RPC_CODES.TASK_NOT_FOUND) return { news: { reason: "task_not_found" } };
+    if (!status) return this.#later({ ...task, cancelAt: null });
+    const [seen, cancelAt] = [fingerprint(status, reply.result), cancelTime(destination, status)];
+    if (seen === task.seen) return this.#later({ ...task, cancelAt: wasOverdue ? null : cancelAt });
+    const { state } = status;
+    const bytes = task.bytes + reply.bytes.length;
+    const isKept = bytes <= MAX_EVENT_BYTES_PER_SEND || !isOpen(state);
+    const { next } = this.#later({ ...task, state, seen, cancelAt, delayMs: isKept ? 0 : task.delayMs, bytes });
+    const reason = wasOverdue ? "approval_deadline" : undefined;
+    return {
+      next: isOpen(state) ? next : undefined,
+      news: { state, task: isKept ? reply.written : undefined, reason },
+    };
   }
 
-  #postponeNow(task: SentTask): void {
-    const now = this.deps.clock.now();
+  /** The task with its next poll set, after a pause that grows while nothing changes. */
+  #later(task: SentTask): SentTaskChange {
+    const now = this.clock.now();
     const delayMs = Math.round(Math.min(Math.max(task.delayMs * 1.5, FIRST_DELAY_MS), LONGEST_DELAY_MS));
     const deadline = task.cancelAt !== null && task.cancelAt > now ? task.cancelAt : Number.POSITIVE_INFINITY;
-    this.#rows.put({ ...task, delayMs, dueAt: Math.min(now + delayMs, task.expiresAt, deadline) });
+    return { next: { ...task, delayMs, dueAt: Math.min(now + delayMs, task.expiresAt, deadline) } };
   }
 
-  #endNow(task: SentTask, reason: Reason): void {
-    this.#rows.remove(task);
-    this.#emitNow(task, { reason });
-  }
-
-  #emitNow({ destination, taskId, contextId, state }: SentTask, more: { task?: unknown; reason?: Reason }): void {
-    this.events.appendNow("a2a.sent_task.updated", { destination, taskId, contextId, state, ...more });
-  }
-
-  #warn(error: unknown): void {
-    this.deps.log.warn("a sent task could not be followed", { cause: messageOf(Refusal.from(error).cause ?? error) });
-  }
+  readonly #warn = (error: unknown): void => {
+    this.log.warn("a sent task could not be followed", { cause: messageOf(Refusal.from(error).cause ?? error) });
+  };
 }

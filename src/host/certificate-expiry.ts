@@ -1,9 +1,9 @@
-import type { Resources } from "../agent/state.ts";
+import type { HostServices } from "../agent/agent.ts";
 import { expiryOfCertificate, ownCertificates } from "../config/expiry.ts";
 import type { Config } from "../config/load.ts";
 import { type Certificate, longestLived, parseCertificates } from "../identity/certificate.ts";
 import { trustDomainOf } from "../identity/spiffe.ts";
-import type { Policy } from "../store/policy.ts";
+import type { Policy } from "../store/policy-schema.ts";
 
 const DAY_MS = 86_400_000;
 /** A warning is repeated this often in a certificate's life, but at least daily. */
@@ -23,7 +23,7 @@ export class Expiries {
   #parsed = new Map<string, Certificate | undefined>();
 
   constructor(
-    private readonly resources: Pick<Resources, "trustSources" | "log" | "clock">,
+    private readonly host: Pick<HostServices, "trust" | "log" | "clock">,
     private readonly current: () => { config: Config; policy: Policy | undefined },
   ) {}
 
@@ -31,7 +31,7 @@ export class Expiries {
   daysLeft(): Record<string, number> {
     const days: Record<string, number> = {};
     for (const { setting, certificate } of this.#watched()) {
-      const left = (certificate.notAfter - this.resources.clock.now()) / DAY_MS;
+      const left = (certificate.notAfter - this.host.clock.now()) / DAY_MS;
       days[setting] = Math.min(left, days[setting] ?? left);
     }
     return days;
@@ -39,7 +39,7 @@ export class Expiries {
 
   /** Logs each that is near or past its end, at a pace that fits its lifetime. */
   warn(): void {
-    const { log, clock } = this.resources;
+    const { log, clock } = this.host;
     for (const { setting, peer, certificate } of this.#watched()) {
       const { state, text } = expiryOfCertificate(certificate, clock.now());
       const key = `${setting} ${peer} ${state}`;
@@ -58,7 +58,7 @@ export class Expiries {
 
   #watched(): Watched[] {
     const { config, policy } = this.current();
-    const ownCas = this.resources.trustSources.trust.authorities(trustDomainOf(config.agent.spiffe_id));
+    const ownCas = this.host.trust.authorities(trustDomainOf(config.agent.spiffe_id));
     const watched: Watched[] = [...ownCertificates(config)].map(([setting, certificate]) => ({ setting, certificate }));
     const ownCa = longestLived(ownCas);
     if (ownCa) watched.push({ setting: "spiffe_bundles", certificate: ownCa });

@@ -1,108 +1,144 @@
-import { Enforcer } from "../agent/enforcer.ts";
-import { type AgentSnapshot, buildGeneration, replayProfileOf } from "../agent/snapshot.ts";
-import { Resources } from "../agent/state.ts";
-import { loopbackUrlOf, warningsOf } from "../config/derive.ts";
+import { NATIVE_LIMITS } from "../a2a/native.ts";
+import { Agent, type HostServices } from "../agent/agent.ts";
+import type { AgentSnapshot } from "../agent/snapshot.ts";
+import type { AgentState } from "../agent/state.ts";
+import { Calls } from "../api/calls.ts";
+import { type Connection, newRouter, type Router } from "../api/router.ts";
+import { Audit } from "../audit/audit.ts";
+import { LineSink } from "../audit/sink.ts";
+import { loopbackUrlOf } from "../config/derive.ts";
 import { type Config, readConfig } from "../config/load.ts";
 import { statePathsOf } from "../config/state-paths.ts";
-import type { PeerClient } from "../egress/peer-client.ts";
-import type { Clock } from "../lib/clock.ts";
+import { warningsOf } from "../config/warnings.ts";
+import { ExternalAgents } from "../egress/external-agents.ts";
+import { HttpClient } from "../http/client.ts";
+import { type Clock, sleep } from "../lib/clock.ts";
 import { messageOf, OperatorError, Refusal } from "../lib/errors.ts";
 import { VERSION } from "../lib/version.ts";
+import { PendingForwards } from "../limits/forwards.ts";
+import { MemoryLimit } from "../limits/memory.ts";
+import { PreAuthBodyLimit } from "../limits/pre-auth-bodies.ts";
+import { createStateDir, POLICY_FRESH_MS } from "../store/policy.ts";
 import type { Log } from "../telemetry/log.ts";
+import { Metrics } from "../telemetry/metrics.ts";
 import { Expiries } from "./certificate-expiry.ts";
 import { FileWatch } from "./file-watch.ts";
-import { registerGauges } from "./gauges.ts";
-import { Listener, type TlsFiles } from "./listener.ts";
+import { Listener, type TlsFiles, tlsOf } from "./listener.ts";
+import { monitoringRoutes, registerGauges, replayProfileOf } from "./monitoring.ts";
 import { PolicyWatch } from "./policy-watch.ts";
 import { checkTakeover } from "./reload.ts";
 import { Scheduler } from "./scheduler.ts";
+import { TrustSources } from "./trust-sources.ts";
 
-/** A call looks at the policy file if nothing has for this long, so that a command holds from the moment it exits. */
-const POLICY_FRESH_MS = 5;
 const DRAIN_MS = 60_000;
 const FLUSH_MS = 1000;
 
-export interface SidecarOptions {
+export interface HostOptions {
   trustedRelays: readonly string[];
   forgetVendorRetries: boolean;
   log: Log;
   clock: Clock;
 }
 
-function tlsOf({ sidecar: { tls_cert_file: chain, tls_key_file: key } }: Config): TlsFiles | undefined {
-  if (!chain || !key) return undefined;
-  return {
-    cert: chain.content.map(({ pem }) => pem).join(""),
-    key: key.content.export({ type: "pkcs8", format: "pem" }).toString(),
-  };
-}
+export type Side = "external" | "loopback";
 
-/** Builds every part from a configuration, keeps them current, and stops them. */
-export class Sidecar {
-  #config: Config;
-  #generation: AgentSnapshot;
-  #listeners: { external: Listener; loopback: Listener } | undefined;
-  #policyPolledAt = 0;
+/** The process: it opens the agent, listens for it, keeps its settings current, and stops it. */
+export class Host {
+  readonly #metrics = new Metrics();
+  readonly #services: HostServices;
+  readonly #trustSources: TrustSources;
   readonly #policy: PolicyWatch;
-  readonly #resources: Resources;
-  readonly #enforcer: Enforcer;
   readonly #scheduler: Scheduler;
-  readonly #keepsState: boolean;
+  #sink: LineSink | undefined;
+  #listeners: Record<Side, Listener> | undefined;
+  #policyReadAt = 0;
+  // `open` sets these two before anyone else has the host.
+  #agent!: Agent;
+  #routers!: Record<Side, Router>;
 
-  /** Opens the state. Throws `OperatorError`, before any port is bound. */
-  constructor(
-    config: Config,
-    private readonly options: SidecarOptions,
+  private constructor(
+    private config: Config,
+    { trustedRelays, log, clock }: HostOptions,
   ) {
-    const { forgetVendorRetries, log, clock } = options;
-    const paths = statePathsOf(config, clock.now());
-    if (paths.vendorRetries && !forgetVendorRetries) throw new OperatorError(paths.vendorRetries);
-    this.#config = config;
-    this.#keepsState = paths.folder !== undefined;
-    this.#policy = new PolicyWatch(config.sidecar.state_dir, log);
-    const reach = () => ({ ...this.#generation.shared, peers: this.#generation.a2a?.peers as PeerClient });
-    this.#resources = new Resources({ config: () => this.#config, reach }, paths, log, clock);
-    this.#enforcer = new Enforcer(this.#resources, config.sidecar.state_dir);
-    this.#scheduler = new Scheduler(log);
-    this.#generation = this.#build(config, undefined);
+    const { telemetry, state_dir: stateDir } = config.sidecar;
+    const http = new HttpClient();
+    this.#scheduler = new Scheduler(log, clock);
+    this.#trustSources = new TrustSources({ http, log, clock });
+    this.#trustSources.configure(config);
+    if (stateDir) createStateDir(stateDir);
+    this.#sink = telemetry.sink === "none" ? undefined : new LineSink(telemetry.sink, log);
+    const audit = new Audit(this.#sink, clock);
+    const { trust } = this.#trustSources;
+    this.#policy = new PolicyWatch(stateDir, trust, audit, log);
+    this.#services = {
+      clock,
+      log,
+      audit,
+      calls: new Calls(audit, this.#metrics, log, clock),
+      http,
+      trust,
+      external: new ExternalAgents(http, clock),
+      memory: new MemoryLimit(() => Math.max(this.config.a2a?.max_request_body_bytes ?? 0, NATIVE_LIMITS.maxBytes)),
+      preAuthBodies: new PreAuthBodyLimit(),
+      forwards: new PendingForwards(),
+      trustedRelays,
+    };
+  }
+
+  /** Opens the state, and binds no port yet. Throws `OperatorError`. */
+  static async open(config: Config, options: HostOptions): Promise<Host> {
+    const paths = statePathsOf(config, options.clock.now());
+    if (paths.vendorRetries && !options.forgetVendorRetries) throw new OperatorError(paths.vendorRetries);
+    const host = new Host(config, options);
+    host.#agent = await Agent.open(host.#services, config, host.#policy.policy, paths);
+    host.#policy.adopt();
+    host.#serve(host.#agent.snapshot);
+    return host;
   }
 
   async start(): Promise<void> {
-    const { log, clock } = this.options;
-    const { hosted, valkey } = this.#resources;
-    const { sidecar, a2a, agent } = this.#config;
-    await Promise.all([hosted?.tasks.recover(), valkey?.start()]);
-    // Proofs are dated in whole seconds, so without a journal this second's could be the last run's.
-    if (!this.#keepsState && !valkey) await Bun.sleep(1000 - (clock.now() % 1000));
-    const listen = (side: "external" | "loopback", tls?: TlsFiles): Listener =>
+    const { log, clock } = this.#services;
+    const { config } = this;
+    const { sidecar, a2a, agent } = config;
+    const { isDurable, valkey } = this.#agent.state;
+    // Proofs are dated in whole seconds, so without a journal one from this second could have been used by the last run.
+    if (!isDurable && !valkey) await sleep(clock, 1000 - (clock.now() % 1000));
+    const listen = (side: Side, tls?: TlsFiles): Listener =>
       new Listener({
         setting: `sidecar.${side}_port`,
         hostname: sidecar[`${side}_bind_address`],
         port: sidecar[`${side}_port`],
         tls,
-        serve: (request, connection) => this.#current()[side].fetch(request, connection),
+        serve: (request, connection) => this.fetch(side, request, connection),
       });
-    this.#listeners = { external: listen("external", tlsOf(this.#config)), loopback: listen("loopback") };
-    this.#startChores();
-    for (const warning of warningsOf(this.#config)) log.warn(warning);
-    log.info(this.#guarantees(), { replay_profile: replayProfileOf(this.#config) });
+    this.#listeners = { external: listen("external", tlsOf(config)), loopback: listen("loopback") };
+    this.#schedule();
+
+    for (const warning of warningsOf(config)) log.warn(warning);
+    log.info(replayGuarantee(this.#agent.state), { replay_profile: replayProfileOf(config) });
     log.info("ready", {
       version: VERSION,
       spiffe_id: agent.spiffe_id,
       profile: a2a?.profile,
       url: a2a?.public_base_url,
-      loopback: loopbackUrlOf(this.#config),
+      loopback: loopbackUrlOf(config),
     });
+  }
+
+  /** Answers one request to a listener. */
+  fetch(side: Side, request: Request, connection: Connection): Response | Promise<Response> {
+    if (this.#services.clock.elapsed() - this.#policyReadAt >= POLICY_FRESH_MS) this.#readPolicy();
+    return this.#routers[side].fetch(request, connection);
   }
 
   /** Reads the configuration file again and reopens the audit file. A bad file leaves the old one serving. */
   reload(): void {
-    const { log } = this.options;
-    this.#resources.sink?.reopen();
+    const { log } = this.#services;
+    this.#sink?.reopen();
     try {
-      const known = warningsOf(this.#config);
-      this.#adopt(readConfig(this.#config.source.path));
-      for (const warning of warningsOf(this.#config)) if (!known.includes(warning)) log.warn(warning);
+      const known = warningsOf(this.config);
+      this.#adopt(readConfig(this.config.source.path));
+      for (const warning of warningsOf(this.config)) if (!known.includes(warning)) log.warn(warning);
       log.info("the configuration was reloaded");
     } catch (error) {
       log.error("the configuration was not reloaded, so the old one stays in use", { cause: messageOf(error) });
@@ -111,86 +147,87 @@ export class Sidecar {
 
   /** Lets calls in flight finish, for up to a minute. The loopback listener goes last, as they may need it. */
   async stop(): Promise<void> {
-    const { calls, forwards, hosted } = this.#resources;
-    const { clock } = this.options;
+    const { calls, memory, clock } = this.#services;
+    const runs = this.#agent.state.hosted?.runs.active;
     this.#listeners?.external.stopAccepting();
-    const isBusy = (): boolean => calls.isBusy || forwards.count + (hosted?.runs.active.size ?? 0) > 0;
-    const end = (all: boolean): void => {
-      if (all) forwards.lifetime.end(new Refusal("ERR_SHUTTING_DOWN"));
-      for (const call of calls.active) if (all || call.isOpenEnded) call.lifetime.end(new Refusal("ERR_SHUTTING_DOWN"));
-    };
+    // A large reply still holds memory while it is written, after its call has ended.
+    const isBusy = (): boolean => calls.active.size + memory.used + (runs?.size ?? 0) > 0;
     for (const deadline = clock.elapsed() + DRAIN_MS; isBusy() && clock.elapsed() < deadline + FLUSH_MS; ) {
-      end(clock.elapsed() >= deadline);
+      for (const call of calls.active) {
+        if (call.isOpenEnded || clock.elapsed() >= deadline) call.lifetime.end(new Refusal("ERR_SHUTTING_DOWN"));
+      }
       // Once only the agent's own calls are left, new ones would keep us running for ever.
-      const isServing = [...calls.active].some(
-        ({ route }) => route === "a2a" || route === "receive" || route === "chain_start",
-      );
-      if (!isServing && !hosted?.runs.active.size) this.#listeners?.loopback.stopAccepting();
-      await Bun.sleep(10);
+      const isServing = [...calls.active].some(({ route }) => ["a2a", "receive", "chain_start"].includes(route));
+      if (!isServing && !runs?.size) this.#listeners?.loopback.stopAccepting();
+      await sleep(clock, 10);
     }
     this.#scheduler.stop();
+    this.#trustSources.stop();
     await Promise.all(Object.values(this.#listeners ?? {}).map((listener) => listener.close(FLUSH_MS)));
-    await this.#resources.close();
+    await Promise.all([this.#agent.state.close(), this.#sink?.close()]);
   }
 
-  #current(): AgentSnapshot {
-    if (this.options.clock.elapsed() - this.#policyPolledAt >= POLICY_FRESH_MS) this.#pollPolicy();
-    return this.#generation;
-  }
-
-  #pollPolicy(): void {
-    this.#policyPolledAt = this.options.clock.elapsed();
-    if (this.#policy.poll()) this.#generation = this.#build(this.#config, this.#generation);
-    this.#enforcer.endCalls(this.#generation);
-  }
-
-  #build(config: Config, earlier: AgentSnapshot | undefined): AgentSnapshot {
-    const { policy } = this.#policy;
-    if (policy) this.#enforcer.adopt(policy);
-    const { trustedRelays } = this.options;
-    const onPolicyWritten = (): void => this.#pollPolicy();
-    return buildGeneration({ config, policy, resources: this.#resources, trustedRelays, earlier, onPolicyWritten });
+  #readPolicy(): void {
+    this.#policyReadAt = this.#services.clock.elapsed();
+    if (this.#policy.poll()) this.#serve(this.#agent.prepare(this.config, this.#policy.policy));
+    this.#agent.endRevokedCalls();
   }
 
   /** Everything that can fail comes before the swap. */
   #adopt(config: Config): void {
-    checkTakeover(this.#config, config, this.#resources.trustSources.trust, this.options.clock.now());
-    const generation = this.#build(config, this.#generation);
-    this.#resources.trustSources.configure(config);
+    const { trust, clock, log } = this.#services;
+    checkTakeover(this.config, config, trust, clock.now());
+    const snapshot = this.#agent.prepare(config, this.#policy.policy);
+    this.#trustSources.configure(config);
     this.#listeners?.external.setTls(tlsOf(config));
-    this.#config = config;
-    this.#generation = generation;
-    this.options.log.level = config.sidecar.log_level;
-    this.#enforcer.endCalls(generation);
+    this.config = config;
+    log.level = config.sidecar.log_level;
+    this.#serve(snapshot);
   }
 
-  #startChores(): void {
-    const scheduler = this.#scheduler;
-    const { trustSources, hosted, sending } = this.#resources;
-    const { log, clock } = this.options;
-    const adopt = (config: Config): void => this.#adopt(config);
-    const files = new FileWatch({ config: () => this.#config, adopt, trust: trustSources.trust, log, clock });
-    const expiries = new Expiries(this.#resources, () => ({ config: this.#config, policy: this.#policy.policy }));
-    const warnOfExpiry = (): void => expiries.warn();
-    registerGauges(this.#resources, expiries);
-    warnOfExpiry();
-    scheduler.every(200, "reading the policy", () => this.#pollPolicy());
+  #serve(snapshot: AgentSnapshot): void {
+    const mount = (routes: Router): Router =>
+      newRouter()
+        .get("/healthz", (c) => c.json({ status: "ok" }))
+        .route("/", routes);
+    this.#agent.snapshot = snapshot;
+    this.#routers = {
+      external: mount(snapshot.external),
+      loopback: mount(snapshot.loopback).route("/", monitoringRoutes(this.#agent, this.#metrics)),
+    };
+    this.#agent.endRevokedCalls();
+  }
+
+  #schedule(): void {
+    const [agent, scheduler] = [this.#agent, this.#scheduler];
+    const { trust, log, clock } = this.#services;
+    const { hosted, sending } = agent.state;
+    const files = new FileWatch({
+      config: () => this.config,
+      adopt: (config) => this.#adopt(config),
+      trust,
+      log,
+      clock,
+    });
+    const expiries = new Expiries(this.#services, () => ({ config: this.config, policy: this.#policy.policy }));
+    registerGauges(agent, this.#metrics, expiries);
+    expiries.warn();
+
+    scheduler.every(200, "reading the policy", () => this.#readPolicy());
     scheduler.every(10_000, "reading the policy", () => this.#policy.retry());
-    scheduler.every(200, "canceling the tasks of callers that lost access", () =>
-      this.#enforcer.cancelTasks(this.#generation),
-    );
-    scheduler.every(250, "reading the trust folders", () => trustSources.scan());
+    scheduler.every(200, "canceling the tasks of callers that lost access", () => agent.cancelRevokedTasks());
+    scheduler.every(250, "reading the trust folders", () => this.#trustSources.scan());
     scheduler.every(250, "taking up changed certificates and keys", () => files.poll());
-    scheduler.every(10_000, "checking expiry", warnOfExpiry);
-    scheduler.every(5000, "forgetting expired state", () => this.#resources.sweep());
+    scheduler.every(10_000, "checking expiry", () => expiries.warn());
+    scheduler.every(5000, "forgetting expired state", () => agent.state.sweep());
     if (hosted) scheduler.every(200, "denying overdue questions", () => hosted.tasks.expire());
     if (sending?.poller) scheduler.every(100, "following sent tasks", () => sending.poller?.tick());
   }
+}
 
-  #guarantees(): string {
-    if (this.#resources.valkey) return "each proof is accepted once across the replicas that share this Valkey";
-    return this.#keepsState
-      ? "each proof is accepted once by this sidecar, across restarts; replicas do not share that record"
-      : "each proof is accepted once by this process; with no sidecar.state_dir, a restart forgets who owns which task and context, and refuses proofs made before it";
-  }
+function replayGuarantee({ valkey, isDurable }: AgentState): string {
+  if (valkey) return "each proof is accepted once across the replicas that share this Valkey";
+  return isDurable
+    ? "each proof is accepted once by this sidecar, across restarts; replicas do not share that record"
+    : "each proof is accepted once by this process; with no sidecar.state_dir, a restart forgets who owns which task and context, and refuses proofs made before it";
 }

@@ -1,4 +1,6 @@
-import { type Connection, IDLE_SECONDS } from "../http/call.ts";
+import { IDLE_SECONDS } from "../api/calls.ts";
+import type { Connection } from "../api/router.ts";
+import type { Config } from "../config/load.ts";
 import { codeOf, messageOf, OperatorError } from "../lib/errors.ts";
 
 /** Where a `node:https` server keeps the Bun server that it listens with. */
@@ -79,4 +81,12 @@ async function closingAfter(answer: Response | Promise<Response>): Promise<Respo
   const response = await answer;
   response.headers.set("connection", "close");
   return response;
+}
+
+export function tlsOf({ sidecar: { tls_cert_file: chain, tls_key_file: key } }: Config): TlsFiles | undefined {
+  if (!chain || !key) return undefined;
+  return {
+    cert: chain.content.map(({ pem }) => pem).join(""),
+    key: key.content.export({ type: "pkcs8", format: "pem" }).toString(),
+  };
 }

@@ -4,7 +4,7 @@ import type { Audit } from "../audit/audit.ts";
 import { codeOf, messageOf } from "../lib/errors.ts";
 import { replaceFile } from "../lib/files.ts";
 import { readText } from "../lib/json/text.ts";
-import type { Policy } from "../store/policy.ts";
+import type { Policy } from "../store/policy-schema.ts";
 import type { Log } from "../telemetry/log.ts";
 import { type Fact, factSchema, factsOf, policyChanges } from "./policy-changes.ts";
 

@@ -1,7 +1,7 @@
 import * as z from "zod";
-import type { AuditEvent } from "../audit/audit.ts";
+import type { AuditEvent } from "../audit/events.ts";
 import { sha256 } from "../identity/keys.ts";
-import type { Policy } from "../store/policy.ts";
+import type { Policy } from "../store/policy-schema.ts";
 
 export const factSchema = z.object({
   kind: z.string(),

@@ -1,19 +1,29 @@
+import type { Audit } from "../audit/audit.ts";
+import type { Trust } from "../identity/trust.ts";
 import { messageOf } from "../lib/errors.ts";
 import { fileStamp } from "../lib/files.ts";
-import { emptyPolicy, markPolicy, type Policy, policyPath, readPolicy } from "../store/policy.ts";
+import { peersTrust } from "../peers/peers.ts";
+import { markPolicy, policyPath, readPolicy } from "../store/policy.ts";
+import { emptyPolicy, type Policy } from "../store/policy-schema.ts";
 import type { Log } from "../telemetry/log.ts";
+import { PolicyAudit } from "./policy-audit.ts";
 
-/** The policy file as it was last read. */
+/** The policy file as it was last read. It passes the peers on to the trust, and each change on to the audit. */
 export class PolicyWatch {
   /** Undefined while the file cannot be read, or has vanished. */
   policy: Policy | undefined = emptyPolicy();
   #stamp = "absent";
+  #peers: Policy["peers"] = [];
+  readonly #audit: PolicyAudit;
 
   /** Throws if the policy cannot be read at the start. */
   constructor(
     private readonly stateDir: string | undefined,
+    private readonly trust: Trust,
+    audit: Audit,
     private readonly log: Log,
   ) {
+    this.#audit = new PolicyAudit(stateDir, { audit, log });
     if (!stateDir) return;
     this.#stamp = fileStamp(policyPath(stateDir));
     this.policy = this.#read(stateDir) ?? this.policy;
@@ -33,7 +43,17 @@ export class PolicyWatch {
       this.policy = undefined;
       this.log.error("the policy cannot be read, so calls are refused", { cause: messageOf(error) });
     }
+    this.adopt();
     return true;
+  }
+
+  /** Puts the policy that was read into effect. */
+  adopt(): void {
+    if (!this.policy) return;
+    const { peers } = this.policy;
+    if (!Bun.deepEquals(peers, this.#peers)) this.trust.setPeers(peersTrust(peers));
+    this.#peers = peers;
+    void this.#audit.record(this.policy);
   }
 
   /** Makes the next poll read the file, in case the last failure was not the file's. */

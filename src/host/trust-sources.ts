@@ -1,14 +1,11 @@
-import { mentionsOf } from "../config/derive.ts";
 import type { Config } from "../config/load.ts";
 import { ConfigError } from "../config/source.ts";
 import { fetchDocument } from "../egress/external-agents.ts";
 import type { HttpClient } from "../http/client.ts";
 import { PolledTrust } from "../identity/polled-trust.ts";
-import { type SpiffeId, trustDomainOf } from "../identity/spiffe.ts";
 import { Trust, type TrustMaterial } from "../identity/trust.ts";
 import { TrustFolder, type TrustKind } from "../identity/trust-folder.ts";
 import type { Clock } from "../lib/clock.ts";
-import type { Configured } from "../peers/peers.ts";
 import type { Log } from "../telemetry/log.ts";
 
 const UNUSABLE_TRUST =
@@ -91,22 +88,4 @@ export class TrustSources {
     const options = { kind, baseUrl, names, refreshMs, maxStaleMs, fetchJson, trust: this.trust, log, clock };
     return new PolledTrust(options, this.#sources.get(kind)?.polled);
   }
-}
-
-/** The tenant that owns a workload: by the static projection, or else by whoever brought its domain's CA. */
-export function tenantResolver(config: Config, trust: Trust): (id: SpiffeId) => string | undefined {
-  const known = new Map([
-    [config.agent.spiffe_id, config.tenant.id],
-    ...Object.entries(config.workload_projection?.static_workloads ?? {}),
-  ]);
-  return (id) => known.get(id) ?? trust.tenantOf(trustDomainOf(id));
-}
-
-export function configuredOf(config: Config, trust: Trust): Configured {
-  return {
-    self: config.agent.spiffe_id,
-    trust: trust.withoutPeers(),
-    mentions: mentionsOf(config),
-    destinations: new Set(Object.keys(config.destinations)),
-  };
 }

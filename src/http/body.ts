@@ -1,12 +1,9 @@
-import type { BodyRules } from "../a2a/answer.ts";
-import { type A2aRequest, checkRequest, type Negotiation, negotiationOf } from "../a2a/request.ts";
-import { RpcError, rpcIdOf } from "../a2a/rpc.ts";
 import { verifyPairing } from "../client/pairing.ts";
 import type { Clock } from "../lib/clock.ts";
 import { CallerGone, type ErrorCode, Refusal } from "../lib/errors.ts";
-import { type AdmittedJson, isPlainJson, readBytes, readJson } from "../lib/json/admit.ts";
+import { isPlainJson, readBytes } from "../lib/json/admit.ts";
 import { JsonFault } from "../lib/json/counter.ts";
-import type { Call } from "./call.ts";
+import type { HttpCall } from "./call.ts";
 
 /** How one route refuses a body before it looks inside. The vendor's codes differ between A2A and native routes. */
 export interface BodyPolicy {
@@ -16,16 +13,16 @@ export interface BodyPolicy {
   mediaTypeCode: ErrorCode;
 }
 
-export function a2aBodyPolicy({ limits }: BodyRules): BodyPolicy {
-  return { maxBytes: limits.maxBytes, limit: "a2a.max_request_body_bytes", mediaTypeCode: "ERR_INVALID_REQUEST" };
-}
-
 export function slowBody(): Refusal {
   return new Refusal("ERR_INVALID_REQUEST", "the body did not arrive in time, so nothing ran", { status: 408 });
 }
 
 /** Runs `read` within the call's lifetime. Of the faults in JSON, it turns only a passed size into a refusal. */
-export async function readBody<T>(call: Call, policy: BodyPolicy, read: (request: Request) => Promise<T>): Promise<T> {
+export async function readBody<T>(
+  call: HttpCall,
+  policy: BodyPolicy,
+  read: (request: Request) => Promise<T>,
+): Promise<T> {
   const { request, lifetime } = call;
   const tooLarge = (): Refusal =>
     new Refusal("ERR_REQUEST_TOO_LARGE", `the body is over ${policy.limit} (${policy.maxBytes} bytes)`);
@@ -43,7 +40,7 @@ export async function readBody<T>(call: Call, policy: BodyPolicy, read: (request
 
 /** Reads a body that only the paired agent may send. `refuse` makes the route's 401. */
 export async function readPairedBody(
-  call: Call,
+  call: HttpCall,
   policy: BodyPolicy,
   { secret, clock }: { secret: Uint8Array; clock: Clock },
   refuse: () => Refusal = () => new Refusal("ERR_PAIRING_AUTH_FAILED"),
@@ -57,25 +54,4 @@ export async function readPairedBody(
 export function pathOf(url: string): string {
   const query = url.indexOf("?");
   return url.slice(url.indexOf("/", 8), query < 0 ? undefined : query);
-}
-
-export interface A2aBody extends Negotiation {
-  request: A2aRequest;
-  bytes: Uint8Array;
-}
-
-/** Reads an A2A request within the limits and checks it against the profile. `onRead` gets its size in any case. */
-export async function readA2aBody(call: Call, rules: BodyRules, onRead?: (bytes: number) => void): Promise<A2aBody> {
-  let json: AdmittedJson;
-  try {
-    json = await readBody(call, a2aBodyPolicy(rules), (request) => readJson(request, rules.limits));
-  } catch (error) {
-    if (!(error instanceof JsonFault)) throw error;
-    call.rpcId = rpcIdOf(error.value);
-    throw RpcError.fromJsonFault(error);
-  }
-  onRead?.(json.bytes.length);
-  call.rpcId = rpcIdOf(json.value);
-  const negotiation = negotiationOf(call.request, rules.profile);
-  return { ...negotiation, request: checkRequest(json.value, rules.profile, negotiation), bytes: json.bytes };
 }

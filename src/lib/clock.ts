@@ -4,9 +4,22 @@ export interface Clock {
   now(): number;
   /** Time since an arbitrary moment, which never steps. */
   elapsed(): number;
+  /** Runs `action` once `ms` have elapsed. Returns a function that cancels it. */
+  after(ms: number, action: () => void): () => void;
 }
 
-export const systemClock: Clock = { now: () => Date.now(), elapsed: () => performance.now() };
+export const systemClock: Clock = {
+  now: () => Date.now(),
+  elapsed: () => performance.now(),
+  after(ms, action) {
+    const timer = setTimeout(action, ms);
+    return () => clearTimeout(timer);
+  },
+};
+
+export function sleep(clock: Clock, ms: number): Promise<void> {
+  return new Promise((resolve) => clock.after(ms, resolve));
+}
 
 export function unixSeconds(clock: Clock): number {
   return Math.floor(clock.now() / 1000);

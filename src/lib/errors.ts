@@ -178,6 +178,8 @@ export interface RefusalOptions {
   retryAfterSeconds?: number;
   /** Goes to our log and never to the caller. */
   cause?: unknown;
+  /** True only with proof that the agent or the peer never got the message. */
+  undelivered?: boolean;
 }
 
 /** A call that is answered with an error envelope. `detail` reaches the caller, so it holds nothing private. */
@@ -186,6 +188,7 @@ export class Refusal extends Error {
   readonly status: number;
   readonly detail: string | null;
   readonly retryAfterSeconds: number | undefined;
+  readonly undelivered: boolean;
 
   constructor(code: ErrorCode, detail: string | null = null, options: RefusalOptions = {}) {
     super(ERRORS[code][1], { cause: options.cause });
@@ -193,9 +196,10 @@ export class Refusal extends Error {
     this.status = options.status ?? ERRORS[code][0];
     this.detail = detail;
     this.retryAfterSeconds = options.retryAfterSeconds;
+    this.undelivered = options.undelivered ?? false;
   }
 
-  /** Anything unforeseen becomes fixed words. */
+  /** An unexpected error becomes `ERR_INTERNAL_ERROR`, so that its message never reaches a caller. */
   static from(error: unknown): Refusal {
     return error instanceof Refusal ? error : new Refusal("ERR_INTERNAL_ERROR", null, { cause: error });
   }
@@ -205,6 +209,12 @@ export class Refusal extends Error {
     return JSON.stringify({ error: { code, message, detail, request_id: requestId } });
   }
 }
+
+/**
+ * The `detail` of an `ERR_AGENT_UNREACHABLE` whose agent never got the message. It is part of the wire format: a sending
+ * sidecar compares it to learn that sending again is safe. Inside this program, read `Refusal.undelivered` instead.
+ */
+export const UNDELIVERED_DETAIL = "nothing was delivered to it";
 
 export function newRequestId(): string {
   return `req-aac-sdk-${randomUUID().slice(-12)}`;

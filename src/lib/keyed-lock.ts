@@ -1,14 +1,26 @@
-/** The tasks to which this process is delivering a message. */
-export class TaskLocks {
-  readonly #holders = new Map<string, symbol>();
+import type { Lifetime } from "./lifetime.ts";
 
-  /** Undefined if it is held. Releasing twice does not free the next holder's lock. */
-  take(id: string): (() => void) | undefined {
-    if (this.#holders.has(id)) return undefined;
-    const holder = Symbol();
-    this.#holders.set(id, holder);
+/** Locks by name, within this process. Releasing a lock twice does not free its next holder's. */
+export class KeyedLock {
+  readonly #held = new Map<string, Promise<void>>();
+
+  /** Returns the function that releases the lock, or undefined if it is held. */
+  tryAcquire(key: string): (() => void) | undefined {
+    if (this.#held.has(key)) return undefined;
+    const { promise, resolve } = Promise.withResolvers<void>();
+    this.#held.set(key, promise);
     return () => {
-      if (this.#holders.get(id) === holder) this.#holders.delete(id);
+      if (this.#held.get(key) === promise) this.#held.delete(key);
+      resolve();
     };
+  }
+
+  /** Waits for the lock, for as long as `lifetime` lasts. */
+  async acquire(key: string, lifetime: Lifetime): Promise<() => void> {
+    for (;;) {
+      const release = this.tryAcquire(key);
+      if (release) return release;
+      await lifetime.race(this.#held.get(key) ?? Promise.resolve());
+    }
   }
 }

@@ -1,3 +1,5 @@
+import { type Clock, systemClock } from "./clock.ts";
+
 const LONGEST_TIMER_MS = 2 ** 31 - 1;
 
 /**
@@ -7,10 +9,12 @@ const LONGEST_TIMER_MS = 2 ** 31 - 1;
 export class Lifetime {
   #reason: Error | undefined;
   #listeners: ((reason: Error) => void)[] = [];
-  #timer: ReturnType<typeof setTimeout> | undefined;
+  #cancelTimer: (() => void) | undefined;
   #controller: AbortController | undefined;
   #endsAt = Number.POSITIVE_INFINITY;
   #overdue: (() => Error) | undefined;
+
+  constructor(private readonly clock: Clock = systemClock) {}
 
   /** Why it ended, once it has. */
   get reason(): Error | undefined {
@@ -18,7 +22,7 @@ export class Lifetime {
   }
 
   get remainingMs(): number {
-    return this.#endsAt - performance.now();
+    return this.#endsAt - this.clock.elapsed();
   }
 
   get signal(): AbortSignal {
@@ -32,9 +36,9 @@ export class Lifetime {
 
   /** Sets the deadline, replacing any earlier one. */
   endAfter(ms: number, reason: () => Error): this {
-    const endsAt = performance.now() + ms;
-    // A stream moves its deadline at every event, so a timer that is early is left to find that out.
-    if (!this.#timer || endsAt < this.#endsAt) this.#lookAgainIn(ms);
+    const endsAt = this.clock.elapsed() + ms;
+    // A stream postpones its deadline at every event. The timer is not reset for that; it checks again when it fires.
+    if (!this.#cancelTimer || endsAt < this.#endsAt) this.#lookAgainIn(ms);
     this.#endsAt = endsAt;
     this.#overdue = reason;
     return this;
@@ -49,8 +53,8 @@ export class Lifetime {
 
   /** Drops the deadline of a call that has finished. */
   release(): void {
-    clearTimeout(this.#timer);
-    this.#timer = undefined;
+    this.#cancelTimer?.();
+    this.#cancelTimer = undefined;
   }
 
   /** Returns a function that removes the listener. */
@@ -83,23 +87,16 @@ export class Lifetime {
     });
   }
 
-  async sleep(ms: number): Promise<void> {
-    let timer: ReturnType<typeof setTimeout> | undefined;
-    try {
-      await this.race(new Promise((resolve) => (timer = setTimeout(resolve, ms))));
-    } finally {
-      clearTimeout(timer);
-    }
+  sleep(ms: number): Promise<void> {
+    const { promise, resolve } = Promise.withResolvers<void>();
+    return this.race(promise).finally(this.clock.after(ms, resolve));
   }
 
   #lookAgainIn(ms: number): void {
-    clearTimeout(this.#timer);
-    this.#timer = setTimeout(
-      () => {
-        if (this.remainingMs > 0) this.#lookAgainIn(this.remainingMs);
-        else if (this.#overdue) this.end(this.#overdue());
-      },
-      Math.min(ms, LONGEST_TIMER_MS),
-    );
+    this.#cancelTimer?.();
+    this.#cancelTimer = this.clock.after(Math.min(ms, LONGEST_TIMER_MS), () => {
+      if (this.remainingMs > 0) this.#lookAgainIn(this.remainingMs);
+      else if (this.#overdue) this.end(this.#overdue());
+    });
   }
 }

@@ -1,11 +1,5 @@
-import type { Principal } from "../authz/principal.ts";
 import { Refusal } from "../lib/errors.ts";
 import { withinShare } from "../lib/fair-share.ts";
-
-/** Whose share a call uses. Keys are made by the operator, so each counts for itself. */
-export function holderOf(caller: Principal): string {
-  return caller.key ? caller.owner : caller.organization;
-}
 
 /** Counts the calls in progress. */
 export class ConcurrencyLimit {
@@ -13,8 +7,7 @@ export class ConcurrencyLimit {
   readonly #held = new Map<string, number>();
 
   /** Returns the function that gives the slot back. With `shared`, nobody can take them all. */
-  take(caller: Principal, limit: number, shared: boolean): () => void {
-    const holder = holderOf(caller);
+  take(holder: string, limit: number, shared: boolean): () => void {
     const held = this.#held.get(holder) ?? 0;
     if (!withinShare(shared ? held : 0, limit - this.used)) {
       throw new Refusal("ERR_A2A_OVERLOADED", null, { retryAfterSeconds: 1 });

@@ -1,3 +1,4 @@
+import type { Call } from "../http/call.ts";
 import { Refusal } from "../lib/errors.ts";
 import { withinShare } from "../lib/fair-share.ts";
 import type { Lifetime } from "../lib/lifetime.ts";
@@ -5,7 +6,7 @@ import type { Lifetime } from "../lib/lifetime.ts";
 /** A body this small is not counted, as the number of calls already bounds them. */
 export const FREE_BYTES = 16 * 1024;
 const LEAST_BUDGET_BYTES = 64 * 1024 * 1024;
-/** A full share, and the one reply that may pass it, then still leave a whole body for someone else. */
+/** The limit is at least this many largest bodies, so that one holder's full share leaves a whole body for another. */
 const BODIES = 8;
 
 /** What one holder has in memory. */
@@ -95,9 +96,13 @@ export class MemoryReservation {
     this.#count();
   }
 
-  /** Throws if the holder's other replies leave no room for this one. */
+  /** Whether the holder's other replies leave room for one more of the largest size. */
+  get mayReply(): boolean {
+    return !this.#crowdedAccount(this.bodyBytes);
+  }
+
   assertMayReply(): void {
-    if (this.#crowdedAccount(this.bodyBytes)) throw overloaded();
+    if (!this.mayReply) throw overloaded();
   }
 
   /** Waits until a reply of `bytes` has room, and runs `work`, which counts it, before anyone else can take that. */
@@ -145,14 +150,14 @@ export class MemoryReservation {
     this.parent.#count();
   }
 
-  /** One who holds little is not held back for what it might come to hold. */
+  /** Admits a holder that uses less than one largest body, if any memory is free. */
   #hasRoom(bytes: number): boolean {
     const { budget, holder } = this;
     const holdsLittle = (budget.accountOf(holder)?.bytes ?? 0) < this.bodyBytes;
     return bytes <= 0 || (holdsLittle && budget.free > 0) || budget.fits(holder, bytes);
   }
 
-  /** A reply waits only while another is moving, so they never all wait. */
+  /** The holder's account, if this reply must wait. It waits only while another is being written, so one always moves. */
   #crowdedAccount(bytes: number): Account | undefined {
     const account = this.budget.accountOf(this.holder);
     const isAnotherMoving = account !== undefined && account.replies > this.#counted.replies;
@@ -167,8 +172,15 @@ export class MemoryReservation {
     if (bytes === before.bytes && replies === before.replies) return;
     this.#counted = { bytes, replies };
     const account = this.budget.add(this.holder, bytes - before.bytes, replies - before.replies);
-    // One that has only begun to wait has made no room.
+    // A reply that has merely begun to wait frees no memory, so it wakes nobody.
     const madeRoom = bytes < before.bytes || (replies < before.replies && reply === 0);
     if (madeRoom) for (const wake of account.waiting) wake();
   }
+}
+
+/** Opens the reservation of one call, which is released when the call ends. */
+export function reserveMemory(limit: MemoryLimit, call: Call, holder: string): MemoryReservation {
+  const memory = new MemoryReservation(limit, holder);
+  call.defer(() => memory.release());
+  return memory;
 }

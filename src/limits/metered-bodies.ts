@@ -27,16 +27,16 @@ function metered(
 }
 
 /** Counts a request's body, or throws. One of no stated length is counted as it comes, and ends `lifetime` instead. */
-export function meteredRequest(request: Request, hold: MemoryReservation, lifetime: Lifetime): Request {
+export function meteredRequest(request: Request, memory: MemoryReservation, lifetime: Lifetime): Request {
   const declared = request.headers.get("content-length");
   // One that no route takes is left to be refused for its size.
-  if (declared !== null && Number(declared) <= hold.bodyBytes) hold.take(Number(declared));
+  if (declared !== null && Number(declared) <= memory.bodyBytes) memory.take(Number(declared));
   if (declared !== null || !request.body) return request;
   let total = 0;
   const body = metered(request.body, (chunk) => {
     total += chunk.length;
     try {
-      hold.take(total);
+      memory.take(total);
     } catch (error) {
       lifetime.end(error as Error);
       throw error;
@@ -49,21 +49,21 @@ export function meteredRequest(request: Request, hold: MemoryReservation, lifeti
 /** The agent's response, of which no large part is read before there is room for it. */
 export async function meteredResponse(
   response: Response,
-  hold: MemoryReservation,
+  memory: MemoryReservation,
   lifetime: Lifetime,
 ): Promise<Response> {
   const reserve = (bytes: number): Promise<void> =>
-    hold.whenRoom(hold.replyBytes + bytes, lifetime, () => hold.reply(hold.replyBytes + bytes));
+    memory.whenRoom(memory.replyBytes + bytes, lifetime, () => memory.reply(memory.replyBytes + bytes));
   const declared = response.headers.get("content-length");
   if (declared !== null || !response.body) {
-    if (Number(declared) > FREE_BYTES && Number(declared) <= hold.bodyBytes) await reserve(Number(declared));
+    if (Number(declared) > FREE_BYTES && Number(declared) <= memory.bodyBytes) await reserve(Number(declared));
     return response;
   }
   const isStream = !isPlainJson(response.headers);
   let uncounted = 0;
   const body = metered(response.body, async (chunk) => {
     uncounted += chunk.length;
-    const isLarge = uncounted + hold.replyBytes > FREE_BYTES;
+    const isLarge = uncounted + memory.replyBytes > FREE_BYTES;
     if (isLarge) await reserve(uncounted);
     // A stream's small events do not add up, as each has left before the next is read.
     if (isLarge || (isStream && chunk.at(-1) === LINE_FEED)) uncounted = 0;
@@ -74,14 +74,14 @@ export async function meteredResponse(
 /** A reply's body. A large one is written as fast as it is read, and is counted until then. */
 export function meteredReply(
   bytes: Uint8Array,
-  hold: MemoryReservation | undefined,
+  memory: MemoryReservation | undefined,
   request: Pick<Request, "signal">,
 ): Uint8Array | ReadableStream<Uint8Array> {
-  if (!hold || bytes.length <= PIECE_BYTES || request.signal.aborted) return bytes;
-  hold.keep().reply(bytes.length);
+  if (!memory || bytes.length <= PIECE_BYTES || request.signal.aborted) return bytes;
+  memory.keep().reply(bytes.length);
   let rest: Uint8Array | undefined = bytes;
   const end = (): void => {
-    if (rest) hold.release();
+    if (rest) memory.release();
     rest = undefined;
   };
   // A stream that the server never began to read is not canceled.

@@ -1,4 +1,4 @@
-import type { Call, CallRoute } from "../http/call.ts";
+import type { CallRoute, HttpCall } from "../http/call.ts";
 import { Refusal } from "../lib/errors.ts";
 
 export const MAX_PRE_AUTH_BODIES = 64;
@@ -14,10 +14,10 @@ function isSmall({ headers }: Request): boolean {
  * longest, so that holding connections open shuts nobody out.
  */
 export class PreAuthBodyLimit {
-  readonly #waiting = new Map<CallRoute, Set<Call>>();
+  readonly #waiting = new Map<CallRoute, Set<HttpCall>>();
 
   /** `read` must end with the call's lifetime. Each route has places of its own. */
-  async during<T>(call: Call, read: () => Promise<T>): Promise<T> {
+  async during<T>(call: HttpCall, read: () => Promise<T>): Promise<T> {
     if (isSmall(call.request)) return read();
     const waiting = this.#waiting.get(call.route) ?? new Set();
     this.#waiting.set(call.route, waiting.add(call));

@@ -1,14 +1,5 @@
-import type { Principal } from "../authz/principal.ts";
-import type { Clock } from "../lib/clock.ts";
 import { Refusal } from "../lib/errors.ts";
-
-export const MAX_CALLERS_PER_ORGANIZATION = 1000;
-const SWEEP_MS = 10_000;
-
-export interface Rate {
-  count: number;
-  windowMs: number;
-}
+import type { Bucket, Rate, RateCounts } from "../store/rate-counts.ts";
 
 export interface RateLimits {
   total?: Rate;
@@ -16,88 +7,29 @@ export interface RateLimits {
   per_organization?: Rate;
 }
 
-/** One counter that a message is charged to. Its window starts with its first message. */
-export interface Bucket extends Rate {
-  setting: keyof RateLimits;
-  key: string;
-  /** The organization of a caller's bucket. Stores bound the number of buckets that one organization can open. */
-  group?: string;
-}
-
-export interface RateCounts {
-  /** Adds one to every bucket, or to none if one is full. Then it says which, and for how long. */
-  charge(buckets: readonly Bucket[]): Promise<{ full: Bucket; waitMs: number } | undefined>;
-}
-
 /** Counts one new message, or throws `ERR_RATE_LIMITED` and counts nothing. */
-export async function chargeMessage(counts: RateCounts, limits: RateLimits, caller: Principal): Promise<void> {
+export async function chargeMessage(
+  counts: RateCounts,
+  limits: RateLimits,
+  principal: { name: string; organization: string; account: string },
+): Promise<void> {
   const { total, per_organization, per_caller } = limits;
   const buckets: Bucket[] = [];
   if (total) buckets.push({ ...total, setting: "total", key: "total" });
   if (per_organization)
-    buckets.push({ ...per_organization, setting: "per_organization", key: `organization ${caller.organization}` });
+    buckets.push({ ...per_organization, setting: "per_organization", key: `organization ${principal.organization}` });
   if (per_caller) {
     buckets.push({
       ...per_caller,
       setting: "per_caller",
-      key: `caller ${caller.name}`,
-      group: caller.key ? undefined : caller.organization,
+      key: `caller ${principal.name}`,
+      // An organization that issues its own callers' names can open only so many buckets.
+      group: principal.account === principal.organization ? principal.organization : undefined,
     });
   }
   const refused = buckets.length > 0 ? await counts.charge(buckets) : undefined;
   if (refused) {
     const retryAfterSeconds = Math.max(1, Math.ceil(refused.waitMs / 1000));
     throw new Refusal("ERR_RATE_LIMITED", `access.rate_limits.${refused.full.setting}`, { retryAfterSeconds });
-  }
-}
-
-/** Counts in this process. An organization's callers beyond the first thousand in a window share one bucket. */
-export class MemoryRateCounts implements RateCounts {
-  readonly #windows = new Map<string, { used: number; endsAt: number; group: string | undefined }>();
-  readonly #groupSizes = new Map<string, number>();
-  #sweepAt = 0;
-
-  constructor(private readonly clock: Clock) {}
-
-  get size(): number {
-    return this.#windows.size;
-  }
-
-  async charge(buckets: readonly Bucket[]): Promise<{ full: Bucket; waitMs: number } | undefined> {
-    const now = this.clock.elapsed();
-    if (now >= this.#sweepAt) this.#sweep(now);
-    const charges = buckets.map((bucket) => {
-      const key = this.#keyOf(bucket);
-      const window = this.#windows.get(key);
-      return { bucket, key, known: window !== undefined, window: window && now < window.endsAt ? window : undefined };
-    });
-    const [longest] = charges
-      .flatMap(({ bucket, window }) =>
-        window && window.used >= bucket.count ? [{ full: bucket, waitMs: window.endsAt - now }] : [],
-      )
-      .sort((a, b) => b.waitMs - a.waitMs);
-    if (longest) return longest;
-    for (const { bucket, key, known, window } of charges) {
-      if (window) window.used++;
-      else this.#windows.set(key, { used: 1, endsAt: now + bucket.windowMs, group: bucket.group });
-      if (!known) this.#resize(bucket.group, 1);
-    }
-    return undefined;
-  }
-
-  #keyOf({ key, group }: Bucket): string {
-    const crowded = group !== undefined && (this.#groupSizes.get(group) ?? 0) >= MAX_CALLERS_PER_ORGANIZATION;
-    return crowded && !this.#windows.has(key) ? `others ${group}` : key;
-  }
-
-  #resize(group: string | undefined, by: number): void {
-    if (group !== undefined) this.#groupSizes.set(group, (this.#groupSizes.get(group) ?? 0) + by);
-  }
-
-  #sweep(now: number): void {
-    this.#sweepAt = now + SWEEP_MS;
-    for (const [key, { endsAt, group }] of this.#windows) {
-      if (now >= endsAt && this.#windows.delete(key)) this.#resize(group, -1);
-    }
   }
 }

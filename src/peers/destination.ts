@@ -4,9 +4,6 @@ import type { Terms } from "../authority/issuer.ts";
 import type { ConnectOptions } from "../http/client.ts";
 import { Refusal } from "../lib/errors.ts";
 
-export const DESTINATION_NAME = /^[a-z][a-z0-9_.-]{0,127}$/;
-export const DESTINATION_NAME_RULE = "1 to 128 of a-z, 0-9, _, . and -, starting with a letter";
-
 interface Common {
   name: string;
   connect: ConnectOptions;

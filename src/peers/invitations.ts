@@ -5,8 +5,9 @@ import { decodeSegment, encodeSegment } from "../identity/jws.ts";
 import { sha256 } from "../identity/keys.ts";
 import { trustDomainOf } from "../identity/spiffe.ts";
 import { OperatorError, Refusal } from "../lib/errors.ts";
-import type { Invitation, Policy } from "../store/policy.ts";
-import { hasDerivedNames, isHttpsOrigin, type Peer } from "./peer-file.ts";
+import type { JsonObject } from "../lib/json/admit.ts";
+import { type Invitation, isHttpsOrigin, type Peer, type Policy } from "../store/policy-schema.ts";
+import { hasDerivedNames } from "./peer-file.ts";
 import { addPeer, type Configured, isNameTaken, removePeer, subjectsOf } from "./peers.ts";
 
 const HOUR_MS = 3_600_000;
@@ -166,4 +167,9 @@ export function applyStep(
   const at = new Date(nowMs).toISOString();
   invitation.accepted = { at, spiffe_id: invitee.spiffe_id, peer_name: name, was_known: known ? true : undefined };
   return { repeated: false };
+}
+
+/** What an invitee signs, so that nobody can redeem an invitation with another's public peer file. */
+export function acceptanceClaims(step: Step, secret: string, inviterUrl: string): JsonObject {
+  return { step, aud: inviterUrl, invitation: sha256(secret) };
 }

@@ -1,57 +1,18 @@
-import * as z from "zod";
-import { skillSchema } from "../a2a/external-card.ts";
 import { parseCertificates } from "../identity/certificate.ts";
 import { derivedNames, looksDerived, looksDerivedTenant } from "../identity/derived-names.ts";
 import { type Credential, JwsSigner, JwsVerifier, splitJws } from "../identity/jws.ts";
 import { parsePublicKey, sha256 } from "../identity/keys.ts";
-import { isSpiffeId, isTenantId, trustDomainOf } from "../identity/spiffe.ts";
+import { trustDomainOf } from "../identity/spiffe.ts";
 import { authorityProblem } from "../identity/svid.ts";
 import { Trust, type TrustMaterial } from "../identity/trust.ts";
 import { messageOf, OperatorError } from "../lib/errors.ts";
 import { isObject, type JsonObject } from "../lib/json/admit.ts";
 import { canonicalJson, firstIssue } from "../lib/json/text.ts";
-import { DESTINATION_NAME } from "./destination.ts";
+import { type Peer, peerSchema } from "../store/policy-schema.ts";
 
 const FORMAT = "aac-peer";
 const VERSION = 1;
 const SIGNATURE_TYPE = "aac-peer+jwt";
-
-function pem(parse: (text: string) => unknown, length: number): z.ZodString {
-  const parses = (text: string): boolean => {
-    try {
-      return Boolean(parse(text));
-    } catch {
-      return false;
-    }
-  };
-  return z.string().max(length).refine(parses, "is not valid PEM");
-}
-
-export function isHttpsOrigin(text: string): boolean {
-  return text.startsWith("https://") && URL.parse(text)?.origin === text;
-}
-
-export const peerSchema = z.strictObject({
-  name: z.string().regex(DESTINATION_NAME),
-  spiffe_id: z.string().refine(isSpiffeId, "is not a SPIFFE ID"),
-  tenant_id: z.string().refine(isTenantId, "is not a tenant id"),
-  url: z.string().max(2048).refine(isHttpsOrigin, "must be an https origin"),
-  root_keys: z
-    .array(z.strictObject({ key_id: z.string().min(1).max(256), public_key: pem(parsePublicKey, 1024) }))
-    .max(16),
-  identity_cas: pem(parseCertificates, 32_768),
-  /** Absent where the peer's TLS certificate comes from a public CA. */
-  tls_cas: pem(parseCertificates, 32_768).optional(),
-  streaming: z.boolean(),
-  card: z.strictObject({
-    name: z.string().optional(),
-    description: z.string().optional(),
-    skills: z.array(skillSchema).max(32).optional(),
-  }),
-});
-
-/** Everything public that another sidecar needs in order to trust and call an agent. */
-export type Peer = z.output<typeof peerSchema>;
 
 export function trustOf(peer: Peer): TrustMaterial {
   const [tenantId, trustDomain] = [peer.tenant_id, trustDomainOf(peer.spiffe_id)];

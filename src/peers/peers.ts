@@ -1,10 +1,9 @@
-import type { Direction, RuleAction } from "../authz/decide.ts";
 import { keyFingerprint } from "../identity/keys.ts";
 import { isSpiffePattern, trustDomainOf } from "../identity/spiffe.ts";
 import type { Trust, TrustMaterial } from "../identity/trust.ts";
 import { OperatorError } from "../lib/errors.ts";
-import type { Policy } from "../store/policy.ts";
-import { hasDerivedNames, type Peer, trustOf } from "./peer-file.ts";
+import type { Direction, Peer, Policy, RuleAction } from "../store/policy-schema.ts";
+import { hasDerivedNames, trustOf } from "./peer-file.ts";
 
 /** What the configuration file has already said, which no peer may contradict. */
 export interface Configured {

@@ -1,27 +1,208 @@
-import { type AuditEvent, type AuditFields, failureFields } from "../audit/audit.ts";
-import { chainFields, type Grant } from "../authority/grant.ts";
-import type { Refusal } from "../lib/errors.ts";
+import type { Answer } from "../a2a/answer.ts";
+import type { Outcome } from "../a2a/duplicate.ts";
+import type { Operation } from "../a2a/operation.ts";
+import { resultKind } from "../a2a/reply.ts";
+import { taskIdOf } from "../a2a/request.ts";
+import { RpcError } from "../a2a/rpc.ts";
+import { type Actor, type AuditEvent, type CallEvent, type ChainEvent, failureFields } from "../audit/events.ts";
+import type { Grant } from "../authority/grant.ts";
+import { tokenId } from "../authority/token.ts";
+import { PresenterRefused } from "../authority/verifier.ts";
+import { type Principal, workloadPrincipal } from "../authz/principal.ts";
+import type { BackendAnswer } from "../backends/backend.ts";
+import type { Handled } from "../backends/native/backend.ts";
+import type { NativeAnswer } from "../egress/native-client.ts";
+import type { Call, HttpCall } from "../http/call.ts";
+import { sha256 } from "../identity/keys.ts";
+import type { Clock } from "../lib/clock.ts";
+import { CallerGone, Refusal } from "../lib/errors.ts";
+import type { IdempotencyStore } from "../store/idempotency.ts";
+import type { OutboundRequest } from "./outbound.ts";
 
-/** This sidecar, as audit events name it. */
-export interface Actor {
-  tenant_id: string;
-  actor_spiffe_id: string;
+/** Refusals that are given before any token has been looked at. */
+const NO_CHAIN = /^ERR_(MISSING_|API_KEY_|INVALID_REQUEST|CONFIG_ERROR|AUDIT_UNAVAILABLE|POLICY_UNAVAILABLE)/;
+
+/** What the inbound pipeline has learned about a call so far. */
+export interface InboundFacts {
+  kind: Operation["kind"];
+  bodyLimit: number;
+  principal?: Principal;
+  operation?: Operation;
+  answer?: BackendAnswer;
 }
 
-/** One of the events that say what happened to a chain here. Without a grant, no chain was verified or made. */
-export function chainEvent(
-  type: "mint" | "dispatch" | "receive" | "respond",
-  actor: Actor,
-  grant: Grant | undefined,
-  fields: AuditFields,
-  refusal?: Refusal,
-): AuditEvent {
-  return {
-    event_type: type,
-    result: refusal ? "failure" : "success",
-    ...(grant && chainFields(grant)),
-    ...actor,
-    ...fields,
-    ...(refusal && failureFields(refusal)),
-  };
+/** What the outbound pipeline has learned about a call so far. */
+export interface OutboundFacts {
+  request?: OutboundRequest;
+  /** The newest authority that the send has reached: what it received, and then what it signed. */
+  grant?: Grant;
+  answer?: NativeAnswer;
+  retained?: Outcome;
+}
+
+export function failureCode(failure: Error): string {
+  return failure instanceof Refusal ? failure.code : failure instanceof RpcError ? failure.reason : "CALLER_GONE";
+}
+
+/** Builds the audit events of one agent's calls. */
+export class AuditEvents {
+  constructor(
+    private readonly actor: Actor,
+    private readonly clock: Clock,
+  ) {}
+
+  /** Without a grant, no chain was verified or made. */
+  chain(
+    type: ChainEvent["event_type"],
+    call: Call,
+    grant: Grant | undefined,
+    fields: Partial<ChainEvent>,
+    failure?: Error,
+  ): ChainEvent {
+    const hop = grant?.token.caveats.length;
+    const caveat = grant?.token.caveats.at(-1);
+    return {
+      event_type: type,
+      result: failure ? "failure" : "success",
+      root_token_id: grant?.rootTokenId,
+      token_id: grant?.tokenId,
+      parent_token_id: grant && tokenId(grant.token, grant.token.caveats.length - 1),
+      hop_index: hop,
+      creator_svid_hash: caveat?.creatorHash,
+      audience_hash: caveat && sha256(caveat.audience),
+      caveat_audience: caveat?.audience,
+      caveat_predicates: caveat?.predicates,
+      task_ref: grant?.limits.predicates.get("task_ref"),
+      ...this.actor,
+      latency_ms: this.#latency(call),
+      ...fields,
+      ...failureFields(failure),
+    };
+  }
+
+  /** The record of a native settlement, if the agent made one. */
+  respond(
+    call: Call,
+    grant: Grant | undefined,
+    taskRef: string | undefined,
+    handled: Handled | undefined,
+  ): ChainEvent[] {
+    if (!grant || !handled?.attestation) return [];
+    return [
+      this.chain("respond", call, undefined, {
+        root_token_id: grant.rootTokenId,
+        token_id: grant.tokenId,
+        hop_index: grant.token.caveats.length,
+        creator_svid_hash: sha256(this.actor.actor_spiffe_id),
+        task_ref: taskRef,
+        terminal_attestation: handled.attestation,
+        agent_decision_action: "settle",
+        latency_ms: undefined,
+      }),
+    ];
+  }
+
+  inbound(
+    call: HttpCall,
+    { kind, bodyLimit, principal: admitted, operation, answer }: InboundFacts,
+    failure: Error | undefined,
+  ): AuditEvent[] {
+    const principal = admitted ?? (failure instanceof PresenterRefused ? workloadPrincipal(failure.grant) : undefined);
+    const grant = principal?.grant;
+    const refusal = failure instanceof Refusal ? failure : undefined;
+    const events: AuditEvent[] = [];
+    const fields: Partial<ChainEvent> = { presenter_spiffe_id: grant?.presenter, chain: grant?.provenance };
+    if (kind === "native") {
+      const task_ref = operation?.kind === "native" ? operation.taskRef : grant?.limits.predicates.get("task_ref");
+      Object.assign(fields, {
+        task_ref,
+        agent_decision_action: answer?.handled?.decision.action,
+        request_id: failure && call.id,
+      });
+      if (refusal || !failure) events.push(this.chain("receive", call, grant, fields, refusal));
+      return events.concat(this.respond(call, grant, task_ref, answer?.handled));
+    }
+    if (grant ? refusal || !failure : !principal && refusal && !NO_CHAIN.test(refusal.code)) {
+      events.push(this.chain("receive", call, grant, fields, refusal));
+    }
+    const event = this.#call("a2a_ingress", call, grant, operation, answer, failure);
+    event.caller = principal?.name;
+    event.protocol_version = operation && "1.0";
+    event.task_id =
+      answer?.reply?.result.task?.id ?? (operation?.kind === "a2a" ? taskIdOf(operation.request) : undefined);
+    event.request_body_bytes = call.bodyBytes ?? (Number(call.request.headers.get("content-length")) || undefined);
+    event.configured_body_limit_bytes = bodyLimit;
+    return [...events, event];
+  }
+
+  outbound(
+    call: Call,
+    { request, grant, answer, retained }: OutboundFacts,
+    store: IdempotencyStore | undefined,
+    failure: Error | undefined,
+  ): AuditEvent[] {
+    const [destination, task_ref] = [request?.destination, request?.taskRef];
+    if (request?.authority.mode === "forward") {
+      const parent = request.authority.grant;
+      const fields = {
+        destination,
+        task_ref,
+        terminal_attestation_verification: answer?.verdict,
+        agent_decision_action: "forward",
+      };
+      if (grant && grant !== parent) return [this.chain("dispatch", call, grant, fields, failure)];
+      const unsigned = {
+        root_token_id: parent.rootTokenId,
+        parent_token_id: parent.tokenId,
+        caveat_audience: request.authority.audience,
+      };
+      return [this.chain("dispatch", call, undefined, { ...unsigned, ...fields }, failure)];
+    }
+    const event = this.#call("a2a_egress", call, grant, request?.operation, answer, failure);
+    const status = retained && retained.status >= 400 ? retained.status : undefined;
+    if (status) event.result = "failed";
+    event.http_status ??= status ?? 200;
+    return [
+      Object.assign(
+        event,
+        { destination, task_ref, dispatch_id: request?.dispatchId, retained: retained && true },
+        store?.gauges(),
+      ),
+    ];
+  }
+
+  #call(
+    type: CallEvent["event_type"],
+    call: Call,
+    grant: Grant | undefined,
+    operation: Operation | undefined,
+    answer: Answer | undefined,
+    failure: Error | undefined,
+  ): CallEvent {
+    return {
+      event_type: type,
+      result: resultOf(failure),
+      ...this.actor,
+      root_token_id: grant?.rootTokenId,
+      token_id: grant?.tokenId,
+      task_ref: grant?.limits.predicates.get("task_ref"),
+      method: operation?.kind === "a2a" ? operation.request.method : undefined,
+      result_kind: answer && (answer.reply ? resultKind(answer.reply) : "stream"),
+      latency_ms: this.#latency(call),
+      request_id: failure && call.id,
+      error_category: failure && failureCode(failure),
+      http_status: failure instanceof Refusal ? failure.status : undefined,
+      ...failureFields(failure),
+    };
+  }
+
+  #latency({ started }: Call): number {
+    return Math.round((this.clock.elapsed() - started) * 1000) / 1000;
+  }
+}
+
+function resultOf(failure: Error | undefined): CallEvent["result"] {
+  if (!failure) return "accepted";
+  if (failure instanceof CallerGone) return "canceled";
+  return failure instanceof Refusal && failure.status >= 500 && failure.status !== 503 ? "failed" : "rejected";
 }

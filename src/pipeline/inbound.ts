@@ -1,117 +1,119 @@
-import { type Answer, type BodyRules, inspectAnswer } from "../a2a/answer.ts";
-import { type A2aRequest, isSend, isStreaming, isWait } from "../a2a/request.ts";
-import { RpcError } from "../a2a/rpc.ts";
-import type { Authenticator } from "../authn/authenticator.ts";
-import { isLoop } from "../authority/grant.ts";
-import { isTaskRef, TASK_REF_RULE } from "../authority/predicates.ts";
-import { checkOwnership } from "../authz/ownership.ts";
-import { assertUnexpired, contextHeaders, type Principal } from "../authz/principal.ts";
-import type { Agent } from "../backends/backend.ts";
-import { readA2aBody, slowBody } from "../http/body.ts";
-import type { Call } from "../http/call.ts";
-import type { Clock } from "../lib/clock.ts";
+import { type Answer, inspectAnswer } from "../a2a/answer.ts";
+import { waitForCopies } from "../a2a/duplicate.ts";
+import { isMessage, isRead, type Operation, sentMessage } from "../a2a/operation.ts";
+import { taskBusy } from "../a2a/rpc.ts";
+import { assertUnexpired, type Principal } from "../authz/principal.ts";
+import type { Backend, BackendAnswer, BackendCall } from "../backends/backend.ts";
+import { slowBody } from "../http/body.ts";
+import type { HttpCall } from "../http/call.ts";
 import { Refusal } from "../lib/errors.ts";
-import type { Continuations } from "../store/continuations.ts";
-import type { OwnershipStore } from "../store/ownership.ts";
-import type { Admission } from "./admission.ts";
-import { IngressReport, type ReportOptions } from "./ingress-report.ts";
+import type { ConcurrencyLimit } from "../limits/concurrency.ts";
+import { type MemoryReservation, reserveMemory } from "../limits/memory.ts";
+import { meteredRequest } from "../limits/metered-bodies.ts";
+import { chargeMessage } from "../limits/rates.ts";
+import type { InboundFacts } from "./audit-events.ts";
+import type { AgentContext } from "./context.ts";
+import { allowWait, checkA2aOperation } from "./inbound-checks.ts";
 
-/** A hosted task is handed back this much early, so that a sender with the same limit still learns its id. */
-const HOSTED_MARGIN_MS = 1000;
-
-export interface IngressOptions extends ReportOptions {
-  authenticator: Authenticator;
-  admission: Admission;
-  records: OwnershipStore;
-  agent: Agent;
-  /** Absent on a sidecar that only receives. */
-  continuation: { store: Continuations; retentionMs: number } | undefined;
-  rules: BodyRules;
+/** What differs between the ways in. Everything else about a call is the same for all of them. */
+export interface InboundRoute<Op extends Operation> {
+  kind: Op["kind"];
+  slots: ConcurrencyLimit;
+  maxConcurrent: number;
+  /** How long the request may take to arrive. */
   deadlineMs: number;
-  maxWaitMs: number;
-  maxDelegationDepth: number;
-  clock: Clock;
+  decode(call: HttpCall, principal: Principal): Promise<Op>;
+  backend: Backend<Op>;
 }
 
-/** An A2A call's way from the external listener to the agent. */
-export class Ingress {
-  constructor(private readonly options: IngressOptions) {}
+/** An answer, and the memory that it is counted against while it is written. */
+export type InboundAnswer = BackendAnswer & { memory?: MemoryReservation };
 
-  async serve(call: Call): Promise<Answer> {
-    const { authenticator, admission, records, agent, rules, deadlineMs } = this.options;
-    const report = new IngressReport(call, this.options);
-    call.lifetime.endAfter(deadlineMs, () =>
-      report.request ? new Refusal("ERR_AGENT_TIMEOUT", "a2a.deadline_seconds") : slowBody(),
-    );
-    call.endWithCaller();
+/** The inbound pipeline: the stages of every call from a caller to the agent, in order. Any stage may throw. */
+export async function receive<Op extends Operation>(
+  agent: AgentContext,
+  route: InboundRoute<Op>,
+  call: HttpCall,
+): Promise<InboundAnswer> {
+  const { authenticator, authorizer, rules } = agent;
+  const { backend } = route;
 
-    admission.assertOpen();
-    const caller = await (rules.profile === "unary"
-      ? authenticator.workload(call.request)
-      : authenticator.workloadOrKey(call.request));
-    report.caller = caller;
-    const hold = admission.admit(call, caller);
-    checkTaskRef(caller);
+  // Audit. The events are built when the call ends, from whatever the stages below have learned by then.
+  const facts: InboundFacts = { kind: route.kind, bodyLimit: rules.limits.maxBytes };
+  call.report = (failure) => agent.auditEvents.inbound(call, facts, failure);
+  call.lifetime.endAfter(route.deadlineMs, () =>
+    facts.operation ? new Refusal("ERR_AGENT_TIMEOUT", "a2a.deadline_seconds") : slowBody(),
+  );
+  agent.audit.assertWritable();
+  authorizer.assertPolicyReadable();
 
-    const { request, bytes, extensions } = await readA2aBody(call, rules, report.sawBody);
-    report.request = request;
-    checkScope(caller, request);
-    this.#checkLoop(caller, request);
-    // Canceling is how a caller makes room.
-    if (request.method !== "CancelTask") hold.assertMayReply();
-    await checkOwnership(records, caller.owner, request, rules.profile);
-    assertUnexpired(caller, this.options.clock.now());
+  // Authenticate, from the headers alone.
+  const acceptsBearer = route.kind === "a2a" && rules.capabilities.bearerCallers;
+  const principal = await (acceptsBearer
+    ? authenticator.workloadOrKey(call.request)
+    : authenticator.workload(call.request));
+  facts.principal = principal;
 
-    if (rules.profile !== "unary" && isWait(request)) this.#allowWait(call, caller, request);
-    const headers = { ...contextHeaders(caller), ...call.passedHeaders(extensions), "a2a-version": "1.0" };
-    if (isStreaming(request)) Object.assign(headers, { accept: "text/event-stream" });
-    const admitMessage = (): Promise<void> => this.#admitMessage(caller);
-    const answer = await agent.answer({ call, hold, caller, request, bytes, headers, admitMessage });
-    report.answer = answer;
-    return answer.events ? inspectAnswer(answer, () => this.#allowWait(call, caller, request)) : answer;
-  }
+  // Authorize, now and whenever the policy changes during the call.
+  agent.revocation.enforce(call, authorizer, (current) => current.admit(principal));
 
-  #checkLoop({ grant }: Principal, request: A2aRequest): void {
-    const { rules, maxDelegationDepth } = this.options;
-    if (grant && rules.profile !== "unary" && isSend(request) && isLoop(grant, maxDelegationDepth)) {
-      throw new RpcError(
-        "UNSUPPORTED_OPERATION",
-        "This is a delegation loop: the chain repeats a step, or is deeper than a2a.max_delegation_depth",
-      );
-    }
-  }
+  // Take a slot, and memory for the body.
+  call.defer(route.slots.take(principal.account, route.maxConcurrent, agent.rateLimits !== undefined));
+  const memory = reserveMemory(agent.memory, call, principal.account);
+  call.request = meteredRequest(call.request, memory, call.lifetime);
 
-  async #admitMessage(caller: Principal): Promise<void> {
-    const { admission, continuation } = this.options;
-    await admission.countMessage(caller);
-    assertUnexpired(caller, this.options.clock.now());
-    if (caller.grant) continuation?.store.keep(caller.grant, continuation.retentionMs);
-  }
+  // Decode, then check the scope and the ownership of every id that the operation names.
+  const operation = await route.decode(call, principal);
+  facts.operation = operation;
+  if (operation.kind === "a2a") await checkA2aOperation(agent, principal, operation, memory);
+  assertUnexpired(principal, agent.clock.now());
+  const restartWait = allowWait(agent, call, principal, operation);
+  const work: BackendCall<Op> = { call, principal, operation, memory };
 
-  /** Gives the agent `max_wait_seconds` from now, but no longer than the caller's credential lasts. */
-  #allowWait(call: Call, caller: Principal, request: A2aRequest): void {
-    const { maxWaitMs, rules, clock } = this.options;
-    const isHostedSend = rules.profile === "hosted" && !isStreaming(request);
-    const waitMs = isHostedSend ? Math.max(maxWaitMs - HOSTED_MARGIN_MS, maxWaitMs / 2) : maxWaitMs;
-    const credentialMs = caller.expiresAt - clock.now();
-    call.isOpenEnded ||= isHostedSend;
-    call.lifetime.endAfter(Math.min(waitMs, credentialMs), () => {
-      if (waitMs < credentialMs) return new Refusal("ERR_AGENT_TIMEOUT", "a2a.max_wait_seconds");
-      const code = caller.key ? "ERR_API_KEY_INVALID" : "ERR_TOKEN_EXPIRED";
-      return new Refusal(code, "it expired during the call, so the agent may have acted");
-    });
-  }
+  // Find a duplicate, or else count the new message.
+  const answerAgain = await findDuplicate(agent, backend, work);
+  if (!answerAgain && isMessage(operation)) await admitMessage(agent, backend, work);
+
+  // Run the backend.
+  call.lifetime.throwIfEnded();
+  call.acted = !isRead(operation);
+  const answer: BackendAnswer = await (answerAgain ? answerAgain() : backend.run(work));
+  facts.answer = answer;
+
+  // Settle. A stream gets its waiting time anew at each event.
+  return { ...(answer.events ? await inspectAnswer(answer, restartWait) : answer), memory };
 }
 
-function checkTaskRef({ grant }: Principal): void {
-  if (grant && !isTaskRef(grant.limits.predicates.get("task_ref") ?? "")) {
-    throw new Refusal("ERR_CHAIN_INVALID", `an A2A chain needs a task_ref of ${TASK_REF_RULE}`);
-  }
+async function findDuplicate<Op extends Operation>(
+  agent: AgentContext,
+  backend: Backend<Op>,
+  work: BackendCall<Op>,
+): Promise<(() => Promise<Answer>) | undefined> {
+  const key = backend.idempotencyKey?.(work.principal.owner, work.operation);
+  if (!key) return undefined;
+  work.idempotencyKey = key;
+  work.releaseCopies = await waitForCopies(agent.copies, key, work.call);
+  const answerAgain = await backend.findDuplicate?.(key, work);
+  if (answerAgain) work.releaseCopies();
+  return answerAgain;
 }
 
-function checkScope({ key }: Principal, request: A2aRequest): void {
-  const scope = isSend(request) || request.method === "CancelTask" ? "send" : "read";
-  if (key && !key.scopes.includes(scope)) {
-    throw new Refusal("ERR_API_KEY_SCOPE", `${request.method} needs the ${scope} scope`);
+/** Everything that can refuse a new message comes before the count, so that a refused one uses no quota. */
+async function admitMessage<Op extends Operation>(
+  agent: AgentContext,
+  backend: Backend<Op>,
+  work: BackendCall<Op>,
+): Promise<void> {
+  const { call, principal, operation } = work;
+  const taskId = sentMessage(operation)?.taskId;
+  if (taskId) {
+    work.releaseTask = await agent.ownership.lockTask(taskId);
+    if (!work.releaseTask) throw taskBusy();
+    call.defer(work.releaseTask);
   }
+  await backend.check?.(work);
+  if (agent.rateLimits) await chargeMessage(agent.rateCounts, agent.rateLimits, principal);
+  assertUnexpired(principal, agent.clock.now());
+  if (principal.grant && operation.kind === "a2a")
+    await agent.sending?.continuations.keep(principal.grant, agent.continuationMs);
 }

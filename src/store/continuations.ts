@@ -66,7 +66,7 @@ export class Continuations {
     this.#scratch = open(path);
   }
 
-  keep(grant: VerifiedGrant, retentionMs: number): void {
+  async keep(grant: VerifiedGrant, retentionMs: number): Promise<void> {
     try {
       this.#scratch ??= open(this.path);
       const { queues, insert } = this.#scratch;
@@ -90,7 +90,7 @@ export class Continuations {
     }
   }
 
-  find(presenterTokenId: string, taskRef: string): Grant | undefined {
+  async find(presenterTokenId: string, taskRef: string): Promise<Grant | undefined> {
     for (const { text, seals, holders } of this.#scratch?.find.all(handleOf(presenterTokenId), this.clock.now()) ??
       []) {
       const { token } = decodeToken(text);

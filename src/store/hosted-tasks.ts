@@ -1,15 +1,16 @@
-import { type Artifact, isOpen, type Message, type Task, type TaskStatus } from "../a2a/objects.ts";
-import type { Pending, Waiting } from "../backends/hosted/waiting.ts";
-import { JsonBudget, type JsonLimits } from "../lib/json/counter.ts";
+import { type Artifact, isOpen, type Message, type TaskStatus } from "../a2a/objects.ts";
+import type { JsonBudget } from "../lib/json/counter.ts";
 import { parseExact } from "../lib/json/exact.ts";
-import type { Store } from "./sqlite/database.ts";
+import type { Schema, Transaction } from "./database.ts";
 
 /**
  * The rows follow the ownership records, so retention and the per-caller cap cover both. An open task is never removed.
  * If it is idle when its retention ends it falls due instead, so that both sides hear that it was given up.
  */
-const FORMAT = [
-  `CREATE TABLE hosted_tasks (id TEXT PRIMARY KEY, owner TEXT NOT NULL, context_id TEXT NOT NULL, received INTEGER NOT NULL,
+export const HOSTED_TASKS_SCHEMA: Schema = {
+  name: "hosted_tasks",
+  steps: [
+    `CREATE TABLE hosted_tasks (id TEXT PRIMARY KEY, owner TEXT NOT NULL, context_id TEXT NOT NULL, received INTEGER NOT NULL,
      in_handler INTEGER NOT NULL, deadline INTEGER, had_approval INTEGER NOT NULL, open INTEGER NOT NULL,
      waiting TEXT NOT NULL, status TEXT NOT NULL, artifacts TEXT NOT NULL);
    CREATE INDEX hosted_deadlines ON hosted_tasks (deadline) WHERE deadline IS NOT NULL;
@@ -23,7 +24,8 @@ const FORMAT = [
    CREATE TRIGGER hosted_task_removed AFTER DELETE ON tasks BEGIN
      DELETE FROM hosted_tasks WHERE id = old.id;
      DELETE FROM hosted_messages WHERE task_id = old.id; END`,
-];
+  ],
+};
 
 const MAX_HISTORY = 1000;
 const DUE_AT_ONCE = 100;
@@ -52,39 +54,17 @@ interface Row {
   artifacts: string;
 }
 
-/** Hosted tasks and their messages in SQLite. Every method joins a transaction or a read that the caller began. */
-export class HostedRows {
-  readonly #sql;
-  #charactersRead = 0;
+/** The tables of hosted tasks and their messages, within one transaction. */
+export class HostedTaskRows {
+  /** The size of the rows that were read, which callers count against the memory limit. */
+  bytesRead = 0;
 
-  constructor(store: Store) {
-    store.migrate("hosted_tasks", FORMAT);
-    this.#sql = {
-      get: store.query<Row>("SELECT * FROM hosted_tasks WHERE id = ?"),
-      put: store.query(
-        `INSERT INTO hosted_tasks VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11) ON CONFLICT DO UPDATE
-         SET received = ?4, in_handler = ?5, deadline = ?6, had_approval = ?7, open = ?8, waiting = ?9, status = ?10, artifacts = ?11`,
-      ),
-      due: store.query<{ id: string }>("SELECT id FROM hosted_tasks WHERE deadline <= ? LIMIT ?"),
-      inHandler: store.query<{ id: string }>("SELECT id FROM hosted_tasks WHERE in_handler"),
-      addMessage: store.query("INSERT INTO hosted_messages (task_id, repeat_key, body) VALUES (?, ?, ?)"),
-      repeated: store.query<{ task_id: string }>("SELECT task_id FROM hosted_messages WHERE repeat_key = ?"),
-      previous: store.query<{ id: number; body: string }>(
-        "SELECT id, body FROM hosted_messages WHERE task_id = +? AND id < ? ORDER BY id DESC LIMIT 1",
-      ),
-    };
-  }
+  constructor(private readonly tx: Transaction) {}
 
-  /** Runs `work`, and also gives the size of the rows that it read. */
-  measured<T>(work: () => T): [result: T, bytes: number] {
-    const before = this.#charactersRead;
-    return [work(), this.#charactersRead - before];
-  }
-
-  get(id: string): HostedTask | undefined {
-    const row = this.#sql.get.get(id);
+  async get(id: string): Promise<HostedTask | undefined> {
+    const row = await this.tx.get<Row>("SELECT * FROM hosted_tasks WHERE id = ?", id);
     if (!row) return undefined;
-    this.#charactersRead += row.status.length + row.artifacts.length;
+    this.bytesRead += row.status.length + row.artifacts.length;
     return {
       id,
       owner: row.owner,
@@ -98,51 +78,77 @@ export class HostedRows {
     };
   }
 
-  put({ id, owner, contextId, received, inHandler, hadApproval, waiting, status, artifacts }: HostedTask): void {
+  async put({
+    id,
+    owner,
+    contextId,
+    received,
+    inHandler,
+    hadApproval,
+    waiting,
+    status,
+    artifacts,
+  }: HostedTask): Promise<void> {
     const deadline = waiting.length > 0 ? Math.min(...waiting.map((item) => Date.parse(item.deadline))) : null;
     const texts = [waiting, status, artifacts].map((value) => JSON.stringify(value));
     const flags = [hadApproval, isOpen(status.state)].map(Number);
-    this.#sql.put.run(id, owner, contextId, received, Number(inHandler), deadline, ...flags, ...texts);
+    const sql = `INSERT INTO hosted_tasks VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11) ON CONFLICT (id) DO UPDATE
+      SET received = ?4, in_handler = ?5, deadline = ?6, had_approval = ?7, open = ?8, waiting = ?9, status = ?10, artifacts = ?11`;
+    await this.tx.run(sql, id, owner, contextId, received, Number(inHandler), deadline, ...flags, ...texts);
   }
 
-  dueBy(nowMs: number): string[] {
-    return this.#sql.due.all(nowMs, DUE_AT_ONCE).map((row) => row.id);
+  dueBy(nowMs: number): Promise<{ id: string }[]> {
+    return this.tx.all("SELECT id FROM hosted_tasks WHERE deadline <= ? LIMIT ?", nowMs, DUE_AT_ONCE);
   }
 
-  inHandler(): string[] {
-    return this.#sql.inHandler.all().map((row) => row.id);
+  inHandler(): Promise<{ id: string }[]> {
+    return this.tx.all("SELECT id FROM hosted_tasks WHERE in_handler");
   }
 
-  addMessage(taskId: string, message: Message, idempotencyKey: Buffer | null = null): void {
-    this.#sql.addMessage.run(taskId, idempotencyKey, JSON.stringify(message));
+  async addMessage(taskId: string, message: Message, idempotencyKey: Buffer | null = null): Promise<void> {
+    const sql = "INSERT INTO hosted_messages (task_id, repeat_key, body) VALUES (?, ?, ?)";
+    await this.tx.run(sql, taskId, idempotencyKey, JSON.stringify(message));
   }
 
-  /** The task that an earlier message with this key went to. */
-  repeated(key: Buffer): string | undefined {
-    return this.#sql.repeated.get(key)?.task_id;
+  /** The id of the task that a message with this key went to. */
+  async taskOf(idempotencyKey: Buffer): Promise<string | undefined> {
+    const sql = "SELECT task_id FROM hosted_messages WHERE repeat_key = ?";
+    return (await this.tx.get<{ task_id: string }>(sql, idempotencyKey))?.task_id;
   }
 
   /** The newest messages of a task that fit the budget, oldest first. `whole` is false if the budget cut it short. */
-  history(taskId: string, budget: JsonBudget, limit: number = MAX_HISTORY): { messages: Message[]; whole: boolean } {
+  async history(
+    taskId: string,
+    budget: JsonBudget,
+    limit: number = MAX_HISTORY,
+  ): Promise<{ messages: Message[]; whole: boolean }> {
+    const sql = "SELECT id, body FROM hosted_messages WHERE task_id = +? AND id < ? ORDER BY id DESC LIMIT 1";
     const messages: Message[] = [];
     for (let before = Number.MAX_SAFE_INTEGER; messages.length < Math.min(limit, MAX_HISTORY); ) {
-      const row = this.#sql.previous.get(taskId, before);
+      const row = await this.tx.get<{ id: number; body: string }>(sql, taskId, before);
       if (!row) break;
-      this.#charactersRead += row.body.length;
+      this.bytesRead += row.body.length;
       if (!budget.take(row.body, 4)) return { messages: messages.reverse(), whole: false };
       messages.push(parseExact(row.body) as Message);
       before = row.id;
     }
     return { messages: messages.reverse(), whole: true };
   }
+}
 
-  /** A task as its owner sees it. Old history is left out where the reply would otherwise pass the body limits. */
-  view(task: HostedTask, limits: JsonLimits, metadata: Task["metadata"], historyLength?: number): Task {
-    const { id, contextId, status, artifacts } = task;
-    const view: Task = { id, contextId, status, artifacts: artifacts.length > 0 ? artifacts : undefined, metadata };
-    if (historyLength === 0) return view;
-    const budget = new JsonBudget(limits);
-    budget.take(JSON.stringify(view), 2);
-    return { ...view, history: this.history(id, budget, historyLength).messages };
-  }
+/** Something that a task waits for its owner to settle. */
+export interface Waiting {
+  id: string;
+  kind: "question" | "approval";
+  /** The text of what was asked. */
+  prompt: string;
+  /** ISO 8601. Then it is denied. */
+  deadline: string;
+}
+
+/** What a task waits for. */
+export interface Pending {
+  waiting: Waiting[];
+  /** Whether an approval of this task has been decided or has passed its deadline. */
+  hadApproval: boolean;
 }

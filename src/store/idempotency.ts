@@ -1,11 +1,13 @@
-import type { AuditFields } from "../audit/audit.ts";
+import type { Outcome } from "../a2a/duplicate.ts";
 import { type ErrorCode, newRequestId, Refusal } from "../lib/errors.ts";
+import type { Database, Schema, Transaction } from "./database.ts";
 import type { RetentionClock } from "./retention-clock.ts";
-import type { Store } from "./sqlite/database.ts";
 
 /** The totals are kept by triggers, so that a start never has to count the rows. A claim is a row with no status. */
-const FORMAT = [
-  `CREATE TABLE outcomes (entry INTEGER PRIMARY KEY, key BLOB NOT NULL UNIQUE, fingerprint BLOB NOT NULL,
+export const IDEMPOTENCY_SCHEMA: Schema = {
+  name: "outcomes",
+  steps: [
+    `CREATE TABLE outcomes (entry INTEGER PRIMARY KEY, key BLOB NOT NULL UNIQUE, fingerprint BLOB NOT NULL,
      claimed_at INTEGER NOT NULL, deadline INTEGER NOT NULL, status INTEGER, body BLOB);
    CREATE INDEX outcomes_by_age ON outcomes (claimed_at);
    CREATE TABLE outcome_totals (one INTEGER PRIMARY KEY CHECK (one = 1), entries INTEGER NOT NULL, bytes INTEGER NOT NULL);
@@ -16,7 +18,8 @@ const FORMAT = [
      UPDATE outcome_totals SET bytes = bytes + length(new.body); END;
    CREATE TRIGGER outcome_removed AFTER DELETE ON outcomes BEGIN
      UPDATE outcome_totals SET entries = entries - 1, bytes = bytes - coalesce(length(old.body), 0); END`,
-];
+  ],
+};
 
 const SWEEP_ROWS = 500;
 
@@ -27,21 +30,13 @@ export interface OutcomeLimits {
   maxReservedBytes: number;
 }
 
-/** An HTTP answer, exactly as it was first given. */
-export interface Outcome {
-  status: number;
-  body: Uint8Array;
-}
-
-/** One operation that may happen at most once. */
-export interface Operation {
+/** A request that may be sent at most once. */
+export interface IdempotentRequest {
   key: Buffer;
   /** Differs if the same key comes with other content. */
   fingerprint: Buffer;
   /** How long its first attempt may take. */
   timeoutMs: number;
-  /** Runs only for a new operation, just before the claim. If it throws, nothing is recorded. */
-  permit(): void;
 }
 
 /** The right to send, which its holder must end in one of the two ways. */
@@ -55,7 +50,6 @@ export interface Claim {
 export type Begun = { claim: Claim; retained?: undefined } | { retained: Outcome; claim?: undefined };
 
 interface Row {
-  entry: number;
   fingerprint: Uint8Array;
   claimed_at: number;
   deadline: number;
@@ -69,35 +63,22 @@ export function refusalOutcome(refusal: Refusal, requestId: string): Outcome {
 
 /** What became of every send within the retention. A claim is on disk before anything leaves, and is never evicted. */
 export class IdempotencyStore {
-  readonly #sql;
-  /** The claims that this process holds. One on disk that is not here was orphaned by a crash. */
-  readonly #running = new Map<string, PromiseWithResolvers<void>>();
+  /** The keys that this process has claimed. An open claim on disk that is not here was left by a crash. */
+  readonly #running = new Set<string>();
   readonly #counts = { reclaimed: 0, saturated: 0, oversize: 0, conflicts: 0, inProgress: 0, cached: 0 };
   #totals = { entries: 0, bytes: 0 };
 
-  constructor(
-    private readonly store: Store,
+  private constructor(
+    private readonly database: Database,
     private readonly limits: () => OutcomeLimits,
     private readonly time: RetentionClock,
-  ) {
-    store.migrate("outcomes", FORMAT);
-    this.#sql = {
-      find: store.query<Row>(
-        "SELECT entry, fingerprint, claimed_at, deadline, status, body FROM outcomes WHERE key = ?",
-      ),
-      claim: store.query("INSERT INTO outcomes (key, fingerprint, claimed_at, deadline) VALUES (?, ?, ?, ?)"),
-      retain: store.query("UPDATE outcomes SET status = ?, body = ? WHERE entry = ? AND key = ? AND status IS NULL"),
-      remove: store.query("DELETE FROM outcomes WHERE key = ?"),
-      totals: store.query<{ entries: number; bytes: number }>("SELECT entries, bytes FROM outcome_totals"),
-      expired: store.query<{ key: Uint8Array }>(
-        "SELECT key FROM outcomes WHERE claimed_at <= ? ORDER BY claimed_at LIMIT ?",
-      ),
-    };
-    const readTotals = (): void => {
-      this.#totals = this.#sql.totals.get() ?? this.#totals;
-    };
-    readTotals();
-    store.onRollback(() => queueMicrotask(() => this.#quietly(readTotals)));
+  ) {}
+
+  static async open(database: Database, limits: () => OutcomeLimits, time: RetentionClock): Promise<IdempotencyStore> {
+    const store = new IdempotencyStore(database, limits, time);
+    await database.migrate(IDEMPOTENCY_SCHEMA);
+    await database.read((tx) => store.#count(tx));
+    return store;
   }
 
   get entries(): number {
@@ -105,7 +86,7 @@ export class IdempotencyStore {
   }
 
   /** The pressure on the store, as `a2a_egress` events report it. */
-  gauges(): AuditFields {
+  gauges(): Record<`egress_${string}`, number> {
     const counts = this.#counts;
     return {
       egress_entries: this.#totals.entries,
@@ -120,82 +101,89 @@ export class IdempotencyStore {
     };
   }
 
-  /** Resolves when this process's attempt at `key` ends, if there is one. */
-  running(key: Buffer): Promise<void> | undefined {
-    return this.#running.get(key.toString("latin1"))?.promise;
+  /** The outcome of the request's first attempt, if there was one. */
+  find(request: IdempotentRequest): Promise<Outcome | undefined> {
+    return this.database.commitDurably((tx) => this.#find(tx, request));
   }
 
-  /** Gives the first outcome of an operation, or else claims it. Either is on disk when this resolves. */
-  async begin(operation: Operation): Promise<Begun> {
-    const begun = this.store.write(() => this.#beginNow(operation));
+  /** Gives the outcome of the first attempt, or else claims the request. Either is on disk when this resolves. */
+  async begin(request: IdempotentRequest): Promise<Begun> {
+    let claim: Claim | undefined;
     try {
-      await this.store.durably(() => {});
+      return await this.database.commitDurably(async (tx): Promise<Begun> => {
+        const retained = await this.#find(tx, request);
+        if (retained) return { retained };
+        await this.#makeRoom(tx);
+        const { key, fingerprint, timeoutMs } = request;
+        const now = this.time.latest();
+        const sql = "INSERT INTO outcomes (key, fingerprint, claimed_at, deadline) VALUES (?, ?, ?, ?)";
+        await tx.run(sql, key, fingerprint, now, now + Math.ceil(timeoutMs));
+        this.#totals.entries++;
+        claim = this.#claim(key);
+        return { claim };
+      });
     } catch (error) {
-      await begun.claim?.release();
+      await claim?.release();
       throw error;
     }
-    return begun;
   }
 
-  /** Forgets a bounded number of expired outcomes, and says whether more may be due. */
-  sweepNow(): boolean {
-    const rows = this.#sql.expired.all(this.time.earliest() - this.limits().retentionMs, SWEEP_ROWS);
-    const idle = rows.map(({ key }) => Buffer.from(key)).filter((key) => !this.running(key));
-    for (const key of idle) this.#removeNow(key);
-    this.#counts.reclaimed += idle.length;
-    return idle.length === SWEEP_ROWS;
+  async sweep(): Promise<void> {
+    while (await this.database.commit((tx) => this.#dropExpired(tx)));
   }
 
-  #beginNow({ key, fingerprint, timeoutMs, permit }: Operation): Begun {
-    const row = this.#sql.find.get(key);
-    const isRunning = this.running(key) !== undefined;
-    if (row && (isRunning || row.claimed_at > this.time.earliest() - this.limits().retentionMs)) {
-      if (!fingerprint.equals(row.fingerprint)) throw this.#refuse("conflicts", "ERR_EGRESS_IDEMPOTENCY_CONFLICT");
-      if (isRunning || (row.status === null && this.time.latest() < row.deadline)) {
-        throw this.#refuse("inProgress", "ERR_EGRESS_DISPATCH_IN_PROGRESS");
-      }
-      this.#counts.cached++;
-      if (row.status !== null && row.body) return { retained: { status: row.status, body: row.body } };
-      const lost = new Refusal(
-        "ERR_A2A_DISPATCH_UNCERTAIN",
-        "the sidecar stopped or failed before it could record the outcome",
-      );
-      return { retained: this.#retainNow(row.entry, key, refusalOutcome(lost, newRequestId())) };
-    }
-    if (isRunning) throw this.#refuse("inProgress", "ERR_EGRESS_DISPATCH_IN_PROGRESS");
-    permit();
-    if (row) {
-      this.#removeNow(key);
+  async #find(tx: Transaction, { key, fingerprint }: IdempotentRequest): Promise<Outcome | undefined> {
+    const row = await tx.get<Row>(
+      "SELECT fingerprint, claimed_at, deadline, status, body FROM outcomes WHERE key = ?",
+      key,
+    );
+    const isRunning = this.#running.has(key.toString("latin1"));
+    if (row && !isRunning && row.claimed_at <= this.time.earliest() - this.limits().retentionMs) {
       this.#counts.reclaimed++;
+      return void (await this.#remove(tx, [key]));
     }
-    this.#makeRoomNow();
-    const now = this.time.latest();
-    const entry = Number(this.#sql.claim.run(key, fingerprint, now, now + Math.ceil(timeoutMs)).lastInsertRowid);
-    this.#totals.entries++;
-    return { claim: this.#hold(entry, key) };
+    if (row && !fingerprint.equals(row.fingerprint)) throw this.#refuse("conflicts", "ERR_EGRESS_IDEMPOTENCY_CONFLICT");
+    if (isRunning || (row?.status === null && this.time.latest() < row.deadline)) {
+      throw this.#refuse("inProgress", "ERR_EGRESS_DISPATCH_IN_PROGRESS");
+    }
+    if (!row) return undefined;
+    this.#counts.cached++;
+    if (row.status !== null && row.body) return { status: row.status, body: row.body };
+    const lost = new Refusal(
+      "ERR_A2A_DISPATCH_UNCERTAIN",
+      "the sidecar stopped or failed before it could record the outcome",
+    );
+    return this.#retain(tx, key, refusalOutcome(lost, newRequestId()));
   }
 
-  #makeRoomNow(): void {
+  async #makeRoom(tx: Transaction): Promise<void> {
     const { maxEntries, maxBodyBytes, maxReservedBytes } = this.limits();
     const capacity = Math.min(maxEntries, Math.floor(maxReservedBytes / maxBodyBytes));
-    if (this.#totals.entries >= capacity) this.sweepNow();
+    if ((await this.#count(tx)) < capacity) return;
+    await this.#dropExpired(tx);
     if (this.#totals.entries < capacity) return;
     const setting = capacity === maxEntries ? "max_entries_per_pair" : "max_reserved_cached_bytes_per_pair";
     throw this.#refuse("saturated", "ERR_EGRESS_IDEMPOTENCY_SATURATED", `a2a.egress_idempotency.${setting}`);
   }
 
-  #hold(entry: number, key: Buffer): Claim {
+  /** Forgets a bounded number of expired outcomes, and says whether more may be due. */
+  async #dropExpired(tx: Transaction): Promise<boolean> {
+    const sql = "SELECT key FROM outcomes WHERE claimed_at <= ? ORDER BY claimed_at LIMIT ?";
+    const rows = await tx.all<{ key: Uint8Array }>(sql, this.time.earliest() - this.limits().retentionMs, SWEEP_ROWS);
+    const idle = rows.map(({ key }) => Buffer.from(key)).filter((key) => !this.#running.has(key.toString("latin1")));
+    await this.#remove(tx, idle);
+    this.#counts.reclaimed += idle.length;
+    return idle.length === SWEEP_ROWS;
+  }
+
+  #claim(key: Buffer): Claim {
     const name = key.toString("latin1");
-    const attempt = Promise.withResolvers<void>();
-    this.#running.set(name, attempt);
-    const end = (): void => {
-      this.#running.delete(name);
-      attempt.resolve();
-    };
+    const end = (): void => void this.#running.delete(name);
+    this.#running.add(name);
     return {
       retain: async (outcome) => {
         try {
-          return await this.store.durably(() => this.#retainNow(entry, key, outcome));
+          return await this.database.commitDurably((tx) => this.#retain(tx, key, outcome));
         } catch (error) {
           const { cause } = Refusal.from(error);
           throw new Refusal("ERR_A2A_DISPATCH_UNCERTAIN", "its outcome could not be recorded", { cause });
@@ -203,36 +191,39 @@ export class IdempotencyStore {
           end();
         }
       },
-      // A claim that cannot be removed is left as an orphan, which sends nothing.
-      release: () => this.store.commit(() => this.#removeNow(key)).then(end, end),
+      // A claim that cannot be removed stays on disk, where it only prevents a send.
+      release: () => this.database.commit((tx) => this.#remove(tx, [key])).then(end, end),
     };
   }
 
-  #retainNow(entry: number, key: Buffer, outcome: Outcome): Outcome {
+  async #retain(tx: Transaction, key: Buffer, outcome: Outcome): Promise<Outcome> {
     const tooLarge = outcome.status < 400 && outcome.body.length > this.limits().maxBodyBytes;
     const kept = tooLarge
       ? refusalOutcome(this.#refuse("oversize", "ERR_EGRESS_RESPONSE_TOO_LARGE"), newRequestId())
       : outcome;
-    this.#sql.retain.run(kept.status, kept.body, entry, key);
+    await tx.run(
+      "UPDATE outcomes SET status = ?, body = ? WHERE key = ? AND status IS NULL",
+      kept.status,
+      kept.body,
+      key,
+    );
     this.#totals.bytes += kept.body.length;
     return kept;
   }
 
-  #removeNow(key: Buffer): void {
-    this.#sql.remove.run(key);
-    this.#totals = this.#sql.totals.get() ?? this.#totals;
+  async #remove(tx: Transaction, keys: readonly Buffer[]): Promise<void> {
+    for (const key of keys) await tx.run("DELETE FROM outcomes WHERE key = ?", key);
+    await this.#count(tx);
+  }
+
+  /** Refreshes the totals, and gives the number of entries. */
+  async #count(tx: Transaction): Promise<number> {
+    this.#totals = (await tx.get("SELECT entries, bytes FROM outcome_totals")) ?? this.#totals;
+    return this.#totals.entries;
   }
 
   #refuse(counter: "conflicts" | "inProgress" | "saturated" | "oversize", code: ErrorCode, detail?: string): Refusal {
     this.#counts[counter]++;
     return new Refusal(code, detail);
-  }
-
-  #quietly(work: () => void): void {
-    try {
-      work();
-    } catch {
-      // The totals stay too high until the next removal, which only refuses sooner.
-    }
   }
 }

@@ -24,6 +24,12 @@ export interface TaskQuery {
   limit: number;
 }
 
+export interface TaskPage {
+  records: TaskRecord[];
+  /** How many tasks match, before `after` and `limit` apply. */
+  total: number;
+}
+
 export interface Retention {
   /** How long a task or a context is remembered after its last use. */
   retentionMs: number;
@@ -42,8 +48,8 @@ export interface OwnershipStore {
   /** Adds or updates a task. False if it is another's. An unspecified state never replaces a known one. */
   recordTask(record: TaskRecord): Promise<boolean>;
   forgetTask(id: string): Promise<void>;
-  /** `total` counts the matches before `after` and `limit` apply. */
-  page(owner: string, query: TaskQuery): Promise<{ records: TaskRecord[]; total: number }>;
+
+  page(owner: string, query: TaskQuery): Promise<TaskPage>;
   ownersWithOpenTasks(): Promise<string[]>;
   /** Returns the function that releases the lock, or undefined if another message holds it. */
   lockTask(id: string): Promise<(() => void) | undefined>;

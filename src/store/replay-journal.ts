@@ -1,12 +1,15 @@
 import { readFileSync } from "node:fs";
 import { uptime } from "node:os";
 import { Refusal } from "../lib/errors.ts";
-import type { Store } from "./sqlite/database.ts";
+import type { Database, Schema } from "./database.ts";
 
-const FORMAT = [
-  `CREATE TABLE replay_claims (entry INTEGER PRIMARY KEY, key INTEGER NOT NULL, expires_at INTEGER NOT NULL);
+export const REPLAY_SCHEMA: Schema = {
+  name: "replay",
+  steps: [
+    `CREATE TABLE replay_claims (entry INTEGER PRIMARY KEY, key INTEGER NOT NULL, expires_at INTEGER NOT NULL);
    CREATE TABLE replay_epoch (one INTEGER PRIMARY KEY CHECK (one = 1), boot TEXT NOT NULL, known_since INTEGER NOT NULL)`,
-];
+  ],
+};
 
 export interface Recovered {
   knownSince: number;
@@ -29,53 +32,46 @@ export function bootId(): string {
  * crash of the process and may not be after one of the machine.
  */
 export class ReplayJournal {
-  readonly #insert;
-  readonly #delete;
+  private constructor(
+    private readonly database: Database,
+    /** What earlier runs left behind. */
+    readonly recovered: Recovered,
+  ) {}
 
-  constructor(
-    private readonly store: Store,
-    private readonly boot: string,
-  ) {
-    store.migrate("replay", FORMAT);
-    this.#insert = store.query("INSERT INTO replay_claims VALUES (?, ?, ?)");
-    this.#delete = store.query("DELETE FROM replay_claims WHERE entry BETWEEN ? AND ?");
-  }
-
-  recover(nowSeconds: number): Recovered {
-    const { store, boot } = this;
-    return store.write(() => {
-      const epoch = store
-        .query<{ known_since: number }>("SELECT known_since FROM replay_epoch WHERE boot = ?")
-        .get(boot);
+  static async open(database: Database, boot: string, nowSeconds: number): Promise<ReplayJournal> {
+    await database.migrate(REPLAY_SCHEMA);
+    return database.commit(async (tx) => {
+      const epoch = await tx.get<{ known_since: number }>("SELECT known_since FROM replay_epoch WHERE boot = ?", boot);
       const knownSince = Math.min(epoch?.known_since ?? nowSeconds, nowSeconds);
-      store.query("REPLACE INTO replay_epoch VALUES (1, ?, ?)").run(boot, knownSince);
+      await tx.run("REPLACE INTO replay_epoch VALUES (1, ?, ?)", boot, knownSince);
       const claims = { keys: new Set<number>(), latestExpiry: 0, lastEntry: 0 };
-      const dropped = store.query<{ latest: number | null }>(
-        "SELECT max(expires_at) AS latest FROM replay_claims WHERE expires_at < ?",
-      );
-      const forgottenThrough = dropped.get(nowSeconds)?.latest ?? 0;
-      store.query("DELETE FROM replay_claims WHERE expires_at < ?").run(nowSeconds);
-      for (const row of store
-        .query<{ entry: number; key: number; expires_at: number }>("SELECT * FROM replay_claims")
-        .iterate()) {
-        claims.lastEntry = row.entry;
-        claims.latestExpiry = Math.max(claims.latestExpiry, row.expires_at);
-        claims.keys.add(row.key);
+      let forgottenThrough = 0;
+      for (const row of await tx.all<{ entry: number; key: number; expires_at: number }>(
+        "SELECT * FROM replay_claims",
+      )) {
+        if (row.expires_at < nowSeconds) forgottenThrough = Math.max(forgottenThrough, row.expires_at);
+        else {
+          claims.lastEntry = row.entry;
+          claims.latestExpiry = Math.max(claims.latestExpiry, row.expires_at);
+          claims.keys.add(row.key);
+        }
       }
-      return { knownSince, forgottenThrough, claims };
+      await tx.run("DELETE FROM replay_claims WHERE expires_at < ?", nowSeconds);
+      return new ReplayJournal(database, { knownSince, forgottenThrough, claims });
     });
   }
 
   async append(entry: number, key: number, expiresAt: number): Promise<void> {
     try {
-      await this.store.commit(() => this.#insert.run(entry, key, expiresAt));
+      await this.database.commit((tx) => tx.run("INSERT INTO replay_claims VALUES (?, ?, ?)", entry, key, expiresAt));
     } catch (error) {
       throw new Refusal("ERR_REPLAY_AUTHORITY_UNAVAILABLE", null, { cause: Refusal.from(error).cause });
     }
   }
 
   forget(firstEntry: number, lastEntry: number): void {
+    const sql = "DELETE FROM replay_claims WHERE entry BETWEEN ? AND ?";
     // Rows that a failure leaves behind go at the next start.
-    this.store.commit(() => this.#delete.run(firstEntry, lastEntry)).catch(() => {});
+    this.database.commit((tx) => tx.run(sql, firstEntry, lastEntry)).catch(() => {});
   }
 }

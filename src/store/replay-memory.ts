@@ -21,7 +21,7 @@ interface Window {
 export interface MemoryReplayOptions {
   maxEntries: number;
   /** Whether one organization is kept from filling the store. */
-  shared: boolean;
+  isShared(): boolean;
   journal: ReplayJournal | undefined;
   clock: Clock;
 }
@@ -41,7 +41,7 @@ export class MemoryReplay implements ReplayGuard {
   #forgottenThrough: number;
 
   constructor(readonly options: MemoryReplayOptions) {
-    const recovered = options.journal?.recover(unixSeconds(options.clock));
+    const recovered = options.journal?.recovered;
     // Proofs are dated in whole seconds, so one from the second that has begun could be the last run's.
     this.#knownSince = recovered?.knownSince ?? Math.ceil(options.clock.now() / 1000);
     this.#forgottenThrough = recovered?.forgottenThrough ?? 0;
@@ -77,7 +77,7 @@ export class MemoryReplay implements ReplayGuard {
       free -= window.keys.size;
       held += window.byOrganization.get(organization) ?? 0;
     }
-    if (!withinShare(this.options.shared ? held : 0, free)) {
+    if (!withinShare(this.options.isShared() ? held : 0, free)) {
       throw new Refusal("ERR_REPLAY_AUTHORITY_SATURATED", "replay_protection.memory_max_entries");
     }
     current.keys.add(key);

@@ -1,12 +1,18 @@
-import type { Store } from "./sqlite/database.ts";
+import type { Database, Schema, Transaction } from "./database.ts";
+import type { EventLog } from "./events.ts";
 
-const FORMAT = [
-  `CREATE TABLE followed_tasks (destination TEXT NOT NULL, taskId TEXT NOT NULL, contextId TEXT NOT NULL,
+export const SENT_TASKS_SCHEMA: Schema = {
+  name: "followed_tasks",
+  steps: [
+    `CREATE TABLE followed_tasks (destination TEXT NOT NULL, taskId TEXT NOT NULL, contextId TEXT NOT NULL,
      state TEXT NOT NULL, seen TEXT NOT NULL, expiresAt INTEGER NOT NULL, cancelAt INTEGER, dueAt INTEGER NOT NULL,
      delayMs INTEGER NOT NULL, token TEXT, seals TEXT NOT NULL, bytes INTEGER NOT NULL,
      PRIMARY KEY (destination, taskId));
    CREATE INDEX followed_by_due ON followed_tasks (destination, dueAt)`,
-];
+  ],
+};
+
+const MAX_FOLLOWED = 10_000;
 
 interface Key {
   destination: string;
@@ -23,60 +29,102 @@ export interface SentTask extends Key {
   cancelAt: number | null;
   dueAt: number;
   delayMs: number;
-  /** The send's token, which is useless without our identity key. Null for an outside agent. */
+  /** The send's token, which is useless without our identity key. Null for an external agent. */
   token: string | null;
   seals: string;
   /** The size of the changes that were seen since the agent last sent to it. */
   bytes: number;
 }
 
-/** Every method joins a transaction or a read that the caller began. */
+/** What a poll found: the task as it now stands (absent once it is no longer followed), and news for the agent. */
+export interface SentTaskChange {
+  next?: SentTask;
+  news?: { state?: string; task?: unknown; reason?: EndReason };
+}
+
+/** Why an event is the last one about its task. */
+type EndReason =
+  "authority_expired" | "access_withdrawn" | "task_not_found" | "approval_deadline" | "too_many_followed";
+
+/** The tasks that our agent opened at peers, and that we follow for it. */
 export class SentTaskStore {
-  readonly #sql;
+  constructor(
+    private readonly database: Database,
+    private readonly events: EventLog,
+  ) {}
 
-  constructor(store: Store) {
-    store.migrate("followed_tasks", FORMAT);
-    this.#sql = {
-      get: store.query<SentTask>("SELECT * FROM followed_tasks WHERE destination = ? AND taskId = ?"),
-      put: store.query(
-        `REPLACE INTO followed_tasks VALUES ($destination, $taskId, $contextId, $state, $seen, $expiresAt, $cancelAt,
-           $dueAt, $delayMs, $token, $seals, $bytes)`,
-      ),
-      remove: store.query("DELETE FROM followed_tasks WHERE destination = ? AND taskId = ?"),
-      count: store.query<{ count: number }>("SELECT count(*) AS count FROM followed_tasks"),
-      nextDestination: store.query<Key>(
-        "SELECT destination FROM followed_tasks WHERE destination > ? ORDER BY destination LIMIT 1",
-      ),
-      due: store.query<SentTask>(
-        "SELECT * FROM followed_tasks WHERE destination = ? AND dueAt <= ? ORDER BY dueAt LIMIT ?",
-      ),
-      stranded: store.query<SentTask>("SELECT * FROM followed_tasks WHERE destination = ? AND dueAt > ? LIMIT ?"),
-    };
+  follow(task: SentTask): Promise<void> {
+    return this.database.commit(async (tx) => {
+      const { count = 0 } = (await tx.get<{ count: number }>("SELECT count(*) AS count FROM followed_tasks")) ?? {};
+      const hasRoom = count < MAX_FOLLOWED || (await read(tx, task));
+      await this.#apply(tx, task, hasRoom ? { next: task } : { news: { reason: "too_many_followed" } });
+    });
   }
 
-  get({ destination, taskId }: Key): SentTask | undefined {
-    return this.#sql.get.get(destination, taskId) ?? undefined;
+  async forget(key: Key): Promise<void> {
+    if (await this.database.read((tx) => read(tx, key))) await this.database.commit((tx) => remove(tx, key));
   }
 
-  put(task: SentTask): void {
-    this.#sql.put.run({ ...task });
+  /** Lifts the task's `cancelAt`, if it has one, until a poll at `dueAt`. */
+  async postponeCancel({ destination, taskId }: Key, dueAt: number): Promise<void> {
+    const sql = `UPDATE followed_tasks SET "cancelAt" = NULL, "dueAt" = ?
+      WHERE destination = ? AND "taskId" = ? AND "cancelAt" IS NOT NULL`;
+    await this.database.commit((tx) => tx.run(sql, dueAt, destination, taskId));
   }
 
-  remove({ destination, taskId }: Key): void {
-    this.#sql.remove.run(destination, taskId);
+  /** Does nothing if the task has changed since it was read, because a send made during a poll has the newer facts. */
+  update(task: SentTask, change: SentTaskChange): Promise<void> {
+    return this.database.commit(async (tx) => {
+      if (Bun.deepEquals(await read(tx, task), task)) await this.#apply(tx, task, change);
+    });
   }
 
-  count(): number {
-    return this.#sql.count.get()?.count ?? 0;
-  }
-
-  *destinations(): Generator<string> {
-    const { nextDestination } = this.#sql;
-    for (let row = nextDestination.get(""); row; row = nextDestination.get(row.destination)) yield row.destination;
+  destinations(): Promise<string[]> {
+    const sql = "SELECT destination FROM followed_tasks WHERE destination > ? ORDER BY destination LIMIT 1";
+    return this.database.read(async (tx) => {
+      const names: string[] = [];
+      for (let row = await tx.get<Key>(sql, ""); row; row = await tx.get<Key>(sql, row.destination))
+        names.push(row.destination);
+      return names;
+    });
   }
 
   /** Those due by `nowMs`, and those after `horizonMs`, where only a clock that was set back can have left them. */
-  due(destination: string, nowMs: number, horizonMs: number, limit: number): SentTask[] {
-    return [...this.#sql.due.all(destination, nowMs, limit), ...this.#sql.stranded.all(destination, horizonMs, limit)];
+  due(destination: string, nowMs: number, horizonMs: number, limit: number): Promise<SentTask[]> {
+    const select = `SELECT * FROM followed_tasks WHERE destination = ? AND "dueAt"`;
+    return this.database.read(async (tx) => [
+      ...(await tx.all<SentTask>(`${select} <= ? ORDER BY "dueAt" LIMIT ?`, destination, nowMs, limit)),
+      ...(await tx.all<SentTask>(`${select} > ? LIMIT ?`, destination, horizonMs, limit)),
+    ]);
   }
+
+  async #apply(tx: Transaction, task: SentTask, { next, news }: SentTaskChange): Promise<void> {
+    const { destination, taskId, contextId, state, seen, expiresAt, cancelAt, dueAt, delayMs, token, seals, bytes } =
+      next ?? task;
+    const values = [
+      destination,
+      taskId,
+      contextId,
+      state,
+      seen,
+      expiresAt,
+      cancelAt,
+      dueAt,
+      delayMs,
+      token,
+      seals,
+      bytes,
+    ];
+    await remove(tx, task);
+    if (next) await tx.run("INSERT INTO followed_tasks VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", ...values);
+    if (news) await this.events.append(tx, "a2a.sent_task.updated", { destination, taskId, contextId, state, ...news });
+  }
+}
+
+function read(tx: Transaction, { destination, taskId }: Key): Promise<SentTask | undefined> {
+  return tx.get(`SELECT * FROM followed_tasks WHERE destination = ? AND "taskId" = ?`, destination, taskId);
+}
+
+function remove(tx: Transaction, { destination, taskId }: Key): Promise<number> {
+  return tx.run(`DELETE FROM followed_tasks WHERE destination = ? AND "taskId" = ?`, destination, taskId);
 }

@@ -1,7 +1,7 @@
 import { describe, expect, test } from "bun:test";
 import { readAnswer } from "../../src/a2a/answer.ts";
 import { checkArtifactHashes, hashParts } from "../../src/a2a/artifact-hash.ts";
-import type { Profile } from "../../src/a2a/objects.ts";
+import { capabilitiesOf, type Profile } from "../../src/a2a/capabilities.ts";
 import { InvalidReply, ownReply, type Reply } from "../../src/a2a/reply.ts";
 import { checkRequest } from "../../src/a2a/request.ts";
 import { RULES, readEvents, statusEvent } from "../support/answers.ts";
@@ -12,7 +12,7 @@ import { agentMessage, asBytes, type Json, resultFor, rpc, sendMessage } from ".
 const send = sendMessage();
 
 async function read(body: Json, profile: Profile, asked = send, type = "application/json"): Promise<Reply | undefined> {
-  const request = checkRequest(asked, profile, { version: "1.0", extensions: null });
+  const request = checkRequest(asked, capabilitiesOf(profile), { version: "1.0", extensions: null });
   const response = new Response(asBytes(body), { headers: { "content-type": type } });
   return (await readAnswer(response, request, { ...RULES, profile })).reply;
 }

@@ -1,6 +1,7 @@
 import { describe, expect, test } from "bun:test";
 import { createPublicKey } from "node:crypto";
 import { generateAgentCardSignature, verifyAgentCardSignature } from "@a2a-js/sdk";
+import { capabilitiesOf } from "../../src/a2a/capabilities.ts";
 import { buildCard, inboundSecurity } from "../../src/a2a/card.ts";
 import { cardJwk, signCard, verifyCard } from "../../src/a2a/card-signature.ts";
 import { readExternalCard } from "../../src/a2a/external-card.ts";
@@ -12,7 +13,7 @@ const url = "https://a.example/a2a/v1";
 const key = generateKey("ES256");
 const card: Json = buildCard(
   { name: "Zoë", description: "" },
-  { url, profile: "full", security: inboundSecurity(true) },
+  { url, capabilities: capabilitiesOf("full"), security: inboundSecurity(true) },
 );
 const signed: Json = await signCard(card, key, "https://a.example/.well-known/jwks.json");
 const verifies = (given: Json, signer = key): Promise<boolean> => verifyCard(given, () => createPublicKey(signer));

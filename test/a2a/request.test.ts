@@ -1,5 +1,5 @@
 import { describe, expect, test } from "bun:test";
-import type { Profile } from "../../src/a2a/objects.ts";
+import { capabilitiesOf, type Profile } from "../../src/a2a/capabilities.ts";
 import { checkRequest, type Negotiation, negotiationOf, taskIdOf } from "../../src/a2a/request.ts";
 import { RpcError } from "../../src/a2a/rpc.ts";
 import { directChain, presentedBy, sealBy } from "../support/chains.ts";
@@ -14,7 +14,7 @@ const OK = 0;
 function codes(request: Json, negotiation: Partial<Negotiation> = {}): number[] {
   return PROFILES.map((profile) => {
     try {
-      checkRequest(JSON.parse(JSON.stringify(request)), profile, { ...PLAIN, ...negotiation });
+      checkRequest(JSON.parse(JSON.stringify(request)), capabilitiesOf(profile), { ...PLAIN, ...negotiation });
       return OK;
     } catch (error) {
       if (!(error instanceof RpcError)) throw error;
@@ -80,7 +80,8 @@ test.each<[number, number, string, Json]>([
 });
 
 test("ids are read in either spelling, and an empty one is absent", () => {
-  const read = (members: Json): string | undefined => taskIdOf(checkRequest(message(members), "full", PLAIN));
+  const read = (members: Json): string | undefined =>
+    taskIdOf(checkRequest(message(members), capabilitiesOf("full"), PLAIN));
   expect([{ taskId: "a" }, { task_id: "b" }, { taskId: "" }].map(read)).toEqual(["a", "b", undefined]);
 });
 

@@ -11,7 +11,8 @@ import {
   writeFileSync,
 } from "node:fs";
 import { join } from "node:path";
-import { Audit, type AuditEvent } from "../../src/audit/audit.ts";
+import { Audit } from "../../src/audit/audit.ts";
+import type { AuditEvent } from "../../src/audit/events.ts";
 import { LineSink } from "../../src/audit/sink.ts";
 import { codeOf } from "../../src/lib/errors.ts";
 import { Log } from "../../src/telemetry/log.ts";
@@ -27,7 +28,7 @@ function auditTo(path = join(tempFolder(), "audit.jsonl")) {
   return { path, sink, logged, audit: new Audit(sink, clock) };
 }
 
-const event = (task_ref: string): AuditEvent => ({ event_type: "receive", result: "success", task_ref });
+const event = (task_ref: string): AuditEvent => ({ event_type: "invitation", result: "success", task_ref });
 
 function tasksIn(text: string): string[] {
   const lines = text.split("\n").slice(0, -1);
@@ -61,7 +62,7 @@ test("events are whole lines, in order, in a private file, by the time that they
   expect(await Promise.all(tasks.map((task) => audit.record(event(task))))).not.toContain(false);
   const text = readFileSync(path, "utf8");
   expect(tasksIn(text)).toEqual(tasks);
-  expect(text).toStartWith(`{"timestamp_unix_seconds":${NOW_SECONDS},"event_type":"receive"`);
+  expect(text).toStartWith(`{"timestamp_unix_seconds":${NOW_SECONDS},"event_type":"invitation"`);
   expect(statSync(path).mode & 0o777).toBe(0o600);
 });
 

@@ -1,7 +1,8 @@
 import { describe, expect, test } from "bun:test";
 import { decide, type Situation } from "../../src/authz/decide.ts";
-import { isSubject, type Rule, RuleIndex } from "../../src/authz/rules.ts";
+import { type Rule, RuleIndex } from "../../src/authz/rules.ts";
 import { sha256 } from "../../src/identity/keys.ts";
+import { isSubject } from "../../src/store/policy-schema.ts";
 
 describe("the five steps", () => {
   /** Each cell is the verdict and its step: under a whitelist, then under a blacklist. */

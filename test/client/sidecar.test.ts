@@ -2,7 +2,7 @@ import { afterAll, expect, test } from "bun:test";
 import { randomUUID } from "node:crypto";
 import { A2aError, PairingError, Sidecar, SidecarError, verifyCall } from "../../src/client/index.ts";
 import { signPairing } from "../../src/client/pairing.ts";
-import { refusalResponse } from "../../src/http/call.ts";
+import { refusalResponse } from "../../src/http/responses.ts";
 import { type ErrorCode, Refusal } from "../../src/lib/errors.ts";
 import { cleanUp, eventually } from "../support/binary.ts";
 import { failure } from "../support/failures.ts";

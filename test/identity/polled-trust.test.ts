@@ -14,7 +14,7 @@ import {
 import type { SpiffeId } from "../../src/identity/spiffe.ts";
 import { Trust } from "../../src/identity/trust.ts";
 import type { TrustKind } from "../../src/identity/trust-folder.ts";
-import type { Clock } from "../../src/lib/clock.ts";
+import { type Clock, systemClock } from "../../src/lib/clock.ts";
 import type { JsonObject } from "../../src/lib/json/admit.ts";
 import { Log } from "../../src/telemetry/log.ts";
 import { eventually } from "../support/binary.ts";
@@ -38,7 +38,7 @@ const leaf = await issueLeaf(ca, leafKey, { spiffeId: AGENT }, validity);
 
 let now: number;
 let suspendedMs: number;
-const clock: Clock = { now: () => now + suspendedMs, elapsed: () => now };
+const clock: Clock = { ...systemClock, now: () => now + suspendedMs, elapsed: () => now };
 let plane: ControlPlane;
 let published: ControlPlane["published"];
 let requests: string[];

@@ -1,5 +1,5 @@
 import { expect, test } from "bun:test";
-import { PendingForwards } from "../../src/api/native/forward.ts";
+import { PendingForwards } from "../../src/limits/forwards.ts";
 
 test.each([
   ["4,096 forwards", 4096, 1],

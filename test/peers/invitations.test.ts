@@ -1,7 +1,7 @@
 import { expect, test } from "bun:test";
 import { encodeSegment } from "../../src/identity/jws.ts";
 import { applyStep, newInvitationToken, readInvitationToken, type Step } from "../../src/peers/invitations.ts";
-import { emptyPolicy } from "../../src/store/policy.ts";
+import { emptyPolicy } from "../../src/store/policy-schema.ts";
 import { NOW_MS } from "../support/clock.ts";
 import { refusal } from "../support/failures.ts";
 import { configuredAs, peerOf } from "../support/peers.ts";

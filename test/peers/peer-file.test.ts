@@ -1,7 +1,8 @@
 import { expect, test } from "bun:test";
 import { LEAF_LIFETIME_MS } from "../../src/identity/issue.ts";
 import { OperatorError } from "../../src/lib/errors.ts";
-import { type Peer, readPeerFile, writePeerFile } from "../../src/peers/peer-file.ts";
+import { readPeerFile, writePeerFile } from "../../src/peers/peer-file.ts";
+import type { Peer } from "../../src/store/policy-schema.ts";
 import { NOW_MS } from "../support/clock.ts";
 import { failure } from "../support/failures.ts";
 import { peerOf } from "../support/peers.ts";

@@ -1,7 +1,6 @@
 import { describe, expect, test } from "bun:test";
-import type { Peer } from "../../src/peers/peer-file.ts";
 import { addPeer, type Configured, peersTrust, removePeer, setRule } from "../../src/peers/peers.ts";
-import { emptyPolicy, type Policy } from "../../src/store/policy.ts";
+import { emptyPolicy, type Peer, type Policy } from "../../src/store/policy-schema.ts";
 import { NOW_MS } from "../support/clock.ts";
 import { configuredAs, peerOf } from "../support/peers.ts";
 import { newAgent, newWorkload, trusting } from "../support/pki.ts";

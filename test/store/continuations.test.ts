@@ -23,46 +23,46 @@ function open(maxBytes?: number, path = join(tempFolder(), "continuations.tmp"))
   const clock = new TestClock();
   const kept = new Continuations(path, clock, maxBytes);
   onCleanUp(() => kept.close());
-  return { kept, clock, path, has: ({ tokenId }: Grant): boolean => kept.find(tokenId, "t1") !== undefined };
+  return { kept, clock, path, has: async ({ tokenId }: Grant) => (await kept.find(tokenId, "t1")) !== undefined };
 }
 
-test("authority is found only by its whole token id together with its task", () => {
+test("authority is found only by its whole token id together with its task", async () => {
   const { kept } = open();
   const grant = grantFrom(a);
-  kept.keep(grant, 60_000);
-  expect(grant).toMatchObject({ seals: "not found", ...kept.find(grant.tokenId, "t1") });
-  expect(kept.find(grant.tokenId, "t2")).toBeUndefined();
+  await kept.keep(grant, 60_000);
+  expect(grant).toMatchObject({ seals: "not found", ...(await kept.find(grant.tokenId, "t1")) });
+  expect(await kept.find(grant.tokenId, "t2")).toBeUndefined();
   for (const id of [grant.tokenId.slice(0, 12), grant.rootTokenId, "", "nonsense"]) {
-    expect(kept.find(id, "t1")).toBeUndefined();
+    expect(await kept.find(id, "t1")).toBeUndefined();
   }
 });
 
 test.each([
   ["its retention", 60_000, 60_000],
   ["the chain's expiry", 3_600_000, 600_000],
-])("it goes at %s, where that comes first", (_, retentionMs, lifeMs) => {
+])("it goes at %s, where that comes first", async (_, retentionMs, lifeMs) => {
   const { kept, clock, has } = open();
   const grant = grantFrom(a);
-  kept.keep(grant, retentionMs);
+  await kept.keep(grant, retentionMs);
   clock.advance(lifeMs - 1);
-  expect(has(grant)).toBe(true);
+  expect(await has(grant)).toBe(true);
   clock.advance(1);
-  expect(has(grant)).toBe(false);
+  expect(await has(grant)).toBe(false);
 });
 
-test("past its cap an organization loses its own oldest, and nobody else's", () => {
+test("past its cap an organization loses its own oldest, and nobody else's", async () => {
   const { kept, has } = open(4500);
   const grants = [b, a, a, a, a].map(grantFrom);
-  for (const grant of grants) kept.keep(grant, 60_000);
-  expect(grants.map(has)).toEqual([true, false, false, true, true]);
+  for (const grant of grants) await kept.keep(grant, 60_000);
+  expect(await Promise.all(grants.map(has))).toEqual([true, false, false, true, true]);
 });
 
-test("its file is private, replaced at a start and removed at the end", () => {
+test("its file is private, replaced at a start and removed at the end", async () => {
   const { kept, path } = open();
   const grant = grantFrom(a);
-  kept.keep(grant, 60_000);
+  await kept.keep(grant, 60_000);
   expect(statSync(path).mode & 0o777).toBe(0o600);
-  expect(open(undefined, path).has(grant)).toBe(false);
+  expect(await open(undefined, path).has(grant)).toBe(false);
   kept.close();
   expect(existsSync(path)).toBe(false);
 });
@@ -74,6 +74,6 @@ test("while its file cannot be made it refuses, and then it recovers", async () 
   rmSync(dirname(path), { recursive: true });
   expect(await refusal(() => kept.keep(grant, 60_000))).toBe("ERR_A2A_AUTHORITY_REGISTRATION_FAILED");
   mkdirSync(dirname(path));
-  kept.keep(grant, 60_000);
-  expect(has(grant)).toBe(true);
+  await kept.keep(grant, 60_000);
+  expect(await has(grant)).toBe(true);
 });

@@ -1,25 +1,29 @@
 import { expect, test } from "bun:test";
 import { type Claim, IdempotencyStore, type OutcomeLimits } from "../../src/store/idempotency.ts";
 import { RetentionClock } from "../../src/store/retention-clock.ts";
-import { Store } from "../../src/store/sqlite/database.ts";
+import { SqliteDatabase } from "../../src/store/sqlite/database.ts";
 import { TestClock } from "../support/clock.ts";
 import { refusal } from "../support/failures.ts";
 
 const RETENTION_MS = 120_000;
 const DELIVERED = { status: 200, body: Buffer.from("delivered") };
 
-function setUp() {
+async function setUp() {
   const clock = new TestClock();
   const limits: OutcomeLimits = { retentionMs: RETENTION_MS, maxEntries: 2, maxBodyBytes: 300, maxReservedBytes: 600 };
-  const outcomes = new IdempotencyStore(Store.inMemory(2 ** 20), () => limits, new RetentionClock(clock, 86_400_000));
-  const begin = (id: string, permit = (): void => {}) =>
-    outcomes.begin({ key: Buffer.from(id), fingerprint: Buffer.from("same"), timeoutMs: 1000, permit });
+  const outcomes = await IdempotencyStore.open(
+    SqliteDatabase.inMemory(2 ** 20),
+    () => limits,
+    new RetentionClock(clock, 86_400_000),
+  );
+  const begin = (id: string) =>
+    outcomes.begin({ key: Buffer.from(id), fingerprint: Buffer.from("same"), timeoutMs: 1000 });
   const claim = async (id: string): Promise<Claim> => (await begin(id)).claim as Claim;
   return { clock, limits, outcomes, begin, claim };
 }
 
 test("retention runs from the claim, to the millisecond, and a retry does not extend it", async () => {
-  const { clock, begin, claim } = setUp();
+  const { clock, begin, claim } = await setUp();
   const first = await claim("a");
   clock.advance(1000);
   await first.retain(DELIVERED);
@@ -30,34 +34,33 @@ test("retention runs from the claim, to the millisecond, and a retry does not ex
 });
 
 test("a wall clock stepped forward expires nothing", async () => {
-  const { clock, outcomes, begin, claim } = setUp();
+  const { clock, outcomes, begin, claim } = await setUp();
   await (await claim("a")).retain(DELIVERED);
   clock.step(100 * RETENTION_MS);
-  outcomes.sweepNow();
+  await outcomes.sweep();
   expect((await begin("a")).retained).toEqual(DELIVERED);
 });
 
 test("an attempt that is still running is never reclaimed", async () => {
-  const { clock, outcomes, begin, claim } = setUp();
+  const { clock, outcomes, begin, claim } = await setUp();
   await Promise.all([claim("a"), claim("b")]);
   clock.advance(2 * RETENTION_MS);
-  outcomes.sweepNow();
+  await outcomes.sweep();
   expect(await refusal(() => begin("a"))).toBe("ERR_EGRESS_DISPATCH_IN_PROGRESS");
   expect(await refusal(() => begin("c"))).toStartWith("ERR_EGRESS_IDEMPOTENCY_SATURATED");
 });
 
 test("a delivery too large to keep is retained as an error that says it was delivered", async () => {
-  const { outcomes, begin, claim } = setUp();
+  const { outcomes, begin, claim } = await setUp();
   const kept = await (await claim("a")).retain({ status: 200, body: Buffer.alloc(301) });
   expect([kept.status, JSON.parse(String(kept.body)).error.code]).toEqual([502, "ERR_EGRESS_RESPONSE_TOO_LARGE"]);
   expect((await begin("a")).retained).toEqual(kept);
   expect(outcomes.gauges().egress_oversize_rejections_total).toBe(1);
 });
 
-test("a claim that is released, or not permitted, leaves nothing", async () => {
-  const { outcomes, begin, claim } = setUp();
+test("a claim that is released leaves nothing", async () => {
+  const { outcomes, begin, claim } = await setUp();
   await (await claim("a")).release();
-  await expect(begin("a", () => expect.unreachable("not permitted"))).rejects.toThrow("not permitted");
   expect(outcomes.entries).toBe(0);
   expect((await begin("a")).claim).toBeDefined();
 });

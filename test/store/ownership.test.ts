@@ -1,10 +1,11 @@
 import { afterAll, beforeAll, describe, expect, test } from "bun:test";
 import * as fc from "fast-check";
 import { TASK_STATES, type TaskState } from "../../src/a2a/objects.ts";
+import { systemClock } from "../../src/lib/clock.ts";
 import type { OwnershipStore, Position, Retention, TaskQuery, TaskRecord } from "../../src/store/ownership.ts";
-import { SqlOwnershipStore } from "../../src/store/ownership-sql.ts";
+import { OWNERSHIP_SCHEMA, SqlOwnershipStore } from "../../src/store/ownership-sql.ts";
 import { RetentionClock } from "../../src/store/retention-clock.ts";
-import { Store } from "../../src/store/sqlite/database.ts";
+import { SqliteDatabase } from "../../src/store/sqlite/database.ts";
 import { LOCK_LEASE_MS, ValkeyOwnershipStore } from "../../src/store/valkey/ownership.ts";
 import { eventually } from "../support/binary.ts";
 import { newNamespace, startValkey, type ValkeyServer } from "../support/valkey.ts";
@@ -26,13 +27,14 @@ interface Subject {
   pass(): Promise<void>;
 }
 
-async function inSqlite(retention: Retention, store = Store.inMemory(2 ** 26)): Promise<Subject> {
+async function inSqlite(retention: Retention, store = SqliteDatabase.inMemory(2 ** 26)): Promise<Subject> {
   let now = Date.now();
-  const time = new RetentionClock({ now: () => now, elapsed: () => now }, 0);
+  const time = new RetentionClock({ ...systemClock, now: () => now, elapsed: () => now }, 0);
+  await store.migrate(OWNERSHIP_SCHEMA);
   const records = new SqlOwnershipStore(store, () => retention, time);
   const pass = async (): Promise<void> => {
     now += 120_000;
-    for (let more = true; more; ) more = await store.commit(() => records.sweepNow());
+    await records.sweep();
   };
   return { records, pass };
 }
@@ -164,7 +166,7 @@ describe.each([
 });
 
 test("SQLite forgets an owner that has nothing left, and its number passes nothing on", async () => {
-  const store = Store.inMemory(2 ** 26);
+  const store = SqliteDatabase.inMemory(2 ** 26);
   const { records, pass } = await inSqlite({ ...ROOMY, retentionMs: 1 }, store);
   await records.claimContext("ann", "old");
   await pass();

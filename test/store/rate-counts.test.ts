@@ -1,10 +1,11 @@
 import { afterAll, beforeAll, describe, expect, test } from "bun:test";
+import { systemClock } from "../../src/lib/clock.ts";
 import {
   type Bucket,
   MAX_CALLERS_PER_ORGANIZATION,
   MemoryRateCounts,
   type RateCounts,
-} from "../../src/limits/rates.ts";
+} from "../../src/store/rate-counts.ts";
 import { ValkeyRateCounts } from "../../src/store/valkey/rate-counts.ts";
 import { eventually } from "../support/binary.ts";
 import { newNamespace, startValkey, type ValkeyServer } from "../support/valkey.ts";
@@ -26,7 +27,10 @@ interface Subject {
 
 async function inMemory(): Promise<Subject> {
   let now = 0;
-  return { counts: new MemoryRateCounts({ now: () => now, elapsed: () => now }), pass: async () => (now += 10_000) };
+  return {
+    counts: new MemoryRateCounts({ ...systemClock, now: () => now, elapsed: () => now }),
+    pass: async () => (now += 10_000),
+  };
 }
 
 async function inValkey(namespace = newNamespace()): Promise<Subject> {

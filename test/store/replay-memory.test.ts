@@ -5,7 +5,7 @@ import type { SpiffeId } from "../../src/identity/spiffe.ts";
 import { unixSeconds } from "../../src/lib/clock.ts";
 import { ReplayJournal } from "../../src/store/replay-journal.ts";
 import { MemoryReplay, type MemoryReplayOptions } from "../../src/store/replay-memory.ts";
-import { Store } from "../../src/store/sqlite/database.ts";
+import { SqliteDatabase } from "../../src/store/sqlite/database.ts";
 import { cleanUp, onCleanUp, tempFolder } from "../support/binary.ts";
 import { TestClock } from "../support/clock.ts";
 import { refusal } from "../support/failures.ts";
@@ -18,7 +18,7 @@ function proofAt(clock: TestClock, workload = "a.example/agent", jti: string = c
 }
 
 function guard(clock: TestClock, options: Partial<MemoryReplayOptions> = {}): MemoryReplay {
-  return new MemoryReplay({ maxEntries: 100, shared: false, journal: undefined, clock, ...options });
+  return new MemoryReplay({ maxEntries: 100, isShared: () => false, journal: undefined, clock, ...options });
 }
 
 test("a proof is claimed once, and one presenter cannot use up another's jti", async () => {
@@ -43,7 +43,7 @@ test("a full store refuses instead of evicting, and has room again after the ret
 
 test("one organization cannot fill a shared store, under however many names", async () => {
   const clock = new TestClock();
-  const replay = guard(clock, { shared: true });
+  const replay = guard(clock, { isShared: () => true });
   for (let index = 0; index < 100; index++) await replay.claim(proofAt(clock, `a.example/${index}`)).catch(() => {});
   expect(replay.size).toBe(75);
   await replay.claim(proofAt(clock, "b.example/agent"));
@@ -80,14 +80,17 @@ test.each([
 });
 
 describe("with a journal", () => {
-  function machine(): { clock: TestClock; start(boot?: string): Promise<{ replay: MemoryReplay; store: Store }> } {
+  function machine(): {
+    clock: TestClock;
+    start(boot?: string): Promise<{ replay: MemoryReplay; store: SqliteDatabase }>;
+  } {
     const [clock, path] = [new TestClock(), join(tempFolder(), "working.sqlite")];
-    let store: Store | undefined;
+    let store: SqliteDatabase | undefined;
     onCleanUp(() => store?.close());
-    const start = async (boot = "first boot"): Promise<{ replay: MemoryReplay; store: Store }> => {
+    const start = async (boot = "first boot"): Promise<{ replay: MemoryReplay; store: SqliteDatabase }> => {
       await store?.close();
-      store = Store.open(path);
-      return { store, replay: guard(clock, { journal: new ReplayJournal(store, boot) }) };
+      store = SqliteDatabase.open(path);
+      return { store, replay: guard(clock, { journal: await ReplayJournal.open(store, boot, unixSeconds(clock)) }) };
     };
     return { clock, start };
   }

@@ -3,7 +3,7 @@ import { randomUUID } from "node:crypto";
 import type { Proof } from "../../src/authority/proof.ts";
 import { CLAIM_RETENTION_MS } from "../../src/authority/replay.ts";
 import type { SpiffeId } from "../../src/identity/spiffe.ts";
-import { type Clock, unixSeconds } from "../../src/lib/clock.ts";
+import { type Clock, systemClock, unixSeconds } from "../../src/lib/clock.ts";
 import { Refusal } from "../../src/lib/errors.ts";
 import type { ValkeyOptions } from "../../src/store/valkey/client.ts";
 import { ValkeyReplay } from "../../src/store/valkey/replay.ts";
@@ -19,7 +19,7 @@ const INCOMPATIBLE = "ERR_REPLAY_AUTHORITY_INCOMPATIBLE";
 let server: ValkeyServer;
 /** It starts ahead of the server's clock, so that it alone decides when an epoch begins. */
 let now: number;
-const clock: Clock = { now: () => now, elapsed: () => now };
+const clock: Clock = { ...systemClock, now: () => now, elapsed: () => now };
 
 beforeEach(async () => {
   server = await startValkey();

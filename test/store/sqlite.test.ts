@@ -3,7 +3,8 @@ import { afterAll, describe, expect, test } from "bun:test";
 import { chmodSync, mkdirSync, readFileSync, renameSync, statSync, truncateSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { OperatorError } from "../../src/lib/errors.ts";
-import { Store } from "../../src/store/sqlite/database.ts";
+import type { Transaction } from "../../src/store/database.ts";
+import { SqliteDatabase } from "../../src/store/sqlite/database.ts";
 import { cleanUp, onCleanUp, type Ran, run, tempFolder } from "../support/binary.ts";
 import { failure, refusal } from "../support/failures.ts";
 
@@ -12,13 +13,14 @@ const FORMAT = ["CREATE TABLE notes (text TEXT UNIQUE)"];
 const UNAVAILABLE = "ERR_STATE_STORE_UNAVAILABLE";
 
 const newPath = (): string => join(tempFolder(), "state.sqlite");
-const add = (store: Store, text: string) => () => store.query("INSERT INTO notes VALUES (?)").run(text);
-const notes = (store: Store): unknown[] => store.query("SELECT text FROM notes ORDER BY rowid").values().flat();
+const add = (text: string) => (tx: Transaction) => tx.run("INSERT INTO notes VALUES (?)", text);
+const notes = async (store: SqliteDatabase): Promise<string[]> =>
+  (await store.read((tx) => tx.all<{ text: string }>("SELECT text FROM notes ORDER BY rowid"))).map((row) => row.text);
 
-function open(path: string, format = FORMAT): Store {
-  const store = Store.open(path);
+async function open(path: string, steps = FORMAT): Promise<SqliteDatabase> {
+  const store = SqliteDatabase.open(path);
   onCleanUp(() => store.close());
-  store.migrate("notes", format);
+  await store.migrate({ name: "notes", steps });
   return store;
 }
 
@@ -28,23 +30,22 @@ async function openingProblem(path: string, format = FORMAT): Promise<string> {
 
 function inAnotherProcess(path: string, script: string): Promise<Ran> {
   const source = JSON.stringify(join(import.meta.dir, "../../src/store/sqlite/database.ts"));
-  const opening = `const store = (await import(${source})).Store.open(${JSON.stringify(path)});`;
+  const opening = `const store = (await import(${source})).SqliteDatabase.open(${JSON.stringify(path)});`;
   return run([process.execPath, "-e", opening + script]);
 }
 
 describe("opening", () => {
-  test("the file and its log are private", () => {
+  test("the file and its log are private", async () => {
     const path = newPath();
-    open(path);
+    await open(path);
     expect([path, `${path}-wal`].map((file) => statSync(file).mode & 0o777)).toEqual([0o600, 0o600]);
   });
 
   test("there is one owner, until it closes", async () => {
     const path = newPath();
-    const store = open(path);
-    const held = store.query("SELECT * FROM notes");
+    const store = await open(path);
     expect((await inAnotherProcess(path, "")).stderr).toContain(`Another process owns ${path}`);
-    expect(held.all()).toEqual([]);
+    expect(await notes(store)).toEqual([]);
     await store.close();
     expect(await inAnotherProcess(path, "")).toMatchObject({ code: 0 });
   });
@@ -64,7 +65,7 @@ describe("opening", () => {
     ],
   ])("a bad file is refused and left as it is: %s", async (problem, damage) => {
     const path = newPath();
-    await open(path).close();
+    await (await open(path)).close();
     damage(path);
     const before = readFileSync(path);
     expect(await openingProblem(path)).toContain(problem);
@@ -82,11 +83,11 @@ describe("opening", () => {
 
   test("a later format keeps the rows, and an earlier release then refuses the file", async () => {
     const path = newPath();
-    const first = open(path);
-    first.write(add(first, "kept"));
+    const first = await open(path);
+    void first.commit(add("kept"));
     await first.close();
-    const second = open(path, [...FORMAT, "ALTER TABLE notes ADD COLUMN more"]);
-    expect(second.query("SELECT * FROM notes").values()).toEqual([["kept", null]]);
+    const second = await open(path, [...FORMAT, "ALTER TABLE notes ADD COLUMN more"]);
+    expect(await second.read((tx) => tx.all("SELECT * FROM notes"))).toEqual([{ text: "kept", more: null }]);
     await second.close();
     expect(await openingProblem(path)).toContain("holds notes in format 2, from a newer release");
   });
@@ -95,64 +96,67 @@ describe("opening", () => {
 describe("committing", () => {
   test("the work of one turn is one commit", async () => {
     const path = newPath();
-    const store = open(path);
+    const store = await open(path);
     const logGrowth = async (count: number): Promise<number> => {
       const before = statSync(`${path}-wal`).size;
-      await Promise.all(Array.from({ length: count }, (_, index) => store.durably(add(store, `${count} ${index}`))));
+      await Promise.all(Array.from({ length: count }, (_, index) => store.commitDurably(add(`${count} ${index}`))));
       return statSync(`${path}-wal`).size - before;
     };
     expect(await logGrowth(50)).toBe(await logGrowth(1));
-    expect(notes(store)).toHaveLength(51);
+    expect(await notes(store)).toHaveLength(51);
   });
 
   test("what was committed survives kill -9, and what was only written does not appear", async () => {
     const path = newPath();
-    await open(path).close();
+    await (await open(path)).close();
     await inAnotherProcess(
       path,
-      `const insert = store.query("INSERT INTO notes VALUES (?)");
-      await store.commit(() => insert.run("committed"));
-      store.write(() => insert.run("written"));
-      process.kill(process.pid, "SIGKILL");`,
+      `const insert = "INSERT INTO notes VALUES (?)";
+      await store.commit((tx) => tx.run(insert, "committed"));
+      store.commit(async (tx) => (await tx.run(insert, "written")) && process.kill(process.pid, "SIGKILL"));`,
     );
-    expect(notes(open(path))).toEqual(["committed"]);
+    expect(await notes(await open(path))).toEqual(["committed"]);
   });
 
-  test("a failed write fails all who shared its commit, and listeners see the rows that remain", async () => {
-    const store = open(newPath());
-    await store.commit(add(store, "old"));
-    const seen: unknown[] = [];
-    store.onRollback(() => seen.push(notes(store)));
-    const outcomes = ["new", "old"].map((text) => refusal(() => store.commit(add(store, text))));
+  test("a failed write fails all who shared its commit", async () => {
+    const store = await open(newPath());
+    await store.commit(add("old"));
+    const outcomes = ["new", "old"].map((text) => refusal(() => store.commit(add(text))));
     expect(await Promise.all(outcomes)).toEqual([UNAVAILABLE, UNAVAILABLE]);
-    expect(seen).toEqual([["old"]]);
-    await store.commit(add(store, "later"));
-    expect(notes(store)).toEqual(["old", "later"]);
+    await store.commit(add("later"));
+    expect(await notes(store)).toEqual(["old", "later"]);
   });
 
-  test("work that declines leaves the others' alone", async () => {
-    const store = open(newPath());
-    const other = store.commit(add(store, "kept"));
-    expect(() => store.write(() => JSON.parse("{"))).toThrow(SyntaxError);
+  test("work that throws leaves nothing behind, and leaves the others' alone", async () => {
+    const store = await open(newPath());
+    const other = store.commit(add("kept"));
+    await expect(store.commit((tx) => add("undone")(tx).then(() => JSON.parse("{")))).rejects.toThrow(SyntaxError);
     await other;
-    expect(notes(store)).toEqual(["kept"]);
+    expect(await notes(store)).toEqual(["kept"]);
+  });
+
+  test("units of work do not interleave", async () => {
+    const store = await open(newPath());
+    const addNext = async (tx: Transaction) => add(String((await tx.all("SELECT * FROM notes")).length))(tx);
+    await Promise.all([1, 2, 3].map(() => store.commit(addNext)));
+    expect(await notes(store)).toEqual(["0", "1", "2"]);
   });
 
   test("a full store refuses, and works again once there is room", async () => {
-    const store = Store.inMemory(65_536);
-    store.migrate("notes", FORMAT);
-    await store.durably(add(store, "a".repeat(15_000)));
-    expect(await refusal(() => store.durably(add(store, "b".repeat(15_000))))).toBe(UNAVAILABLE);
-    await store.durably(() => store.query("DELETE FROM notes").run());
-    await store.durably(add(store, "b".repeat(15_000)));
-    expect(notes(store)).toHaveLength(1);
+    const store = SqliteDatabase.inMemory(65_536);
+    await store.migrate({ name: "notes", steps: FORMAT });
+    await store.commitDurably(add("a".repeat(15_000)));
+    expect(await refusal(() => store.commitDurably(add("b".repeat(15_000))))).toBe(UNAVAILABLE);
+    await store.commitDurably((tx) => tx.run("DELETE FROM notes"));
+    await store.commitDurably(add("b".repeat(15_000)));
+    expect(await notes(store)).toHaveLength(1);
   });
 
   test("closing finishes pending work, may be repeated, and refuses later work", async () => {
     const path = newPath();
-    const store = open(path);
-    await Promise.all([store.durably(add(store, "pending")), store.close(), store.close()]);
-    expect(await refusal(() => store.commit(add(store, "late")))).toBe(UNAVAILABLE);
-    expect(notes(open(path))).toEqual(["pending"]);
+    const store = await open(path);
+    await Promise.all([store.commitDurably(add("pending")), store.close(), store.close()]);
+    expect(await refusal(() => store.commit(add("late")))).toBe(UNAVAILABLE);
+    expect(await notes(await open(path))).toEqual(["pending"]);
   });
 });

@@ -1,7 +1,7 @@
 // Fuzzes the validation of A2A requests. The agent gets the caller's original bytes, so the property that matters is
 // that no parser can find anything in an accepted request other than what the sidecar checked.
 import { deepStrictEqual, equal, ok } from "node:assert/strict";
-import type { Profile } from "../../src/a2a/objects.ts";
+import { capabilitiesOf, type Profile } from "../../src/a2a/capabilities.ts";
 import { type A2aRequest, checkRequest } from "../../src/a2a/request.ts";
 import { RpcError } from "../../src/a2a/rpc.ts";
 import { type Json, rpc } from "../support/messages.ts";
@@ -113,7 +113,7 @@ export const requests: Target = {
     const request = JSON.stringify(damage(mutator, mutator.pick(samples)));
     const version = mutator.below(16) ? "1.0" : mutator.text("1.0");
     const parse = (): void => {
-      const checked = checkRequest(JSON.parse(request), profile, { version, extensions: null });
+      const checked = checkRequest(JSON.parse(request), capabilitiesOf(profile), { version, extensions: null });
       equal(version.split(".", 2).join("."), "1.0", "another version of A2A was accepted");
       assertSafe(JSON.parse(request), checked, profile);
     };

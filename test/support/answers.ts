@@ -1,8 +1,12 @@
 import { type BodyRules, readAnswer } from "../../src/a2a/answer.ts";
+import { capabilitiesOf } from "../../src/a2a/capabilities.ts";
+import { taskOperation } from "../../src/a2a/operation.ts";
 import type { Reply } from "../../src/a2a/reply.ts";
-import { taskRequest } from "../../src/a2a/request.ts";
 
-export const RULES: BodyRules = { profile: "full", limits: { maxBytes: 4096, maxDepth: 16, maxNodes: 200 } };
+export const RULES: BodyRules = {
+  capabilities: capabilitiesOf("full"),
+  limits: { maxBytes: 4096, maxDepth: 16, maxNodes: 200 },
+};
 
 export function statusEvent(text: string, taskId = "t1"): string {
   const message = { messageId: "m1", role: "ROLE_AGENT", parts: [{ text }] };
@@ -22,7 +26,7 @@ function streamOf(chunks: readonly (Uint8Array | string)[]): ReadableStream<Uint
 /** Reads an event stream as the answer to a subscription to task `t1`. Events go into `seen` as they are released. */
 export async function readEvents(chunks: readonly (Uint8Array | string)[], seen: Reply[] = []): Promise<Reply[]> {
   const response = new Response(streamOf(chunks), { headers: { "content-type": "text/event-stream" } });
-  const { events = [] } = await readAnswer(response, taskRequest("SubscribeToTask", { id: "t1" }, 1).request, RULES);
+  const { events = [] } = await readAnswer(response, taskOperation("SubscribeToTask", { id: "t1" }, 1).request, RULES);
   for await (const event of events) seen.push(event);
   return seen;
 }

@@ -30,7 +30,7 @@ export function verifierFor(
   trust: Trust,
   { relays = [], clock = new TestClock() }: { relays?: readonly { id: string }[]; clock?: Clock } = {},
 ): Verifier {
-  const replay = new MemoryReplay({ maxEntries: 100_000, shared: false, journal: undefined, clock });
+  const replay = new MemoryReplay({ maxEntries: 100_000, isShared: () => false, journal: undefined, clock });
   return new Verifier({ self: self.id, trust, replay, trustedRelays: new Set(relays.map(({ id }) => id)), clock });
 }
 

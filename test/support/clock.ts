@@ -5,6 +5,7 @@ export const NOW_MS = NOW_SECONDS * 1000;
 
 export class TestClock implements Clock {
   #elapsed = 0;
+  readonly #timers = new Set<{ dueAt: number; action: () => void }>();
 
   constructor(private wall: number = NOW_MS) {}
 
@@ -16,10 +17,18 @@ export class TestClock implements Clock {
     return this.#elapsed;
   }
 
-  /** Lets time pass. */
+  after(ms: number, action: () => void): () => void {
+    const timer = { dueAt: this.#elapsed + ms, action };
+    this.#timers.add(timer);
+    return () => void this.#timers.delete(timer);
+  }
+
+  /** Lets time pass, and runs the timers that fall due. */
   advance(ms: number): void {
     this.wall += ms;
     this.#elapsed += ms;
+    const due = [...this.#timers].filter(({ dueAt }) => dueAt <= this.#elapsed).sort((a, b) => a.dueAt - b.dueAt);
+    for (const timer of due) if (this.#timers.delete(timer)) timer.action();
   }
 
   /** Moves the wall clock alone, as an operator or NTP would. */

@@ -1,4 +1,4 @@
-import { RECEIVE_PATH } from "../../src/api/native/receive.ts";
+import { RECEIVE_PATH } from "../../src/a2a/native.ts";
 import { eventually } from "./binary.ts";
 import { type Answered, answered, envelope, type Json } from "./messages.ts";
 import { type Behaviour, post, type Site } from "./site.ts";

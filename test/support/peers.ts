@@ -1,6 +1,6 @@
 import { publicPem } from "../../src/identity/keys.ts";
-import type { Peer } from "../../src/peers/peer-file.ts";
 import type { Configured } from "../../src/peers/peers.ts";
+import type { Peer } from "../../src/store/policy-schema.ts";
 import { KEY_ID, trusting, type Workload } from "./pki.ts";
 
 export function peerOf({ id, organization }: Workload, changes: Partial<Peer> = {}): Peer {

@@ -1,7 +1,7 @@
 import type { KeyObject } from "node:crypto";
 import { JWKS_PATH } from "../../a2a/card.ts";
 import { cardJwk, signCard } from "../../a2a/card-signature.ts";
-import { jsonResponse } from "../../http/call.ts";
+import { jsonResponse } from "../../http/responses.ts";
 import { keyFingerprint, sha256 } from "../../identity/keys.ts";
 import { type Clock, unixSeconds } from "../../lib/clock.ts";
 import type { JsonObject } from "../../lib/json/admit.ts";

@@ -32,7 +32,7 @@ function frame(json: Uint8Array, isError: boolean): Buffer {
  */
 export function eventStream(
   events: AsyncIterable<Reply> | Iterable<Reply>,
-  { lifetime, hold }: { lifetime: Lifetime; hold: MemoryReservation | undefined },
+  { lifetime, memory }: { lifetime: Lifetime; memory: MemoryReservation | undefined },
   finish: (error: unknown) => Promise<string | undefined>,
 ): ReadableStream<Uint8Array> {
   let wake: (() => void) | undefined;
@@ -46,14 +46,14 @@ export function eventStream(
     try {
       for await (const { bytes, errorCode } of events) {
         lifetime.throwIfEnded();
-        hold?.reply(bytes.length);
+        memory?.reply(bytes.length);
         const event = frame(bytes, errorCode !== undefined);
         for (let at = 0; at < event.length; at += PIECE_BYTES) {
           output.enqueue(event.subarray(at, at + PIECE_BYTES));
           isInEvent = at + PIECE_BYTES < event.length;
           if (!hasRoom()) await lifetime.race(new Promise<void>((resolve) => (wake = resolve)));
         }
-        hold?.reply(0);
+        memory?.reply(0);
       }
     } catch (error) {
       failure = lifetime.reason instanceof CallerGone ? lifetime.reason : error;

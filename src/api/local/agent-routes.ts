@@ -2,16 +2,23 @@ import * as z from "zod";
 import type { BodyRules } from "../../a2a/answer.ts";
 import { holdsCredential } from "../../a2a/credential-scan.ts";
 import { parts } from "../../a2a/objects.ts";
-import type { HostedTasks, WorkerReply } from "../../backends/hosted/tasks.ts";
-import { a2aBodyPolicy, readPairedBody, slowBody } from "../../http/body.ts";
-import { type Call, jsonResponse } from "../../http/call.ts";
-import type { Clock } from "../../lib/clock.ts";
+import type { WorkerReply } from "../../backends/hosted/task-change.ts";
+import type { HostedTasks } from "../../backends/hosted/tasks.ts";
+import { readPairedBody, slowBody } from "../../http/body.ts";
+import type { HttpCall } from "../../http/call.ts";
+import { jsonResponse } from "../../http/responses.ts";
 import { Refusal } from "../../lib/errors.ts";
 import { admitJson } from "../../lib/json/admit.ts";
 import { JsonBudget, JsonFault } from "../../lib/json/counter.ts";
 import { firstIssue } from "../../lib/json/text.ts";
+import { reserveMemory } from "../../limits/memory.ts";
+import type { AgentContext } from "../../pipeline/context.ts";
+import type { InboundAnswer } from "../../pipeline/inbound.ts";
 import type { EventLog } from "../../store/events.ts";
-import type { Directory } from "./directory.ts";
+import { a2aBodyPolicy } from "../jsonrpc/decode.ts";
+import { newRouter, type Router } from "../router.ts";
+import type { A2aApi, Api } from "../routes.ts";
+import { dispatch } from "./dispatch.ts";
 
 const DAY_SECONDS = 86_400;
 const MAX_WAIT_SECONDS = 300;
@@ -38,14 +45,6 @@ const replySchema = z.discriminatedUnion("intent", [
   }),
 ]);
 
-export interface AgentRoutesOptions {
-  directory: Directory;
-  secret: Uint8Array;
-  rules: BodyRules;
-  deadlineMs: number;
-  clock: Clock;
-}
-
 function asWorkerReply(reply: z.output<typeof replySchema>): WorkerReply {
   if (reply.intent === "ask_caller") return { ...reply, deadlineMs: reply.deadline_seconds * 1000 };
   return reply.intent === "complete"
@@ -53,43 +52,16 @@ function asWorkerReply(reply: z.output<typeof replySchema>): WorkerReply {
     : { intent: reply.intent, parts: reply.parts };
 }
 
-/** The paired agent's routes that send nothing themselves: the directory, events, and replies to hosted tasks. */
-export class AgentRoutes {
-  constructor(private readonly options: AgentRoutesOptions) {}
+/** The local agent's account in the memory limit. The leading space prevents a collision with a caller's. */
+const OWN_AGENT = " agent";
 
-  async peers(call: Call): Promise<Response> {
-    await this.#read(call, z.strictObject({}));
-    return jsonResponse(JSON.stringify({ peers: await this.options.directory.entries() }));
-  }
-
-  async events(call: Call, log: EventLog): Promise<Response> {
-    const { after, wait_seconds } = await this.#read(call, eventsSchema);
-    call.isOpenEnded = true;
-    call.endWithCaller();
-    if (wait_seconds > 0) call.lifetime.endAfter(wait_seconds * 1000, () => WAITED);
-    else call.lifetime.end(WAITED);
-    return jsonResponse(await log.read(after ?? undefined, call.lifetime));
-  }
-
-  async reply(call: Call, taskId: string, tasks: HostedTasks): Promise<Response> {
-    const reply = await this.#read(call, replySchema);
-    if (holdsCredential(reply.parts))
-      throw new Refusal("ERR_INVALID_REQUEST", "parts: hold something shaped like a credential");
-    if (!new JsonBudget(this.options.rules.limits).take(JSON.stringify(reply.parts), PARTS_DEPTH)) {
-      const limits = "a2a.max_request_body_bytes, max_json_nodes or max_json_nesting_depth";
-      throw new Refusal("ERR_REQUEST_TOO_LARGE", `a task with these parts would pass ${limits}`);
-    }
-    const answer = await tasks.change(() => {
-      const { task, waitingId } = tasks.replyNow(taskId, asWorkerReply(reply));
-      return { task: { id: task.id, contextId: task.contextId, status: task.status }, waiting_id: waitingId };
-    });
-    return jsonResponse(JSON.stringify(answer));
-  }
-
-  async #read<T>(call: Call, schema: z.ZodType<T>): Promise<T> {
-    const { rules, deadlineMs } = this.options;
-    call.lifetime.endAfter(deadlineMs, slowBody);
-    const body = await readPairedBody(call, a2aBodyPolicy(rules), this.options);
+/** The routes under /v1/agent, which only the paired agent can sign for. */
+export function agentRoutes({ agent, calls }: Api, { secret, directory, events, hostedTasks }: A2aApi): Router {
+  const { rules, clock } = agent;
+  const router = newRouter();
+  const read = async <T>(call: HttpCall, schema: z.ZodType<T>): Promise<T> => {
+    call.lifetime.endAfter(agent.timeouts.deadlineMs, slowBody);
+    const body = await readPairedBody(call, a2aBodyPolicy(rules), { secret, clock });
     try {
       const parsed = schema.safeParse(body.length === 0 ? {} : admitJson(body, rules.limits).value);
       if (!parsed.success) throw new Refusal("ERR_INVALID_REQUEST", firstIssue(parsed.error));
@@ -97,5 +69,59 @@ export class AgentRoutes {
     } catch (error) {
       throw error instanceof JsonFault ? new Refusal("ERR_INVALID_REQUEST", error.message) : error;
     }
+  };
+  const post = <T>(
+    path: string,
+    schema: z.ZodType<T>,
+    answer: (body: T, call: HttpCall, id: string) => Promise<Response | InboundAnswer>,
+  ): unknown =>
+    router.post(
+      path,
+      calls.handler("control", async (call, c) => answer(await read(call, schema), call, c.req.param("id") ?? "")),
+    );
+
+  if (agent.sending) {
+    router.post(
+      "/a2a/dispatch",
+      calls.handler("dispatch", (call) => dispatch(agent, secret, call)),
+    );
+    post("/peers", z.strictObject({}), async () => jsonResponse(JSON.stringify({ peers: await directory.entries() })));
   }
+  if (events) post("/events", eventsSchema, (query, call) => readEvents(agent, events, query, call));
+  if (hostedTasks) post("/tasks/:id/reply", replySchema, (reply, _, id) => replyToTask(hostedTasks, id, reply, rules));
+  return router;
+}
+
+/** A page counts against the memory limit until it is read. It is never refused, as reading it is what ends tasks. */
+async function readEvents(
+  agent: AgentContext,
+  events: EventLog,
+  { after, wait_seconds }: z.output<typeof eventsSchema>,
+  call: HttpCall,
+): Promise<InboundAnswer> {
+  call.isOpenEnded = true;
+  call.endWithCaller();
+  if (wait_seconds > 0) call.lifetime.endAfter(wait_seconds * 1000, () => WAITED);
+  else call.lifetime.end(WAITED);
+  const bytes = Buffer.from(await events.read(after ?? undefined, call.lifetime));
+  return { reply: { bytes, result: {} }, memory: reserveMemory(agent.memory, call, OWN_AGENT) };
+}
+
+async function replyToTask(
+  tasks: HostedTasks,
+  id: string,
+  reply: z.output<typeof replySchema>,
+  { limits }: BodyRules,
+): Promise<Response> {
+  if (holdsCredential(reply.parts))
+    throw new Refusal("ERR_INVALID_REQUEST", "parts: hold something shaped like a credential");
+  if (!new JsonBudget(limits).take(JSON.stringify(reply.parts), PARTS_DEPTH)) {
+    const settings = "a2a.max_request_body_bytes, max_json_nodes or max_json_nesting_depth";
+    throw new Refusal("ERR_REQUEST_TOO_LARGE", `a task with these parts would pass ${settings}`);
+  }
+  const {
+    task: { contextId, status },
+    waitingId,
+  } = await tasks.reply(id, asWorkerReply(reply));
+  return jsonResponse(JSON.stringify({ task: { id, contextId, status }, waiting_id: waitingId }));
 }

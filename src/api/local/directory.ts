@@ -1,39 +1,35 @@
+import { capabilitiesOf } from "../../a2a/capabilities.ts";
 import { A2A_PATH, type AgentDescription, bearer, buildCard } from "../../a2a/card.ts";
-import type { Profile } from "../../a2a/objects.ts";
-import type { Authorizer } from "../../authz/authorizer.ts";
 import type { DirectoryEntry } from "../../client/types.ts";
 import type { ExternalAgents } from "../../egress/external-agents.ts";
 import { messageOf, Refusal } from "../../lib/errors.ts";
 import type { JsonObject } from "../../lib/json/admit.ts";
-import { DESTINATION_NAME, type Destination, findDestination } from "../../peers/destination.ts";
+import { type Destination, findDestination } from "../../peers/destination.ts";
+import type { AgentContext } from "../../pipeline/context.ts";
+import { DESTINATION_NAME } from "../../store/policy-schema.ts";
 
 /** The directory does not wait longer than this for an outside agent's card. */
 const CARD_WAIT_MS = 1000;
 
-export interface DirectoryOptions {
-  destinations: ReadonlyMap<string, Destination>;
-  authorizer: Authorizer;
-  outside: ExternalAgents;
-  loopbackUrl: string;
-  profile: Profile;
-}
-
 /** Tells the agent whom it may call, and gives each of them a card that points at the peer mirror. */
 export class Directory {
-  constructor(private readonly options: DirectoryOptions) {}
+  constructor(
+    private readonly agent: AgentContext,
+    private readonly external: ExternalAgents,
+    private readonly loopbackUrl: string,
+  ) {}
 
   entries(): Promise<DirectoryEntry[]> {
-    const { destinations, authorizer } = this.options;
+    const { destinations, authorizer } = this.agent;
     authorizer.assertPolicyReadable();
     const callable = [...destinations.values()].filter(
-      (one) =>
-        DESTINATION_NAME.test(one.name) && authorizer.verdict("outbound", authorizer.destinationParty(one)).allowed,
+      (one) => DESTINATION_NAME.test(one.name) && authorizer.mayCall(one),
     );
     return Promise.all(callable.map((destination) => this.#entry(destination)));
   }
 
   async card(name: string): Promise<JsonObject> {
-    const { destinations, authorizer, profile } = this.options;
+    const { destinations, authorizer, rules } = this.agent;
     const destination = findDestination(destinations, name);
     authorizer.permit(destination);
     const { agent, streaming } = await this.#describe(destination).catch((error: unknown) => {
@@ -43,14 +39,14 @@ export class Directory {
       { ...agent, name: agent?.name ?? name },
       {
         url: this.#mirrorUrl(name) + A2A_PATH,
-        profile: streaming ? profile : "unary",
+        capabilities: streaming ? rules.capabilities : capabilitiesOf("unary"),
         security: [{ localToken: bearer("The sidecar's local token") }],
       },
     );
   }
 
   async #describe(destination: Destination): Promise<{ agent?: AgentDescription; streaming: boolean }> {
-    return destination.kind === "aac" ? destination : (await this.options.outside.find(destination)).card;
+    return destination.kind === "aac" ? destination : (await this.external.find(destination)).card;
   }
 
   async #entry(destination: Destination): Promise<DirectoryEntry> {
@@ -69,6 +65,6 @@ export class Directory {
   }
 
   #mirrorUrl(name: string): string {
-    return `${this.options.loopbackUrl}/peers/${name}`;
+    return `${this.loopbackUrl}/peers/${name}`;
   }
 }

@@ -9,8 +9,8 @@ import { admitJson, isObject, type JsonObject } from "../../lib/json/admit.ts";
 import { JsonCounter, JsonFault } from "../../lib/json/counter.ts";
 import { memberBytes } from "../../lib/json/member.ts";
 import { firstIssue } from "../../lib/json/text.ts";
-import { DESTINATION_NAME, DESTINATION_NAME_RULE } from "../../peers/destination.ts";
-import type { Sending } from "../../pipeline/outbound.ts";
+import type { OutboundRequest } from "../../pipeline/outbound.ts";
+import { DESTINATION_NAME, DESTINATION_NAME_RULE } from "../../store/policy-schema.ts";
 
 export const ENVELOPE_SCHEMA = "aac.a2a.egress.v1";
 export const DISPATCH_ID = /^[0-9a-f]{8}-[0-9a-f]{4}-4[0-9a-f]{3}-[89ab][0-9a-f]{3}-[0-9a-f]{12}$/;
@@ -45,7 +45,7 @@ const envelopeSchema = z.strictObject({
   a2a_request: z.custom<JsonObject>(isObject, "must be a JSON-RPC request"),
 });
 
-export interface Envelope extends Sending {
+export interface Envelope extends OutboundRequest {
   dispatchId: string;
 }
 
@@ -53,7 +53,7 @@ function invalid(detail: string): Refusal {
   return new Refusal("ERR_INVALID_REQUEST", detail);
 }
 
-function parse(body: Uint8Array, { profile, limits }: BodyRules): Envelope {
+function parse(body: Uint8Array, { capabilities, limits }: BodyRules): Envelope {
   const { value } = admitJson(body, {
     ...limits,
     maxDepth: Math.max(limits.maxDepth + 1, ENVELOPE_DEPTH),
@@ -78,7 +78,7 @@ function parse(body: Uint8Array, { profile, limits }: BodyRules): Envelope {
 
   const bytes = memberBytes(body, "a2a_request");
   new JsonCounter(limits).write(bytes);
-  const request = checkRequest(a2a_request, profile, { version: "1.0", extensions: null });
+  const request = checkRequest(a2a_request, capabilities, { version: "1.0", extensions: null });
   if (isStreaming(request)) throw invalid("a2a_request: a dispatch has one answer; stream through the peer mirror");
   return {
     dispatchId: dispatch_id,
@@ -86,11 +86,10 @@ function parse(body: Uint8Array, { profile, limits }: BodyRules): Envelope {
     taskRef: task_ref,
     authority:
       authority.mode === "continue"
-        ? { presenterTokenId: authority.presenter_token_id }
-        : { classOfAction: authority.class_of_action, human: authority.human_originator },
+        ? { mode: "continue", presenterTokenId: authority.presenter_token_id }
+        : { mode: "originate", classOfAction: authority.class_of_action, human: authority.human_originator },
     predicates,
-    request,
-    bytes,
+    operation: { kind: "a2a", request, bytes },
   };
 }
 

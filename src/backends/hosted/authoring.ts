@@ -11,12 +11,11 @@ export type Output = Omit<Artifact, "artifactId">;
 
 /** Writes what callers read in the agent's name, with the AI label and the hash of each artifact. */
 export class Author {
-  /** `sentence` gives nothing while the label is turned off. */
-  constructor(private readonly sentence: () => string | undefined) {}
+  /** `sentence` is undefined while the label is turned off. */
+  constructor(private readonly sentence: string | undefined) {}
 
   label(): JsonObject | undefined {
-    const sentence = this.sentence();
-    return sentence === undefined ? undefined : { [LABEL_KEY]: sentence };
+    return this.sentence === undefined ? undefined : { [LABEL_KEY]: this.sentence };
   }
 
   message({ id, contextId }: { id: string; contextId: string }, parts: Part[]): Message {

@@ -1,228 +1,206 @@
 import type { Answer, BodyRules } from "../../a2a/answer.ts";
-import { isActive, isOpen, type Task } from "../../a2a/objects.ts";
+import { idempotencyKey } from "../../a2a/duplicate.ts";
+import { isActive, isOpen, type Message, type Task } from "../../a2a/objects.ts";
+import { type A2aOperation, protocolHeaders, sentMessage } from "../../a2a/operation.ts";
 import { ownReply, type Reply } from "../../a2a/reply.ts";
 import {
-  idempotencyKey,
   isSend,
+  isStreaming,
   isWait,
   type ListRequest,
   type SendRequest,
   type TaskRequest,
 } from "../../a2a/request.ts";
-import { taskBusy, taskFinished } from "../../authz/ownership.ts";
+import { RpcError, taskFinished, taskNotFound } from "../../a2a/rpc.ts";
 import { readContext } from "../../client/context.ts";
 import type { Call } from "../../http/call.ts";
 import { Refusal } from "../../lib/errors.ts";
-import { FREE_BYTES, type MemoryReservation } from "../../limits/memory.ts";
-import type { HostedTask } from "../../store/hosted-tasks.ts";
+import { FREE_BYTES } from "../../limits/memory.ts";
 import type { OwnershipStore, TaskRecord } from "../../store/ownership.ts";
-import type { Agent, AgentCall } from "../backend.ts";
+import type { A2aBackend, BackendCall } from "../backend.ts";
+import { contextHeaders } from "../context-headers.ts";
 import type { Handler } from "../handler.ts";
 import { listTasks } from "../list-tasks.ts";
 import type { HandlerRuns, Run } from "./handler-runs.ts";
 import type { Subscription } from "./subscription.ts";
-import type { Arrival, HostedTasks } from "./tasks.ts";
+import type { HostedTasks, Opening, Viewer, Watched } from "./tasks.ts";
 
-/** What a handler run costs beside its bodies. Runs take no slot, so this is what bounds the small ones. */
-const RUN_BYTES = FREE_BYTES;
+type A2aCall = BackendCall<A2aOperation>;
 
-export interface HostedAgentOptions {
+export interface HostedBackendParts {
   tasks: HostedTasks;
   runs: HandlerRuns;
-  /** The same as `tasks.records`, unless replicas share who owns each context. */
-  records: OwnershipStore;
+  /** The same as `tasks.ownership`, unless replicas share who owns each context. */
+  ownership: OwnershipStore;
   /** Absent for an agent that only reads events. */
   handler: Handler | undefined;
   rules: BodyRules;
   maxWaitMs: number;
 }
 
-/** A task as it stood at one moment, and everything that happens to it afterwards. */
-interface Watched {
-  task: Task;
-  updates: Subscription;
-}
-
 /** The A2A server for tasks that live in the sidecar. */
-export class HostedBackend implements Agent {
-  /** By repeat key, so that copies of a message that arrive together are counted once. */
-  readonly #admitting = new Map<string, Promise<void>>();
+export class HostedBackend implements A2aBackend {
+  constructor(private readonly parts: HostedBackendParts) {}
 
-  constructor(private readonly options: HostedAgentOptions) {}
-
-  async answer(agentCall: AgentCall): Promise<Answer> {
-    const { request } = agentCall;
-    if (isSend(request)) return this.#send(agentCall, request);
-    return request.method === "ListTasks" ? this.#list(agentCall, request) : this.#aboutTask(agentCall, request);
+  idempotencyKey(owner: string, operation: A2aOperation): Buffer | undefined {
+    const message = sentMessage(operation);
+    return message && idempotencyKey(owner, message);
   }
 
-  async #list({ hold, caller }: AgentCall, request: ListRequest): Promise<Answer> {
-    const { tasks, rules } = this.options;
+  /** A duplicate gets the task that the message first went to. */
+  async findDuplicate(key: Buffer, call: A2aCall): Promise<(() => Promise<Answer>) | undefined> {
+    const { tasks } = this.parts;
+    const id = await tasks.taskOf(key);
+    const request = call.operation.request as SendRequest;
+    return id ? async () => this.#answer(call, request, await tasks.watch(id, senderView(call, request))) : undefined;
+  }
+
+  async check({ principal, operation, memory }: A2aCall): Promise<void> {
+    const message = sentMessage(operation) as Message;
+    await this.parts.tasks.check(principal, message);
+    if (this.parts.handler && !message.taskId) memory.assertMayFork();
+  }
+
+  async run(call: A2aCall): Promise<Answer> {
+    const { request } = call.operation;
+    if (isSend(request)) return this.#answer(call, request, await this.#accept(call, request));
+    return request.method === "ListTasks" ? this.#list(call, request) : this.#aboutTask(call, request);
+  }
+
+  async revoke({ id }: TaskRecord): Promise<boolean> {
+    await this.parts.tasks.cancel(id, "access_withdrawn");
+    this.parts.runs.stop(id);
+    return true;
+  }
+
+  async #list({ memory, principal }: A2aCall, request: ListRequest): Promise<Answer> {
+    const { tasks, rules } = this.parts;
     let bytesRead = 0;
     const read = async ({ id }: TaskRecord): Promise<Task | undefined> => {
-      hold.assertMayReply();
-      const [view, bytes] = tasks.rows.measured(() =>
-        tasks.read(() => {
-          const task = tasks.rows.get(id);
-          return task && tasks.viewNow(task, request.params.historyLength);
-        }),
-      );
+      memory.assertMayReply();
+      const [task, bytes] = await tasks.listed(id, request.params.historyLength);
       bytesRead += bytes;
-      hold.reply(bytesRead);
-      return view;
+      memory.reply(bytesRead);
+      return task;
     };
-    const reply = await listTasks(tasks.records, caller.owner, request, rules.limits, {
+    const reply = await listTasks(tasks.ownership, principal.owner, request, rules.limits, {
       read,
       atOnce: 1,
       bytesRead: () => bytesRead,
     });
-    hold.reply(reply.bytes.length);
-    await tasks.change(() => {});
+    memory.reply(reply.bytes.length);
+    await tasks.synced();
     return { reply };
   }
 
-  async revoke({ id }: TaskRecord): Promise<boolean> {
-    const { tasks, runs } = this.options;
-    await tasks.change(() => {
-      const task = tasks.rows.get(id);
-      if (task && isOpen(task.status.state)) tasks.cancelNow(task, "access_withdrawn");
-    });
-    runs.stop(id);
-    return true;
-  }
-
-  async #aboutTask({ call, hold }: AgentCall, { id, method, params }: TaskRequest): Promise<Answer> {
-    const { tasks, runs } = this.options;
-    if (method === "SubscribeToTask") {
-      const watched = await this.#change(hold, () => {
-        const task = tasks.getNow(params.id);
-        if (!isOpen(task.status.state)) throw taskFinished();
-        return this.#watchNow(call, task, params.historyLength);
-      });
-      return { events: stream(call, hold, watched, isOpen) };
-    }
-    const view = (): Promise<Task> =>
-      this.#change(hold, () => tasks.viewNow(tasks.getNow(params.id), params.historyLength));
+  async #aboutTask(about: A2aCall, { id, method, params }: TaskRequest): Promise<Answer> {
+    const { tasks, runs } = this.parts;
+    const { call, memory } = about;
     if (method === "CancelTask") {
-      await tasks.change(() => tasks.cancelNow(tasks.getNow(params.id), "caller"));
+      // A2A 1.0 §3.3.1: canceling twice is the same as canceling once.
+      const state = await tasks.cancel(params.id, "caller").catch(asUndelivered);
+      if (state !== "TASK_STATE_CANCELED")
+        throw state ? new RpcError("TASK_NOT_CANCELABLE", "The task has finished") : taskNotFound();
       runs.stop(params.id);
+      const task = await this.#viewWhenRoom(about, params.id, params.historyLength);
+      return { reply: ownReply(id, { task }, task) };
     }
-    const task = await (method === "CancelTask" ? hold.whenRoom(hold.bodyBytes, call.lifetime, view) : view());
-    return { reply: ownReply(id, { task }, task) };
+    const watched = await tasks.watch(params.id, { call, memory, historyLength: () => params.historyLength });
+    if (method === "GetTask") return { reply: ownReply(id, { task: watched.task }, watched.task) };
+    if (!isOpen(watched.task.status.state)) throw taskFinished();
+    return { events: stream(about, watched, isOpen) };
   }
 
-  async #send(agentCall: AgentCall, request: SendRequest): Promise<Answer> {
-    const { call, hold } = agentCall;
-    const { tasks } = this.options;
-    const watched = await this.#accept(agentCall, request);
-    if (request.method === "SendStreamingMessage") return { events: stream(call, hold, watched, isActive) };
+  /** Stores a new message, and starts the handler if the message opens a task. */
+  async #accept(sending: A2aCall, request: SendRequest): Promise<Watched> {
+    const { call, memory, principal, operation } = sending;
+    const { tasks, runs, handler, rules, maxWaitMs } = this.parts;
+    const headers = { ...contextHeaders(principal), ...call.trace, ...protocolHeaders(operation) };
+    let run: Run | undefined;
+    const onOpen =
+      handler &&
+      ((taskId: string, opening: Opening): void => {
+        memory.assertMayFork();
+        // Runs take no slot, so each is counted as at least one small body.
+        run = {
+          taskId,
+          opening,
+          handler,
+          request,
+          headers,
+          rules,
+          timeoutMs: maxWaitMs,
+          memory: memory.fork(opening.bytes + FREE_BYTES),
+        };
+      });
+    try {
+      const message = await this.#withSharedContext(principal.owner, request.params.message);
+      const incoming = {
+        principal,
+        message,
+        idempotencyKey: sending.idempotencyKey as Buffer,
+        context: { ...readContext(headers) },
+      };
+      const watched = await tasks.accept(incoming, senderView(sending, request), onOpen);
+      if (run) runs.start(run);
+      return watched;
+    } catch (error) {
+      if (run) runs.abandon(run, error);
+      return asUndelivered(error);
+    } finally {
+      sending.releaseCopies?.();
+    }
+  }
+
+  /** Where replicas share the owners of contexts, a new context is claimed there before its task is stored. */
+  async #withSharedContext(owner: string, message: Message): Promise<Message> {
+    const { tasks, ownership } = this.parts;
+    if (ownership === tasks.ownership || message.taskId || message.contextId) return message;
+    const contextId = Bun.randomUUIDv7();
+    await ownership.claimContext(owner, contextId);
+    return { ...message, contextId };
+  }
+
+  async #answer(sending: A2aCall, request: SendRequest, watched: Watched): Promise<Answer> {
+    if (isStreaming(request)) return { events: stream(sending, watched, isActive) };
     let { task } = watched;
     if (isWait(request) && isActive(task.status.state)) {
-      const view = (historyLength: number | undefined): Task => tasks.viewNow(tasks.getNow(task.id), historyLength);
-      hold.reply(0);
-      await settles(call, watched.updates).catch(unlessTimeIsUp);
+      sending.memory.reply(0);
+      await settles(sending.call, watched.updates).catch(unlessTimeIsUp);
       task =
-        (await hold
-          .whenRoom(hold.bodyBytes, call.lifetime, () =>
-            this.#change(hold, () => view(request.params.configuration?.historyLength)),
-          )
-          .catch(unlessTimeIsUp)) ?? task;
+        (await this.#viewWhenRoom(sending, task.id, request.params.configuration?.historyLength).catch(
+          unlessTimeIsUp,
+        )) ?? task;
     }
     return { reply: ownReply(request.id, { task }) };
   }
 
-  /** A repeat gets the task that the message first went to, and causes no work. */
-  async #accept(agentCall: AgentCall, request: SendRequest): Promise<Watched> {
-    const { call, hold, caller, headers } = agentCall;
-    const { tasks, runs, handler, rules, maxWaitMs } = this.options;
-    const { message, configuration } = request.params;
-    const arrival: Arrival = {
-      owner: caller.owner,
-      message,
-      idempotencyKey: idempotencyKey(caller.owner, message),
-      context: { ...readContext(headers) },
-      mayApprove: caller.key?.scopes.includes("approve") ?? true,
-    };
-    if (tasks.read(() => tasks.rows.repeated(arrival.idempotencyKey)) === undefined)
-      await this.#admit(agentCall, arrival);
-    call.lifetime.throwIfEnded();
-
-    let opening: { id: string; run: Run } | undefined;
-    const watched = await tasks
-      .change(() => {
-        const repeated = tasks.rows.repeated(arrival.idempotencyKey);
-        if (!repeated) this.#assertRoomForRun(hold, arrival);
-        const { watched, opened } = this.#replyingNow(hold, () => {
-          const { task, opened } = repeated
-            ? { task: tasks.getNow(repeated), opened: undefined }
-            : tasks.acceptNow(arrival, handler !== undefined);
-          // A send that waits reads its history afterwards, and keeps none meanwhile.
-          const waits = request.method === "SendMessage" && isWait(request) && isActive(task.status.state);
-          return { watched: this.#watchNow(call, task, waits ? 0 : configuration?.historyLength), opened };
-        });
-        if (opened && handler) {
-          const [history, bytes] = tasks.rows.measured(() => tasks.turnsNow(opened.earlier));
-          const run = { handler, request, message: opened.message, history, headers, rules, timeoutMs: maxWaitMs };
-          opening = { id: watched.task.id, run: { ...run, hold: hold.fork(bytes + RUN_BYTES) } };
-        }
-        return watched;
-      })
-      .catch((error: unknown) => {
-        opening?.run.hold.release();
-        if (opening) runs.abandon(opening.id, error);
-        throw error;
-      });
-    call.acted = true;
-    if (opening) runs.start(opening.id, opening.run);
-    return watched;
-  }
-
-  /** Everything that can refuse a new message. Quota comes last, so that a refused one uses none. */
-  async #admit({ call, hold, admitMessage }: AgentCall, arrival: Arrival): Promise<void> {
-    const { tasks, records } = this.options;
-    const { owner, message } = arrival;
-    if (message.taskId) {
-      const unlock = await tasks.records.lockTask(message.taskId);
-      if (!unlock) throw taskBusy();
-      call.defer(unlock);
-    }
-    tasks.read(() => tasks.checkNow(arrival));
-    this.#assertRoomForRun(hold, arrival);
-    const key = arrival.idempotencyKey.toString("base64");
-    const admitted = this.#admitting.get(key) ?? admitMessage();
-    this.#admitting.set(key, admitted);
-    try {
-      await admitted;
-      if (records === tasks.records || message.taskId || message.contextId) return;
-      const contextId = Bun.randomUUIDv7();
-      await records.claimContext(owner, contextId);
-      arrival.message = { ...message, contextId };
-    } finally {
-      this.#admitting.delete(key);
+  /** For an answer that cannot be refused any more, because the task has changed. */
+  async #viewWhenRoom({ call, memory }: A2aCall, id: string, historyLength: number | undefined): Promise<Task> {
+    const view = (): Promise<Task | undefined> =>
+      this.parts.tasks.view(id, { call, memory, historyLength: () => historyLength });
+    for (;;) {
+      const task = await memory.whenRoom(memory.bodyBytes, call.lifetime, view);
+      if (task) return task;
     }
   }
+}
 
-  #assertRoomForRun(hold: MemoryReservation, { message }: Arrival): void {
-    if (this.options.handler && !message.taskId) hold.assertMayFork();
-  }
+/** A send that waits reads its history afterwards, and so keeps none in memory meanwhile. */
+function senderView({ call, memory }: A2aCall, request: SendRequest): Viewer {
+  const waits = !isStreaming(request) && isWait(request);
+  return {
+    call,
+    memory,
+    historyLength: ({ status }) => (waits && isActive(status.state) ? 0 : request.params.configuration?.historyLength),
+  };
+}
 
-  /** Counts what `work` reads as the call's reply. No other call runs between the check and the count. */
-  #replyingNow<T>(hold: MemoryReservation, work: () => T): T {
-    hold.assertMayReply();
-    const [result, bytes] = this.options.tasks.rows.measured(work);
-    hold.reply(bytes);
-    return result;
-  }
-
-  #change<T>(hold: MemoryReservation, work: () => T): Promise<T> {
-    return this.options.tasks.change(() => this.#replyingNow(hold, work));
-  }
-
-  #watchNow(call: Call, task: HostedTask, historyLength: number | undefined): Watched {
-    const [updates, end] = this.options.tasks.subscriptions.add(task.id);
-    call.defer(end);
-    return { task: this.options.tasks.viewNow(task, historyLength), updates };
-  }
+/** A change that could not be stored has not reached the agent. */
+function asUndelivered(error: unknown): never {
+  if (!(error instanceof Refusal)) throw error;
+  const { code, detail, status, retryAfterSeconds, cause } = error;
+  throw new Refusal(code, detail, { status, retryAfterSeconds, cause, undelivered: true });
 }
 
 /** Waits until the task ends or needs its owner. */
@@ -240,22 +218,21 @@ function unlessTimeIsUp(error: unknown): undefined {
 }
 
 async function* stream(
-  call: Call,
-  hold: MemoryReservation,
-  watched: Watched,
+  { call, memory, operation }: A2aCall,
+  { task, updates }: Watched,
   goesOn: typeof isOpen,
 ): AsyncGenerator<Reply> {
-  const { task, updates } = watched;
+  const { id } = operation.request;
   let { state } = task.status;
-  yield ownReply(call.rpcId, { task });
+  yield ownReply(id, { task });
   // The stream may last for hours, and its first event is no longer counted.
   Object.assign(task, { status: { state }, artifacts: undefined, history: undefined });
   while (goesOn(state)) {
     const update = await updates.next(call.lifetime);
     state = update.statusUpdate?.status.state ?? state;
-    yield await hold.whenRoom(hold.bodyBytes, call.lifetime, () => {
-      const event = ownReply(call.rpcId, update);
-      hold.reply(event.bytes.length);
+    yield await memory.whenRoom(memory.bodyBytes, call.lifetime, () => {
+      const event = ownReply(id, update);
+      memory.reply(event.bytes.length);
       return event;
     });
   }

@@ -1,28 +1,27 @@
 import type { BodyRules } from "../../a2a/answer.ts";
-import { isOpen, isTerminal, type Message } from "../../a2a/objects.ts";
-import type { Reply, Result } from "../../a2a/reply.ts";
+import { isTerminal } from "../../a2a/objects.ts";
+import type { Reply } from "../../a2a/reply.ts";
 import type { SendRequest } from "../../a2a/request.ts";
+import { type Clock, sleep } from "../../lib/clock.ts";
 import { messageOf, newRequestId, Refusal } from "../../lib/errors.ts";
 import { Lifetime } from "../../lib/lifetime.ts";
 import type { MemoryReservation } from "../../limits/memory.ts";
-import { meteredResponse } from "../../limits/metered-bodies.ts";
-import type { HostedTask } from "../../store/hosted-tasks.ts";
 import type { Log } from "../../telemetry/log.ts";
-import { type Handler, NOT_CALLED } from "../handler.ts";
-import type { HostedTasks } from "./tasks.ts";
+import type { Handler } from "../handler.ts";
+import type { TaskFailure } from "./task-change.ts";
+import type { Conclusion, HostedTasks, Opening } from "./tasks.ts";
 
 const HISTORY_KEY = "aac/history";
 const RETRY_MS = 1000;
 const UNWANTED = new Error("the task has ended");
 
 export interface Run {
+  taskId: string;
+  opening: Opening;
   handler: Handler;
   request: SendRequest;
-  /** The request's message with the task's ids, and the earlier turns of its context. */
-  message: Message;
-  history: Message[];
   /** Released when the run ends. */
-  hold: MemoryReservation;
+  memory: MemoryReservation;
   headers: Record<string, string>;
   rules: BodyRules;
   timeoutMs: number;
@@ -35,101 +34,103 @@ export class HandlerRuns {
   constructor(
     private readonly tasks: HostedTasks,
     private readonly log: Log,
+    private readonly clock: Clock,
   ) {}
 
-  start(taskId: string, run: Run): void {
-    const lifetime = new Lifetime().endAfter(
-      run.timeoutMs,
+  start(run: Run): void {
+    const { taskId, timeoutMs, memory } = run;
+    const lifetime = new Lifetime(this.clock).endAfter(
+      timeoutMs,
       () => new Refusal("ERR_AGENT_TIMEOUT", "a2a.max_wait_seconds"),
     );
     this.active.set(taskId, lifetime);
-    void this.#call(taskId, run, lifetime)
-      .catch((error: unknown) => (error === UNWANTED ? undefined : Refusal.from(error)))
-      .then((outcome) => this.#conclude(taskId, outcome))
+    void this.#call(run, lifetime)
+      .catch((error: unknown) => (error === UNWANTED ? undefined : this.#failure(taskId, Refusal.from(error))))
+      .then((conclusion) => this.#conclude(taskId, conclusion))
       .finally(() => {
         lifetime.release();
-        run.hold.release();
+        memory.release();
         this.active.delete(taskId);
       });
   }
 
   /** For a task that may have been stored although its caller was told otherwise, and whose handler was not called. */
-  abandon(taskId: string, cause: unknown): void {
-    void this.#conclude(taskId, new Refusal("ERR_AGENT_UNREACHABLE", NOT_CALLED, { cause }));
+  abandon({ taskId, memory }: Run, cause: unknown): void {
+    memory.release();
+    void this.#conclude(
+      taskId,
+      this.#failure(taskId, new Refusal("ERR_AGENT_UNREACHABLE", null, { cause, undelivered: true })),
+    );
   }
 
   stop(taskId: string): void {
     this.active.get(taskId)?.end(UNWANTED);
   }
 
-  /** Undefined if the agent answered 202, and so will use the reply route. */
-  async #call(taskId: string, run: Run, lifetime: Lifetime): Promise<Reply | undefined> {
-    const { handler, message, history, hold, rules } = run;
-    const { id, params } = run.request;
+  async #call(
+    { taskId, opening, handler, request, memory, headers, rules }: Run,
+    lifetime: Lifetime,
+  ): Promise<Conclusion> {
+    const { id, params } = request;
     const configuration = { acceptedOutputModes: params.configuration?.acceptedOutputModes };
-    const metadata = { ...params.metadata, [HISTORY_KEY]: history };
-    const bytes = Buffer.from(
-      JSON.stringify({ jsonrpc: "2.0", id, method: "SendMessage", params: { message, configuration, metadata } }),
-    );
-    const response = await handler.post({ bytes, headers: { ...run.headers, "x-aac-task-id": taskId }, lifetime });
+    const metadata = { ...params.metadata, [HISTORY_KEY]: opening.history };
+    const body = {
+      jsonrpc: "2.0",
+      id,
+      method: "SendMessage",
+      params: { message: opening.message, configuration, metadata },
+    };
+    const call = { headers: { ...headers, "x-aac-task-id": taskId }, lifetime, memory };
+    const response = await handler.post(Buffer.from(JSON.stringify(body)), call);
     if (response.status === 202) return void (await response.body?.cancel().catch(() => {}));
-    const held = await meteredResponse(response, hold, lifetime);
-    return (await handler.read(held, { id, method: "SendMessage", params }, rules, lifetime)).reply;
+    const { reply } = await handler.read(response, { id, method: "SendMessage", params }, rules, call);
+    return reply && conclusionOf(reply);
   }
 
-  /** The outcome exists only here until it is written, so a store that fails is tried until it works. */
-  async #conclude(taskId: string, outcome: Reply | Refusal | undefined): Promise<void> {
-    for (;;) {
+  /** The conclusion exists only here until it is written, so a store that fails is tried until it works. */
+  async #conclude(taskId: string, conclusion: Conclusion): Promise<void> {
+    for (let isOurs = false; ; ) {
       try {
-        return await this.tasks.change(() => {
-          const task = this.tasks.rows.get(taskId);
-          if (task && isOpen(task.status.state)) this.#applyNow(task, outcome);
-        });
+        return await this.tasks.conclude(taskId, conclusion);
       } catch (error) {
-        const refusal = Refusal.from(error);
-        if (refusal.code === "ERR_STATE_STORE_UNAVAILABLE" || outcome instanceof Refusal) await Bun.sleep(RETRY_MS);
-        else outcome = new Refusal("ERR_INVALID_AGENT_RESPONSE", null, { cause: refusal.detail ?? refusal.cause });
+        const { code, detail, cause } = Refusal.from(error);
+        if (code === "ERR_STATE_STORE_UNAVAILABLE" || isOurs) await sleep(this.clock, RETRY_MS);
+        else {
+          conclusion = this.#failure(
+            taskId,
+            new Refusal("ERR_INVALID_AGENT_RESPONSE", null, { cause: detail ?? cause }),
+          );
+          isOurs = true;
+        }
       }
     }
   }
 
-  #applyNow(task: HostedTask, outcome: Reply | Refusal | undefined): void {
-    if (!outcome) this.tasks.rows.put({ ...task, inHandler: false });
-    else if (outcome instanceof Refusal) this.#failNow(task, outcome);
-    else if (outcome.errorCode === undefined) this.#endNow(task, outcome.result);
-    else this.tasks.failNow(task, "agent_failed", `The agent answered with error ${outcome.errorCode}.`);
-  }
-
-  #endNow(task: HostedTask, { message, task: reported }: Result): void {
-    const said = (message ?? reported?.status.message)?.parts;
-    const state = reported?.status.state ?? "TASK_STATE_COMPLETED";
-    if (state === "TASK_STATE_COMPLETED") {
-      const artifacts = reported?.artifacts?.length ? reported.artifacts : said ? [{ parts: said }] : [];
-      this.tasks.replyNow(task.id, { intent: "complete", artifacts });
-    } else if (isTerminal(state)) {
-      this.tasks.failNow(task, "agent_failed", "The agent did not complete the task.", said, state);
-    } else {
-      const cause = "a hosted handler must answer with a message, a finished task or 202";
-      this.#failNow(task, new Refusal("ERR_INVALID_AGENT_RESPONSE", null, { cause }));
-    }
-  }
-
-  #failNow(task: HostedTask, { code, detail, cause }: Refusal): void {
+  /** Logs the cause, and gives what the task's owner may be told. */
+  #failure(taskId: string, { code, detail, cause, undelivered }: Refusal): TaskFailure {
     const requestId = newRequestId();
     this.log.warn("a hosted task failed", {
       request_id: requestId,
-      task_id: task.id,
+      task_id: taskId,
       code,
       detail,
       cause: cause ? messageOf(cause) : undefined,
     });
-    const [type, text] =
-      detail === NOT_CALLED
-        ? ["agent_unreachable", "The agent could not be reached, so nothing was done."]
-        : [
-            "outcome_unknown",
-            `The agent gave no usable answer (${code}), so the outcome is unknown. It was not run again.`,
-          ];
-    this.tasks.failNow(task, type, `${text} Request id: ${requestId}`);
+    const text = undelivered
+      ? "The agent could not be reached, so nothing was done."
+      : `The agent gave no usable answer (${code}), so the outcome is unknown. It was not run again.`;
+    return { type: undelivered ? "agent_unreachable" : "outcome_unknown", text: `${text} Request id: ${requestId}` };
   }
+}
+
+function conclusionOf({ errorCode, result: { message, task } }: Reply): Conclusion {
+  if (errorCode !== undefined) return { type: "agent_failed", text: `The agent answered with error ${errorCode}.` };
+  const parts = (message ?? task?.status.message)?.parts;
+  const state = task?.status.state ?? "TASK_STATE_COMPLETED";
+  if (state === "TASK_STATE_COMPLETED")
+    return { intent: "complete", artifacts: task?.artifacts?.length ? task.artifacts : parts ? [{ parts }] : [] };
+  if (isTerminal(state)) return { type: "agent_failed", text: "The agent did not complete the task.", parts, state };
+  throw new Refusal("ERR_INVALID_AGENT_RESPONSE", null, {
+    cause: "a hosted handler must answer with a message, a finished task or 202",
+  });
 }

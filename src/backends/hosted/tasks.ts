@@ -1,187 +1,147 @@
-import { isOpen, type Message, type Part, type Task, type TaskStatus } from "../../a2a/objects.ts";
+import { isOpen, type Message, type Task, type TaskState } from "../../a2a/objects.ts";
 import type { Result } from "../../a2a/reply.ts";
-import { RpcError, taskNotFound } from "../../a2a/rpc.ts";
-import { contextKey } from "../../authz/context-key.ts";
-import { taskFinished } from "../../authz/ownership.ts";
-import { splitOwner } from "../../authz/principal.ts";
+import type { Principal } from "../../authz/principal.ts";
+import type { Call } from "../../http/call.ts";
 import type { Clock } from "../../lib/clock.ts";
 import { Refusal } from "../../lib/errors.ts";
-import type { JsonObject } from "../../lib/json/admit.ts";
-import type { JsonLimits } from "../../lib/json/counter.ts";
-import type { EventLog, EventType } from "../../store/events.ts";
-import { HostedRows, type HostedTask } from "../../store/hosted-tasks.ts";
+import type { MemoryReservation } from "../../limits/memory.ts";
+import type { Database, Transaction } from "../../store/database.ts";
+import type { EventLog } from "../../store/events.ts";
+import { type HostedTask, HostedTaskRows } from "../../store/hosted-tasks.ts";
 import type { SqlOwnershipStore } from "../../store/ownership-sql.ts";
-import type { Store } from "../../store/sqlite/database.ts";
-import { Author, type Output } from "./authoring.ts";
-import { earlierTasks, turnsOf } from "./earlier-turns.ts";
+import { turnsOf } from "./earlier-turns.ts";
 import { type Subscription, Subscriptions } from "./subscription.ts";
-import { isOverdue, newWaiting, type Settlement, settlementBy, textOf, type Waiting } from "./waiting.ts";
+import {
+  type CancelReason,
+  type HostedSettings,
+  type Incoming,
+  TaskChange,
+  type TaskFailure,
+  type WorkerReply,
+} from "./task-change.ts";
+import { isOverdue } from "./waiting.ts";
 
-const MAX_MESSAGES_PER_TASK = 1000;
-
-/** Why a task was canceled, and what its caller then reads. */
-const CANCEL_REASONS = {
-  caller: undefined,
-  access_withdrawn: "The task was canceled, as its caller's access was withdrawn.",
-  abandoned: "The task was canceled, as nothing happened to it for a2a.tasks.retention.",
-};
-
-type State = TaskStatus["state"];
-
-export interface HostedSettings {
-  /** Undefined when it is turned off. */
-  label: string | undefined;
-  limits: JsonLimits;
-  maxOpenPerCaller: number;
+/** A task as it stood at one moment, and everything that happens to it afterwards. */
+export interface Watched {
+  task: Task;
+  updates: Subscription;
 }
 
-/** A caller's message, with what the worker is told about who sent it. */
-export interface Arrival {
-  owner: string;
+/** Who reads a task, and how much of its history. What is read is counted against their memory. */
+export interface Viewer {
+  call: Call;
+  memory: MemoryReservation;
+  historyLength(task: HostedTask): number | undefined;
+}
+
+/** What a handler needs to begin a new task. `bytes` is the size of `history`. */
+export interface Opening {
   message: Message;
-  idempotencyKey: Buffer;
-  context: JsonObject;
-  mayApprove: boolean;
+  history: Message[];
+  bytes: number;
 }
 
-export type WorkerReply =
-  | { intent: "progress" | "fail"; parts: Part[] }
-  | { intent: "ask_caller"; parts: Part[]; approval: boolean; deadlineMs: number }
-  | { intent: "complete"; artifacts: Output[] };
+/** How a handler's call ended: with a reply, with a failure, or with 202, after which it uses the reply route. */
+export type Conclusion = WorkerReply | TaskFailure | undefined;
 
-/**
- * The life of hosted tasks. Methods ending in `Now` run inside `change`, which puts a change and its events on disk
- * together before anyone hears of either.
- */
+/** The operations on hosted tasks. Each is atomic, and is on disk before any caller or stream hears of it. */
 export class HostedTasks {
-  readonly rows: HostedRows;
-  /** One that is added inside `change` hears every later change. */
-  readonly subscriptions = new Subscriptions();
-  readonly #author = new Author(() => this.settings().label);
-  #unpublished: [Subscription, Result[]][] = [];
+  readonly #subscriptions = new Subscriptions();
 
   constructor(
-    private readonly store: Store,
-    readonly records: SqlOwnershipStore,
+    private readonly database: Database,
+    readonly ownership: SqlOwnershipStore,
     private readonly events: EventLog,
     private readonly settings: () => HostedSettings,
     private readonly clock: Clock,
-  ) {
-    this.rows = new HostedRows(store);
-    events.historyOf = (ids) => this.turnsNow(ids);
+  ) {}
+
+  /** The id of the task that a message with this key went to. */
+  taskOf(idempotencyKey: Buffer): Promise<string | undefined> {
+    return this.database.read((tx) => new HostedTaskRows(tx).taskOf(idempotencyKey));
   }
 
-  async change<T>(work: () => T): Promise<T> {
-    const unpublished: [Subscription, Result[]][] = [];
-    this.#unpublished = unpublished;
-    const result = await this.store.durably(work);
-    for (const [subscription, updates] of unpublished) subscription.push(updates);
-    return result;
+  /** Throws if `accept` would. */
+  async check(principal: Principal, message: Message): Promise<void> {
+    await this.database.read((tx) => this.#begin(tx, () => {}).check({ principal, message }));
   }
 
-  read<T>(work: () => T): T {
-    return this.store.read(work);
+  /** Stores a message. With a handler, `onOpen` is called inside the transaction for a new task, and may refuse it. */
+  accept(incoming: Incoming, viewer: Viewer, onOpen?: (taskId: string, opening: Opening) => void): Promise<Watched> {
+    return this.#change(async (change) => {
+      const { task, opened } = await change.accept(incoming, onOpen !== undefined);
+      const watched = await this.#watch(change, task, viewer);
+      if (opened && onOpen) {
+        change.rows.bytesRead = 0;
+        const history = await turnsOf(change.rows, opened.earlier, this.settings().limits);
+        onOpen(task.id, { message: opened.message, history, bytes: change.rows.bytesRead });
+      }
+      return watched;
+    });
   }
 
-  getNow(id: string): HostedTask {
-    const task = this.rows.get(id);
-    if (!task) throw taskNotFound();
-    return task;
+  watch(id: string, viewer: Viewer): Promise<Watched> {
+    return this.#change(async (change) => this.#watch(change, await change.get(id), viewer));
   }
 
-  viewNow(task: HostedTask, historyLength?: number): Task {
-    return this.rows.view(task, this.settings().limits, this.#author.label(), historyLength);
+  /** Like `watch`, but gives nothing while the viewer's memory has no room, and follows no updates. */
+  view(id: string, viewer: Viewer): Promise<Task | undefined> {
+    return this.#change(async (change) =>
+      viewer.memory.mayReply ? view(change, await change.get(id), viewer) : undefined,
+    );
   }
 
-  turnsNow(earlier: readonly string[]): Message[] {
-    return turnsOf(this.rows, earlier, this.settings().limits);
+  /** One task of a list, and its size. Call `synced` before it is passed on. */
+  listed(id: string, historyLength: number | undefined): Promise<[Task | undefined, bytes: number]> {
+    return this.database.read(async (tx) => {
+      const change = this.#begin(tx, () => {});
+      const task = await change.rows.get(id);
+      return [task && (await change.view(task, historyLength)), change.rows.bytesRead];
+    });
   }
 
-  /** Throws if this message would be refused, so that it can be found out before any quota is used. */
-  checkNow({ owner, message, mayApprove }: Arrival): { task?: HostedTask; settled?: Settlement } {
-    if (!message.taskId) {
-      const { maxOpenPerCaller } = this.settings();
-      if (this.records.openCountNow(owner) < maxOpenPerCaller) return {};
-      const detail = `the caller has a2a.tasks.max_open_per_caller (${maxOpenPerCaller}) tasks open; finish or cancel one`;
-      throw new Refusal("ERR_RATE_LIMITED", detail, { retryAfterSeconds: 5 });
-    }
-    const task = this.getNow(message.taskId);
-    if (!isOpen(task.status.state)) throw taskFinished();
-    if (task.received >= MAX_MESSAGES_PER_TASK) {
-      throw new RpcError("UNSUPPORTED_OPERATION", `A task takes ${MAX_MESSAGES_PER_TASK} messages; start a new one`);
-    }
-    return { task, settled: settlementBy(message, task, mayApprove, this.clock.now()) };
+  /** Resolves once all that has been read is on disk. */
+  synced(): Promise<void> {
+    return this.#change(async () => {});
   }
 
-  /** Opens a task, or adds to the one that the message names. `opened` is what a handler needs to begin. */
-  acceptNow(
-    arrival: Arrival,
-    hasHandler: boolean,
-  ): { task: HostedTask; opened?: { message: Message; earlier: string[] } } {
-    const { owner, idempotencyKey, context } = arrival;
-    const { task: existing, settled } = this.checkNow(arrival);
-    const task = existing ?? this.#newTask(owner, arrival.message.contextId, hasHandler);
-    const message: Message = { ...arrival.message, role: "ROLE_USER", taskId: task.id, contextId: task.contextId };
-    const earlier = !existing && arrival.message.contextId ? earlierTasks(this.records, owner, task.contextId) : [];
-    this.rows.addMessage(task.id, message, idempotencyKey);
-    task.received++;
-    const heard = { messageId: message.messageId, parts: message.parts, metadata: message.metadata, context };
-    if (existing) {
-      this.#settle(task, settled, heard);
-      return { task };
-    }
-    this.#save(task, []);
-    this.#emit("a2a.task.created", task, heard, earlier);
-    return { task, opened: { message, earlier } };
+  reply(id: string, reply: WorkerReply): Promise<{ task: HostedTask; waitingId: string | undefined }> {
+    return this.#change(async (change) => {
+      const task = await change.rows.get(id);
+      if (!task) throw new Refusal("ERR_TASK_NOT_FOUND");
+      if (!isOpen(task.status.state)) throw new Refusal("ERR_TASK_TERMINAL", task.status.state);
+      return { task, waitingId: await change.reply(task, reply) };
+    });
   }
 
-  replyNow(id: string, reply: WorkerReply): { task: HostedTask; waitingId?: string } {
-    const task = this.rows.get(id);
-    if (!task) throw new Refusal("ERR_TASK_NOT_FOUND");
-    if (!isOpen(task.status.state)) throw new Refusal("ERR_TASK_TERMINAL", task.status.state);
-    if (reply.intent === "complete") {
-      task.artifacts = reply.artifacts.map((output) => this.#author.artifact(output));
-      this.#close(task, "TASK_STATE_COMPLETED");
-    } else if (reply.intent === "ask_caller") {
-      return { task, waitingId: this.#ask(task, reply) };
-    } else if (reply.intent === "fail") {
-      this.failNow(task, "agent_failed", textOf(reply.parts) || "The agent failed the task.", reply.parts);
-    } else {
-      const message = this.#say(task, reply.parts);
-      if (task.waiting.length === 0) this.#move(task, "TASK_STATE_WORKING", message);
-    }
-    return { task };
+  /** Does nothing to a task that has ended meanwhile. */
+  conclude(id: string, conclusion: Conclusion): Promise<void> {
+    return this.#change(async (change) => {
+      const task = await change.rows.get(id);
+      if (!task || !isOpen(task.status.state)) return;
+      if (!conclusion) await change.rows.put({ ...task, inHandler: false });
+      else await ("intent" in conclusion ? change.reply(task, conclusion) : change.fail(task, conclusion));
+    });
   }
 
-  failNow(
-    task: HostedTask,
-    type: string,
-    text: string,
-    parts: Part[] = [{ text }],
-    state: State = "TASK_STATE_FAILED",
-  ): void {
-    this.#close(task, state, this.#say(task, [...parts, { data: { error: { type, message: text } } }]));
-  }
-
-  /** Canceling twice is the same as canceling once. */
-  cancelNow(task: HostedTask, reason: keyof typeof CANCEL_REASONS): void {
-    if (task.status.state === "TASK_STATE_CANCELED") return;
-    if (!isOpen(task.status.state)) throw new RpcError("TASK_NOT_CANCELABLE", "The task has finished");
-    const text = CANCEL_REASONS[reason];
-    this.#close(task, "TASK_STATE_CANCELED", text ? this.#say(task, [{ text }]) : undefined);
-    this.#emit("a2a.task.canceled", task, { reason });
+  /** Cancels the task if it is open. Gives the state that it is then in, if it exists. */
+  cancel(id: string, reason: CancelReason): Promise<TaskState | undefined> {
+    return this.#change(async (change) => {
+      const task = await change.rows.get(id);
+      if (task && isOpen(task.status.state)) await change.cancel(task, reason);
+      return task?.status.state;
+    });
   }
 
   /** Denies whatever has passed its deadline, and gives up the tasks that were idle for their whole retention. */
   async expire(): Promise<void> {
     const now = this.clock.now();
-    for (;;) {
-      const due = this.read(() => this.rows.dueBy(now));
-      if (due.length === 0) return;
-      await this.change(() => {
-        for (const task of due.map((id) => this.getNow(id))) {
-          if (task.waiting.length === 0) this.cancelNow(task, "abandoned");
-          for (const item of task.waiting.filter((one) => isOverdue(one, now))) this.#deny(task, item);
+    while ((await this.database.read((tx) => new HostedTaskRows(tx).dueBy(now))).length > 0) {
+      await this.#change(async (change) => {
+        for (const { id } of await change.rows.dueBy(now)) {
+          const task = await change.get(id);
+          if (task.waiting.length === 0) await change.cancel(task, "abandoned");
+          for (const item of task.waiting.filter((one) => isOverdue(one, now))) await change.deny(task, item);
         }
       });
     }
@@ -189,101 +149,39 @@ export class HostedTasks {
 
   /** Fails the tasks whose handler call the last run of the sidecar did not see to its end. They never run again. */
   recover(): Promise<void> {
-    return this.change(() => {
-      for (const id of this.rows.inHandler()) {
-        this.failNow(
-          this.getNow(id),
-          "outcome_unknown",
-          "The sidecar stopped while the agent was working, so the outcome is unknown. It was not run again.",
-        );
-      }
+    const text = "The sidecar stopped while the agent was working, so the outcome is unknown. It was not run again.";
+    return this.#change(async (change) => {
+      for (const { id } of await change.rows.inHandler())
+        await change.fail(await change.get(id), { type: "outcome_unknown", text });
     });
   }
 
-  #newTask(owner: string, contextId: string | undefined, hasHandler: boolean): HostedTask {
-    // Ids that follow the clock keep new rows together, so writing costs the same however many are stored.
-    const task: HostedTask = {
-      id: Bun.randomUUIDv7(),
-      owner,
-      contextId: contextId || Bun.randomUUIDv7(),
-      received: 0,
-      inHandler: hasHandler,
-      waiting: [],
-      hadApproval: false,
-      status: { state: hasHandler ? "TASK_STATE_WORKING" : "TASK_STATE_SUBMITTED", timestamp: this.#timestamp() },
-      artifacts: [],
+  /** A subscription that is added inside a transaction hears every later change, and no earlier one. */
+  async #watch(change: TaskChange, task: HostedTask, viewer: Viewer): Promise<Watched> {
+    viewer.memory.assertMayReply();
+    const [updates, end] = this.#subscriptions.add(task.id);
+    viewer.call.defer(end);
+    return { task: await view(change, task, viewer), updates };
+  }
+
+  async #change<T>(work: (change: TaskChange) => Promise<T>): Promise<T> {
+    const unpublished: [Subscription, Result[]][] = [];
+    const onUpdate = (id: string, updates: Result[]): void => {
+      for (const subscription of this.#subscriptions.of(id)) unpublished.push([subscription, updates]);
     };
-    if (!this.records.claimContextNow(owner, contextKey(task.contextId)))
-      throw new RpcError("INVALID_PARAMS", "params.message.contextId: cannot be used");
-    return task;
+    const result = await this.database.commitDurably((tx) => work(this.#begin(tx, onUpdate)));
+    for (const [subscription, updates] of unpublished) subscription.push(updates);
+    return result;
   }
 
-  #ask(task: HostedTask, { parts, approval, deadlineMs }: WorkerReply & { intent: "ask_caller" }): string {
-    const item = newWaiting(task, approval ? "approval" : "question", parts, this.clock.now() + deadlineMs);
-    task.waiting = [...task.waiting, item];
-    this.#move(task, "TASK_STATE_INPUT_REQUIRED", this.#say(task, [...parts, { data: { waiting: task.waiting } }]));
-    return item.id;
+  #begin(tx: Transaction, onUpdate: (taskId: string, updates: Result[]) => void): TaskChange {
+    const tables = { tx, rows: new HostedTaskRows(tx), ownership: this.ownership.within(tx), events: this.events };
+    return new TaskChange(tables, this.settings(), this.clock.now(), onUpdate);
   }
+}
 
-  #deny(task: HostedTask, { id, kind }: Waiting): void {
-    const settled: Settlement = { id, kind, approve: false, expired: true };
-    this.#say(task, [{ text: `The ${kind} passed its deadline and was denied.` }, { data: { settled } }]);
-    this.#settle(task, settled, { parts: [{ data: { approve: false } }] });
-  }
-
-  #settle(task: HostedTask, settled: Settlement | undefined, heard: JsonObject): void {
-    task.hadApproval ||= settled?.kind === "approval";
-    task.waiting = task.waiting.filter((item) => item.id !== settled?.id);
-    if (!settled) this.#save(task, []);
-    else if (task.waiting.length === 0) this.#move(task, "TASK_STATE_WORKING");
-    else
-      this.#move(task, "TASK_STATE_INPUT_REQUIRED", this.#author.message(task, [{ data: { waiting: task.waiting } }]));
-    this.#emit("a2a.task.message", task, { ...heard, settled });
-  }
-
-  #close(task: HostedTask, state: State, message?: Message): void {
-    task.waiting = [];
-    task.inHandler = false;
-    const artifacts = task.artifacts.map((artifact) => ({
-      artifactUpdate: { taskId: task.id, contextId: task.contextId, artifact, lastChunk: true },
-    }));
-    this.#move(task, state, message, artifacts);
-  }
-
-  #move(task: HostedTask, state: State, message?: Message, before: Result[] = []): void {
-    task.status = { state, message, timestamp: this.#timestamp() };
-    this.#save(task, [
-      ...before,
-      { statusUpdate: { taskId: task.id, contextId: task.contextId, status: task.status } },
-    ]);
-  }
-
-  #save(task: HostedTask, updates: Result[]): void {
-    const { id, owner, contextId, status } = task;
-    this.records.claimContextNow(owner, contextKey(contextId));
-    this.records.recordTaskNow({
-      id,
-      owner,
-      contextId,
-      state: status.state,
-      updatedAt: Date.parse(status.timestamp ?? ""),
-    });
-    this.rows.put(task);
-    for (const subscription of this.subscriptions.of(id)) this.#unpublished.push([subscription, updates]);
-  }
-
-  #emit(type: EventType, { id, contextId, status, owner }: HostedTask, more: JsonObject, earlier?: string[]): void {
-    const facts = { taskId: id, contextId, state: status.state, caller: splitOwner(owner)[0] };
-    this.events.appendNow(type, { ...facts, ...more }, earlier);
-  }
-
-  #say(task: HostedTask, parts: Part[]): Message {
-    const message = this.#author.message(task, parts);
-    this.rows.addMessage(task.id, message);
-    return message;
-  }
-
-  #timestamp(): string {
-    return new Date(this.clock.now()).toISOString();
-  }
+async function view(change: TaskChange, task: HostedTask, { memory, historyLength }: Viewer): Promise<Task> {
+  const seen = await change.view(task, historyLength(task));
+  memory.reply(change.rows.bytesRead);
+  return seen;
 }

@@ -2,22 +2,14 @@ import { randomBytes } from "node:crypto";
 import * as z from "zod";
 import type { Message, Part } from "../../a2a/objects.ts";
 import { RpcError } from "../../a2a/rpc.ts";
+import { assertScope, type Principal } from "../../authz/principal.ts";
 import { Refusal } from "../../lib/errors.ts";
 import { isObject } from "../../lib/json/admit.ts";
 import { firstIssue } from "../../lib/json/text.ts";
+import type { Pending, Waiting } from "../../store/hosted-tasks.ts";
 
 const MAX_WAITING = 32;
 const MAX_PROMPT_LENGTH = 1000;
-
-/** Something that a task waits for its owner to settle. */
-export interface Waiting {
-  id: string;
-  kind: "question" | "approval";
-  /** The text of what was asked. */
-  prompt: string;
-  /** ISO 8601. Then it is denied. */
-  deadline: string;
-}
 
 /** How a waiting item ended. Only the sidecar writes one, so a worker can rely on it. */
 export interface Settlement {
@@ -26,13 +18,6 @@ export interface Settlement {
   approve?: boolean;
   comment?: string;
   expired?: true;
-}
-
-/** What a task waits for. */
-export interface Pending {
-  waiting: Waiting[];
-  /** Whether an approval of this task has been decided or has passed its deadline. */
-  hadApproval: boolean;
 }
 
 export function textOf(parts: readonly Part[]): string {
@@ -90,7 +75,7 @@ function decisionIn({ parts }: Message, waiting: readonly Waiting[]): z.output<t
 export function settlementBy(
   message: Message,
   pending: Pending,
-  mayApprove: boolean,
+  principal: Principal,
   nowMs: number,
 ): Settlement | undefined {
   const waiting = pending.waiting.filter((item) => !isOverdue(item, nowMs));
@@ -109,7 +94,7 @@ export function settlementBy(
   }
   if (approve === undefined)
     throw invalid('An approval takes a data part, {"approve": true} or {"approve": false}; text never approves');
-  if (!mayApprove) throw new Refusal("ERR_API_KEY_SCOPE", "deciding an approval needs the approve scope");
+  assertScope(principal, "approve", "deciding an approval");
   // A yes that comes late or twice for one approval must not land on the next.
   if (approve && id === undefined && (pending.hadApproval || pending.waiting.length > 1))
     throw invalid(

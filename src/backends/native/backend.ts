@@ -1,48 +1,42 @@
 import { NATIVE_LIMITS } from "../../a2a/native.ts";
-import type { Forwarder, PendingForwards } from "../../api/native/forward.ts";
-import type { AuditEvent } from "../../audit/audit.ts";
+import type { NativeOperation } from "../../a2a/operation.ts";
+import type { Grant } from "../../authority/grant.ts";
 import type { ReceiptSigner } from "../../authority/terminal-attestation.ts";
 import type { VerifiedGrant } from "../../authority/verifier.ts";
-import { chainHeaders } from "../../authz/principal.ts";
 import type { Call } from "../../http/call.ts";
-import { sha256 } from "../../identity/keys.ts";
 import { type Clock, unixSeconds } from "../../lib/clock.ts";
 import { Refusal } from "../../lib/errors.ts";
 import { type JsonObject, readJson } from "../../lib/json/admit.ts";
 import { JsonFault } from "../../lib/json/counter.ts";
+import type { PendingForwards } from "../../limits/forwards.ts";
 import type { Destination } from "../../peers/destination.ts";
-import { type Actor, chainEvent } from "../../pipeline/audit-events.ts";
+import type { Backend, BackendAnswer, BackendCall } from "../backend.ts";
+import { chainHeaders } from "../context-headers.ts";
 import { agentFault, describeStatus, type Handler } from "../handler.ts";
-import { type Decision, invalidDecision, readDecision, type Settlement } from "./decision.ts";
+import { type Branch, type Decision, invalidDecision, readDecision } from "./decision.ts";
 
 const CLOSING = Buffer.from("}}");
+const STATUS = { forward: "dispatched", settle: "settled", refuse: "refused" };
 
-export interface InvokerOptions {
+export interface NativeBackendParts {
   /** Absent without `sidecar.agent_invoke_url`. */
   handler: Handler | undefined;
   /** Absent without the attestation files. */
-  receipts: ReceiptSigner | undefined;
-  forwarder: Forwarder;
-  pending: PendingForwards;
+  attestations: ReceiptSigner | undefined;
+  /** Starts one onward delivery in the background. */
+  forward(parent: Grant, branch: Branch, trace: Record<string, string>): void;
+  forwards: PendingForwards;
   destinations: ReadonlyMap<string, Destination>;
   timeoutMs: number;
-  actor: Actor;
   clock: Clock;
-}
-
-/** A payload and the authority that it came under. At a chain's start, the presenter is this agent itself. */
-export interface Arrival {
-  grant: VerifiedGrant;
-  taskRef: string | undefined;
-  payload: Uint8Array;
 }
 
 export interface Handled {
   decision: Decision;
   /** The decision as the agent wrote it. */
   written: unknown;
-  /** For a settlement: the receipt, and the `respond` event that records it. */
-  receipt?: { jws: string; event: AuditEvent };
+  /** The signed statement of a settlement. */
+  attestation?: string;
 }
 
 export function provenanceOf(grant: VerifiedGrant): JsonObject {
@@ -55,39 +49,69 @@ export function provenanceOf(grant: VerifiedGrant): JsonObject {
   };
 }
 
-/** Asks the agent what to do with an arrival, and does it. */
-export class Invoker {
-  constructor(private readonly options: InvokerOptions) {}
+/** Asks the agent whether to forward, settle or refuse a native delivery, and does what it says. */
+export class NativeBackend implements Backend<NativeOperation> {
+  constructor(private readonly parts: NativeBackendParts) {}
 
-  /** Throws unless an arrival could be handled now. */
+  /** Throws unless a delivery could be handled now. */
   ready(): Handler {
-    const { handler, pending } = this.options;
+    const { handler, forwards } = this.parts;
     if (!handler) throw new Refusal("ERR_CONFIG_ERROR", "native delivery needs sidecar.agent_invoke_url");
-    pending.assertRoom();
+    forwards.assertRoom();
     return handler;
   }
 
-  async handle(call: Call, arrival: Arrival): Promise<Handled> {
-    const { destinations, forwarder } = this.options;
-    const written = await this.#invoke(call, arrival);
-    const decision = readDecision(written, arrival.taskRef, destinations);
-    if (decision.action === "forward") forwarder.start(arrival.grant, decision.branches, call.passedHeaders());
-    return { decision, written, receipt: decision.action === "settle" ? this.#settle(arrival, decision) : undefined };
+  async run({ call, principal: { grant }, operation }: BackendCall<NativeOperation>): Promise<BackendAnswer> {
+    if (!grant) throw new Refusal("ERR_MISSING_AAC_MACAROON");
+    const handled = await this.handle(call, grant, operation);
+    const { decision, attestation = null } = handled;
+    const acknowledgement = JSON.stringify({
+      action: decision.action,
+      chain_provenance: provenanceOf(grant),
+      chain_verification: "PASSED",
+      reason: decision.action === "refuse" ? decision.reason : null,
+      root_token_id: grant.rootTokenId,
+      settlement_id: decision.action === "settle" ? decision.settlementId : null,
+      status: STATUS[decision.action],
+      task_ref: operation.taskRef ?? null,
+      terminal_attestation: attestation,
+    });
+    return { reply: { bytes: Buffer.from(acknowledgement), result: {} }, handled };
   }
 
-  async #invoke(call: Call, { grant, taskRef, payload }: Arrival): Promise<unknown> {
-    const { lifetime } = call;
-    const handler = this.ready();
+  /** At a chain's start, the grant's presenter is this agent itself. */
+  async handle(call: Call, grant: VerifiedGrant, operation: NativeOperation): Promise<Handled> {
+    const { destinations, forward, attestations, clock } = this.parts;
+    const written = await this.#invoke(call, grant, operation);
+    const decision = readDecision(written, operation.taskRef, destinations);
+    if (decision.action === "forward") for (const branch of decision.branches) forward(grant, branch, call.trace);
+    if (decision.action !== "settle") return { decision, written };
+    if (!attestations) {
+      const detail = "the agent settled, but a receipt needs agent.attestation_key_file and attestation_cert_file";
+      throw new Refusal("ERR_CONFIG_ERROR", detail, { cause: detail });
+    }
+    return {
+      decision,
+      written,
+      attestation: attestations.sign(decision, grant.rootTokenId, operation.taskRef, unixSeconds(clock)),
+    };
+  }
+
+  async #invoke(
+    { lifetime, trace }: Call,
+    grant: VerifiedGrant,
+    { bytes, taskRef }: NativeOperation,
+  ): Promise<unknown> {
     const facts = JSON.stringify({ task_ref: taskRef ?? null, current_arrival: provenanceOf(grant) });
-    const bytes = Buffer.concat([Buffer.from(`${facts.slice(0, -2)},"payload":`), payload, CLOSING]);
-    const headers = { ...chainHeaders(grant, taskRef), ...call.passedHeaders() };
-    lifetime.throwIfEnded();
+    const body = Buffer.concat([Buffer.from(`${facts.slice(0, -2)},"payload":`), bytes, CLOSING]);
     lifetime.endAfter(
-      this.options.timeoutMs,
+      this.parts.timeoutMs,
       () => new Refusal("ERR_AGENT_TIMEOUT", "timeouts.agent_invoke_timeout_seconds"),
     );
-    call.acted = true;
-    const response = await handler.post({ bytes, headers, lifetime });
+    const response = await this.ready().post(body, {
+      headers: { ...chainHeaders(grant, taskRef), ...trace },
+      lifetime,
+    });
     if (!response.ok) throw new Refusal("ERR_AGENT_REJECTED", null, { cause: describeStatus(response.status) });
     try {
       return (await readJson(response, NATIVE_LIMITS)).value;
@@ -96,24 +120,5 @@ export class Invoker {
         ? invalidDecision("it is not JSON within the limits of native delivery")
         : agentFault(error, lifetime);
     }
-  }
-
-  #settle({ grant, taskRef }: Arrival, settlement: Settlement): Handled["receipt"] {
-    const { receipts, actor, clock } = this.options;
-    if (!receipts) {
-      const detail = "the agent settled, but a receipt needs agent.attestation_key_file and attestation_cert_file";
-      throw new Refusal("ERR_CONFIG_ERROR", detail, { cause: detail });
-    }
-    const jws = receipts.sign(settlement, grant.rootTokenId, taskRef, unixSeconds(clock));
-    const event = chainEvent("respond", actor, undefined, {
-      root_token_id: grant.rootTokenId,
-      token_id: grant.tokenId,
-      hop_index: grant.token.caveats.length,
-      creator_svid_hash: sha256(actor.actor_spiffe_id),
-      task_ref: taskRef,
-      terminal_attestation: jws,
-      agent_decision_action: "settle",
-    });
-    return { jws, event };
   }
 }

@@ -1,6 +1,8 @@
 import * as z from "zod";
 import { NATIVE_TASK_REF, NATIVE_TASK_REF_RULE } from "../../a2a/native.ts";
+import type { NativeOperation } from "../../a2a/operation.ts";
 import { type Predicates, predicatesFromJson } from "../../authority/predicates.ts";
+import type { NativeSettlement } from "../../authority/terminal-attestation.ts";
 import { Refusal } from "../../lib/errors.ts";
 import { isObject, type JsonObject } from "../../lib/json/admit.ts";
 import { firstIssue } from "../../lib/json/text.ts";
@@ -36,20 +38,13 @@ const decisionSchema = z.discriminatedUnion("action", [
 /** One onward delivery that a `forward` asks for. */
 export interface Branch {
   destination: AacDestination;
-  payload: Uint8Array;
   predicates: Predicates;
-  /** The reference that its header carries. */
-  taskRef: string | undefined;
-}
-
-export interface Settlement {
-  settlementId: string;
-  summary: string | undefined;
+  operation: NativeOperation;
 }
 
 export type Decision =
   | { action: "forward"; branches: Branch[] }
-  | ({ action: "settle" } & Settlement)
+  | ({ action: "settle" } & NativeSettlement)
   | { action: "refuse"; reason: string };
 
 /** The reason names the agent's own destinations and predicates, so it goes to our log and not to the peer. */
@@ -81,7 +76,8 @@ function readBranch(
   if (references.size > 1) throw invalidDecision("a task_ref differs from the workflow's");
   const [reference] = references;
   if (reference !== undefined && !NATIVE_TASK_REF.test(reference)) throw invalidDecision(NATIVE_TASK_REF_RULE);
-  return { destination, payload: Buffer.from(JSON.stringify(given.payload)), predicates, taskRef: reference };
+  const bytes = Buffer.from(JSON.stringify(given.payload));
+  return { destination, predicates, operation: { kind: "native", bytes, taskRef: reference } };
 }
 
 /** Checks a whole decision, every branch included, before any of it is carried out. */

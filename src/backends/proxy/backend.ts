@@ -1,29 +1,31 @@
 import { type Answer, type BodyRules, inspectAnswer } from "../../a2a/answer.ts";
+import { answerDuplicate, firstReply, idempotencyKey } from "../../a2a/duplicate.ts";
 import { isActive, isOpen } from "../../a2a/objects.ts";
+import { type A2aOperation, taskOperation } from "../../a2a/operation.ts";
 import { type Reply, reportedTask } from "../../a2a/reply.ts";
 import {
   type A2aRequest,
-  type AboutTasks,
   isSend,
   type ListRequest,
   type SendRequest,
   type TaskRequest,
   taskIdOf,
-  taskRequest,
 } from "../../a2a/request.ts";
 import { RPC_CODES, taskNotFound } from "../../a2a/rpc.ts";
 import type { Audit } from "../../audit/audit.ts";
-import { openTasks, ReplyRecorder, taskBusy } from "../../authz/ownership.ts";
-import { revocationHeaders } from "../../authz/principal.ts";
+import { openTasks } from "../../authz/ownership.ts";
 import type { Clock } from "../../lib/clock.ts";
 import { Refusal } from "../../lib/errors.ts";
 import type { JsonObject } from "../../lib/json/admit.ts";
 import { Lifetime } from "../../lib/lifetime.ts";
 import type { OwnershipStore, TaskRecord } from "../../store/ownership.ts";
 import type { Log } from "../../telemetry/log.ts";
-import type { Agent, AgentCall } from "../backend.ts";
+import type { A2aBackend, BackendCall } from "../backend.ts";
+import { contextHeaders, revocationHeaders } from "../context-headers.ts";
 import type { Handler, HandlerCall } from "../handler.ts";
 import { listTasks } from "../list-tasks.ts";
+import type { RecentReplies } from "./recent-replies.ts";
+import { ReplyRecorder } from "./reply-recorder.ts";
 import { answerWithFallback } from "./stream-fallback.ts";
 import { UnnamedTasks } from "./unnamed-tasks.ts";
 
@@ -31,11 +33,13 @@ const MAX_REFRESHED_TASKS = 100;
 const READS_AT_ONCE = 8;
 const REVOKE_TIMEOUT_MS = 10_000;
 
-type OwnCall = Omit<HandlerCall, "bytes">;
+type A2aCall = BackendCall<A2aOperation>;
 
-export interface GuardedAgentOptions {
+export interface ProxyBackendParts {
   handler: Handler;
-  records: OwnershipStore;
+  ownership: OwnershipStore;
+  /** Absent without a rate limit, where a duplicate has no quota to save and so reaches the agent. */
+  recentReplies: RecentReplies | undefined;
   rules: BodyRules;
   audit: Audit;
   log: Log;
@@ -43,107 +47,97 @@ export interface GuardedAgentOptions {
 }
 
 /** An agent that answers A2A itself. Its replies pass unchanged, once the ids in them are recorded as the caller's. */
-export class ProxyBackend implements Agent {
+export class ProxyBackend implements A2aBackend {
   readonly #unnamed: UnnamedTasks;
 
-  constructor(private readonly options: GuardedAgentOptions) {
-    const { records, audit } = options;
-    this.#unnamed = new UnnamedTasks({
-      records,
-      audit,
-      ask: (owner, method, params) => asRevoker(owner, (call) => this.#request(method, params, call)),
-    });
+  constructor(private readonly parts: ProxyBackendParts) {
+    this.#unnamed = new UnnamedTasks(parts.ownership, parts.audit, (owner, operation) =>
+      this.#asRevoker(owner, (call) => this.#request(operation, call)),
+    );
   }
 
-  async answer(agentCall: AgentCall): Promise<Answer> {
-    const { request } = agentCall;
-    if (request.method === "ListTasks") return { reply: await this.#list(agentCall, request) };
-    if (isSend(request)) return this.#send(agentCall, request);
-    const { records } = this.options;
-    const known = await records.task(request.params.id);
-    const recorder = new ReplyRecorder(records, agentCall.caller.owner, undefined, known);
-    return inspectAnswer(await this.#forward(agentCall), (reply) => this.#check(request, recorder, reply));
+  idempotencyKey(owner: string, { request }: A2aOperation): Buffer | undefined {
+    if (!this.parts.recentReplies || !isSend(request)) return undefined;
+    const { message, configuration, metadata } = request.params;
+    return idempotencyKey([owner, configuration, metadata], message);
+  }
+
+  async findDuplicate(key: Buffer, call: A2aCall): Promise<(() => Promise<Answer>) | undefined> {
+    const { recentReplies, rules } = this.parts;
+    const first = recentReplies?.get(key.toString("base64"));
+    const read = (operation: A2aOperation): Promise<Answer> => this.run({ ...call, operation });
+    return first && (() => answerDuplicate(first, call.operation.request as SendRequest, rules, read));
+  }
+
+  async run(call: A2aCall): Promise<Answer> {
+    const { ownership, handler, rules } = this.parts;
+    const { operation, principal } = call;
+    const { request } = operation;
+    if (request.method === "ListTasks") return { reply: await this.#list(call, request) };
+    if (isSend(request)) return this.#send(call, request);
+    const recorder = new ReplyRecorder(ownership, principal.owner, undefined, await ownership.task(request.params.id));
+    const answer = await handler.answer(operation, rules, handlerCall(call));
+    return inspectAnswer(answer, (reply) => this.#check(request, recorder, reply));
   }
 
   revoke(task: TaskRecord): Promise<boolean> {
-    return asRevoker(task.owner, async (call) => {
+    return this.#asRevoker(task.owner, async (call) => {
       let reply = await this.#ask("CancelTask", task, undefined, call);
       if (reply.errorCode === RPC_CODES.TASK_NOT_CANCELABLE) reply = await this.#ask("GetTask", task, 0, call);
       return reply.result.task ? !isOpen(reply.result.task.status.state) : reply.errorCode === RPC_CODES.TASK_NOT_FOUND;
     });
   }
 
-  async #send(agentCall: AgentCall, request: SendRequest): Promise<Answer> {
-    const { call, caller } = agentCall;
-    const { records, rules } = this.options;
+  async #send(sending: A2aCall, request: SendRequest): Promise<Answer> {
+    const { call, principal, operation, idempotencyKey: key } = sending;
+    const { ownership, handler, recentReplies, rules } = this.parts;
     const sent = request.params.message;
-    let unlock: (() => void) | undefined;
-    const release = (): void => {
-      unlock?.();
-      unlock = undefined;
-    };
-    if (sent.taskId) {
-      unlock = await records.lockTask(sent.taskId);
-      if (!unlock) throw taskBusy();
-    }
+    let { releaseTask } = sending;
     let isFirst = true;
-    if (rules.profile !== "unary") {
-      call.defer(() => {
-        release();
-        if (isFirst && call.acted && !sent.taskId && isWithdrawal(call.lifetime.reason)) {
-          this.#unnamed.cancelTaskOf(caller.owner, sent);
-        }
-      });
-    }
-    await agentCall.admitMessage();
-    const answer = await this.#forward(agentCall);
-
-    const recorder = new ReplyRecorder(records, caller.owner, sent.contextId);
+    call.defer(() => {
+      releaseTask?.();
+      const isUnnamed = isFirst && !sent.taskId && rules.capabilities.openTasks;
+      if (isUnnamed && isWithdrawal(call.lifetime.reason)) this.#unnamed.cancelTaskOf(principal.owner, sent);
+    });
+    const answer = await answerWithFallback(handler, operation, rules, handlerCall(sending));
+    const recorder = new ReplyRecorder(ownership, principal.owner, sent.contextId);
     return inspectAnswer(answer, async (reply) => {
       await this.#check(request, recorder, reply);
       const task = reportedTask(reply.result);
       // A continued stream opens with the task as it stood, still waiting for the message that is now in progress.
       const isSnapshot = isFirst && sent.taskId && reply.result.task;
-      if (task && !isActive(task.status.state) && !isSnapshot) release();
-      else if (task && isFirst && !sent.taskId && answer.events) unlock = await records.lockTask(task.id);
+      if (task && !isActive(task.status.state) && !isSnapshot) releaseTask?.();
+      else if (task && isFirst && !sent.taskId && answer.events) releaseTask = await ownership.lockTask(task.id);
+      if (isFirst && key && reply.errorCode === undefined)
+        recentReplies?.add(key.toString("base64"), firstReply(reply, answer));
+      sending.releaseCopies?.();
       isFirst = false;
     });
   }
 
-  #forward({ call, hold, request, bytes, headers }: AgentCall): Promise<Answer> {
-    const { handler, rules } = this.options;
-    const { lifetime } = call;
-    lifetime.throwIfEnded();
-    call.acted = true;
-    return answerWithFallback(handler, { bytes, headers, lifetime, hold }, request, rules);
-  }
-
   async #check(request: A2aRequest, recorder: ReplyRecorder, reply: Reply): Promise<void> {
     const { errorCode } = reply;
-    // The agent's own words for a missing task must not differ from ours for a foreign one.
+    // The agent's own words for a missing task must not differ from ours for another caller's (A2A 1.0 §3.3.2).
     if (errorCode === RPC_CODES.TASK_NOT_FOUND && taskIdOf(request)) throw taskNotFound();
     if (
       errorCode === RPC_CODES.VERSION_NOT_SUPPORTED ||
       (errorCode === RPC_CODES.METHOD_NOT_FOUND && isSend(request))
     ) {
-      this.options.log.warn("the agent does not speak A2A 1.0; upgrade it to @a2a-js/sdk or a2a-sdk 1.0 or later");
+      this.parts.log.warn("the agent does not speak A2A 1.0; upgrade it to @a2a-js/sdk or a2a-sdk 1.0 or later");
     }
     await this.#record(recorder, reply);
   }
 
   async #record(recorder: ReplyRecorder, { result }: Reply): Promise<void> {
     // A plain unary handler may give every caller the same context id, which only its first user can then send.
-    if (!(await recorder.record(result, this.options.clock.now())) && this.options.rules.profile !== "unary") {
-      throw new Refusal("ERR_INVALID_AGENT_RESPONSE", null, {
-        cause: "the reply names another caller's task or context",
-      });
-    }
+    if ((await recorder.record(result, this.parts.clock.now())) || !this.parts.rules.capabilities.openTasks) return;
+    throw new Refusal("ERR_INVALID_AGENT_RESPONSE", null, {
+      cause: "the reply names another caller's task or context",
+    });
   }
 
-  async #request(method: AboutTasks["method"], params: AboutTasks["params"], call: OwnCall): Promise<Reply> {
-    const { handler, rules } = this.options;
-    const { request, bytes } = taskRequest(method, params);
-    const { reply } = await handler.answer({ ...call, bytes }, request, rules);
+  async #request(operation: A2aOperation, call: HandlerCall): Promise<Reply> {
+    const { reply } = await this.parts.handler.answer(operation, this.parts.rules, call);
     if (!reply) throw new Refusal("ERR_INVALID_AGENT_RESPONSE");
     return reply;
   }
@@ -153,53 +147,52 @@ export class ProxyBackend implements Agent {
     method: TaskRequest["method"],
     task: TaskRecord,
     historyLength: number | undefined,
-    call: OwnCall,
+    call: HandlerCall,
   ): Promise<Reply> {
-    const { records } = this.options;
-    const reply = await this.#request(method, { id: task.id, historyLength }, call);
-    if (reply.errorCode === RPC_CODES.TASK_NOT_FOUND) await records.forgetTask(task.id);
-    else await this.#record(new ReplyRecorder(records, task.owner, undefined, task), reply);
+    const { ownership } = this.parts;
+    const reply = await this.#request(taskOperation(method, { id: task.id, historyLength }), call);
+    if (reply.errorCode === RPC_CODES.TASK_NOT_FOUND) await ownership.forgetTask(task.id);
+    else await this.#record(new ReplyRecorder(ownership, task.owner, undefined, task), reply);
     return reply;
   }
 
-  async #list({ call, hold, caller: { owner }, headers }: AgentCall, request: ListRequest): Promise<Reply> {
-    const { records, rules } = this.options;
+  async #list(listing: A2aCall, request: ListRequest): Promise<Reply> {
+    const { ownership, rules } = this.parts;
+    const { memory, principal } = listing;
+    const call = handlerCall(listing);
     const read = async (
       task: TaskRecord,
       historyLength = request.params.historyLength,
     ): Promise<JsonObject | undefined> => {
-      const { written, errorCode } = await this.#ask("GetTask", task, historyLength, {
-        headers,
-        lifetime: call.lifetime,
-        hold,
-      });
+      const { written, errorCode } = await this.#ask("GetTask", task, historyLength, call);
       if (errorCode === undefined || errorCode === RPC_CODES.TASK_NOT_FOUND) return written as JsonObject | undefined;
       throw new Refusal("ERR_INVALID_AGENT_RESPONSE", null, {
         cause: `the agent answered GetTask with error ${errorCode}`,
       });
     };
     // A task may have moved on since we last saw it, which changes its place and whether it matches.
-    const moving = request.params.pageToken ? [] : await openTasks(records, owner, MAX_REFRESHED_TASKS);
+    const moving = request.params.pageToken ? [] : await openTasks(ownership, principal.owner, MAX_REFRESHED_TASKS);
     for (let at = 0; at < moving.length; at += READS_AT_ONCE) {
       await Promise.all(moving.slice(at, at + READS_AT_ONCE).map((record) => read(record, 0)));
-      hold.reply(0);
+      memory.reply(0);
     }
-    return listTasks(records, owner, request, rules.limits, {
-      read: (record) => read(record),
+    const source = {
+      read: (record: TaskRecord) => read(record),
       atOnce: READS_AT_ONCE,
-      bytesRead: () => hold.replyBytes,
-    });
+      bytesRead: () => memory.replyBytes,
+    };
+    return listTasks(ownership, principal.owner, request, rules.limits, source);
+  }
+
+  /** Runs requests that the sidecar makes because `owner` lost access. */
+  #asRevoker<T>(owner: string, work: (call: HandlerCall) => Promise<T>): Promise<T> {
+    const lifetime = new Lifetime(this.parts.clock).endAfter(REVOKE_TIMEOUT_MS, () => new Refusal("ERR_AGENT_TIMEOUT"));
+    return work({ headers: revocationHeaders(owner), lifetime }).finally(() => lifetime.release());
   }
 }
 
-/** Runs requests that the sidecar makes because `owner` lost access. */
-async function asRevoker<T>(owner: string, work: (call: OwnCall) => Promise<T>): Promise<T> {
-  const lifetime = new Lifetime().endAfter(REVOKE_TIMEOUT_MS, () => new Refusal("ERR_AGENT_TIMEOUT"));
-  try {
-    return await work({ headers: { ...revocationHeaders(owner), "a2a-version": "1.0" }, lifetime });
-  } finally {
-    lifetime.release();
-  }
+function handlerCall({ call, principal, memory }: A2aCall): HandlerCall {
+  return { headers: { ...contextHeaders(principal), ...call.trace }, lifetime: call.lifetime, memory };
 }
 
 function isWithdrawal(reason: Error | undefined): boolean {

@@ -1,6 +1,6 @@
 import type { Answer, BodyRules } from "../../a2a/answer.ts";
+import type { A2aOperation } from "../../a2a/operation.ts";
 import type { Reply } from "../../a2a/reply.ts";
-import type { A2aRequest } from "../../a2a/request.ts";
 import { RPC_CODES } from "../../a2a/rpc.ts";
 import { replaceMember } from "../../lib/json/member.ts";
 import type { Handler, HandlerCall } from "../handler.ts";
@@ -18,19 +18,23 @@ function cannotStream({ errorCode, bytes }: Reply): boolean {
 /** Our card offers streams, so an agent that has none gets a blocking send, whose reply is the only event. */
 export async function answerWithFallback(
   handler: Handler,
-  call: HandlerCall,
-  request: A2aRequest,
+  operation: A2aOperation,
   rules: BodyRules,
+  call: HandlerCall,
 ): Promise<Answer> {
-  const answer = await handler.answer(call, request, rules);
+  const { request } = operation;
+  const answer = await handler.answer(operation, rules, call);
   if (request.method !== "SendStreamingMessage" || !answer.reply || !cannotStream(answer.reply)) return answer;
 
-  const blocking = { ...request, method: "SendMessage" } as const;
-  const bytes = replaceMember(call.bytes, "method", blocking.method);
-  const headers = { ...call.headers, accept: "application/json" };
+  const method = "SendMessage";
+  const blocking: A2aOperation = {
+    ...operation,
+    request: { ...request, method },
+    bytes: replaceMember(operation.bytes, "method", method),
+  };
   // Sent from inside the stream, so that the caller gets keep-alives meanwhile.
   async function* events(): AsyncGenerator<Reply> {
-    const { reply } = await handler.answer({ ...call, bytes, headers }, blocking, rules);
+    const { reply } = await handler.answer(blocking, rules, call);
     if (reply) yield reply;
   }
   return { events: events() };

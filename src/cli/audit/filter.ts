@@ -1,4 +1,4 @@
-import type { AuditEvent } from "../../audit/audit.ts";
+import type { AuditEvent } from "../../audit/events.ts";
 import { type Input, type Option, UsageError } from "../command.ts";
 import { timeOption } from "../time-option.ts";
 import { type Recorded, shortName } from "./event.ts";

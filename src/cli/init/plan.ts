@@ -1,11 +1,11 @@
 import { isIP } from "node:net";
 import { resolve } from "node:path";
+import type { Profile } from "../../a2a/capabilities.ts";
 import { A2A_PATH } from "../../a2a/card.ts";
-import type { Profile } from "../../a2a/objects.ts";
 import { httpsOriginOf, httpUrl } from "../../config/fields.ts";
 import { looksDerived } from "../../identity/derived-names.ts";
 import { isTrustDomain } from "../../identity/spiffe.ts";
-import { DESTINATION_NAME, DESTINATION_NAME_RULE } from "../../peers/destination.ts";
+import { DESTINATION_NAME, DESTINATION_NAME_RULE } from "../../store/policy-schema.ts";
 import { type Input, type Option, UsageError } from "../command.ts";
 
 /** Below the range from which systems give out ports to outgoing connections. */

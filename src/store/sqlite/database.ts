@@ -1,11 +1,11 @@
-import { type Database, SQLiteError, type SQLQueryBindings, type Statement } from "bun:sqlite";
+import { type Database as Connection, SQLiteError, type Statement } from "bun:sqlite";
 import { closeSync, fdatasync, openSync } from "node:fs";
 import { promisify } from "node:util";
 import { OperatorError, Refusal } from "../../lib/errors.ts";
+import type { Database, Schema, SqlValue, Transaction, Work } from "../database.ts";
 import { explainStateError, openInMemory, openOwned } from "./open.ts";
 
 const BACKGROUND_SYNC_MS = 500;
-
 const syncFile = promisify(fdatasync);
 
 function unavailable(cause: unknown): Refusal {
@@ -13,13 +13,15 @@ function unavailable(cause: unknown): Refusal {
 }
 
 /**
- * A SQLite database with group commit. Work runs at once, inside a transaction that everything in this turn of the
- * event loop shares. The log is synced on another thread, so a slow disk delays only those who wait for it.
+ * SQLite with group commit. Units of work take turns, each under a savepoint, inside one transaction that is committed
+ * at the next iteration of the event loop. The log is synced on another thread, so a slow disk delays only those who
+ * wait for it.
  */
-export class Store {
-  readonly #database: Database;
+export class SqliteDatabase implements Database {
   readonly #logFd: number | undefined;
-  readonly #onRollback: (() => void)[] = [];
+  readonly #statements = new Map<string, Statement>();
+  /** The work that waits for its turn. Undefined while nothing runs. */
+  #queue: (() => void)[] | undefined;
   #batch: PromiseWithResolvers<void> | undefined;
   #commits = 0;
   #syncedCommits = 0;
@@ -28,132 +30,141 @@ export class Store {
   #closing: Promise<void> | undefined;
   #backgroundSync: ReturnType<typeof setTimeout> | undefined;
 
+  readonly #tx: Transaction = {
+    get: async <Row>(sql: string, ...values: SqlValue[]) => (this.#prepared(sql).get(...values) ?? undefined) as Row,
+    all: async <Row>(sql: string, ...values: SqlValue[]) => this.#prepared(sql).all(...values) as Row[],
+    run: async (sql, ...values) => this.#prepared(sql).run(...values).changes,
+  };
+
   private constructor(
-    database: Database,
-    /** Undefined for a store in memory. */
+    private readonly connection: Connection,
+    /** Undefined for a database in memory. */
     readonly path: string | undefined,
   ) {
-    this.#database = database;
     this.#logFd = path === undefined ? undefined : openSync(`${path}-wal`, "r+");
   }
 
-  static open(path: string): Store {
-    return new Store(openOwned(path), path);
+  static open(path: string): SqliteDatabase {
+    return new SqliteDatabase(openOwned(path), path);
   }
 
-  static inMemory(maxBytes: number): Store {
-    return new Store(openInMemory(maxBytes), undefined);
+  static inMemory(maxBytes: number): SqliteDatabase {
+    return new SqliteDatabase(openInMemory(maxBytes), undefined);
   }
 
-  /** Brings one module's tables up to date. Step n makes format version n, so released steps never change. */
-  migrate(name: string, steps: readonly string[]): void {
+  async migrate({ name, steps }: Schema): Promise<void> {
+    const sql = "SELECT version FROM formats WHERE name = ?";
     try {
-      const version = this.query<{ version: number }>("SELECT version FROM formats WHERE name = ?").get(name)?.version;
-      if (version === steps.length) return;
-      if (version !== undefined && version > steps.length) {
+      const { version = 0 } = (await this.read((tx) => tx.get<{ version: number }>(sql, name))) ?? {};
+      if (version > steps.length) {
         throw new OperatorError(
           `${this.path} holds ${name} in format ${version}, from a newer release. Run that release.`,
         );
       }
-      this.#commitBatch();
-      this.#database.transaction(() => {
-        for (const step of steps.slice(version ?? 0)) this.#database.run(step);
-        this.query("REPLACE INTO formats VALUES (?, ?)").run(name, steps.length);
-      })();
+      if (version === steps.length) return;
+      await this.commit((tx) => {
+        for (const step of steps.slice(version)) this.connection.run(step);
+        return tx.run("REPLACE INTO formats VALUES (?, ?)", name, steps.length);
+      });
     } catch (error) {
-      throw explainStateError(this.path ?? "memory", error);
+      throw explainStateError(this.path ?? "memory", error instanceof Refusal ? error.cause : error);
     }
   }
 
-  /** With a join, an order or a limit, SQLite may plan again for every value of a `?`. Written `+?`, it plans once. */
-  query<Row = never>(sql: string): Statement<Row, SQLQueryBindings[]> {
-    return this.#database.prepare<Row, SQLQueryBindings[]>(sql);
+  read<T>(work: Work<T>): Promise<T> {
+    return this.#closing ? Promise.reject(unavailable(new Error("the store is closed"))) : this.#inTurn(work);
   }
 
-  /** For a module that keeps in memory something it derived from its rows. */
-  onRollback(listener: () => void): void {
-    this.#onRollback.push(listener);
-  }
-
-  /** Runs queries. What they see may not be on disk yet; use `durably` to tell anyone about it. */
-  read<T>(work: () => T): T {
-    if (this.#closing) throw unavailable(new Error("the store is closed"));
-    try {
-      return work();
-    } catch (error) {
-      if (!(error instanceof SQLiteError)) throw error;
-      this.#rollBack(error);
-      throw unavailable(error);
-    }
-  }
-
-  /** Runs `work` now, in the shared transaction. It must make its own checks before its first change. */
-  write<T>(work: () => T): T {
-    return this.read(() => {
-      if (!this.#batch) {
-        this.#database.run("BEGIN");
-        this.#batch = Promise.withResolvers();
-        this.#batch.promise.catch(() => {});
-        setImmediate(() => this.#commitBatch());
+  async commit<T>(work: Work<T>): Promise<T> {
+    let committed: Promise<void> | undefined;
+    const result = await this.read(async (tx) => {
+      committed = this.#joinBatch();
+      this.#prepared("SAVEPOINT work").run();
+      try {
+        return await work(tx);
+      } catch (error) {
+        if (this.connection.inTransaction) this.#prepared("ROLLBACK TO work").run();
+        throw error;
+      } finally {
+        if (this.connection.inTransaction) this.#prepared("RELEASE work").run();
       }
-      return work();
     });
-  }
-
-  /** Resolves once all that `work` wrote or saw would survive `kill -9`. It is synced within a second. */
-  async commit<T>(work: () => T): Promise<T> {
-    const result = this.write(work);
-    await this.#batch?.promise;
+    await committed;
     return result;
   }
 
-  /** Resolves once all that `work` wrote or saw would survive a power cut. */
-  async durably<T>(work: () => T): Promise<T> {
+  async commitDurably<T>(work: Work<T>): Promise<T> {
     const result = await this.commit(work);
     await this.#sync();
     return result;
   }
 
-  /** Gives up the file. Later work is refused. */
   close(): Promise<void> {
     this.#closing ??= this.#close();
     return this.#closing;
   }
 
   async #close(): Promise<void> {
-    this.#commitBatch();
+    await this.#commitBatch();
     await this.#sync().catch(() => {});
     clearTimeout(this.#backgroundSync);
     if (this.#logFd !== undefined) closeSync(this.#logFd);
-    // Without `true`, the connection and its lock last for as long as any module's prepared statement does.
-    this.#database.close(true);
+    // Without `true`, the connection and its lock last for as long as any prepared statement does.
+    this.connection.close(true);
   }
 
-  #commitBatch(): void {
-    const batch = this.#batch;
-    if (!batch) return;
+  #prepared(sql: string): Statement {
+    return this.#statements.getOrInsertComputed(sql, this.#prepare);
+  }
+
+  readonly #prepare = (sql: string): Statement => this.connection.prepare(sql);
+
+  /** Runs `work` when no other is running. A fault of SQLite fails everything that shares the transaction. */
+  async #inTurn<T>(work: Work<T>): Promise<T> {
+    const queue = this.#queue;
+    if (queue) await new Promise<void>((resolve) => queue.push(resolve));
+    else this.#queue = [];
     try {
-      this.#database.run("COMMIT");
+      return await work(this.#tx);
     } catch (error) {
-      this.#rollBack(error);
-      return;
+      if (!(error instanceof SQLiteError)) throw error;
+      this.#batch?.reject(unavailable(error));
+      this.#batch = undefined;
+      if (this.connection.inTransaction) this.connection.run("ROLLBACK");
+      throw unavailable(error);
+    } finally {
+      const next = this.#queue?.shift();
+      if (next) next();
+      else this.#queue = undefined;
     }
-    this.#batch = undefined;
+  }
+
+  /** Resolves when the shared transaction, which this begins if need be, is committed. */
+  #joinBatch(): Promise<void> {
+    if (!this.#batch) {
+      this.#prepared("BEGIN").run();
+      this.#batch = Promise.withResolvers();
+      this.#batch.promise.catch(() => {});
+      setImmediate(() => this.#commitBatch());
+    }
+    return this.#batch.promise;
+  }
+
+  /** Never rejects, because a failure goes to those who wait for the batch. */
+  #commitBatch(): Promise<void> {
+    return this.#inTurn(async () => this.#endBatch()).catch(() => {});
+  }
+
+  #endBatch(): void {
+    if (!this.#batch) return;
+    this.#prepared("COMMIT").run();
     this.#commits++;
-    batch.resolve();
+    this.#batch.resolve();
+    this.#batch = undefined;
     this.#backgroundSync ??= setTimeout(() => {
       this.#backgroundSync = undefined;
       this.#sync().catch(() => {});
     }, BACKGROUND_SYNC_MS).unref();
-  }
-
-  #rollBack(cause: unknown): void {
-    const batch = this.#batch;
-    if (!batch) return;
-    this.#batch = undefined;
-    batch.reject(unavailable(cause));
-    if (this.#database.inTransaction) this.#database.run("ROLLBACK");
-    for (const listener of this.#onRollback) listener();
   }
 
   async #sync(): Promise<void> {
@@ -170,8 +181,10 @@ export class Store {
     try {
       if (this.#syncFailed) {
         // After a failed sync the kernel may drop the pages, and a second one would not write them. Copy them out.
-        this.#commitBatch();
-        this.#database.run("PRAGMA wal_checkpoint(TRUNCATE)");
+        await this.#inTurn(async () => {
+          this.#endBatch();
+          this.connection.run("PRAGMA wal_checkpoint(TRUNCATE)");
+        });
         this.#syncFailed = false;
       }
       const commits = this.#commits;

@@ -1,7 +1,7 @@
 import { randomUUID } from "node:crypto";
 import { TASK_STATES } from "../../a2a/objects.ts";
-import { TaskLocks } from "../../lib/keyed-lock.ts";
-import type { OwnershipStore, Retention, TaskQuery, TaskRecord } from "../ownership.ts";
+import { KeyedLock } from "../../lib/keyed-lock.ts";
+import type { OwnershipStore, Retention, TaskPage, TaskQuery, TaskRecord } from "../ownership.ts";
 import type { Valkey } from "./client.ts";
 import {
   ANY_STATE,
@@ -43,7 +43,7 @@ function toRecord(id: string, owner: string, entry: string): TaskRecord {
 /** Ownership that the replicas of one agent share. Records expire in the server, so nothing needs sweeping. */
 export class ValkeyOwnershipStore implements OwnershipStore {
   /** Keeps this replica's own messages apart even if the server loses a lock. */
-  readonly #locks = new TaskLocks();
+  readonly #locks = new KeyedLock();
 
   constructor(
     private readonly valkey: Valkey,
@@ -68,10 +68,7 @@ export class ValkeyOwnershipStore implements OwnershipStore {
     await this.valkey.runOnState(FORGET_TASK, [id]);
   }
 
-  async page(
-    owner: string,
-    { contextId = "", state, updatedSince, after, limit }: TaskQuery,
-  ): Promise<{ records: TaskRecord[]; total: number }> {
+  async page(owner: string, { contextId = "", state, updatedSince, after, limit }: TaskQuery): Promise<TaskPage> {
     if (state === "TASK_STATE_UNSPECIFIED") return { records: [], total: 0 };
     const args = [
       owner,
@@ -94,7 +91,7 @@ export class ValkeyOwnershipStore implements OwnershipStore {
 
   /** A renewal or a release that fails is left to the next renewal, or to the lease. */
   async lockTask(id: string): Promise<(() => void) | undefined> {
-    const releaseHere = this.#locks.take(id);
+    const releaseHere = this.#locks.tryAcquire(id);
     if (!releaseHere) return undefined;
     const token = randomUUID();
     const hold = (leaseMs: number): Promise<unknown> => this.valkey.runOnState(HOLD_LOCK, [id, token, leaseMs]);

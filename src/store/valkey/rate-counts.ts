@@ -1,5 +1,5 @@
 import { Refusal } from "../../lib/errors.ts";
-import { type Bucket, MAX_CALLERS_PER_ORGANIZATION, type RateCounts } from "../../limits/rates.ts";
+import { type Bucket, MAX_CALLERS_PER_ORGANIZATION, type RateCounts } from "../rate-counts.ts";
 import { Script, type Valkey } from "./client.ts";
 
 /** Takes four arguments for each bucket. Answers the full one's number and its wait, or 0 once all are charged. */

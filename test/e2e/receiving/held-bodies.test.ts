@@ -1,6 +1,6 @@
 // A sender decides when its body arrives. That gains it neither time past its credential nor room at others' cost.
 import { afterAll, beforeAll, expect, test } from "bun:test";
-import { RECEIVE_PATH } from "../../../src/api/native/receive.ts";
+import { RECEIVE_PATH } from "../../../src/a2a/native.ts";
 import { MAX_PRE_AUTH_BODIES } from "../../../src/limits/pre-auth-bodies.ts";
 import { INVITATION_PATH, readInvitationToken } from "../../../src/peers/invitations.ts";
 import { cleanUp, eventually } from "../../support/binary.ts";

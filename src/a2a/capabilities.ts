@@ -1,0 +1,24 @@
+/** The value of `a2a.profile`. */
+export type Profile = "unary" | "full" | "hosted";
+
+/** What a profile turns on. Code asks for one of these, and never compares the profile's name. */
+export interface Capabilities {
+  /** Tasks may stay open, so every A2A method, streams and long waits are served. */
+  openTasks: boolean;
+  /** Messages and replies must fit the vendor's narrow contract: text and JSON parts, and no extensions. */
+  vendorContract: boolean;
+  /** Callers may present a Bearer credential in place of a chain. */
+  bearerCallers: boolean;
+  /** The sidecar keeps the tasks, because the agent has no A2A server. */
+  hostsTasks: boolean;
+}
+
+const CAPABILITIES: Record<Profile, Capabilities> = {
+  unary: { openTasks: false, vendorContract: true, bearerCallers: false, hostsTasks: false },
+  full: { openTasks: true, vendorContract: false, bearerCallers: true, hostsTasks: false },
+  hosted: { openTasks: true, vendorContract: false, bearerCallers: true, hostsTasks: true },
+};
+
+export function capabilitiesOf(profile: Profile = "unary"): Capabilities {
+  return CAPABILITIES[profile];
+}

@@ -1,0 +1,54 @@
+import type { Message } from "./objects.ts";
+import { type A2aRequest, type AboutTasks, isSend, isStreaming } from "./request.ts";
+
+/** An A2A request, whichever binding it came by. */
+export interface A2aOperation<Request extends A2aRequest = A2aRequest> {
+  kind: "a2a";
+  request: Request;
+  /** The request in JSON-RPC 1.0. These bytes are forwarded as they are whenever nothing has to change. */
+  bytes: Uint8Array;
+  /** The value of `A2A-Extensions`. */
+  extensions?: string | null;
+}
+
+/** A delivery in the vendor's own protocol, whose payload is any JSON object. */
+export interface NativeOperation {
+  kind: "native";
+  bytes: Uint8Array;
+  taskRef: string | undefined;
+}
+
+/** What a caller asks for, decoded and valid. */
+export type Operation = A2aOperation | NativeOperation;
+
+/** The A2A message that an operation carries, if it does. */
+export function sentMessage(operation: Operation): Message | undefined {
+  return operation.kind === "a2a" && isSend(operation.request) ? operation.request.params.message : undefined;
+}
+
+/** Whether it gives an agent work to do, as opposed to asking about earlier work. */
+export function isMessage(operation: Operation): boolean {
+  return operation.kind === "native" || isSend(operation.request);
+}
+
+export function isRead(operation: Operation): boolean {
+  return operation.kind === "a2a" && !isSend(operation.request) && operation.request.method !== "CancelTask";
+}
+
+/** A request of the sidecar's own about tasks. */
+export function taskOperation(
+  method: AboutTasks["method"],
+  params: AboutTasks["params"],
+  id: string | number = "aac-sidecar",
+): A2aOperation {
+  const request = { id, method, params } as AboutTasks;
+  return { kind: "a2a", request, bytes: Buffer.from(JSON.stringify({ jsonrpc: "2.0", ...request })) };
+}
+
+/** The HTTP headers that go with an operation's bytes. */
+export function protocolHeaders({ request, extensions }: A2aOperation): Record<string, string> {
+  const headers: Record<string, string> = { "a2a-version": "1.0" };
+  if (extensions) headers["a2a-extensions"] = extensions;
+  if (isStreaming(request)) headers.accept = "text/event-stream";
+  return headers;
+}

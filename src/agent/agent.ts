@@ -1,0 +1,102 @@
+import type { Calls } from "../api/calls.ts";
+import type { Audit } from "../audit/audit.ts";
+import { Revocation } from "../authz/revocation.ts";
+import { RecentReplies } from "../backends/proxy/recent-replies.ts";
+import { cancelRevokedTasks } from "../backends/revoked-tasks.ts";
+import type { Config } from "../config/load.ts";
+import type { StatePaths } from "../config/state-paths.ts";
+import type { ExternalAgents } from "../egress/external-agents.ts";
+import type { HttpClient } from "../http/client.ts";
+import type { Trust } from "../identity/trust.ts";
+import type { Clock } from "../lib/clock.ts";
+import { KeyedLock } from "../lib/keyed-lock.ts";
+import { ConcurrencyLimit } from "../limits/concurrency.ts";
+import type { PendingForwards } from "../limits/forwards.ts";
+import type { MemoryLimit } from "../limits/memory.ts";
+import type { PreAuthBodyLimit } from "../limits/pre-auth-bodies.ts";
+import type { Policy } from "../store/policy-schema.ts";
+import type { Log } from "../telemetry/log.ts";
+import { type AgentSnapshot, buildSnapshot } from "./snapshot.ts";
+import { type AgentState, openState } from "./state.ts";
+
+const RETRY_CANCEL_MS = 60_000;
+
+/** What the process gives to every agent in it. */
+export interface HostServices {
+  clock: Clock;
+  log: Log;
+  audit: Audit;
+  calls: Calls;
+  http: HttpClient;
+  trust: Trust;
+  external: ExternalAgents;
+  memory: MemoryLimit;
+  preAuthBodies: PreAuthBodyLimit;
+  forwards: PendingForwards;
+  /** From `--trusted-relay`. */
+  trustedRelays: readonly string[];
+}
+
+/** One agent: its stores, the counters that outlast a reload, and its current snapshot. */
+export class Agent {
+  readonly revocation = new Revocation();
+  readonly copies = new KeyedLock();
+  readonly slots = { a2a: new ConcurrencyLimit(), native: new ConcurrencyLimit() };
+  readonly recentReplies: RecentReplies;
+  snapshot: AgentSnapshot;
+  #checked: [AgentSnapshot, trustGeneration: number] | undefined;
+  /** When open tasks are next compared with the policy, as a reading of `Clock.elapsed`. */
+  #cancelAt = 0;
+
+  private constructor(
+    readonly host: HostServices,
+    readonly state: AgentState,
+    config: Config,
+    policy: Policy | undefined,
+  ) {
+    this.recentReplies = new RecentReplies(host.clock);
+    this.snapshot = buildSnapshot(this, config, policy, undefined);
+  }
+
+  /** Throws `OperatorError` if its state cannot be opened. */
+  static async open(host: HostServices, config: Config, policy: Policy | undefined, paths: StatePaths): Promise<Agent> {
+    let agent: Agent | undefined;
+    const current = {
+      config: () => agent?.snapshot.config ?? config,
+      context: () => (agent as Agent).snapshot.api.agent,
+    };
+    agent = new Agent(host, await openState(current, paths, host.log, host.clock), config, policy);
+    await agent.state.valkey?.start();
+    return agent;
+  }
+
+  /** Builds the snapshot for a new configuration or policy, which may throw. Nothing changes until it is assigned. */
+  prepare(config: Config, policy: Policy | undefined): AgentSnapshot {
+    return buildSnapshot(this, config, policy, this.snapshot);
+  }
+
+  /** Ends the calls that may no longer go on, if the snapshot or the trust has changed. */
+  endRevokedCalls(): void {
+    const { snapshot, host } = this;
+    if (this.#checked?.[0] === snapshot && this.#checked[1] === host.trust.generation) return;
+    this.#checked = [snapshot, host.trust.generation];
+    this.#cancelAt = 0;
+    const calls = this.revocation.recheck(snapshot.api.agent.authorizer);
+    if (calls > 0) host.log.info("calls were ended, as their access was withdrawn", { calls });
+  }
+
+  /** Cancels the open tasks of callers that lost access. What the agent would not cancel is tried again later. */
+  async cancelRevokedTasks(): Promise<void> {
+    const {
+      agent: { authorizer, ownership, rules, audit, clock },
+      a2a,
+    } = this.snapshot.api;
+    if (!a2a || !rules.capabilities.openTasks || !authorizer.hasPolicy || clock.elapsed() < this.#cancelAt) return;
+    this.#cancelAt = clock.elapsed() + RETRY_CANCEL_MS;
+    const report = await cancelRevokedTasks(authorizer, ownership, a2a.backend).catch((error: unknown) => {
+      this.#cancelAt = Math.min(this.#cancelAt, clock.elapsed() + 1000);
+      throw error;
+    });
+    if (report.length > 0) await audit.record(...report);
+  }
+}

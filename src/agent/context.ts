@@ -1,0 +1,90 @@
+import { capabilitiesOf } from "../a2a/capabilities.ts";
+import { NATIVE_LIMITS } from "../a2a/native.ts";
+import { Authenticator } from "../authn/authenticator.ts";
+import { Issuer } from "../authority/issuer.ts";
+import { ReceiptVerifier } from "../authority/terminal-attestation.ts";
+import { Verifier } from "../authority/verifier.ts";
+import { Authorizer } from "../authz/authorizer.ts";
+import { accessOf, bodyRulesOf, classesOf, destinationsOf, identityOf, tenantResolver } from "../config/derive.ts";
+import type { Config } from "../config/load.ts";
+import { NativeClient } from "../egress/native-client.ts";
+import { PeerClient } from "../egress/peer-client.ts";
+import { trustDomainOf } from "../identity/spiffe.ts";
+import { messageOf } from "../lib/errors.ts";
+import { AuditEvents } from "../pipeline/audit-events.ts";
+import type { AgentContext } from "../pipeline/context.ts";
+import type { Policy } from "../store/policy-schema.ts";
+import type { Agent } from "./agent.ts";
+
+/** Wires the parts that the pipelines use. */
+export function buildContext(
+  { host, state, revocation, copies }: Agent,
+  config: Config,
+  policy: Policy | undefined,
+): AgentContext {
+  const { http, trust, log, clock } = host;
+  const { sidecar, tenant, a2a } = config;
+  const identity = identityOf(config);
+  const self = identity.id;
+  const classes = classesOf(config);
+  const rules = a2a ? bodyRulesOf(a2a) : { capabilities: capabilitiesOf(), limits: NATIVE_LIMITS };
+  const dispatchMs = Math.trunc(config.timeouts.cross_org_dispatch_timeout_seconds * 1000);
+
+  const authorizer = new Authorizer(self, accessOf(config), policy, trust);
+  const trustedRelays = new Set([...config.authority.trusted_relays, ...host.trustedRelays]);
+  const isRefused = (id: string): boolean => !authorizer.verdict("inbound", authorizer.workloadParty(id)).allowed;
+  const verifier = new Verifier({ self, trust, replay: state.replay, trustedRelays, isRefused, clock });
+  const address = { publicBaseUrl: a2a?.public_base_url, tlsCertificate: sidecar.tls_cert_file?.content[0].x509 };
+  const issuer = new Issuer({
+    tenantId: tenant.id,
+    keyId: tenant.key_id ?? "",
+    rootKey: tenant.signing_key_file?.content,
+    identity,
+    clock,
+  });
+  return {
+    self,
+    clock,
+    log,
+    audit: host.audit,
+    auditEvents: new AuditEvents({ tenant_id: tenant.id, actor_spiffe_id: self }, clock),
+    authenticator: new Authenticator({
+      verifier,
+      address,
+      keysById: authorizer.keysById,
+      classes,
+      trustDomain: trustDomainOf(self),
+      clock,
+    }),
+    authorizer,
+    revocation,
+    ownership: state.ownership,
+    copies,
+    memory: host.memory,
+    rateCounts: state.rateCounts,
+    rateLimits: config.access?.rate_limits,
+    rules,
+    maxDelegationDepth: a2a?.max_delegation_depth ?? 0,
+    timeouts: {
+      deadlineMs: (a2a?.deadline_seconds ?? 0) * 1000,
+      maxWaitMs: (a2a?.max_wait_seconds ?? 0) * 1000,
+      dispatchMs,
+    },
+    classes,
+    destinations: destinationsOf(config, policy, (error) =>
+      log.error("a peer cannot be called", { cause: messageOf(error) }),
+    ),
+    issuer,
+    verifier,
+    peers: new PeerClient(http, issuer, host.external, rules),
+    nativePeers: new NativeClient(
+      http,
+      issuer,
+      new ReceiptVerifier(trust, tenantResolver(config, trust)),
+      dispatchMs,
+      clock,
+    ),
+    sending: state.sending,
+    continuationMs: (a2a?.continuation_authority?.retention_seconds ?? 0) * 1000,
+  };
+}

@@ -1,0 +1,99 @@
+import type { Context, Handler as HonoHandler } from "hono";
+import { RpcError } from "../a2a/rpc.ts";
+import type { Audit } from "../audit/audit.ts";
+import { type Call, type CallRoute, HttpCall } from "../http/call.ts";
+import type { Clock } from "../lib/clock.ts";
+import { CallerGone, messageOf, Refusal } from "../lib/errors.ts";
+import { nextLoopIteration } from "../lib/event-loop.ts";
+import { failureCode } from "../pipeline/audit-events.ts";
+import type { InboundAnswer } from "../pipeline/inbound.ts";
+import type { Log } from "../telemetry/log.ts";
+import type { Metrics } from "../telemetry/metrics.ts";
+import { failureResponse, replyResponse, streamResponse } from "./jsonrpc/responses.ts";
+import type { RouterEnv } from "./router.ts";
+
+/** Longer than the 60 s for which load balancers keep an idle connection, so that they are the ones to close it. */
+export const IDLE_SECONDS = 75;
+
+type Steps = (call: HttpCall, context: Context<RouterEnv>) => Promise<Response | InboundAnswer>;
+
+/** Runs calls. It is the one place where an error becomes an answer, and where audit events are written first. */
+export class Calls {
+  readonly active = new Set<Call>();
+
+  constructor(
+    private readonly audit: Audit,
+    private readonly metrics: Metrics,
+    private readonly log: Log,
+    private readonly clock: Clock,
+  ) {}
+
+  /** Makes a route's handler. */
+  handler(route: CallRoute, steps: Steps): HonoHandler<RouterEnv> {
+    return async (context) => {
+      const { raw: request } = context.req;
+      const call = new HttpCall(route, this.clock, request);
+      context.env.timeout(request, 0);
+      const answer = await this.#run(call, () => steps(call, context));
+      context.env.timeout(request, IDLE_SECONDS);
+      if (answer instanceof Error || answer instanceof Response || answer.reply) {
+        const response = answer instanceof Error ? failureResponse(call, answer) : replyResponse(call, answer);
+        this.#finish(call, !(answer instanceof Error));
+        return response;
+      }
+      call.isOpenEnded = true;
+      return streamResponse(call, answer, async (error) => {
+        const failure = error === undefined || error instanceof CallerGone ? undefined : this.explain(call, error);
+        if (failure) await this.#record(call, failure);
+        this.#finish(call, false);
+        return failure;
+      });
+    };
+  }
+
+  /** Runs a call that nobody waits for. It never rejects. */
+  async background(call: Call, steps: () => Promise<unknown>): Promise<void> {
+    this.#finish(call, !((await this.#run(call, steps)) instanceof Error));
+  }
+
+  /** Turns any error into one that may be shown, and logs the part that may not. */
+  explain(call: Call, error: unknown): Error {
+    if (error instanceof RpcError || error instanceof CallerGone) return error;
+    const refusal = call.refusal(error);
+    const { code, detail } = refusal;
+    const fields = { route: call.route, request_id: call.id, code, detail };
+    const cause = refusal.cause === undefined ? undefined : messageOf(refusal.cause);
+    if (cause === undefined) this.log.debug("a call was refused", fields);
+    else this.log.warn("a call failed", { ...fields, cause: cause === detail ? undefined : cause });
+    return refusal;
+  }
+
+  /** Gives the result of `steps`, or why there is none, once the audit has recorded that. */
+  async #run<T>(call: Call, steps: () => Promise<T>): Promise<T | Error> {
+    this.active.add(call);
+    // Calls that arrive together then take each step together, which keeps the processor's caches warm.
+    await nextLoopIteration();
+    let result: T | Error;
+    try {
+      result = await steps();
+    } catch (error) {
+      result = this.explain(call, error);
+    }
+    const failure = result instanceof Error ? result : undefined;
+    if (!(await this.#record(call, failure)) && !failure)
+      result = new Refusal(call.acted ? "ERR_OUTCOME_WITHHELD" : "ERR_AUDIT_UNAVAILABLE");
+    const code = result instanceof Error ? failureCode(result) : (call.code ?? "ok");
+    if (call.route !== "control") this.metrics.observe(call.route, code, this.clock.elapsed() - call.started);
+    return result;
+  }
+
+  #record(call: Call, failure: Error | undefined): Promise<boolean> | boolean {
+    const events = call.events.splice(0).concat(call.report?.(failure) ?? []);
+    return events.length === 0 || this.audit.record(...events);
+  }
+
+  #finish(call: Call, clean: boolean): void {
+    call.finish(clean);
+    this.active.delete(call);
+  }
+}

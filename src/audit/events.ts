@@ -1,0 +1,83 @@
+import { type ErrorCode, Refusal } from "../lib/errors.ts";
+
+// The audit events and their fields, which docs/guides/monitoring.md explains. A field that is undefined is left out.
+
+/** This agent, as events name it. */
+export interface Actor {
+  tenant_id: string;
+  actor_spiffe_id: string;
+}
+
+interface Common {
+  root_token_id?: string;
+  token_id?: string;
+  task_ref?: string;
+  destination?: string;
+  latency_ms?: number;
+  request_id?: string;
+  failure_code?: ErrorCode;
+  failure_detail?: string;
+}
+
+/** What happened to a chain here. */
+export interface ChainEvent extends Actor, Common {
+  event_type: "mint" | "dispatch" | "receive" | "respond";
+  result: "success" | "failure";
+  parent_token_id?: string;
+  hop_index?: number;
+  creator_svid_hash?: string;
+  audience_hash?: string;
+  caveat_audience?: string;
+  caveat_predicates?: string;
+  originator_issuer?: string;
+  presenter_spiffe_id?: string;
+  chain?: string;
+  agent_decision_action?: string;
+  terminal_attestation?: string;
+  terminal_attestation_verification?: string;
+}
+
+/** How one A2A call ended. */
+export interface CallEvent extends Actor, Common, Record<`egress_${string}`, number> {
+  event_type: "a2a_ingress" | "a2a_egress";
+  result: "accepted" | "rejected" | "failed" | "canceled";
+  caller?: string;
+  method?: string;
+  protocol_version?: string;
+  result_kind?: string;
+  task_id?: string;
+  dispatch_id?: string;
+  retained?: boolean;
+  request_body_bytes?: number;
+  configured_body_limit_bytes?: number;
+  http_status?: number;
+  error_category?: string;
+}
+
+/** A change to who may call, or what followed from one. */
+export interface AccessEvent {
+  event_type: "access";
+  result: "success" | "failure";
+  change: string;
+  subject: string;
+  direction?: string;
+  task_ids?: string[];
+  still_open_task_ids?: string[];
+  sends_without_task_id?: number;
+}
+
+export interface InvitationEvent extends Common {
+  event_type: "invitation";
+  result: "success" | "failure";
+  invitation_id?: string;
+  step?: string;
+  subject?: string;
+}
+
+export type AuditEvent = ChainEvent | CallEvent | AccessEvent | InvitationEvent;
+
+export function failureFields(failure: Error | undefined): Pick<Common, "failure_code" | "failure_detail"> | undefined {
+  return failure instanceof Refusal
+    ? { failure_code: failure.code, failure_detail: failure.detail?.slice(0, 512) }
+    : undefined;
+}

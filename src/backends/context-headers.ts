@@ -1,0 +1,48 @@
+import type { Predicates } from "../authority/predicates.ts";
+import type { VerifiedGrant } from "../authority/verifier.ts";
+import { type Principal, splitOwner } from "../authz/principal.ts";
+import { asciiJson } from "../lib/json/text.ts";
+
+function predicatesHeader(predicates: Predicates, include: (name: string) => boolean): string {
+  const chosen: Record<string, string> = {};
+  for (const [name, value] of predicates) if (include(name)) chosen[name] = value;
+  return asciiJson(JSON.stringify(chosen));
+}
+
+/** What the agent is told about a chain, over A2A and natively alike. */
+export function chainHeaders(grant: VerifiedGrant, taskRef: string | undefined): Record<string, string> {
+  const { predicates, relayed } = grant.limits;
+  const headers: Record<string, string> = {
+    "x-aac-caller": grant.presenter,
+    "x-aac-chain": grant.provenance,
+    "x-aac-hop-index": String(grant.token.caveats.length),
+    "x-aac-originator-tenant-id": grant.token.root.tenantId,
+    "x-aac-predicates": predicatesHeader(predicates, (name) => !relayed.has(name)),
+    "x-aac-presenter-spiffe-id": grant.presenter,
+    "x-aac-presenter-token-id": grant.tokenId,
+    "x-aac-relay-predicates": relayed.size > 0 ? predicatesHeader(predicates, (name) => relayed.has(name)) : "{}",
+    "x-aac-root-token-id": grant.rootTokenId,
+  };
+  if (taskRef !== undefined) headers["x-aac-task-ref"] = taskRef;
+  return headers;
+}
+
+/** The verified context of an A2A call. */
+export function contextHeaders(principal: Principal): Record<string, string> {
+  if (principal.grant) {
+    const headers = chainHeaders(principal.grant, principal.grant.limits.predicates.get("task_ref"));
+    headers["x-aac-context-schema"] = "aac.a2a.ingress-context.v1";
+    return headers;
+  }
+  const headers: Record<string, string> = {
+    "x-aac-caller": principal.name,
+    "x-aac-context-schema": "aac.a2a.key-context.v1",
+  };
+  if (principal.predicates) headers["x-aac-predicates"] = predicatesHeader(principal.predicates, () => true);
+  return headers;
+}
+
+/** The context of a `CancelTask` that the sidecar makes because the task's owner lost access. */
+export function revocationHeaders(owner: string): Record<string, string> {
+  return { "x-aac-caller": splitOwner(owner)[0], "x-aac-context-schema": "aac.a2a.revocation-context.v1" };
+}

@@ -1,0 +1,275 @@
+import { isOpen, type Message, type Part, type Task, type TaskStatus } from "../../a2a/objects.ts";
+import type { Result } from "../../a2a/reply.ts";
+import { RpcError, taskFinished, taskNotFound } from "../../a2a/rpc.ts";
+import { contextKey } from "../../authz/context-key.ts";
+import { type Principal, splitOwner } from "../../authz/principal.ts";
+import { Refusal } from "../../lib/errors.ts";
+import type { JsonObject } from "../../lib/json/admit.ts";
+import { JsonBudget, type JsonLimits } from "../../lib/json/counter.ts";
+import type { Transaction } from "../../store/database.ts";
+import type { EventLog, EventType } from "../../store/events.ts";
+import type { HostedTask, HostedTaskRows, Waiting } from "../../store/hosted-tasks.ts";
+import type { OwnershipRows } from "../../store/ownership-sql.ts";
+import { Author, type Output } from "./authoring.ts";
+import { earlierTasks } from "./earlier-turns.ts";
+import { newWaiting, type Settlement, settlementBy, textOf } from "./waiting.ts";
+
+const MAX_MESSAGES_PER_TASK = 1000;
+
+/** Why a task was canceled, and what its caller then reads. */
+const CANCEL_REASONS = {
+  caller: undefined,
+  access_withdrawn: "The task was canceled, as its caller's access was withdrawn.",
+  abandoned: "The task was canceled, as nothing happened to it for a2a.tasks.retention.",
+};
+
+export type CancelReason = keyof typeof CANCEL_REASONS;
+type State = TaskStatus["state"];
+
+export interface HostedSettings {
+  /** Undefined when it is turned off. */
+  label: string | undefined;
+  limits: JsonLimits;
+  maxOpenPerCaller: number;
+}
+
+/** A caller's message, with what the worker is told about who sent it. */
+export interface Incoming {
+  principal: Principal;
+  message: Message;
+  idempotencyKey: Buffer;
+  context: JsonObject;
+}
+
+export type WorkerReply =
+  | { intent: "progress" | "fail"; parts: Part[] }
+  | { intent: "ask_caller"; parts: Part[]; approval: boolean; deadlineMs: number }
+  | { intent: "complete"; artifacts: Output[] };
+
+/** What a transaction on hosted tasks works with. */
+export interface TaskTables {
+  tx: Transaction;
+  rows: HostedTaskRows;
+  ownership: OwnershipRows;
+  events: EventLog;
+}
+
+/** The state machine of a hosted task, within one transaction. A change and its events are stored together. */
+export class TaskChange {
+  readonly rows: HostedTaskRows;
+  readonly #author: Author;
+
+  constructor(
+    private readonly tables: TaskTables,
+    private readonly settings: HostedSettings,
+    private readonly nowMs: number,
+    /** Told of each update that the task's streams are to carry. */
+    private readonly onUpdate: (taskId: string, updates: Result[]) => void,
+  ) {
+    this.rows = tables.rows;
+    this.#author = new Author(settings.label);
+  }
+
+  async get(id: string): Promise<HostedTask> {
+    const task = await this.rows.get(id);
+    if (!task) throw taskNotFound();
+    return task;
+  }
+
+  /** A task as its owner sees it. Old history is left out where the reply would otherwise pass the body limits. */
+  async view({ id, contextId, status, artifacts }: HostedTask, historyLength?: number): Promise<Task> {
+    const metadata = this.#author.label();
+    const view: Task = { id, contextId, status, artifacts: artifacts.length > 0 ? artifacts : undefined, metadata };
+    if (historyLength === 0) return view;
+    const budget = new JsonBudget(this.settings.limits);
+    budget.take(JSON.stringify(view), 2);
+    return { ...view, history: (await this.rows.history(id, budget, historyLength)).messages };
+  }
+
+  /** Throws if this message would be refused. Otherwise gives the task that it names, and what it settles there. */
+  async check({
+    principal,
+    message,
+  }: Pick<Incoming, "principal" | "message">): Promise<{ task?: HostedTask; settled?: Settlement }> {
+    if (!message.taskId) {
+      const { maxOpenPerCaller } = this.settings;
+      if ((await this.tables.ownership.openCount(principal.owner)) < maxOpenPerCaller) return {};
+      const detail = `the caller has a2a.tasks.max_open_per_caller (${maxOpenPerCaller}) tasks open; finish or cancel one`;
+      throw new Refusal("ERR_RATE_LIMITED", detail, { retryAfterSeconds: 5 });
+    }
+    const task = await this.get(message.taskId);
+    // A2A 1.0 §3.1.1: a task in a terminal state takes no more messages.
+    if (!isOpen(task.status.state)) throw taskFinished();
+    if (task.received >= MAX_MESSAGES_PER_TASK) {
+      throw new RpcError("UNSUPPORTED_OPERATION", `A task takes ${MAX_MESSAGES_PER_TASK} messages; start a new one`);
+    }
+    return { task, settled: settlementBy(message, task, principal, this.nowMs) };
+  }
+
+  /** Opens a task, or adds to the one that the message names. `opened` is what a handler needs to begin. */
+  async accept(
+    incoming: Incoming,
+    hasHandler: boolean,
+  ): Promise<{ task: HostedTask; opened?: { message: Message; earlier: string[] } }> {
+    const {
+      principal: { owner },
+      message: given,
+      idempotencyKey,
+      context,
+    } = incoming;
+    const { task: existing, settled } = await this.check(incoming);
+    const task = existing ?? this.#newTask(owner, given.contextId, hasHandler);
+    const message: Message = { ...given, role: "ROLE_USER", taskId: task.id, contextId: task.contextId };
+    await this.rows.addMessage(task.id, message, idempotencyKey);
+    task.received++;
+    const heard = { messageId: message.messageId, parts: message.parts, metadata: message.metadata, context };
+    if (existing) {
+      await this.#settle(task, settled, heard);
+      return { task };
+    }
+    const earlier = given.contextId ? await earlierTasks(this.tables.ownership, owner, task.contextId) : [];
+    if (!(await this.#save(task, []))) throw new RpcError("INVALID_PARAMS", "params.message.contextId: cannot be used");
+    await this.#emit("a2a.task.created", task, heard, earlier);
+    return { task, opened: { message, earlier } };
+  }
+
+  /** Applies a worker's reply to an open task. Gives the id of what it asked, if it asked something. */
+  async reply(task: HostedTask, reply: WorkerReply): Promise<string | undefined> {
+    if (reply.intent === "ask_caller") return this.#ask(task, reply);
+    if (reply.intent === "complete") {
+      task.artifacts = reply.artifacts.map((output) => this.#author.artifact(output));
+      await this.#close(task, "TASK_STATE_COMPLETED");
+    } else if (reply.intent === "fail") {
+      await this.fail(task, {
+        type: "agent_failed",
+        text: textOf(reply.parts) || "The agent failed the task.",
+        parts: reply.parts,
+      });
+    } else {
+      const message = await this.#say(task, reply.parts);
+      if (task.waiting.length === 0) await this.#move(task, "TASK_STATE_WORKING", message);
+    }
+    return undefined;
+  }
+
+  async fail(
+    task: HostedTask,
+    { type, text, parts = [{ text }], state = "TASK_STATE_FAILED" }: TaskFailure,
+  ): Promise<void> {
+    await this.#close(task, state, await this.#say(task, [...parts, { data: { error: { type, message: text } } }]));
+  }
+
+  async cancel(task: HostedTask, reason: CancelReason): Promise<void> {
+    const text = CANCEL_REASONS[reason];
+    await this.#close(task, "TASK_STATE_CANCELED", text ? await this.#say(task, [{ text }]) : undefined);
+    await this.#emit("a2a.task.canceled", task, { reason });
+  }
+
+  /** Denies a question or an approval that has passed its deadline. */
+  async deny(task: HostedTask, { id, kind }: Waiting): Promise<void> {
+    const settled: Settlement = { id, kind, approve: false, expired: true };
+    await this.#say(task, [{ text: `The ${kind} passed its deadline and was denied.` }, { data: { settled } }]);
+    await this.#settle(task, settled, { parts: [{ data: { approve: false } }] });
+  }
+
+  #newTask(owner: string, contextId: string | undefined, hasHandler: boolean): HostedTask {
+    // Ids that follow the clock keep new rows together, so writing costs the same however many are stored.
+    return {
+      id: Bun.randomUUIDv7(),
+      owner,
+      contextId: contextId || Bun.randomUUIDv7(),
+      received: 0,
+      inHandler: hasHandler,
+      waiting: [],
+      hadApproval: false,
+      status: {
+        state: hasHandler ? "TASK_STATE_WORKING" : "TASK_STATE_SUBMITTED",
+        timestamp: new Date(this.nowMs).toISOString(),
+      },
+      artifacts: [],
+    };
+  }
+
+  async #ask(
+    task: HostedTask,
+    { parts, approval, deadlineMs }: WorkerReply & { intent: "ask_caller" },
+  ): Promise<string> {
+    const item = newWaiting(task, approval ? "approval" : "question", parts, this.nowMs + deadlineMs);
+    task.waiting = [...task.waiting, item];
+    await this.#move(
+      task,
+      "TASK_STATE_INPUT_REQUIRED",
+      await this.#say(task, [...parts, { data: { waiting: task.waiting } }]),
+    );
+    return item.id;
+  }
+
+  async #settle(task: HostedTask, settled: Settlement | undefined, heard: JsonObject): Promise<void> {
+    task.hadApproval ||= settled?.kind === "approval";
+    task.waiting = task.waiting.filter((item) => item.id !== settled?.id);
+    const { waiting } = task;
+    if (!settled) await this.#save(task, []);
+    else if (waiting.length === 0) await this.#move(task, "TASK_STATE_WORKING");
+    else await this.#move(task, "TASK_STATE_INPUT_REQUIRED", this.#author.message(task, [{ data: { waiting } }]));
+    await this.#emit("a2a.task.message", task, { ...heard, settled });
+  }
+
+  async #close(task: HostedTask, state: State, message?: Message): Promise<void> {
+    task.waiting = [];
+    task.inHandler = false;
+    const { id: taskId, contextId, artifacts } = task;
+    await this.#move(
+      task,
+      state,
+      message,
+      artifacts.map((artifact) => ({ artifactUpdate: { taskId, contextId, artifact, lastChunk: true } })),
+    );
+  }
+
+  async #move(task: HostedTask, state: State, message?: Message, before: Result[] = []): Promise<void> {
+    const status = { state, message, timestamp: new Date(this.nowMs).toISOString() };
+    task.status = status;
+    await this.#save(task, [...before, { statusUpdate: { taskId: task.id, contextId: task.contextId, status } }]);
+  }
+
+  /** Resolves to whether the task's context is its owner's. */
+  async #save(task: HostedTask, updates: Result[]): Promise<boolean> {
+    const { id, owner, contextId, status } = task;
+    const { ownership } = this.tables;
+    const ownsContext = await ownership.claimContext(owner, contextKey(contextId));
+    await ownership.recordTask({
+      id,
+      owner,
+      contextId,
+      state: status.state,
+      updatedAt: Date.parse(status.timestamp ?? ""),
+    });
+    await this.rows.put(task);
+    this.onUpdate(id, updates);
+    return ownsContext;
+  }
+
+  #emit(
+    type: EventType,
+    { id, contextId, status, owner }: HostedTask,
+    more: JsonObject,
+    earlier?: string[],
+  ): Promise<void> {
+    const facts = { taskId: id, contextId, state: status.state, caller: splitOwner(owner)[0] };
+    return this.tables.events.append(this.tables.tx, type, { ...facts, ...more }, earlier);
+  }
+
+  async #say(task: HostedTask, parts: Part[]): Promise<Message> {
+    const message = this.#author.message(task, parts);
+    await this.rows.addMessage(task.id, message);
+    return message;
+  }
+}
+
+/** Why a task ended without completing. `type` and `text` reach its owner in a data part. */
+export interface TaskFailure {
+  type: string;
+  text: string;
+  parts?: Part[];
+  state?: State;
+}

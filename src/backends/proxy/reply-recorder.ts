@@ -1,0 +1,57 @@
+import type { TaskState } from "../../a2a/objects.ts";
+import { messagesIn, type Result, reportedTask } from "../../a2a/reply.ts";
+import { contextKey } from "../../authz/context-key.ts";
+import type { OwnershipStore, TaskRecord } from "../../store/ownership.ts";
+
+/** Gives one caller the ids that the replies to one call name. */
+export class ReplyRecorder {
+  readonly #contexts = new Set<string>();
+  /** The state last written for each task, so that a stream writes once for each change and not for each event. */
+  readonly #tasks = new Map<string, TaskState>();
+
+  constructor(
+    private readonly records: OwnershipStore,
+    private readonly owner: string,
+    /** A context that the request has already claimed. */
+    claimed?: string,
+    /** The task that a read is about. Without a timestamp from the agent, reading it must not move it in the list. */
+    private readonly known?: TaskRecord,
+  ) {
+    if (claimed) this.#contexts.add(claimed);
+  }
+
+  /** False if the result names something that is another caller's. */
+  async record(result: Result, nowMs: number): Promise<boolean> {
+    const { records, owner } = this;
+    const writes: Promise<boolean>[] = [];
+    const context = (id: string | undefined): void => {
+      if (id && !this.#contexts.has(id) && this.#contexts.add(id))
+        writes.push(records.claimContext(owner, contextKey(id)));
+    };
+    const task = (
+      id: string | undefined,
+      contextId = "",
+      state: TaskState = "TASK_STATE_UNSPECIFIED",
+      updatedAt = nowMs,
+    ): void => {
+      const written = this.#tasks.get(id ?? "");
+      if (!id || (written && (state === written || state === "TASK_STATE_UNSPECIFIED"))) return;
+      this.#tasks.set(id, state);
+      writes.push(records.recordTask({ id, owner, contextId, state, updatedAt }));
+    };
+    const reported = reportedTask(result);
+    const named = [...messagesIn(result), ...(result.artifactUpdate ? [result.artifactUpdate] : [])];
+    for (const { contextId } of [reported ?? {}, ...named]) context(contextId);
+    // A task in someone else's context must not become this caller's.
+    const mayOwnTasks = reported !== undefined || named.some((one) => one.taskId);
+    if (mayOwnTasks && !(await Promise.all(writes)).every(Boolean)) return false;
+    if (reported) {
+      const { state, timestamp = "" } = reported.status;
+      const unstamped = this.known?.state === state ? this.known.updatedAt : nowMs;
+      task(reported.id, reported.contextId, state, Date.parse(timestamp) || unstamped);
+    }
+    for (const one of named) task(one.taskId, one.contextId);
+    for (const id of messagesIn(result).flatMap((one) => one.referenceTaskIds ?? [])) task(id);
+    return (await Promise.all(writes)).every(Boolean);
+  }
+}

@@ -1,0 +1,98 @@
+import type { Answer } from "../a2a/answer.ts";
+import { NATIVE_LIMITS } from "../a2a/native.ts";
+import type { NativeOperation } from "../a2a/operation.ts";
+import type { Grant } from "../authority/grant.ts";
+import type { Issuer } from "../authority/issuer.ts";
+import type { ReceiptVerdict, ReceiptVerifier } from "../authority/terminal-attestation.ts";
+import type { HttpClient } from "../http/client.ts";
+import type { Clock } from "../lib/clock.ts";
+import { Refusal } from "../lib/errors.ts";
+import { isObject, readJson } from "../lib/json/admit.ts";
+import { JsonFault } from "../lib/json/counter.ts";
+import { Lifetime } from "../lib/lifetime.ts";
+import type { AacDestination } from "../peers/destination.ts";
+import { DeliveryFailure, deliver, deliveryFailure, timedOut } from "./delivery.ts";
+
+/** The pauses before the second and third attempt. */
+const BACKOFF_MS = [250, 1000];
+
+export interface NativeCall {
+  destination: AacDestination;
+  grant: Grant;
+  operation: NativeOperation;
+  /** The trace context. */
+  headers: Record<string, string>;
+  lifetime: Lifetime;
+}
+
+/** The peer's acknowledgement, with our verdict on its terminal attestation if it says that it settled. */
+export type NativeAnswer = Answer & { verdict?: ReceiptVerdict };
+
+/** Whether another attempt is both safe and likely to fare better. */
+function isRetryable({ undelivered, status }: DeliveryFailure): boolean {
+  return undelivered && (status === undefined || status === 503 || status === 429);
+}
+
+/** Makes native deliveries to peers. It tries again only while the peer's agent provably was not called. */
+export class NativeClient {
+  constructor(
+    private readonly http: HttpClient,
+    private readonly issuer: Issuer,
+    private readonly attestations: ReceiptVerifier,
+    private readonly defaultTimeoutMs: number,
+    private readonly clock: Clock,
+  ) {}
+
+  async call(call: NativeCall): Promise<NativeAnswer> {
+    const timeoutMs = call.destination.timeoutMs ?? this.defaultTimeoutMs;
+    for (let attempt = 0; ; attempt++) {
+      const lifetime = new Lifetime(this.clock).endAfter(timeoutMs, () => timedOut("the destination's timeout"));
+      const forget = call.lifetime.onEnd((reason) => lifetime.end(reason));
+      try {
+        return await this.#attempt(call, lifetime);
+      } catch (error) {
+        const failure = error instanceof DeliveryFailure ? error : deliveryFailure(error, lifetime);
+        const pause = BACKOFF_MS[attempt];
+        if (pause === undefined || !isRetryable(failure)) {
+          const code = failure.kind === "rejected" ? "ERR_DOWNSTREAM_REJECTED" : "ERR_DOWNSTREAM_TIMEOUT";
+          throw new Refusal(code, failure.message, { undelivered: failure.undelivered });
+        }
+        await call.lifetime.sleep(pause);
+      } finally {
+        forget();
+        lifetime.release();
+      }
+    }
+  }
+
+  async #attempt(
+    { destination, grant, operation, headers: trace }: NativeCall,
+    lifetime: Lifetime,
+  ): Promise<NativeAnswer> {
+    const { receiveUrl: url, connect, terms, tenantId } = destination;
+    const headers = (): Record<string, string> => ({
+      ...trace,
+      ...this.issuer.present(grant, url),
+      ...(operation.taskRef !== undefined && { "x-aac-task-ref": operation.taskRef }),
+      "content-type": "application/json",
+    });
+    const response = await deliver(this.http, {
+      url,
+      connect,
+      headers,
+      body: operation.bytes,
+      isSidecar: true,
+      lifetime,
+    });
+    const { bytes, value } = await readJson(response, NATIVE_LIMITS).catch((error: unknown) => {
+      if (!(error instanceof JsonFault)) throw error;
+      lifetime.end(error);
+      return { bytes: new Uint8Array(), value: undefined };
+    });
+    const reply = { bytes, result: {} };
+    if (!isObject(value)) return { reply, verdict: "envelope_unparseable" };
+    if (value.status !== "settled") return { reply };
+    const expected = { audience: terms.audience, rootTokenId: grant.rootTokenId, tenantId };
+    return { reply, verdict: await this.attestations.verdict(value.terminal_attestation, expected, this.clock.now()) };
+  }
+}

@@ -1,0 +1,38 @@
+import type { Agent } from "../agent/agent.ts";
+import { newRouter, type Router, refuseOtherHosts } from "../api/router.ts";
+import type { Config } from "../config/load.ts";
+import type { Metrics } from "../telemetry/metrics.ts";
+import type { Expiries } from "./certificate-expiry.ts";
+
+export function replayProfileOf({ replay_protection }: Config): string {
+  return replay_protection.deployment_profile ?? "development-memory";
+}
+
+/** The routes of the loopback listener that the host's own monitoring reads. */
+export function monitoringRoutes(agent: Agent, metrics: Metrics): Router {
+  return newRouter()
+    .get("/metrics", refuseOtherHosts, () => metrics.response())
+    .get("/readyz", refuseOtherHosts, async (c) => {
+      const { config } = agent.snapshot;
+      const isReady = await agent.state.replay.ready();
+      const replay = { replay_backend: config.replay_protection.backend, replay_profile: replayProfileOf(config) };
+      return c.json({ status: isReady ? "ready" : "not_ready", ...replay }, isReady ? 200 : 503);
+    });
+}
+
+export function registerGauges({ host, slots, state }: Agent, metrics: Metrics, expiries: Expiries): void {
+  const inProgress = (): Record<string, number> => ({ a2a: slots.a2a.used, receive: slots.native.used });
+  const outcomes = state.sending?.idempotency;
+  metrics.gauge(
+    "aac_certificate_expiry_days",
+    "Days until each certificate expires",
+    () => expiries.daysLeft(),
+    "setting",
+  );
+  metrics.gauge("aac_calls_in_progress", "Inbound calls that hold a slot", inProgress, "route");
+  metrics.gauge("aac_forwards_in_progress", "Native forwards that have not ended", () => host.forwards.count);
+  metrics.gauge("aac_audit_writable", "1 while audit events reach their sink", () => Number(host.audit.writable));
+  metrics.gauge("process_resident_memory_bytes", "Resident memory", () => process.memoryUsage.rss());
+  if (outcomes)
+    metrics.gauge("aac_retained_outcomes", "Dispatch outcomes within their retention", () => outcomes.entries);
+}

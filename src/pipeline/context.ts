@@ -1,0 +1,64 @@
+import type { BodyRules } from "../a2a/answer.ts";
+import type { Audit } from "../audit/audit.ts";
+import type { Authenticator } from "../authn/authenticator.ts";
+import type { ActionClass, Issuer } from "../authority/issuer.ts";
+import type { Verifier } from "../authority/verifier.ts";
+import type { Authorizer } from "../authz/authorizer.ts";
+import type { Revocation } from "../authz/revocation.ts";
+import type { NativeClient } from "../egress/native-client.ts";
+import type { PeerClient } from "../egress/peer-client.ts";
+import type { RemoteTaskPoller } from "../egress/task-poller.ts";
+import type { SpiffeId } from "../identity/spiffe.ts";
+import type { Clock } from "../lib/clock.ts";
+import type { KeyedLock } from "../lib/keyed-lock.ts";
+import type { MemoryLimit } from "../limits/memory.ts";
+import type { RateLimits } from "../limits/rates.ts";
+import type { Destination } from "../peers/destination.ts";
+import type { Continuations } from "../store/continuations.ts";
+import type { IdempotencyStore } from "../store/idempotency.ts";
+import type { OwnershipStore } from "../store/ownership.ts";
+import type { RateCounts } from "../store/rate-counts.ts";
+import type { Log } from "../telemetry/log.ts";
+import type { AuditEvents } from "./audit-events.ts";
+
+/** All that the pipelines need to know of one agent, under one configuration and one policy. `agent/` builds it. */
+export interface AgentContext {
+  self: SpiffeId;
+  clock: Clock;
+  log: Log;
+  audit: Audit;
+  auditEvents: AuditEvents;
+
+  authenticator: Authenticator;
+  authorizer: Authorizer;
+  revocation: Revocation;
+  ownership: OwnershipStore;
+  /** Makes copies of one message, which arrive together, take turns. */
+  copies: KeyedLock;
+  memory: MemoryLimit;
+  rateCounts: RateCounts;
+  /** Present with an `access` block, which also keeps one caller from taking every slot. */
+  rateLimits: RateLimits | undefined;
+  rules: BodyRules;
+  maxDelegationDepth: number;
+  /** `a2a.deadline_seconds`, `a2a.max_wait_seconds` and `timeouts.cross_org_dispatch_timeout_seconds`. */
+  timeouts: { deadlineMs: number; maxWaitMs: number; dispatchMs: number };
+
+  classes: ReadonlyMap<string, ActionClass>;
+  destinations: ReadonlyMap<string, Destination>;
+  issuer: Issuer;
+  verifier: Verifier;
+  peers: PeerClient;
+  nativePeers: NativeClient;
+  /** Absent on an agent that sends no A2A. */
+  sending: SendingState | undefined;
+  /** How long the agent may continue the authority of a call. */
+  continuationMs: number;
+}
+
+export interface SendingState {
+  idempotency: IdempotencyStore;
+  continuations: Continuations;
+  /** Absent where no task stays open. */
+  poller: RemoteTaskPoller | undefined;
+}

@@ -1,0 +1,69 @@
+import { inspectAnswer } from "../a2a/answer.ts";
+import { sentMessage } from "../a2a/operation.ts";
+import type { Reply } from "../a2a/reply.ts";
+import { isWait } from "../a2a/request.ts";
+import type { Grant } from "../authority/grant.ts";
+import { timedOut } from "../egress/delivery.ts";
+import type { NativeAnswer } from "../egress/native-client.ts";
+import type { Call } from "../http/call.ts";
+import { Refusal } from "../lib/errors.ts";
+import type { Destination } from "../peers/destination.ts";
+import type { AgentContext } from "./context.ts";
+import type { OutboundRequest } from "./outbound.ts";
+
+/** How long an A2A request may wait for its answer, and the setting that says so. */
+export function timeoutOf(
+  { destinations, rules, timeouts }: AgentContext,
+  { destination, operation }: OutboundRequest,
+): [ms: number, setting: string] {
+  const own = destinations.get(destination)?.timeoutMs;
+  const mayWait = rules.capabilities.openTasks && operation.kind === "a2a" && isWait(operation.request);
+  const limit: [number, string] = mayWait
+    ? [timeouts.maxWaitMs, "a2a.max_wait_seconds"]
+    : [timeouts.deadlineMs, "a2a.deadline_seconds"];
+  if (own !== undefined) return own <= limit[0] ? [own, "the destination's timeout_ms"] : limit;
+  return mayWait || limit[0] < timeouts.dispatchMs
+    ? limit
+    : [timeouts.dispatchMs, "timeouts.cross_org_dispatch_timeout_seconds"];
+}
+
+/** Sends a request with the client of its protocol, which checks the reply. A task that stays open is then followed. */
+export async function deliverRequest(
+  agent: AgentContext,
+  call: Call,
+  request: OutboundRequest,
+  destination: Destination,
+  grant: Grant | undefined,
+): Promise<NativeAnswer> {
+  const { operation, taskRef } = request;
+  const { lifetime, trace: headers } = call;
+  if (operation.kind === "native") {
+    if (!grant || destination.kind !== "aac")
+      throw new Refusal("ERR_DESTINATION_NOT_FOUND", null, { undelivered: true });
+    return agent.nativePeers.call({ destination, grant, operation, headers, lifetime });
+  }
+
+  const [timeoutMs, setting] = timeoutOf(agent, request);
+  const restartWait = (): unknown => lifetime.endAfter(timeoutMs, () => timedOut(setting));
+  const audit = (refusal?: Refusal): unknown =>
+    grant &&
+    call.events.push(
+      agent.auditEvents.chain("dispatch", call, grant, { destination: destination.name, task_ref: taskRef }, refusal),
+    );
+  const message = sentMessage(operation);
+  const poller = message && agent.sending?.poller;
+  restartWait();
+  if (message?.taskId) poller?.answering(destination, message.taskId);
+  const answer = await agent.peers
+    .call({ destination, grant, operation, headers, lifetime })
+    .catch((error: unknown) => {
+      audit(Refusal.from(error));
+      throw error;
+    });
+  audit();
+  const inspect = (reply: Reply): Promise<void> | undefined => {
+    if (answer.events) restartWait();
+    return poller?.follow(destination, grant, reply.result);
+  };
+  return inspectAnswer(answer, inspect, (error) => (lifetime.reason instanceof Refusal ? lifetime.reason : error));
+}

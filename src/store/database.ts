@@ -1,0 +1,37 @@
+export type SqlValue = string | number | bigint | Uint8Array | null;
+
+/** The tables of one store. Step n of `steps` makes version n of its format, so a released step never changes. */
+export interface Schema {
+  name: string;
+  steps: readonly string[];
+}
+
+/**
+ * Runs statements inside one unit of work. Parameters are written `?` or `?1`. With a join, an order or a limit, SQLite
+ * may plan again for every value of a `?`; written `+?`, it plans once.
+ */
+export interface Transaction {
+  get<Row>(sql: string, ...values: SqlValue[]): Promise<Row | undefined>;
+  all<Row>(sql: string, ...values: SqlValue[]): Promise<Row[]>;
+  /** Resolves to the number of rows changed. */
+  run(sql: string, ...values: SqlValue[]): Promise<number>;
+}
+
+export type Work<T> = (tx: Transaction) => Promise<T>;
+
+/**
+ * All that a store needs from an engine. Each unit of work runs as if it were alone, and leaves nothing behind if it
+ * throws. It must await nothing but its own statements. A fault of the engine is `ERR_STATE_STORE_UNAVAILABLE`.
+ */
+export interface Database {
+  /** Brings a store's tables up to date. Throws `OperatorError`. */
+  migrate(schema: Schema): Promise<void>;
+  /** What it sees may not be on disk yet, so use `commitDurably` for anything that a caller is told. */
+  read<T>(work: Work<T>): Promise<T>;
+  /** Resolves once all that `work` wrote or saw would survive `kill -9`. It is synced to disk within a second. */
+  commit<T>(work: Work<T>): Promise<T>;
+  /** Resolves once all that `work` wrote or saw would survive a power cut. */
+  commitDurably<T>(work: Work<T>): Promise<T>;
+  /** Finishes the work that has begun, and refuses later work. */
+  close(): Promise<void>;
+}

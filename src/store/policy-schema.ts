@@ -1,0 +1,134 @@
+import * as z from "zod";
+import { skillSchema } from "../a2a/external-card.ts";
+import { parseCertificates } from "../identity/certificate.ts";
+import { parsePublicKey } from "../identity/keys.ts";
+import { isSpiffeId, isSpiffePattern, isTenantId } from "../identity/spiffe.ts";
+
+export const DESTINATION_NAME = /^[a-z][a-z0-9_.-]{0,127}$/;
+export const DESTINATION_NAME_RULE = "1 to 128 of a-z, 0-9, _, . and -, starting with a letter";
+
+export type Direction = "inbound" | "outbound";
+export type RuleAction = "allow" | "block";
+
+export const KEY_NAME = /^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$/;
+export const SUBJECT_RULE = "a SPIFFE ID, a SPIFFE pattern ending in /*, key:NAME, tenant:ID or destination:NAME";
+
+export function isSubject(text: string): boolean {
+  const [, kind, name = ""] = /^(key|tenant|destination):(.*)$/.exec(text) ?? [];
+  if (kind === "key") return KEY_NAME.test(name);
+  if (kind === "tenant") return isTenantId(name);
+  return kind === "destination" ? DESTINATION_NAME.test(name) : isSpiffePattern(text);
+}
+
+export const SCOPES = ["send", "read", "approve"] as const;
+export type Scope = (typeof SCOPES)[number];
+
+export const apiKeySchema = z.strictObject({
+  /** Random, and kept through rotation. Tasks belong to it, so a new key under an old name inherits nothing. */
+  id: z.string().regex(/^[0-9a-f]{16}$/),
+  name: z.string().regex(KEY_NAME),
+  sha256: z.string().length(64),
+  scopes: z.array(z.enum(SCOPES)),
+  class_of_action: z.string().optional(),
+  /** Another organization, and the person who answers for the key there. */
+  organization: z.strictObject({ name: z.string(), owner: z.string() }).optional(),
+  created_at: z.iso.datetime(),
+  expires_at: z.iso.datetime().optional(),
+  revoked_at: z.iso.datetime().optional(),
+});
+
+export type ApiKey = z.output<typeof apiKeySchema>;
+
+function pem(parse: (text: string) => unknown, length: number): z.ZodString {
+  const parses = (text: string): boolean => {
+    try {
+      return Boolean(parse(text));
+    } catch {
+      return false;
+    }
+  };
+  return z.string().max(length).refine(parses, "is not valid PEM");
+}
+
+export function isHttpsOrigin(text: string): boolean {
+  return text.startsWith("https://") && URL.parse(text)?.origin === text;
+}
+
+export const peerSchema = z.strictObject({
+  name: z.string().regex(DESTINATION_NAME),
+  spiffe_id: z.string().refine(isSpiffeId, "is not a SPIFFE ID"),
+  tenant_id: z.string().refine(isTenantId, "is not a tenant id"),
+  url: z.string().max(2048).refine(isHttpsOrigin, "must be an https origin"),
+  root_keys: z
+    .array(z.strictObject({ key_id: z.string().min(1).max(256), public_key: pem(parsePublicKey, 1024) }))
+    .max(16),
+  identity_cas: pem(parseCertificates, 32_768),
+  /** Absent where the peer's TLS certificate comes from a public CA. */
+  tls_cas: pem(parseCertificates, 32_768).optional(),
+  streaming: z.boolean(),
+  card: z.strictObject({
+    name: z.string().optional(),
+    description: z.string().optional(),
+    skills: z.array(skillSchema).max(32).optional(),
+  }),
+});
+
+/** Everything public that another sidecar needs in order to trust and call an agent. */
+export type Peer = z.output<typeof peerSchema>;
+
+export const POLICY_VERSION = 1;
+const time = z.iso.datetime();
+const named = { name: z.string().regex(DESTINATION_NAME), added_at: time };
+
+export const policySchema = z.strictObject({
+  version: z.literal(POLICY_VERSION),
+  suspended: z.strictObject({ at: time, reason: z.string().optional() }).optional(),
+  keys: z.array(apiKeySchema),
+  peers: z.array(z.strictObject({ ...named, peer: peerSchema })),
+  outside_agents: z.array(
+    z.strictObject({
+      ...named,
+      card_url: z.url(),
+      api_key_file: z.string().optional(),
+      card_key: z.string().optional(),
+      tls_cas: z.string().optional(),
+    }),
+  ),
+  rules: z.array(
+    z.strictObject({
+      peer: z.string().refine(isSubject),
+      action: z.enum(["allow", "block"]),
+      direction: z.enum(["inbound", "outbound"]),
+    }),
+  ),
+  invitations: z.array(
+    z.strictObject({
+      id: z.string(),
+      sha256: z.string().length(64),
+      created_at: time,
+      expires_at: time,
+      to: z.string().optional(),
+      email: z.string().optional(),
+      /** The state folders of the other agents that the same token opens. */
+      bundled: z.array(z.string()),
+      revoked_at: time.optional(),
+      accepted: z
+        .strictObject({
+          at: time,
+          spiffe_id: z.string(),
+          peer_name: z.string(),
+          /** The invitee was a peer already, so a withdrawal leaves it one. */
+          was_known: z.literal(true).optional(),
+        })
+        .optional(),
+    }),
+  ),
+});
+
+/** What commands make. It holds hashes and public material only. */
+export type Policy = z.output<typeof policySchema>;
+export type Invitation = Policy["invitations"][number];
+
+export function emptyPolicy(): Policy {
+  return { version: POLICY_VERSION, keys: [], peers: [], outside_agents: [], rules: [], invitations: [] };
+}
