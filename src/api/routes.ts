@@ -58,7 +58,7 @@ export function externalRoutes(api: Api): Router {
 export function loopbackRoutes(api: Api): Router {
   const { a2a, agent } = api;
   const router = newRouter();
-  if (a2a) router.route("/v1/agent", agentRoutes(api, a2a));
+  if (a2a) router.route("/", agentRoutes(api, a2a));
   if (a2a && agent.sending) router.route("/peers", mirrorRoutes(api, a2a));
   return router;
 }

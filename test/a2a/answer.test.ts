@@ -14,7 +14,7 @@ const send = sendMessage();
 async function read(body: Json, profile: Profile, asked = send, type = "application/json"): Promise<Reply | undefined> {
   const request = checkRequest(asked, capabilitiesOf(profile), { version: "1.0", extensions: null });
   const response = new Response(asBytes(body), { headers: { "content-type": type } });
-  return (await readAnswer(response, request, { ...RULES, profile })).reply;
+  return (await readAnswer(response, request, { ...RULES, capabilities: capabilitiesOf(profile) })).reply;
 }
 
 async function reason(work: () => unknown): Promise<string> {

@@ -89,7 +89,11 @@ test("the version must be 1.0, from the header or, outside unary, the query", ()
   expect(codes(message({}), { version: "1.0.3" })).toEqual([OK, OK, OK]);
   for (const version of [null, "", "0.3", "1.1", "1.0, 1.0"]) expect(codes(message({}), { version })[1]).toBe(-32009);
   const request = new Request("https://a.example/a2a/v1?A2A-Version=1.0");
-  expect(PROFILES.map((profile) => negotiationOf(request, profile).version)).toEqual([null, "1.0", "1.0"]);
+  expect(PROFILES.map((profile) => negotiationOf(request, capabilitiesOf(profile)).version)).toEqual([
+    null,
+    "1.0",
+    "1.0",
+  ]);
   expect(codes(message({}), { extensions: "urn:x" })).toEqual([-32004, OK, OK]);
 });
 

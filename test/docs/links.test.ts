@@ -5,7 +5,7 @@ import { MANUAL as SHIPPED } from "../../scripts/release/archive.ts";
 import { page } from "../support/docs.ts";
 
 const ROOT = join(import.meta.dir, "../..");
-const MANUAL = [...new Bun.Glob("docs/*/*.md").scanSync(ROOT)].sort();
+const MANUAL = [...new Bun.Glob("docs/**/*.md").scanSync(ROOT)].sort();
 
 function anchorsOf(path: string): string[] {
   return [...page(path).matchAll(/^#+ (.*)$/gm)].map(([, heading = ""]) =>

@@ -171,7 +171,7 @@ test("SQLite forgets an owner that has nothing left, and its number passes nothi
   await records.claimContext("ann", "old");
   await pass();
   await pass();
-  expect(store.query("SELECT name FROM owners").all()).toEqual([]);
+  expect(await store.read((tx) => tx.all("SELECT name FROM owners"))).toEqual([]);
   expect([await records.claimContext("bob", "c"), await records.claimContext("ann", "c")]).toEqual([true, false]);
 });
 

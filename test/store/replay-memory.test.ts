@@ -125,7 +125,7 @@ describe("with a journal", () => {
       await Promise.all([replay.claim(proofAt(clock)), replay.claim(proofAt(clock))]);
       clock.advance(131_000);
     }
-    expect(store.query("SELECT * FROM replay_claims").all()).toHaveLength(2);
+    expect(await store.read((tx) => tx.all("SELECT * FROM replay_claims"))).toHaveLength(2);
   });
 
   test("a claim that cannot be written is refused", async () => {

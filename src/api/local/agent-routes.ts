@@ -18,7 +18,7 @@ import type { EventLog } from "../../store/events.ts";
 import { a2aBodyPolicy } from "../jsonrpc/decode.ts";
 import { newRouter, type Router } from "../router.ts";
 import type { A2aApi, Api } from "../routes.ts";
-import { dispatch } from "./dispatch.ts";
+import { DISPATCH_PATH, dispatch } from "./dispatch.ts";
 
 const DAY_SECONDS = 86_400;
 const MAX_WAIT_SECONDS = 300;
@@ -82,13 +82,16 @@ export function agentRoutes({ agent, calls }: Api, { secret, directory, events, 
 
   if (agent.sending) {
     router.post(
-      "/a2a/dispatch",
+      DISPATCH_PATH,
       calls.handler("dispatch", (call) => dispatch(agent, secret, call)),
     );
-    post("/peers", z.strictObject({}), async () => jsonResponse(JSON.stringify({ peers: await directory.entries() })));
+    post("/v1/agent/peers", z.strictObject({}), async () =>
+      jsonResponse(JSON.stringify({ peers: await directory.entries() })),
+    );
   }
-  if (events) post("/events", eventsSchema, (query, call) => readEvents(agent, events, query, call));
-  if (hostedTasks) post("/tasks/:id/reply", replySchema, (reply, _, id) => replyToTask(hostedTasks, id, reply, rules));
+  if (events) post("/v1/agent/events", eventsSchema, (query, call) => readEvents(agent, events, query, call));
+  if (hostedTasks)
+    post("/v1/agent/tasks/:id/reply", replySchema, (reply, _, id) => replyToTask(hostedTasks, id, reply, rules));
   return router;
 }
 
