@@ -6,7 +6,7 @@ import type { Capabilities } from "./capabilities.ts";
 import { checkReply, InvalidReply, type Reply, reportedTask } from "./reply.ts";
 import { type A2aRequest, isStreaming } from "./request.ts";
 
-/** What bodies must fit, in both directions. */
+/** The profile and the size limits that both requests and replies must satisfy. */
 export interface BodyRules {
   capabilities: Capabilities;
   limits: JsonLimits;
@@ -119,7 +119,7 @@ export async function inspectAnswer(
   return { extensions: answer.extensions, events: inspected(events) };
 }
 
-/** The first reply of an answer, and an answer that still has it. */
+/** Returns the first reply of an answer, and an answer that can still be read from its start. */
 export async function peek(answer: Answer): Promise<[Reply, Answer]> {
   if (answer.reply) return [answer.reply, answer];
   const { events } = answer;

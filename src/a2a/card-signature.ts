@@ -19,7 +19,7 @@ export interface CardSignature {
   signature: string;
 }
 
-/** RFC 8785, and where it differs, the same with non-ASCII text escaped, which a2a-sdk 1.1 for Python verifies. */
+/** The RFC 8785 form (A2A §8.4) and, if it differs, the ASCII-escaped form that a2a-sdk 1.1 for Python verifies. */
 function payloadsOf(card: unknown): string[] {
   const canonical = canonicalJson(card);
   return [...new Set([canonical, asciiJson(canonical)])];
@@ -40,7 +40,7 @@ export async function signCard(card: JsonObject, key: KeyObject, jku: string): P
   return { ...card, signatures };
 }
 
-/** An extension's `"required": false` is a default, which signers leave out. */
+/** A2A §8.4: signers leave out default values, such as an extension's `"required": false`. */
 function withoutDefaults(card: JsonObject): unknown {
   const text = JSON.stringify(card, (name, value: unknown) =>
     name === "required" && value === false ? undefined : value,
@@ -48,7 +48,7 @@ function withoutDefaults(card: JsonObject): unknown {
   return withoutEmptyValues(JSON.parse(text));
 }
 
-/** The forms that signers use, each with every member that says something. None, if RFC 8785 cannot express it. */
+/** The payloads that a signer may have used. They differ only in defaults. Empty if RFC 8785 cannot encode the card. */
 function signedForms(card: JsonObject): Set<string> {
   try {
     return new Set([card, withoutDefaults(card)].flatMap(payloadsOf));
@@ -57,7 +57,7 @@ function signedForms(card: JsonObject): Set<string> {
   }
 }
 
-/** Whether any signature covers the card. */
+/** Whether any of the card's signatures is valid. Each is a JWS with a detached payload (A2A §8.4). */
 export async function verifyCard({ signatures, ...card }: JsonObject, keyFor: FlattenedVerifyGetKey): Promise<boolean> {
   const payloads = signedForms(card);
   for (const entry of Array.isArray(signatures) ? signatures.filter(isObject).slice(0, MAX_SIGNATURES) : []) {

@@ -66,7 +66,7 @@ export function withoutEmptyValues(value: unknown): unknown {
   return members.length > 0 ? Object.fromEntries(members) : undefined;
 }
 
-/** The card has no empty value, so every reading of the signing rules gives the same bytes. */
+/** The card has no empty values, because the SDKs and A2A §8.4 disagree on whether a signature covers them. */
 export function buildCard(
   agent: AgentDescription,
   { url, capabilities, security }: { url: string; capabilities: Capabilities; security: Security },
@@ -81,7 +81,7 @@ export function buildCard(
     supportedInterfaces: [{ url, protocolBinding: "JSONRPC", protocolVersion: "1.0" }],
     capabilities: { streaming: capabilities.openTasks, pushNotifications: false, extendedAgentCard: false },
     securitySchemes: Object.assign({}, ...security),
-    // The SDKs leave a requirement with an empty list unsigned, so each gets a label.
+    // The SDKs leave a requirement with an empty list out of the signature, so each gets a placeholder scope.
     securityRequirements: security.map((schemes) => ({
       schemes: Object.fromEntries(Object.keys(schemes).map((name) => [name, { list: ["a2a"] }])),
     })),

@@ -21,7 +21,7 @@ import { hasExactlyOne, protoList, protoObject } from "./proto.ts";
 import { type A2aRequest, isStreaming, taskIdOf } from "./request.ts";
 import type { RpcId } from "./rpc.ts";
 
-/** A reply is outside A2A or the profile. The message says how, and never quotes the reply. */
+/** A reply breaks A2A or the profile. The message says how, and never quotes the reply. */
 export class InvalidReply extends Error {}
 
 /** What a successful reply holds. A bare Task, as GetTask gives, is under `task` too. */
@@ -51,6 +51,7 @@ const envelope = protoObject({
     .object({
       code: z.int(),
       message: z.string().min(1),
+      // A2A §9.5: `data` is an array of objects that each have an `@type`.
       data: z.array(z.object({ "@type": z.string().min(1) })).optional(),
     })
     .optional(),
@@ -94,7 +95,7 @@ export function resultKind({ errorCode, result }: Reply): string {
   return errorCode === undefined ? (Object.keys(result)[0] ?? "") : "error";
 }
 
-/** A reply of the sidecar's own. */
+/** Builds a reply that the sidecar gives itself, instead of passing on the agent's. */
 export function ownReply(id: RpcId, result: Result, written: unknown = result): Reply {
   return { bytes: Buffer.from(JSON.stringify({ jsonrpc: "2.0", id, result: written })), result, written };
 }
@@ -123,7 +124,7 @@ export function checkReply({ bytes, value }: AdmittedJson, request: A2aRequest, 
   const reply = envelope.safeParse(value);
   if (!reply.success) throw new InvalidReply(firstIssue(reply.error));
   const { id, error, result: written } = reply.data;
-  // JSON-RPC answers under a null id when it could not read the request; the unary profile does not allow that.
+  // JSON-RPC 2.0 §5: an error has a null id if the request could not be read. The unary profile forbids that.
   const unread = error && !capabilities.vendorContract && id === undefined;
   if (id !== request.id && !unread) throw new InvalidReply("its id is not the request's");
   if (holdsCredential(value)) throw new InvalidReply("it holds something shaped like a credential");

@@ -13,7 +13,7 @@ const envelope = protoObject({
   params: z.unknown().optional(),
 });
 
-/** Some agents partition their tasks by `tenant`, so a caller must not choose one. Our card declares none. */
+/** A2A §8.3.2: `tenant` must be left out, as our card declares none. Some agents partition their tasks by it. */
 const tenant = z.literal("", "must be left out, as this agent's card declares none").optional();
 const historyLength = protoCount.optional();
 
@@ -74,6 +74,7 @@ export interface Negotiation {
   extensions: string | null;
 }
 
+/** A2A §3.6.1 also allows the version as a query parameter. The vendor's contract accepts only the header. */
 export function negotiationOf({ headers, url }: Request, capabilities: Capabilities): Negotiation {
   const fromQuery = (): string | null =>
     capabilities.vendorContract ? null : new URL(url).searchParams.get("A2A-Version");
@@ -88,7 +89,7 @@ export function isStreaming({ method }: A2aRequest): boolean {
   return method === "SendStreamingMessage" || method === "SubscribeToTask";
 }
 
-/** Whether the agent may take its time: a blocking send, or a stream. */
+/** Whether the caller waits for the agent's work to finish: a blocking send, or a stream. */
 export function isWait(request: A2aRequest): boolean {
   return isStreaming(request) || (isSend(request) && !request.params.configuration?.returnImmediately);
 }
@@ -116,6 +117,7 @@ function checkSend({ message: sent, configuration = {} }: SendRequest["params"],
   if ("taskPushNotificationConfig" in configuration || "pushNotificationConfig" in configuration)
     throw pushUnsupported();
   if (!capabilities.vendorContract) {
+    // A2A §14.1.1: a file reference could make the agent fetch any address (SSRF).
     if (sent.parts.some((part) => "url" in part))
       throw unsupported("url parts are not accepted; send the file as a raw part");
     return;
@@ -131,6 +133,7 @@ function checkSend({ message: sent, configuration = {} }: SendRequest["params"],
   if (problem) throw unsupported(`In the unary profile, ${problem}`);
 }
 
+/** A2A §3.3.4: an operation is refused if the card does not declare its capability. */
 function paramsSchema(method: string, capabilities: Capabilities): z.ZodType {
   const schema = PARAMS.get(method);
   if (schema && (capabilities.openTasks || method === "SendMessage")) return schema;
@@ -154,6 +157,7 @@ export function checkRequest(
   if (!call.success) throw new RpcError("INVALID_REQUEST", firstIssue(call.error));
   const id = rpcIdOf(value);
   if (id === null) throw new RpcError("INVALID_REQUEST", "id: must be a string, or an integer below 2^53");
+  // A2A §3.6: only the major and minor version count.
   if (!/^1\.0(\.\d{1,9})?$/.test(version ?? "")) {
     throw new RpcError("VERSION_NOT_SUPPORTED", `Send exactly one A2A-Version: 1.0 header. ${UPGRADE}`);
   }

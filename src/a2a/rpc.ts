@@ -4,6 +4,7 @@ import type { JsonFault } from "../lib/json/counter.ts";
 
 export type RpcId = string | number | null;
 
+/** The error codes of JSON-RPC 2.0 §5.1, and those that A2A adds (A2A §9.5). */
 export const RPC_CODES = {
   PARSE_ERROR: -32700,
   INVALID_REQUEST: -32600,
@@ -41,12 +42,12 @@ export class RpcError extends Error {
   }
 }
 
-/** One answer for a task that is another caller's and for one that never existed. */
+/** Another caller's task gets the same answer as one that never existed, so that task ids cannot be probed. */
 export function taskNotFound(): RpcError {
   return new RpcError("TASK_NOT_FOUND", "Task not found");
 }
 
-/** A refusal inside a stream that has begun, where there is no HTTP status left to carry it. */
+/** Encodes a refusal as a stream event, for use after the HTTP status has already been sent. */
 export function refusalAsRpcError(refusal: Refusal, id: RpcId, requestId: string): string {
   const invalid = refusal.code === "ERR_INVALID_AGENT_RESPONSE";
   const info = {
@@ -59,7 +60,7 @@ export function refusalAsRpcError(refusal: Refusal, id: RpcId, requestId: string
   return JSON.stringify({ jsonrpc: "2.0", id, error: { code, message: refusal.message, data: [info] } });
 }
 
-/** The id to answer under: the request's own if every parser reads it alike, else null. */
+/** The id for the response: the request's own if every JSON parser reads it the same way, and otherwise null. */
 export function rpcIdOf(request: unknown): RpcId {
   const id = isObject(request) ? request.id : null;
   return (typeof id === "string" && id.isWellFormed()) || Number.isSafeInteger(id) ? (id as string | number) : null;

@@ -1,7 +1,7 @@
 import type { Limits } from "./limits.ts";
 import type { Token } from "./token.ts";
 
-/** Authority that we hold: minted here, or received and verified. */
+/** A token that this sidecar may use, because it minted the token or received and verified it. */
 export interface Grant {
   token: Token;
   text: string;

@@ -1,7 +1,7 @@
 import * as z from "zod";
 import type { Human } from "./issuer.ts";
 
-/** The issuer for a chain that no person asked for, and that the agent starts on its own account. */
+/** The `iss` of a chain that the agent starts by itself, with no person behind it. */
 const AGENT_ISSUER = "https://agent.invalid";
 
 const claim = z.string().min(1).max(2048);

@@ -4,13 +4,13 @@ import { type Key, sha256 } from "../identity/keys.ts";
 import { type Clock, unixSeconds } from "../lib/clock.ts";
 import { Refusal } from "../lib/errors.ts";
 import type { Grant } from "./grant.ts";
-import { conflict, expiryOf, isOriginatorsRun, MAX_CHAIN_SECONDS, NO_LIMITS, narrow } from "./limits.ts";
+import { conflict, expiryOf, isAllByOriginator, MAX_CHAIN_SECONDS, NO_LIMITS, narrow } from "./limits.ts";
 import { encodePredicates, type Predicates } from "./predicates.ts";
 import { PROOF_TYPE, signProof } from "./proof.ts";
 import { SEAL_TYPE, signSeal } from "./seals.ts";
 import { appendCaveat, encodeToken, MAX_CAVEATS, signRoot, tokenId } from "./token.ts";
 
-/** The token and its seals travel in headers, of which a receiver takes 64 KiB, the proof included. */
+/** The token and its seals travel in headers. A receiver accepts 64 KiB of headers, which must also fit the proof. */
 const MAX_CREDENTIAL_CHARS = 56 * 1024;
 
 /** What one caveat grants: a class of action to ourselves, or a destination's terms to a peer. */
@@ -58,7 +58,7 @@ export class Issuer {
   mint(terms: Terms, human: Human): Grant {
     const { tenantId, keyId, rootKey, clock } = this.options;
     if (!rootKey) throw new Refusal("ERR_CONFIG_ERROR", "starting a chain needs tenant.signing_key_file");
-    // The salt gives every mint its own root id, and keeps peers from testing guesses at the person.
+    // The random salt makes every root id unique, and stops peers from confirming a guess of who the person is.
     const humanHash = sha256(JSON.stringify([randomUUID(), human.iss, human.sub, human.auth_time_unix_seconds]));
     const token = signRoot(
       { tenantId, keyId, humanHash, workloadHash: this.#selfHash, issuedAt: unixSeconds(clock) },
@@ -69,7 +69,7 @@ export class Issuer {
   }
 
   /**
-   * Hands `parent` on under `terms`, sealed. The agent's `additional` predicates may add a name or narrow a number.
+   * Adds a sealed caveat with `terms` to `parent`. The agent's `additional` predicates may add a name or narrow a number.
    * Throws `ERR_CHAIN_INVALID` if anything would widen or change.
    */
   delegate(parent: Grant, terms: Terms, additional: Predicates): Grant {
@@ -108,7 +108,7 @@ export class Issuer {
     const token = appendCaveat(parent.token, fields);
     const hop = token.caveats.length;
     try {
-      const limits = narrow(parent.limits, predicates, hop, isOriginatorsRun(token, hop));
+      const limits = narrow(parent.limits, predicates, hop, isAllByOriginator(token, hop));
       const holders = [...parent.holders, this.options.identity.id];
       const { seals, rootTokenId } = parent;
       return { token, text: encodeToken(token), limits, seals, holders, rootTokenId, tokenId: tokenId(token) };

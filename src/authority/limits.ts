@@ -7,7 +7,7 @@ const CLOCK_TOLERANCE_SECONDS = 30;
 
 /** What a chain allows after all of its caveats. */
 export interface Limits {
-  /** Every predicate in force, the enforced ones at their narrowest. */
+  /** Every predicate in force. Each one that the sidecar enforces has its narrowest value. */
   predicates: Predicates;
   /** The unenforced names that someone other than the originator added. */
   relayed: ReadonlySet<string>;
@@ -15,7 +15,7 @@ export interface Limits {
 
 export const NO_LIMITS: Limits = { predicates: new Map(), relayed: new Set() };
 
-/** Why `next` may not follow `current` for this name, if it may not. */
+/** Why a caveat may not change this predicate from `current` to `next`, or undefined if it may. */
 export function conflict(name: string, current: string | undefined, next: string): string | undefined {
   if (current === undefined || current === next) return undefined;
   if (!isEnforced(name)) return `change ${name}`;
@@ -39,7 +39,7 @@ export function narrow(limits: Limits, caveat: Predicates, hop: number, byOrigin
 }
 
 /** Whether the first `hop` caveats are all the originator's. */
-export function isOriginatorsRun({ root, caveats }: Token, hop: number): boolean {
+export function isAllByOriginator({ root, caveats }: Token, hop: number): boolean {
   for (let index = 0; index < hop; index++) if (caveats[index]?.creatorHash !== root.workloadHash) return false;
   return true;
 }
@@ -47,7 +47,7 @@ export function isOriginatorsRun({ root, caveats }: Token, hop: number): boolean
 export function limitsOf(token: Token): Limits {
   return token.caveats.reduce(
     (limits, { predicates }, index) =>
-      narrow(limits, decodePredicates(predicates), index + 1, isOriginatorsRun(token, index + 1)),
+      narrow(limits, decodePredicates(predicates), index + 1, isAllByOriginator(token, index + 1)),
     NO_LIMITS,
   );
 }

@@ -52,7 +52,7 @@ export function predicateProblem(name: string, value: string): string | undefine
   return isInteger ? undefined : `must be a whole number from 0 to ${LARGEST_INTEGER}`;
 }
 
-/** Takes predicates as an agent writes them in JSON. `refuse` turns a reason into the error of the route. */
+/** Reads predicates as an agent writes them in JSON. `refuse` builds the error to throw from a reason. */
 export function predicatesFromJson(
   entries: Iterable<readonly [string, unknown]>,
   refuse: (reason: string) => Error,

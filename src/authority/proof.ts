@@ -9,7 +9,7 @@ export const PROOF_TYPE = "aac-dpop+jwt";
 const MAX_LIFETIME_SECONDS = 60;
 const MAX_AHEAD_SECONDS = 30;
 
-/** A DPoP proof that is genuine, current, and made for this request. Whether it is new is the replay guard's to say. */
+/** A verified DPoP proof (claims as in RFC 9449 §4.2). `ReplayGuard` checks separately that it is used only once. */
 export interface Proof {
   presenter: SpiffeId;
   jti: string;
@@ -39,6 +39,7 @@ function isInteger(value: unknown): value is number {
   return Number.isSafeInteger(value);
 }
 
+/** RFC 9449 §11.1: a proof is accepted only for a short time after it is made. */
 export function checkWindow(iat: number, exp: number, now: number): void {
   if (exp - iat > MAX_LIFETIME_SECONDS) throw new Refusal("ERR_DPOP_TTL_TOO_LONG", `it declares ${exp - iat} s`);
   if (exp < iat) throw new Refusal("ERR_DPOP_TIME", "it expires before it is issued");
@@ -48,6 +49,7 @@ export function checkWindow(iat: number, exp: number, now: number): void {
   }
 }
 
+/** The checks of RFC 9449 §4.3, except that AAC has its own `typ`, takes the key from `x5c`, and requires `exp`. */
 export async function verifyProof(
   verifier: JwsVerifier,
   text: string,

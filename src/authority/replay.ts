@@ -1,8 +1,8 @@
 import type { Proof } from "./proof.ts";
 
-/** Lets each proof be used once. */
+/** Lets each proof be used only once, by recording ("claiming") its `jti` (RFC 9449 §11.1). */
 export interface ReplayGuard {
-  /** Resolves once the claim is recorded. Throws `ERR_DPOP_REPLAY`, or a 503 if it cannot tell. */
+  /** Resolves once the claim is recorded. Throws `ERR_DPOP_REPLAY` for a used proof, or a 503 if the store fails. */
   claim(proof: Proof): Promise<void>;
   /** Whether claims can be decided now. A full store still counts as ready. */
   ready(): Promise<boolean>;

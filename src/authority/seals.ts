@@ -19,7 +19,7 @@ export type Provenance = "direct" | "sealed" | "vouched";
 
 export interface Custody {
   provenance: Provenance;
-  /** Who added each caveat, as far as is known: an exact ID, or else the pattern that the creator fell under. */
+  /** Who added each caveat: an exact SPIFFE ID where that is known, or else the pattern that the creator matched. */
   holders: readonly string[];
 }
 
@@ -66,7 +66,7 @@ export class Seals {
     const seals = texts.map((text) => splitJws(text.trim()));
     const byHop = new Map(seals.map((jws) => [decodeSegment(jws.payload)?.hop, jws]));
     if (byHop.size < seals.length) throw new JwsError("two seals claim one hop");
-    // One for a later hop would be passed on, and would collide with the seal of whoever continues the chain.
+    // A seal for a later hop would be passed on, and would collide with the seal of whoever continues the chain.
     if (![...byHop.keys()].every((hop) => Number.isInteger(hop) && this.token.caveats[(hop as number) - 1])) {
       throw new JwsError("a seal claims a hop that the token does not have");
     }
@@ -92,7 +92,7 @@ export async function checkCustody(
   );
   const creators = await Promise.all(
     runEnds.slice(0, -1).map((hop) =>
-      // A trusted relay could have left a bad seal out, so one counts as absent.
+      // A trusted relay could simply have dropped a bad seal, so from such a relay a bad seal counts as absent.
       seals
         .sealer(hop, nowMs)
         .catch((error: unknown) => (presenter.isTrustedRelay ? undefined : Promise.reject(error))),

@@ -19,7 +19,7 @@ const claimsSchema = z.object({
 
 export type ReceiptClaims = z.output<typeof claimsSchema>;
 
-/** What a sender concludes about a peer's acknowledgement. None of these fails the delivery. */
+/** The sender's verdict on the receipt in a peer's acknowledgement. No verdict fails the delivery. */
 export type ReceiptVerdict =
   | "verified"
   | "signature_invalid"
@@ -69,7 +69,7 @@ export class ReceiptVerifier {
     this.#verifier = new JwsVerifier(trust, RECEIPT_TYPE);
   }
 
-  /** The claims of a receipt that a trusted workload signed. Otherwise it throws, saying why. */
+  /** Returns the claims of a receipt that a trusted workload signed, or throws an error that says what is wrong. */
   async open(receipt: string, nowMs: number): Promise<{ signer: SpiffeId; claims: ReceiptClaims }> {
     if (receipt.length > MAX_RECEIPT_BYTES) throw new Error(`it is over ${MAX_RECEIPT_BYTES} bytes`);
     const jws = splitJws(receipt);

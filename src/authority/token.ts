@@ -130,7 +130,7 @@ function readRoot(reader: Reader): Root {
   };
 }
 
-/** Every token has one spelling, so that its text can stand for it in proofs and seals. */
+/** Accepts only a token's one canonical encoding, because proofs and seals identify a token by a hash of its text. */
 export function decodeToken(text: string): { token: Token; macMatches: boolean } {
   const reader = new Reader(Buffer.from(text, "base64url"));
   if (reader.bytes.toString("base64url") !== text) throw malformed("the token is not unpadded base64url");

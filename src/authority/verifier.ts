@@ -29,7 +29,7 @@ export interface VerifiedGrant extends Grant {
   provenance: Provenance;
 }
 
-/** A sound chain from a presenter that may not call. It carries the chain for the audit event alone. */
+/** The chain is valid, but its presenter may not call. The grant is attached only for the audit event. */
 export class PresenterRefused extends Refusal {
   constructor(readonly grant: VerifiedGrant) {
     super("ERR_ACCESS_DENIED", "worker");
@@ -41,7 +41,7 @@ export interface VerifierOptions {
   trust: Trust;
   replay: ReplayGuard;
   trustedRelays: ReadonlySet<string>;
-  /** Such a presenter gets `PresenterRefused`, and little room in the replay store. */
+  /** Whether the access rules refuse this presenter. It then gets `PresenterRefused`, and few replay entries. */
   isRefused?(presenter: SpiffeId): boolean;
   clock: Clock;
 }
@@ -55,7 +55,7 @@ async function checkRoot({ root }: Token, trust: Trust): Promise<Key> {
   return key;
 }
 
-/** Checks a token's root signature, MAC and caveats, which is all that can be said of it without its presenter. */
+/** Checks a token's root signature, MAC and caveats: everything that can be checked without a proof. */
 export async function verifyChain(
   text: string,
   trust: Trust,
@@ -92,7 +92,7 @@ export class Verifier {
     const proof = await verifyProof(this.#proofs, presented.proof, presented, clock.now());
     const isRefused = this.options.isRefused?.(proof.presenter);
     if (!isRefused) await replay.claim(proof);
-    // Used up too, or it could pass once the rule is lifted. The refusal stands whatever the store says.
+    // Claim a refused proof too, or it could be replayed once the rule is lifted. A store failure changes nothing.
     else if (this.#hasRoomForRefused(proof.presenter)) await replay.claim(proof).catch(() => {});
 
     const { presenter, anchor } = proof;
@@ -124,8 +124,8 @@ export class Verifier {
   }
 
   /**
-   * Checks what must hold before we pass on authority that we received: its root is still trusted, and its
-   * presenter's own seal, which the proof made unnecessary on arrival, is sound if there is one.
+   * Runs before we delegate authority that we received. Its root key must still be trusted, and the presenter's seal,
+   * if there is one, must be valid. That seal was not checked on arrival, where the proof took its place.
    */
   async checkBeforeContinuing({ token, seals }: Grant): Promise<void> {
     const { trust, clock } = this.options;

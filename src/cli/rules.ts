@@ -4,7 +4,7 @@ import { accessOf, tenantResolver } from "../config/derive.ts";
 import type { PolicyHome } from "../config/load.ts";
 import { isSpiffeId, trustDomainOf } from "../identity/spiffe.ts";
 import { OperatorError } from "../lib/errors.ts";
-import { setRule } from "../peers/peers.ts";
+import { misdirectedKind, setRule } from "../peers/peers.ts";
 import { updatePolicy } from "../store/policy.ts";
 import { type Direction, isSubject, type Policy, SUBJECT_RULE } from "../store/policy-schema.ts";
 import { type Command, type Input, tell } from "./command.ts";
@@ -13,6 +13,12 @@ import { openSite, policyHomeOf, type Site } from "./context.ts";
 const OPTIONS = {
   direction: { value: "WAY", help: "inbound, outbound or both (the default)" },
   agent: { help: "This agent alone, not its trust domain and tenant" },
+};
+
+const MISDIRECTED = {
+  key: "A key only calls us, so this would stop nothing. Leave out --direction.",
+  destination:
+    "A destination: rule stops only our calls to it. Give the peer's name alone, or add --direction outbound.",
 };
 
 /** Rules must change even while the configuration is broken, so it is used only if it loads. */
@@ -47,28 +53,17 @@ function resolve(
   return [given];
 }
 
-function directionsIn(input: Input): Direction[] {
-  return directionsOf(input.choice("direction", ["inbound", "outbound", "both"]) ?? "both");
-}
-
-/** A key only calls us and a destination is only called, so a block must not promise the other direction. */
-function checkBlockHolds(subject: string, directions: readonly Direction[]): void {
-  const isInbound = directions.includes("inbound");
-  if (subject.startsWith("destination:") && isInbound) {
-    throw new OperatorError(
-      "A destination: rule stops only our calls to it. Give the peer's name alone, or add --direction outbound.",
-    );
-  }
-  if (subject.startsWith("key:") && !isInbound)
-    throw new OperatorError("A key only calls us, so this would stop nothing. Leave out --direction.");
+function directionIn(input: Input): Direction | "both" {
+  return input.choice("direction", ["inbound", "outbound", "both"]) ?? "both";
 }
 
 export const peerBlock: Command = {
   arguments: ["PEER"],
   options: OPTIONS,
   async run(input) {
-    const [home, directions, site] = [policyHomeOf(input), directionsIn(input), await siteOf(input)];
-    checkBlockHolds(input.arg(0), directions);
+    const [home, directions, site] = [policyHomeOf(input), directionsOf(directionIn(input)), await siteOf(input)];
+    const misdirected = misdirectedKind(input.arg(0), directionIn(input));
+    if (misdirected) throw new OperatorError(MISDIRECTED[misdirected]);
     const subjects = await updatePolicy(home.stateDir, (policy) => {
       const covered = resolve(input.arg(0), policy, home, site).slice(0, input.has("agent") ? 1 : undefined);
       for (const subject of covered) setRule(policy, subject, "block", directions);
@@ -88,7 +83,7 @@ export const peerAllow: Command = {
   arguments: ["PEER"],
   options: { ...OPTIONS, agent: { help: "Leave any block on its trust domain and tenant in place" } },
   async run(input) {
-    const [home, directions, site] = [policyHomeOf(input), directionsIn(input), await siteOf(input)];
+    const [home, directions, site] = [policyHomeOf(input), directionsOf(directionIn(input)), await siteOf(input)];
     const { subject, unblocked, policy } = await updatePolicy(home.stateDir, (policy) => {
       const [subject, ...organization] = resolve(input.arg(0), policy, home, site);
       const isLifted = ({ action, peer, direction }: Policy["rules"][number]): boolean =>

@@ -5,14 +5,15 @@ import { A2A_PATH } from "../a2a/card.ts";
 import { ACKNOWLEDGEMENT_BYTES } from "../api/local/dispatch.ts";
 import { type Key, keyFingerprint } from "../identity/keys.ts";
 import { isSpiffeId, matchesPattern } from "../identity/spiffe.ts";
+import { misdirectedKind } from "../peers/peers.ts";
 import { DESTINATION_NAME, DESTINATION_NAME_RULE } from "../store/policy-schema.ts";
 import { valkeyUrlProblem } from "../store/valkey/client.ts";
 import type { Chain, Loaded } from "./file-fields.ts";
 import type { A2aSettings, DestinationSettings, Settings } from "./schema.ts";
 import type { KeyPath } from "./source.ts";
 
-/** The settings that could be read. One that could not is absent, and has been reported. */
-export type Readable = { [Section in keyof Settings]?: Partial<Settings[Section]> };
+/** The settings that passed the schema. One that did not is absent, and its error has already been reported. */
+export type PartialSettings = { [Section in keyof Settings]?: Partial<Settings[Section]> };
 
 /** Reports `message` at `key` if `isWrong`, unless that key or one of `related` is already reported. */
 export type Refuse = (isWrong: unknown, key: string | KeyPath, message: string, ...related: string[]) => void;
@@ -32,7 +33,7 @@ function checkPair(
   refuse(!matches, certKey, `its first certificate is not for the key in ${keyKey}; supply a matching pair`);
 }
 
-function checkKeys({ sidecar = {}, tenant = {}, agent = {}, a2a }: Readable, refuse: Refuse): void {
+function checkKeys({ sidecar = {}, tenant = {}, agent = {}, a2a }: PartialSettings, refuse: Refuse): void {
   const keyOf = (file: Loaded<Key> | undefined): KeyObject | undefined => file?.content.object;
   const [root, svid, attestation] = [tenant.signing_key_file, agent.svid_key_file, agent.attestation_key_file].map(
     keyOf,
@@ -71,7 +72,7 @@ function checkKeys({ sidecar = {}, tenant = {}, agent = {}, a2a }: Readable, ref
   );
 }
 
-function checkSidecar({ sidecar = {}, a2a }: Readable, refuse: Refuse): void {
+function checkSidecar({ sidecar = {}, a2a }: PartialSettings, refuse: Refuse): void {
   refuse(
     sidecar.loopback_port === sidecar.external_port,
     "sidecar.external_port",
@@ -96,7 +97,7 @@ function checkSidecar({ sidecar = {}, a2a }: Readable, refuse: Refuse): void {
   );
 }
 
-function checkTrust(settings: Readable, refuse: Refuse): void {
+function checkTrust(settings: PartialSettings, refuse: Refuse): void {
   const { sidecar, trust_anchors, spiffe_bundles, workload_projection } = settings;
   refuse(!spiffe_bundles && !sidecar?.dev_mode, "spiffe_bundles", "is missing; say which CAs vouch for callers");
   const sections = [
@@ -115,7 +116,7 @@ function checkTrust(settings: Readable, refuse: Refuse): void {
   }
 }
 
-function checkReplay({ sidecar, replay_protection = {} }: Readable, refuse: Refuse): void {
+function checkReplay({ sidecar, replay_protection = {} }: PartialSettings, refuse: Refuse): void {
   const { backend, deployment_profile: profile, url } = replay_protection;
   const fitting = backend === "valkey" ? "ha-retained-write-safe" : "basic";
   refuse(
@@ -133,7 +134,7 @@ function longestWait(a2a: Partial<A2aSettings>): [key: string, seconds: number] 
   return [`a2a.${key}`, a2a[key] ?? Number.NaN];
 }
 
-function checkA2a({ sidecar, a2a }: Readable, refuse: Refuse): void {
+function checkA2a({ sidecar, a2a }: PartialSettings, refuse: Refuse): void {
   if (!a2a?.profile) return;
   const { profile, local_handler_url: handler } = a2a;
   const { hostsTasks, vendorContract } = capabilitiesOf(profile);
@@ -151,7 +152,7 @@ function checkA2a({ sidecar, a2a }: Readable, refuse: Refuse): void {
   }
 }
 
-function checkSending({ sidecar, a2a = {} }: Readable, refuse: Refuse): void {
+function checkSending({ sidecar, a2a = {} }: PartialSettings, refuse: Refuse): void {
   const { continuation_authority: continuation, egress_idempotency: egress } = a2a;
   refuse(egress && !continuation, "a2a.continuation_authority", "is missing; give both sending blocks or neither");
   refuse(continuation && !egress, "a2a.egress_idempotency", "is missing; give both sending blocks or neither");
@@ -178,7 +179,12 @@ function checkSending({ sidecar, a2a = {} }: Readable, refuse: Refuse): void {
   );
 }
 
-function checkDestination(settings: Readable, refuse: Refuse, name: string, given: Partial<DestinationSettings>): void {
+function checkDestination(
+  settings: PartialSettings,
+  refuse: Refuse,
+  name: string,
+  given: Partial<DestinationSettings>,
+): void {
   const { a2a, timeouts, classes_of_action: classes } = settings;
   const at = (key: string): string[] => ["destinations", name, key];
   const isExternal = given.card_url !== undefined;
@@ -216,26 +222,20 @@ function checkDestination(settings: Readable, refuse: Refuse, name: string, give
   );
 }
 
-/** A block that would not hold in a direction that it names must not look as if it did. */
-function checkBlocks({ access }: Readable, refuse: Refuse): void {
+/** Refuses a block rule that would have no effect in a direction that it names. */
+function checkBlocks({ access }: PartialSettings, refuse: Refuse): void {
+  const problems = {
+    destination: "stops only our calls to it; give direction: outbound, or name its SPIFFE ID to refuse its calls too",
+    key: "only calls us, so an outbound block stops nothing; leave out direction",
+  };
   for (const [index, rule] of (access?.rules ?? []).entries()) {
-    if (rule?.action !== "block") continue;
-    const at = ["access", "rules", index, "peer"];
-    refuse(
-      rule.peer?.startsWith("destination:") && rule.direction !== "outbound",
-      at,
-      "stops only our calls to it; give direction: outbound, or name its SPIFFE ID to refuse its calls too",
-    );
-    refuse(
-      rule.peer?.startsWith("key:") && rule.direction === "outbound",
-      at,
-      "only calls us, so an outbound block stops nothing; leave out direction",
-    );
+    const kind = rule.action === "block" && misdirectedKind(rule.peer, rule.direction);
+    if (kind) refuse(true, ["access", "rules", index, "peer"], problems[kind]);
   }
 }
 
-/** The rules that relate one setting to another. */
-export function checkSettings(settings: Readable, refuse: Refuse): void {
+/** Checks the rules that relate one setting to another. */
+export function checkSettings(settings: PartialSettings, refuse: Refuse): void {
   for (const check of [checkSidecar, checkKeys, checkTrust, checkReplay, checkA2a, checkSending, checkBlocks])
     check(settings, refuse);
   for (const [name, given] of Object.entries(settings.destinations ?? {})) {

@@ -9,14 +9,14 @@ import { attestationOf, identityOf } from "./derive.ts";
 import type { Config } from "./load.ts";
 
 /**
- * What signs receipts. An issuer such as SPIRE gives a workload one certificate, which then does that too. The vendor's
- * configuration, which has no `state_dir`, cannot settle without the attestation files, and that stays so.
+ * The credential that signs receipts. Without attestation files it is the workload's own, because an issuer such as
+ * SPIRE gives only one. The vendor's configuration (no `state_dir`) has no such fallback, and cannot settle without them.
  */
 export function receiptCredentialOf(config: Config): Credential | undefined {
   return attestationOf(config) ?? (config.sidecar.state_dir ? identityOf(config) : undefined);
 }
 
-/** A leaf that is out of date is reported as that, elsewhere. */
+/** Skips a certificate that is expired or not yet valid, because `expiryOfCertificate` reports that. */
 function identityFault(credential: Credential | undefined, trust: Trust, nowMs: number): string | undefined {
   if (!credential) return undefined;
   const { id, chain } = credential;
@@ -44,7 +44,7 @@ function rootKeyFault({ tenant }: Config, trust: Trust): string | undefined {
   return "it is not the key that trust_anchors has under tenant.key_id; give a new key a new id";
 }
 
-/** Why peers would refuse one of our own certificates or keys, by its setting, as far as our own trust can tell. */
+/** For each setting, why peers would refuse our certificate or key, assuming that they trust what we trust. */
 export function credentialFaults(config: Config, trust: Trust, nowMs: number): Map<string, string> {
   const faults = {
     "sidecar.tls_cert_file": hostFault(config),

@@ -103,7 +103,7 @@ function peerDestination(config: Config, { name, peer }: Policy["peers"][number]
     public: false,
     url: peer.url + A2A_PATH,
     receiveUrl: peer.url + RECEIVE_PATH,
-    // A hop never outlives the authority that it narrows, so the class or the chain decides.
+    // A hop never outlives its parent, so the class of action or the incoming chain sets the real expiry.
     terms: { audience: peer.spiffe_id, predicates: new Map(), validForMs: MAX_CHAIN_SECONDS * 1000 },
     classOfAction: defaultClassOf(config),
     tenantId: peer.tenant_id,
@@ -168,7 +168,7 @@ export function mentionsOf(config: Config): string[] {
   ];
 }
 
-/** The tenant that owns a workload: by the static projection, or else by whoever brought its domain's CA. */
+/** Finds a workload's tenant in `static_workloads`, or else from the source of its trust domain's CA. */
 export function tenantResolver(config: Config, trust: Trust): (id: SpiffeId) => string | undefined {
   const known = new Map([
     [config.agent.spiffe_id, config.tenant.id],

@@ -1,7 +1,7 @@
 import type { Certificate } from "../identity/certificate.ts";
 import type { Config } from "./load.ts";
 
-/** `renew` and SPIRE both act sooner, so a warning means that renewal has not happened. */
+/** `renew` and SPIRE both renew before only this share of the lifetime is left, so a warning means they did not. */
 const WARN_AT_LIFE_LEFT = 0.2;
 
 /** The leaf of each certificate file, by the setting that names it. */
@@ -16,7 +16,7 @@ export function ownCertificates({ sidecar, agent }: Config): Map<string, Certifi
 
 export interface Expiry {
   state: "valid" | "expiring" | "expired" | "early";
-  /** Finishes a sentence about the certificate. */
+  /** Completes a sentence that starts with "the certificate". */
   text: string;
 }
 

@@ -3,7 +3,7 @@ import { predicateProblem } from "../authority/predicates.ts";
 import { DURATION_HINT, parseDuration } from "../lib/clock.ts";
 import { isObject } from "../lib/json/admit.ts";
 
-/** A setting. `read` gives its value, or undefined if it is not `expected`, which finishes the sentence "give …". */
+/** A setting's schema. `read` returns undefined for an invalid value, and the error then says "give `expected`". */
 export function field<T>(expected: string, read: (value: unknown) => T | undefined): z.ZodType<T> {
   return z
     .custom((value) => read(value) !== undefined, {
@@ -50,7 +50,7 @@ export const httpUrl = text("an http:// or https:// URL, without credentials or 
   Boolean(plainUrl(value)),
 );
 
-/** For what decides whom we trust or where a secret goes, which only this host may serve without TLS. */
+/** For URLs that supply trust or receive a secret: they must use TLS, unless they are on this host. */
 export function isSecureUrl(value: string): boolean {
   const url = plainUrl(value);
   return url?.protocol === "https:" || /^(localhost|127(\.\d+){3}|\[::1\])$/.test(url?.hostname ?? "");
@@ -83,12 +83,12 @@ export function named<Value extends z.ZodType>(value: Value): z.ZodRecord<z.ZodS
   return z.record(z.string(), value, "is not valid; give a map from names to their settings");
 }
 
-/** A setting that is known and never carried out. */
+/** A setting of the vendor's that is not supported, and is refused with `reason`. */
 export function refused(reason: string): z.ZodOptional<z.ZodNever> {
   return z.never(reason).optional();
 }
 
-/** Integers stay apart from strings, because a chain start reports each as it was written. */
+/** Integers are not converted to strings, because the response to a chain start reports each as it was written. */
 export const predicates = z
   .custom<Record<string, string | bigint>>(isObject, "is not valid; give a map from predicate names to values")
   .superRefine((given, context) => {

@@ -33,9 +33,17 @@ export function readApiKey(path: string): string {
   return key;
 }
 
-/** Roots as clean PEM, whatever else the file holds. */
+export function readCertificates(path: string): Chain {
+  return parseCertificates(readText(path));
+}
+
+export function readPrivateKey(path: string): KeyObject {
+  return parsePrivateKey(readText(path));
+}
+
+/** The certificates in a file as PEM text, without anything else that the file holds. */
 export function readRoots(path: string): string {
-  return parseCertificates(readText(path))
+  return readCertificates(path)
     .map((certificate) => certificate.pem)
     .join("");
 }
@@ -49,7 +57,7 @@ export function readCardKey(path: string): KeyObject {
   }
 }
 
-/** The settings that name files. Each file is read as its setting is, and `onFile` hears of it first. */
+/** Schemas for settings that name files. Parsing one calls `onFile` with the path, and then reads the file. */
 export function fileFields(source: ConfigSource, onFile: (path: string) => void) {
   const path = text("a path").transform((given) => source.resolve(given));
   const file = <T>(read: (path: string) => T): z.ZodType<Loaded<T>> =>
@@ -64,10 +72,10 @@ export function fileFields(source: ConfigSource, onFile: (path: string) => void)
     });
   return {
     path,
-    chain: file<Chain>((at) => parseCertificates(readText(at))),
+    chain: file(readCertificates),
     roots: file(readRoots),
-    tlsKey: file((at) => parsePrivateKey(readText(at))),
-    signingKey: file((at) => new Key(parsePrivateKey(readText(at)))),
+    tlsKey: file(readPrivateKey),
+    signingKey: file((at) => new Key(readPrivateKey(at))),
     cardKey: file(readCardKey),
     apiKey: file(readApiKey),
     secret: file((at) => pairingSecret(readFileSync(at))),

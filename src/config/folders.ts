@@ -1,9 +1,9 @@
 import { existsSync } from "node:fs";
 import { dirname, isAbsolute } from "node:path";
-import type { Readable, Refuse } from "./checks.ts";
+import type { PartialSettings, Refuse } from "./checks.ts";
 
-/** The folders that a start needs and does not make. */
-export function checkFolders({ sidecar, a2a, trust_anchors, spiffe_bundles }: Readable, refuse: Refuse): void {
+/** Checks the folders that the sidecar needs at start-up and does not create itself. */
+export function checkFolders({ sidecar, a2a, trust_anchors, spiffe_bundles }: PartialSettings, refuse: Refuse): void {
   const folderOf = (file = ""): string | undefined => (isAbsolute(file) ? dirname(file) : undefined);
   const folders = {
     "trust_anchors.directory": trust_anchors?.source === "filesystem" && trust_anchors.directory,

@@ -3,7 +3,7 @@ import type { SpiffeId } from "../identity/spiffe.ts";
 import { OperatorError } from "../lib/errors.ts";
 import { fileStamp } from "../lib/files.ts";
 import { isObject } from "../lib/json/admit.ts";
-import { checkSettings, type Readable, type Refuse } from "./checks.ts";
+import { checkSettings, type PartialSettings, type Refuse } from "./checks.ts";
 import { fileFields } from "./file-fields.ts";
 import { checkFolders } from "./folders.ts";
 import { type Settings, settingsSchema, spiffeId, tenantId } from "./schema.ts";
@@ -16,7 +16,7 @@ const MAY_BE_BLANK =
 /** Valid settings, with the content of every file that they name. */
 export interface Config extends Settings {
   source: ConfigSource;
-  /** Each of those files, and its stamp from just before it was read. */
+  /** The path of each of those files, and its `fileStamp` from just before it was read. */
   files: ReadonlyMap<string, string>;
 }
 
@@ -27,25 +27,25 @@ function withoutBlanks(value: unknown, path = ""): unknown {
   return Object.fromEntries(
     members
       .filter(([, at, item]) => item !== null || !MAY_BE_BLANK.test(at))
-      // An access block whose lines are all commented out must not open the door.
+      // An `access` block whose lines are all commented out keeps its defaults, so it does not admit everyone.
       .map(([name, at, item]) => [name, at === "access" && item === null ? {} : withoutBlanks(item, at)]),
   );
 }
 
 /** The parts of a value that fit its schema, so that one mistake does not hide the others. */
-function salvage(schema: z.ZodType, value: unknown): unknown {
+function validParts(schema: z.ZodType, value: unknown): unknown {
   const parsed = schema.safeParse(value);
   if (parsed.success) return parsed.data;
   if (!isObject(value)) return undefined;
   if (schema instanceof z.ZodObject) {
     const members = Object.entries<z.ZodType>(schema.shape);
-    return Object.fromEntries(members.map(([name, member]) => [name, salvage(member, value[name])]));
+    return Object.fromEntries(members.map(([name, member]) => [name, validParts(member, value[name])]));
   }
   if (schema instanceof z.ZodRecord) {
     const member = schema.valueType as z.ZodType;
-    return Object.fromEntries(Object.entries(value).map(([name, item]) => [name, salvage(member, item)]));
+    return Object.fromEntries(Object.entries(value).map(([name, item]) => [name, validParts(member, item)]));
   }
-  return "innerType" in schema.def ? salvage(schema.def.innerType as z.ZodType, value) : undefined;
+  return "innerType" in schema.def ? validParts(schema.def.innerType as z.ZodType, value) : undefined;
 }
 
 function problemsOf(source: ConfigSource, error: z.ZodError | undefined): Problem[] {
@@ -58,7 +58,7 @@ function problemsOf(source: ConfigSource, error: z.ZodError | undefined): Proble
 
 /**
  * Validates a source and reads the files that it names as they are now. Throws every mistake at once. A missing folder
- * is listed with the others, but on its own it stops only a start.
+ * is listed with any other mistakes, but is an error on its own only with `isStarting`.
  */
 export function loadConfig(source: ConfigSource, { isStarting = false } = {}): Config {
   const files = new Map<string, string>();
@@ -74,7 +74,7 @@ export function loadConfig(source: ConfigSource, { isStarting = false } = {}): C
       unreadable.some((known) => !known.key || `${at}.`.startsWith(`${known.key}.`));
     if (![problem.key, ...related].some(follows)) problems.push(problem);
   };
-  const readable = parsed.data ?? (salvage(schema, value) as Readable | undefined) ?? {};
+  const readable = parsed.data ?? (validParts(schema, value) as PartialSettings | undefined) ?? {};
   checkSettings(readable, refuse);
   if (isStarting || problems.length > 0) checkFolders(readable, refuse);
   if (!parsed.success || problems.length > 0) throw new ConfigError(source.path, problems);
@@ -90,14 +90,14 @@ export function readConfig(path: string): Config {
   return loadConfig(new ConfigSource(path));
 }
 
-/** Whose policy a configuration keeps, and where. */
+/** The folder that holds the policy file, and the agent that the policy belongs to. */
 export interface PolicyHome {
   stateDir: string;
   self: SpiffeId;
   tenantId: string;
 }
 
-/** Reads nothing else, so that access can be withdrawn even while another setting or a key file is broken. */
+/** Reads only these three settings, so that access can be withdrawn while another setting or a key file is broken. */
 export function readPolicyHome(source: ConfigSource): PolicyHome {
   const parsed = z
     .object({

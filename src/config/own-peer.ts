@@ -18,7 +18,7 @@ function tlsRootsOf({ sidecar, a2a }: Config, identityCas: readonly Certificate[
   if (a2a?.public_tls_ca_file) return a2a.public_tls_ca_file.content;
   const top = sidecar.tls_cert_file?.content.at(-1);
   if (!top) return undefined;
-  // While that CA rolls over, peers must already have the one that will issue the next certificate.
+  // Give all the CAs, so that during a rollover peers already have the one that will issue the next certificate.
   if (identityCas.some((ca) => top.isIssuedBy(ca))) return pems(identityCas);
   const outbound = sidecar.tls_ca_file ? parseCertificates(sidecar.tls_ca_file.content) : [];
   return pems([top, ...outbound].filter((candidate) => top.isIssuedBy(candidate)));

@@ -149,7 +149,7 @@ function destination(files: FileFields) {
   });
 }
 
-/** Every setting, with the rules that concern it alone. Those that relate two are in `checks.ts`. */
+/** The schema of every setting. Rules that relate two settings are in `checks.ts`. */
 export function settingsSchema(files: FileFields) {
   const polling = {
     control_plane_url: secureUrl.optional(),

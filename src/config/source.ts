@@ -23,15 +23,15 @@ export class ConfigError extends OperatorError {
   }
 }
 
-/** What editors and web pages put into YAML, where it is hard to see. */
-const LOOK_ALIKES: readonly [RegExp, string][] = [
+/** Mistakes that editors and web pages put into YAML and that are hard to see, each with its hint. */
+const HIDDEN_MISTAKES: readonly [RegExp, string][] = [
   [/^ *\t/, "is indented with a tab, where YAML needs spaces"],
   [/[\u00a0\u2000-\u200b\u202f\ufeff]/, "has a no-break or invisible space, so type it again"],
   [/[\u2018\u2019\u201c\u201d]/, "has curly quotes, where YAML needs straight ones"],
   [/^```/, "is a Markdown fence, so remove it"],
 ];
 
-/** The parser ends some messages with the text that it stumbled on, which may be a secret. */
+/** The parser ends some messages with the offending text, which may be a secret. */
 function withoutQuotation(message: string): string {
   return message.replace(/: .*$/s, "");
 }
@@ -69,7 +69,7 @@ export class ConfigSource {
         `${this.path} holds no settings. Name a configuration, or make one with \`aac-sidecar init\`.`,
       );
     }
-    this.#checkSpelling();
+    this.#refuseAmbiguities();
     try {
       this.value = this.#document.toJS();
     } catch (error) {
@@ -108,8 +108,8 @@ export class ConfigSource {
     }
   }
 
-  /** YAML parsers disagree on repeated keys and on numbers such as 010, so neither is guessed at. */
-  #checkSpelling(): void {
+  /** YAML parsers disagree on repeated keys and on numbers such as 010, so both are refused. */
+  #refuseAmbiguities(): void {
     const keyOf = (above: readonly unknown[], key: unknown): string =>
       [...above.filter(isPair).map((pair) => pair.key), key].join(".");
     visit(this.#document, {
@@ -135,7 +135,7 @@ export class ConfigSource {
   #problemAt(offset: number, message: string, key: string): Problem {
     const line = Math.max(1, this.#lines.linePos(offset).line);
     const text = this.#text.slice(this.#lines.lineStarts[line - 1], this.#lines.lineStarts[line]);
-    const hint = LOOK_ALIKES.find(([pattern]) => pattern.test(text.replace(/ #.*/s, "")))?.[1];
+    const hint = HIDDEN_MISTAKES.find(([pattern]) => pattern.test(text.replace(/ #.*/s, "")))?.[1];
     return { key, line, message: hint ? `${message} (this line ${hint})` : message };
   }
 }

@@ -6,13 +6,13 @@ const FORGET_FLAG = "--forget-vendor-retries";
 const BBOLT_MAGIC = 0xed0cdaed;
 const BBOLT_MAGIC_OFFSET = 16;
 
-/** Where a configuration keeps its state. It probes files, so a running sidecar must not call it again. */
+/** Where state is kept. Finding this out opens the state file, so a running sidecar must not do it again. */
 export interface StatePaths {
   /** The folder of the working state, or undefined where that lives in memory. */
   folder: string | undefined;
   working: string | undefined;
   outcomes: string | undefined;
-  /** Why starting now could send the vendor's dispatch ids again, if it could. */
+  /** A warning, if starting now could resend a dispatch that only the vendor's state file remembers. */
   vendorRetries: string | undefined;
 }
 
@@ -50,13 +50,13 @@ export function statePathsOf({ sidecar, a2a }: Config, nowMs: number): StatePath
   const isVendors = isBbolt(named);
   return {
     ...paths,
-    // Ours stays in use after the vendor's is deleted.
+    // Our SQLite file stays in use after the vendor's bbolt file is deleted.
     outcomes: isVendors || existsSync(beside) ? beside : named,
     vendorRetries: isVendors ? vendorRetries(named, beside, egress.retention_seconds * 1000, nowMs) : undefined,
   };
 }
 
-/** Whoever can write the state folder can replace the policy. */
+/** The state folder must be private, because whoever can write in it can replace the policy. */
 export function stateFolderProblem(folder: string): string | undefined {
   const stats = statSync(folder, { throwIfNoEntry: false });
   if (stats && !stats.isDirectory()) return `${folder} is not a folder. Name one.`;

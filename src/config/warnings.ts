@@ -1,8 +1,14 @@
 import { capabilitiesOf } from "../a2a/capabilities.ts";
+import { misdirectedKind } from "../peers/peers.ts";
 import type { Config } from "./load.ts";
 import { DEFAULT_LABEL, DEFAULT_MAX_OPEN } from "./schema.ts";
 
-/** Settings that start the sidecar but that its operator should hear about. */
+const MISDIRECTED = {
+  key: "only calls us, so an outbound rule does nothing; remove it",
+  destination: "covers only our calls to it; give direction: outbound, and name its SPIFFE ID for its calls to us",
+};
+
+/** Warnings about settings that are valid, but are unsafe or have no effect. */
 export function warningsOf(config: Config): string[] {
   const { sidecar, workload_projection, trust_anchors, spiffe_bundles, replay_protection, a2a, access } = config;
   const notHosted = capabilitiesOf(a2a?.profile).hostsTasks ? undefined : a2a;
@@ -47,14 +53,10 @@ export function warningsOf(config: Config): string[] {
       notHosted && notHosted.tasks.max_open_per_caller !== DEFAULT_MAX_OPEN,
       "a2a.tasks.max_open_per_caller limits nothing without profile: hosted; remove it",
     ],
-    ...(access?.rules ?? []).map(({ peer, direction }): [unknown, string] =>
-      peer.startsWith("key:")
-        ? [direction === "outbound", `access.rules: ${peer} only calls us, so an outbound rule does nothing; remove it`]
-        : [
-            peer.startsWith("destination:") && direction !== "outbound",
-            `access.rules: ${peer} covers only our calls to it; give direction: outbound, and name its SPIFFE ID for its calls to us`,
-          ],
-    ),
+    ...(access?.rules ?? []).map(({ peer, direction }): [unknown, string] => {
+      const kind = misdirectedKind(peer, direction);
+      return [kind, `access.rules: ${peer} ${kind && MISDIRECTED[kind]}`];
+    }),
   ];
   return warnings.flatMap(([applies, warning]) => (applies ? [warning] : []));
 }

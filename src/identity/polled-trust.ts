@@ -3,8 +3,8 @@ import { messageOf } from "../lib/errors.ts";
 import type { JsonObject } from "../lib/json/admit.ts";
 import type { Log } from "../telemetry/log.ts";
 import { keyFingerprint } from "./keys.ts";
-import type { Trust, TrustMaterial, TrustSource } from "./trust.ts";
-import { noTrust, type Reading, readBundle, readRootKeys } from "./trust-documents.ts";
+import { mergeTrust, NO_TRUST, type Trust, type TrustMaterial, type TrustSource } from "./trust.ts";
+import { noTrust, type ParsedTrust, readBundle, readRootKeys } from "./trust-documents.ts";
 import type { TrustKind } from "./trust-folder.ts";
 
 /** Unknown keys and CAs cause at most one fetch of a name in this time. */
@@ -13,7 +13,7 @@ export const UNKNOWN_KEY_FETCH_INTERVAL_MS = 30_000;
 export const RETRY_MS = 10_000;
 const TICK_MS = 100;
 
-const DOCUMENTS: Record<TrustKind, { path: string; read: (name: string, document: JsonObject) => Reading }> = {
+const DOCUMENTS: Record<TrustKind, { path: string; read: (name: string, document: JsonObject) => ParsedTrust }> = {
   trust_anchors: { path: "/.well-known/aac-root-keys/", read: readRootKeys },
   spiffe_bundles: { path: "/.well-known/spiffe-bundle/", read: readBundle },
 };
@@ -26,14 +26,14 @@ export interface PolledTrustOptions {
   refreshMs: number;
   /** How long trust is still used after its refresh was due, while the source cannot be reached. */
   maxStaleMs: number;
-  /** Must end in bounded time. Throws an error whose `cause` is the HTTP status, if that was the trouble. */
+  /** Must end in bounded time. If the server answers with an error status, the thrown error has it as its `cause`. */
   fetchJson: (url: string) => Promise<JsonObject>;
   trust: Trust;
   log: Log;
   clock: Clock;
 }
 
-/** A moment by both of the clock's readings. */
+/** A moment on both the wall clock (`now`) and the monotonic clock (`elapsed`). */
 interface Moment {
   now: number;
   elapsed: number;
@@ -47,11 +47,9 @@ interface Polled {
   dueAt: number;
   forcedAt?: number;
   fetching?: Promise<void>;
-  /** What the operator was last told is wrong. */
+  /** The last problem that was logged, so that it is not logged again. */
   reported?: string;
 }
-
-const NOTHING: TrustMaterial = { rootKeys: [], authorities: [] };
 
 function fingerprint({ rootKeys, authorities }: TrustMaterial): string {
   const keys = rootKeys.map(({ keyId, key }) => `${keyFingerprint(key.object)} ${keyId}`);
@@ -59,13 +57,13 @@ function fingerprint({ rootKeys, authorities }: TrustMaterial): string {
   return JSON.stringify([...keys, ...cas].sort());
 }
 
-/** Root keys or CAs from a control plane. Any answer replaces what we hold for a name; only an outage keeps it. */
+/** Root keys or CAs polled from a control plane. Any answer replaces a name's material; only an outage keeps it. */
 export class PolledTrust implements TrustSource {
   readonly #polled: Map<string, Polled>;
   #ticker: ReturnType<typeof setInterval> | undefined;
   #stopped = false;
 
-  /** What `earlier` had from the same URL is kept at its age, so that a reload neither drops trust nor prolongs it. */
+  /** Material that `earlier` fetched from the same URL keeps its age, so a reload neither drops nor prolongs trust. */
   constructor(
     private readonly options: PolledTrustOptions,
     earlier?: PolledTrust,
@@ -73,27 +71,27 @@ export class PolledTrust implements TrustSource {
     const held = earlier?.options.baseUrl === options.baseUrl ? earlier.#polled : undefined;
     this.#polled = new Map(
       options.names.map((name) => {
-        const { material = NOTHING, askedAt } = held?.get(name) ?? {};
+        const { material = NO_TRUST, askedAt } = held?.get(name) ?? {};
         return [name, { name, material, askedAt, dueAt: 0 }];
       }),
     );
     this.#publish();
   }
 
-  /** Resolves once every name has been asked for, whatever came of it. */
+  /** Resolves once the first fetch of every name has succeeded or failed. */
   async start(): Promise<void> {
     if (this.#stopped) return;
     this.#ticker ??= setInterval(() => this.#tick(), Math.min(this.options.refreshMs, TICK_MS)).unref();
     await Promise.all([...this.#polled.values()].map((polled) => this.#refresh(polled)));
   }
 
-  /** Anyone can name an unknown key, so this is rationed. */
+  /** Any caller can trigger this by naming an unknown key, so it is rate-limited. */
   async refreshFor(name: string): Promise<void> {
     const polled = this.#polled.get(name);
     if (!polled || this.#stopped) return;
     const now = this.options.clock.elapsed();
-    const rationed = polled.forcedAt !== undefined && now - polled.forcedAt < UNKNOWN_KEY_FETCH_INTERVAL_MS;
-    if (polled.fetching || rationed) return polled.fetching;
+    const isTooSoon = polled.forcedAt !== undefined && now - polled.forcedAt < UNKNOWN_KEY_FETCH_INTERVAL_MS;
+    if (polled.fetching || isTooSoon) return polled.fetching;
     polled.forcedAt = now;
     await this.#refresh(polled);
   }
@@ -107,11 +105,11 @@ export class PolledTrust implements TrustSource {
     const { clock, kind, log, refreshMs, maxStaleMs } = this.options;
     for (const polled of this.#polled.values()) {
       const { askedAt, name } = polled;
-      // The wall clock counts too, since the steady one stands still while a machine is suspended.
+      // The wall clock counts too, because the monotonic clock stops while a machine is suspended.
       const age = askedAt ? Math.max(clock.elapsed() - askedAt.elapsed, clock.now() - askedAt.now) : 0;
       if (age >= refreshMs + maxStaleMs) {
         log.error("polled trust is too stale and was withdrawn; restore its source", { source: kind, name });
-        this.#hold(polled, NOTHING, undefined);
+        this.#hold(polled, NO_TRUST, undefined);
         polled.dueAt = 0;
       }
       if (clock.elapsed() >= polled.dueAt) void this.#refresh(polled);
@@ -141,7 +139,7 @@ export class PolledTrust implements TrustSource {
     }
   }
 
-  async #read(name: string): Promise<Reading> {
+  async #read(name: string): Promise<ParsedTrust> {
     const { baseUrl, fetchJson, kind } = this.options;
     const { path, read } = DOCUMENTS[kind];
     const url = new URL(baseUrl);
@@ -175,10 +173,6 @@ export class PolledTrust implements TrustSource {
   #publish(): void {
     const { kind, names, trust } = this.options;
     const all = [...this.#polled.values()].map((polled) => polled.material);
-    trust.set(kind, {
-      rootKeys: all.flatMap((one) => one.rootKeys),
-      authorities: all.flatMap((one) => one.authorities),
-      reserved: names,
-    });
+    trust.set(kind, { ...mergeTrust(all), reserved: names });
   }
 }

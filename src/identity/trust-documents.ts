@@ -5,19 +5,19 @@ import { Certificate, parseCertificates } from "./certificate.ts";
 import { Key } from "./keys.ts";
 import { isTenantId } from "./spiffe.ts";
 import { authorityProblem } from "./svid.ts";
-import type { Authority, RootKey, TrustMaterial } from "./trust.ts";
+import { type Authority, NO_TRUST, type RootKey, type TrustMaterial } from "./trust.ts";
 
 /** What a published document gives, and why anything in it was left out. */
-export interface Reading {
+export interface ParsedTrust {
   material: TrustMaterial;
   problems: string[];
 }
 
-export function noTrust(problem: string): Reading {
-  return { material: { rootKeys: [], authorities: [] }, problems: [problem] };
+export function noTrust(problem: string): ParsedTrust {
+  return { material: NO_TRUST, problems: [problem] };
 }
 
-/** A bad entry is left out alone. Refusing the whole document would keep a removed key in use, or stop a good one. */
+/** Skips only the bad entries. Refusing the whole document would keep a removed key in use, or block a good one. */
 function readEach<T>(entries: unknown[], problems: string[], read: (entry: JsonObject) => T[]): T[] {
   return entries.flatMap((entry, at) => {
     try {
@@ -42,8 +42,8 @@ function readKey({ kty, crv, x, y, d, alg, use, key_ops: operations }: JsonObjec
   return key;
 }
 
-/** Reads one tenant's RFC 7517 JWK Set. */
-export function readRootKeys(tenantId: string, { keys, tenant_id: named = tenantId }: JsonObject): Reading {
+/** Reads one tenant's JWK Set (RFC 7517 §5). */
+export function readRootKeys(tenantId: string, { keys, tenant_id: named = tenantId }: JsonObject): ParsedTrust {
   if (!Array.isArray(keys)) return noTrust("it is not a JWK Set");
   if (named !== tenantId) return noTrust("it is for another tenant");
   const problems: string[] = [];
@@ -61,7 +61,7 @@ function vendorCertificates({ cert_pem: pem }: JsonObject): Certificate[] {
   return parseCertificates(pem);
 }
 
-/** A standard bundle also holds keys for other uses, such as JWT-SVIDs, which vouch for no certificate. */
+/** X509-SVID §6.2: only `x509-svid` entries are CAs. §6.1: each holds exactly one certificate. */
 function standardCertificates({ use, x5c }: JsonObject): Certificate[] {
   if (use !== "x509-svid") return [];
   if (!Array.isArray(x5c) || x5c.length !== 1 || typeof x5c[0] !== "string") {
@@ -71,7 +71,7 @@ function standardCertificates({ use, x5c }: JsonObject): Certificate[] {
 }
 
 /** Reads one trust domain's CAs, in the vendor's form (`trust_anchors`) or as a standard SPIFFE bundle (`keys`). */
-export function readBundle(trustDomain: string, document: JsonObject): Reading {
+export function readBundle(trustDomain: string, document: JsonObject): ParsedTrust {
   const { trust_domain: named = trustDomain, trust_anchors: anchors, publisher_tenant_id: tenant, binding } = document;
   const isVendors = anchors !== undefined;
   const entries = isVendors ? anchors : document.keys;

@@ -7,17 +7,16 @@ import { parseCertificates } from "./certificate.ts";
 import { parsePublicKey } from "./keys.ts";
 import { isTenantId, isTrustDomain } from "./spiffe.ts";
 import { authorityProblem } from "./svid.ts";
-import { namesIn, type TrustMaterial } from "./trust.ts";
+import { mergeTrust, NO_TRUST, namesIn, type TrustMaterial } from "./trust.ts";
 
 export type TrustKind = "trust_anchors" | "spiffe_bundles";
 
 const SUFFIX: Record<TrustKind, string> = { trust_anchors: ".pub.pem", spiffe_bundles: ".ca.pem" };
-const NOTHING: TrustMaterial = { rootKeys: [], authorities: [] };
 
 function readRootKey(stem: string, pem: string): TrustMaterial {
   const [, tenantId = "", keyId = ""] = /^([^.]+)\.(.+)$/.exec(stem) ?? [];
   if (!isTenantId(tenantId)) throw new Error("name it <tenant_id>.<key_id>.pub.pem");
-  return { ...NOTHING, rootKeys: [{ tenantId, keyId, key: parsePublicKey(pem) }] };
+  return { ...NO_TRUST, rootKeys: [{ tenantId, keyId, key: parsePublicKey(pem) }] };
 }
 
 function readAuthorities(stem: string, pem: string): TrustMaterial {
@@ -28,11 +27,11 @@ function readAuthorities(stem: string, pem: string): TrustMaterial {
     if (problem) throw new Error(`its certificate ${problem}; supply the trust domain's CA`);
     return { trustDomain, certificate };
   });
-  return { ...NOTHING, authorities };
+  return { ...NO_TRUST, authorities };
 }
 
-function outOfReach(material: TrustMaterial = NOTHING): TrustMaterial {
-  return { ...NOTHING, unreadable: namesIn(material) };
+function asUnreadable(material: TrustMaterial = NO_TRUST): TrustMaterial {
+  return { ...NO_TRUST, unreadable: namesIn(material) };
 }
 
 /** A folder of root keys or of CAs. A file that turns bad keeps its last good content; a removed one is dropped. */
@@ -47,11 +46,7 @@ export class TrustFolder {
 
   get material(): TrustMaterial {
     const all = [...this.#files.values()].map((file) => file.material);
-    return {
-      rootKeys: all.flatMap((one) => one.rootKeys),
-      authorities: all.flatMap((one) => one.authorities),
-      unreadable: all.flatMap((one) => one.unreadable ?? []),
-    };
+    return { ...mergeTrust(all), unreadable: all.flatMap((one) => one.unreadable ?? []) };
   }
 
   /** Reads what changed since the last scan. Each problem is reported once. */
@@ -65,7 +60,7 @@ export class TrustFolder {
       if (this.#unreadable) return { changed: false, problems };
       this.#unreadable = true;
       for (const [name, { material }] of this.#files)
-        this.#files.set(name, { stamp: "", material: outOfReach(material) });
+        this.#files.set(name, { stamp: "", material: asUnreadable(material) });
       return {
         changed: true,
         problems: [`${this.directory} cannot be listed (${codeOf(error)}); name a readable folder`],
@@ -78,7 +73,7 @@ export class TrustFolder {
       const path = join(this.directory, name);
       const [stamp, known] = [fileStamp(path), this.#files.get(name)];
       if (stamp === known?.stamp) continue;
-      let material = stamp === "absent" ? outOfReach(known?.material) : (known?.material ?? NOTHING);
+      let material = stamp === "absent" ? asUnreadable(known?.material) : (known?.material ?? NO_TRUST);
       try {
         const read = this.kind === "trust_anchors" ? readRootKey : readAuthorities;
         material = read(name.slice(0, -SUFFIX[this.kind].length), readText(path));

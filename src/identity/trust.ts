@@ -17,13 +17,20 @@ export interface Authority {
 export interface TrustMaterial {
   rootKeys: readonly RootKey[];
   authorities: readonly Authority[];
-  /** Tenants and trust domains that this source speaks for even while it has nothing for them. */
+  /** Tenants and trust domains that belong to this source even while it has no keys for them. */
   reserved?: readonly string[];
-  /** Those whose files cannot be read just now. They are not trusted meanwhile, but nobody has withdrawn them. */
+  /** Names whose files cannot be read just now. They are not trusted meanwhile, but do not count as withdrawn. */
   unreadable?: readonly string[];
 }
 
-/** Every tenant and trust domain that it speaks for. */
+export const NO_TRUST: TrustMaterial = { rootKeys: [], authorities: [] };
+
+/** The root keys and CAs of several sources together. */
+export function mergeTrust(all: readonly TrustMaterial[]): TrustMaterial {
+  return { rootKeys: all.flatMap((one) => one.rootKeys), authorities: all.flatMap((one) => one.authorities) };
+}
+
+/** Every tenant and trust domain that the material covers. */
 export function namesIn({ rootKeys, authorities, reserved = [], unreadable = [] }: TrustMaterial): string[] {
   return [
     ...rootKeys.map((entry) => entry.tenantId),
@@ -40,13 +47,13 @@ export interface TrustSource {
   stop(): void;
 }
 
-/** Whom we trust right now. Keys are looked up by tenant and CAs by trust domain, never pooled. */
+/** The root keys and CAs that are trusted now. Keys are looked up by tenant and CAs by trust domain, never pooled. */
 export class Trust {
-  /** Changes with the material, so that what was verified under the old can be dropped. */
+  /** Increases whenever the material changes, so that cached verification results can be dropped. */
   generation = 0;
   sources: readonly TrustSource[] = [];
   readonly #configured = new Map<string, TrustMaterial>();
-  #peers: TrustMaterial = { rootKeys: [], authorities: [] };
+  #peers = NO_TRUST;
   #rootKeys = new Map<string, RootKey[]>();
   #authorities = new Map<string, Authority[]>();
 
@@ -56,7 +63,7 @@ export class Trust {
     this.#index();
   }
 
-  /** Replaces what peer files contribute. They never add to a name that a configured source speaks for. */
+  /** Replaces what peer files contribute. They cannot add keys to a name that a configured source covers. */
   setPeers(material: TrustMaterial): void {
     this.#peers = material;
     this.#index();
@@ -87,7 +94,7 @@ export class Trust {
     return key !== undefined && (current === key || current?.object.equals(key.object) === true);
   }
 
-  /** Whether this CA's key still speaks for the trust domain. Renewing its certificate changes nothing. */
+  /** Whether this CA's key is still trusted for the trust domain, even under a renewed certificate. */
   hasAuthority(trustDomain: string, anchor: Certificate | undefined): boolean {
     const publicKey = anchor?.publicKey;
     if (!publicKey) return false;
@@ -101,12 +108,12 @@ export class Trust {
     return entries.every(({ tenantId = first }) => tenantId === first) ? first : undefined;
   }
 
-  /** Every tenant and trust domain that a configured source speaks for. */
+  /** Every tenant and trust domain that a configured source covers. */
   configuredNames(): Set<string> {
     return new Set([...this.#configured.values()].flatMap(namesIn));
   }
 
-  /** Whether no source and no peer file speaks for this name. */
+  /** Whether no configured source and no peer file covers this name. */
   isUnknown(tenantOrDomain: string): boolean {
     const isHeld = this.#rootKeys.has(tenantOrDomain) || this.#authorities.has(tenantOrDomain);
     return !isHeld && !this.configuredNames().has(tenantOrDomain);
@@ -121,18 +128,14 @@ export class Trust {
   }
 
   #index(): void {
-    const configured = [...this.#configured.values()];
     const taken = this.configuredNames();
-    const rootKeys = this.#peers.rootKeys.filter((entry) => !taken.has(entry.tenantId));
-    const authorities = this.#peers.authorities.filter((entry) => !taken.has(entry.trustDomain));
-    this.#rootKeys = Map.groupBy(
-      [...configured.flatMap((material) => material.rootKeys), ...rootKeys],
-      (entry) => entry.tenantId,
-    );
-    this.#authorities = Map.groupBy(
-      [...configured.flatMap((material) => material.authorities), ...authorities],
-      (entry) => entry.trustDomain,
-    );
+    const fromPeers = {
+      rootKeys: this.#peers.rootKeys.filter((entry) => !taken.has(entry.tenantId)),
+      authorities: this.#peers.authorities.filter((entry) => !taken.has(entry.trustDomain)),
+    };
+    const { rootKeys, authorities } = mergeTrust([...this.#configured.values(), fromPeers]);
+    this.#rootKeys = Map.groupBy(rootKeys, (entry) => entry.tenantId);
+    this.#authorities = Map.groupBy(authorities, (entry) => entry.trustDomain);
     this.generation++;
   }
 }

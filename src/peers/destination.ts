@@ -26,7 +26,7 @@ export interface AacDestination extends Common {
   streaming: boolean;
 }
 
-/** An A2A agent with no AAC, which never sees an AAC credential. */
+/** An external agent: an A2A agent with no AAC. It is never sent an AAC credential. */
 export interface ExternalDestination extends Common {
   kind: "outside";
   cardUrl: string;

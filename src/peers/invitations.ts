@@ -20,7 +20,7 @@ export const ACCEPTANCE_TYPE = "aac-invitation+jwt";
 export const MAX_BUNDLED_AGENTS = 25;
 export const INVITATION_LIMITS = { perHour: 20, perDay: 100, openPerAddressee: 3, maxLifetimeMs: 30 * DAY_MS };
 
-/** `preview` changes nothing. `withdraw` undoes an acceptance whose other half could not be completed. */
+/** `preview` changes nothing. `withdraw` undoes an acceptance that the invitee could not complete on its side. */
 export const STEPS = ["preview", "accept", "withdraw"] as const;
 export type Step = (typeof STEPS)[number];
 
@@ -62,7 +62,7 @@ export function newInvitationToken(agents: readonly [Peer, ...Peer[]]): { text: 
 export function readInvitationToken(text: string): InvitationToken {
   const [, encoded] = new RegExp(`${PREFIX}(.*)`).exec(text.replace(/[\s>]/g, "")) ?? [];
   const parsed = tokenSchema.safeParse(encoded && decodeSegment(encoded));
-  // An index without its roots would fall back to the public CAs.
+  // An agent whose `tls` index has no entry in `tls_cas` would silently be verified against the public CAs.
   if (!parsed.success || parsed.data.agents.some(({ tls }) => tls !== undefined && !parsed.data.tls_cas[tls]))
     throw new OperatorError(`This is not a whole invitation token. Copy all of it, starting with ${PREFIX}.`);
   return parsed.data;
@@ -87,7 +87,7 @@ export function addInvitation(policy: Policy, invitation: Invitation, nowMs: num
   policy.invitations.push(invitation);
 }
 
-/** One that is pending or accepted, and neither revoked nor past its time. */
+/** Finds the pending or accepted invitation that has this secret. Throws if it is unknown, revoked or expired. */
 export function findInvitation(policy: Policy, secret: string, nowMs: number): Invitation {
   const hash = sha256(secret);
   const invitation = policy.invitations.find((one) => equalSecrets(hash, one.sha256));
@@ -96,7 +96,7 @@ export function findInvitation(policy: Policy, secret: string, nowMs: number): I
   return invitation;
 }
 
-/** The name under which this same agent, with the same CAs, is a peer already. */
+/** The name of the existing peer that has the same SPIFFE ID and the same CAs, if there is one. */
 export function knownAs(policy: Policy, { spiffe_id, identity_cas }: Peer): string | undefined {
   return policy.peers.find(({ peer }) => peer.spiffe_id === spiffe_id && peer.identity_cas === identity_cas)?.name;
 }
@@ -124,8 +124,8 @@ function checkInvitee({ to }: Invitation, invitee: Peer, policy: Policy): void {
 }
 
 /**
- * The inviter's half of one step, for an invitee that has proved who it is. Repeating an acceptance changes nothing,
- * so an invitee that was interrupted can finish its own half.
+ * Applies one step on the inviter's side, for an authenticated invitee. Repeating an acceptance changes nothing,
+ * so an invitee that was interrupted can finish on its own side.
  */
 export function applyStep(
   policy: Policy,
@@ -142,9 +142,9 @@ export function applyStep(
     if (nowMs - Date.parse(accepted.at) > WITHDRAWAL_MS) throw new Refusal("ERR_INVITATION_INVALID");
     if (!accepted.was_known) removePeer(policy, accepted.peer_name);
     invitation.accepted = undefined;
-    // Otherwise its holder could shed a block by withdrawing and coming back under a new CA.
+    // Bind the invitation to this invitee, or it could escape a block by withdrawing and returning under a new CA.
     invitation.to = invitee.spiffe_id;
-    // Nor may it come and go for as long as the invitation lasts.
+    // Shorten its life too, so that the invitee cannot keep accepting and withdrawing for weeks.
     invitation.expires_at = new Date(Math.min(Date.parse(invitation.expires_at), nowMs + HOUR_MS)).toISOString();
     return { repeated: false };
   }

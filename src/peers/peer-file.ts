@@ -26,7 +26,7 @@ export function trustOf(peer: Peer): TrustMaterial {
   };
 }
 
-/** Whether its trust domain and tenant id both come from its one CA key, so that nobody else could claim them. */
+/** Whether the peer's trust domain and tenant id both derive from its one CA key, so nobody else can claim them. */
 export function hasDerivedNames(peer: Peer): boolean {
   return parseCertificates(peer.identity_cas).every(({ x509 }) => {
     const { trustDomain, tenantId } = derivedNames(x509.publicKey);
@@ -52,7 +52,7 @@ export async function signedBy(peer: Peer, typ: string, jws: string, nowMs: numb
   return claims;
 }
 
-/** The signature covers the canonical form, so the file survives being re-indented or saved on another system. */
+/** The signature covers the RFC 8785 form, so the file survives being re-indented or saved on another system. */
 export function writePeerFile(peer: Peer, identity: Credential): JsonObject {
   const content = { format: FORMAT, version: VERSION, ...peer };
   return {

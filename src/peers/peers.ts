@@ -1,30 +1,29 @@
 import { keyFingerprint } from "../identity/keys.ts";
 import { isSpiffePattern, trustDomainOf } from "../identity/spiffe.ts";
-import type { Trust, TrustMaterial } from "../identity/trust.ts";
+import { mergeTrust, type Trust, type TrustMaterial } from "../identity/trust.ts";
 import { OperatorError } from "../lib/errors.ts";
 import type { Direction, Peer, Policy, RuleAction } from "../store/policy-schema.ts";
 import { hasDerivedNames, trustOf } from "./peer-file.ts";
 
-/** What the configuration file has already said, which no peer may contradict. */
+/** The trust and names in the configuration file, which a peer file may not contradict. */
 export interface Configured {
   self: string;
-  /** The configured sources alone, without peers. */
+  /** Trust from the configured sources alone, without peer files. */
   trust: Trust;
-  /** Every SPIFFE ID, pattern, `tenant:ID`, tenant id and trust domain that it names. */
+  /** Every SPIFFE ID, pattern, `tenant:ID`, tenant id and trust domain that the configuration names. */
   mentions: readonly string[];
   destinations: ReadonlySet<string>;
 }
 
 export function peersTrust(peers: Policy["peers"]): TrustMaterial {
-  const all = peers.map(({ peer }) => trustOf(peer));
-  return { rootKeys: all.flatMap((one) => one.rootKeys), authorities: all.flatMap((one) => one.authorities) };
+  return mergeTrust(peers.map(({ peer }) => trustOf(peer)));
 }
 
 function bareName(mention: string): string {
   return isSpiffePattern(mention) ? trustDomainOf(mention) : mention.replace(/^tenant:/, "");
 }
 
-/** The fingerprints of the keys that speak for a tenant or a trust domain. */
+/** The fingerprints of a tenant's root keys, or of a trust domain's CA keys. */
 function keysFor(name: string, { rootKeys, authorities }: TrustMaterial): string[] {
   return [
     ...rootKeys.filter((one) => one.tenantId === name).map((one) => `${one.keyId} ${keyFingerprint(one.key.object)}`),
@@ -34,7 +33,7 @@ function keysFor(name: string, { rootKeys, authorities }: TrustMaterial): string
   ];
 }
 
-/** Keeps a newcomer from passing as an organization that we already trust, or that a rule already speaks of. */
+/** Stops a new peer from impersonating an organization that we already trust, or that a rule already names. */
 function checkNames(peer: Peer, policy: Policy, configured: Configured, replaced: Peer | undefined): void {
   const trustDomain = trustDomainOf(peer.spiffe_id);
   const others = policy.peers.filter((entry) => entry.peer !== replaced);
@@ -90,7 +89,7 @@ export function isNameTaken(name: string, policy: Policy, configured: Configured
   );
 }
 
-/** Makes room for a destination called `name`, or throws. */
+/** Frees the destination name `name`, removing the peer that has it if `replace` is set. Otherwise it throws. */
 export function claimName(name: string, policy: Policy, configured: Configured, replace: boolean): void {
   if (configured.destinations.has(name)) {
     throw new OperatorError(
@@ -103,6 +102,15 @@ export function claimName(name: string, policy: Policy, configured: Configured, 
       `There is already a peer called ${name}. Choose another with --name, or pass --name ${name} --replace.`,
     );
   removePeer(policy, name);
+}
+
+/**
+ * An API key only calls us, and a destination is only called by us. Returns the kind of subject if a rule for
+ * `direction` would not do what it says: a `key:` rule that is only outbound, or a `destination:` rule that is not.
+ */
+export function misdirectedKind(subject: string, direction: Direction | "both"): "key" | "destination" | undefined {
+  const kind = direction === "outbound" ? "key" : "destination";
+  return subject.startsWith(`${kind}:`) ? kind : undefined;
 }
 
 export function setRule(policy: Policy, peer: string, action: RuleAction, directions: readonly Direction[]): void {
@@ -118,7 +126,7 @@ export function allowByDefault(policy: Policy, peer: string, directions: readonl
   setRule(policy, peer, "allow", open);
 }
 
-/** Gives trust, a destination and an allow rule. Throws `OperatorError`, after which `policy` must be discarded. */
+/** Adds a peer's trust, destination and allow rules. If it throws `OperatorError`, discard `policy`. */
 export function addPeer(
   policy: Policy,
   configured: Configured,
@@ -139,7 +147,7 @@ export function addPeer(
   allowByDefault(policy, peer.spiffe_id, ["inbound", "outbound"]);
 }
 
-/** Its allow rules go with it, except those that still cover another peer. Blocks stay. */
+/** Removes a peer and its allow rules, except rules that still cover another peer. Block rules stay. */
 export function removePeer(policy: Policy, name: string): void {
   const peer = policy.peers.find((one) => one.name === name)?.peer;
   if (!peer && !policy.outside_agents.some((one) => one.name === name)) {
