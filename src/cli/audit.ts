@@ -14,9 +14,9 @@ const VIEWS = ["list", "tree", "html"] as const;
 const CHAINS = { usual: 200, most: 10_000 };
 
 function viewOf(input: Input): (typeof VIEWS)[number] {
-  const [view, other] = VIEWS.filter((name) => input.has(name));
-  if (other) throw new UsageError(`--${view} does not go with --${other}.`);
-  if (view === "html" && input.has("json")) throw new UsageError("--html does not go with --json.");
+  input.refuseTogether(...VIEWS);
+  input.refuseTogether("html", "json");
+  const view = VIEWS.find((name) => input.has(name));
   return view ?? ((input.has("task") || input.has("chain")) && !input.has("json") ? "tree" : "list");
 }
 
@@ -51,13 +51,8 @@ async function draw(input: Input, files: readonly AuditFile[], filter: Filter): 
   );
   const gathered = await gather(files, filter, limit ?? CHAINS.usual);
   const { chains, truncated, unverified_refusals } = gathered;
-  if (input.has("html"))
-    print(
-      await drawPage(
-        gathered,
-        files.map(({ name }) => name),
-      ),
-    );
+  const names = files.map(({ name }) => name);
+  if (input.has("html")) print(await drawPage(gathered, names));
   else input.result(gathered, drawTrees(gathered));
   if (truncated) tell(`Older chains matched too. To see more than ${counted(chains.length, "chain")}, raise --limit.`);
   return chains.length + unverified_refusals.length > 0;
@@ -70,7 +65,7 @@ export const audit: Command = {
     list: { help: "Print one line for each event (the default)" },
     tree: { help: "Draw each chain that has a matching event" },
     html: { help: "Print those chains as one offline page; redirect it to a file" },
-    limit: { value: "N", help: `Draw only the newest N chains (else ${CHAINS.usual})` },
+    limit: { value: "N", help: `Draw only the newest N chains (default: ${CHAINS.usual})` },
   },
   async run(input) {
     const [view, filter] = [viewOf(input), filterOf(input)];

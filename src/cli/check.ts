@@ -15,8 +15,8 @@ import { stateFileProblem } from "../store/sqlite/open.ts";
 import { type Command, tell } from "./command.ts";
 import { MIGRATION_OPTIONS, migrationFlags, openSite, type Site } from "./context.ts";
 
-export interface Findings {
-  /** Each would stop a start, or fail calls. */
+export interface CheckResult {
+  /** Problems that would stop the sidecar from starting, or would fail calls. */
   errors: string[];
   warnings: string[];
 }
@@ -68,16 +68,16 @@ function destinationWarnings({ config, policy, trust }: Site, errors: string[]):
 }
 
 /** The vendor's sidecar writes no peer file, so its peers are trusted through the configuration. */
-function mayMeetVendor({ config, trust }: Site): boolean {
+function mayHaveVendorPeers({ config, trust }: Site): boolean {
   const tenants = [...trust.configuredNames()].filter(isTenantId).concat(config.trust_anchors.tenant_ids);
   return !config.sidecar.state_dir || tenants.some((tenant) => tenant !== config.tenant.id);
 }
 
-/** All that can be known about a site without its ports, its state lock or the network. */
+/** Runs every check that needs no port, no state lock and no network. */
 export function checkSite(
   site: Site,
   { trustedRelays, forgetVendorRetries }: ReturnType<typeof migrationFlags>,
-): Findings {
+): CheckResult {
   const { config } = site;
   const paths = statePathsOf(config, Date.now());
   const errors = stateProblems(config, paths).filter((problem) => problem !== undefined);
@@ -86,14 +86,14 @@ export function checkSite(
     const { state, text } = expiryOfCertificate(certificate, Date.now());
     if (state !== "valid") (state === "expiring" ? warnings : errors).push(`${setting}: the certificate ${text}`);
   }
-  // Peers may hold other trust than ours, and a proxy may show them another certificate.
+  // These are only warnings, because peers may trust other CAs, and a proxy may show them another certificate.
   for (const [setting, fault] of credentialFaults(config, site.trust, Date.now()))
     warnings.push(`${setting}: ${fault}`);
   if (config.sidecar.agent_invoke_url && !receiptCredentialOf(config)) {
     warnings.push("the agent cannot settle; if it should, set agent.attestation_key_file and attestation_cert_file");
   }
   if (paths.vendorRetries) (forgetVendorRetries ? warnings : errors).push(paths.vendorRetries);
-  if (mayMeetVendor(site) && trustedRelays.length + config.authority.trusted_relays.length === 0) {
+  if (mayHaveVendorPeers(site) && trustedRelays.length + config.authority.trusted_relays.length === 0) {
     warnings.push(
       "a relayed chain needs a seal from each earlier hop, which the vendor's sidecar does not add; if one is upstream of a peer that relays to this agent, start with --trusted-relay and that peer's SPIFFE ID",
     );

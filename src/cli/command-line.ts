@@ -1,13 +1,13 @@
 import { parseArgs } from "node:util";
 import { messageOf, Refusal } from "../lib/errors.ts";
 import { VERSION } from "../lib/version.ts";
-import { type Command, Input, type Option, print, table, tell, UsageError } from "./command.ts";
+import { type Command, columns, Input, type Option, print, tell, UsageError } from "./command.ts";
 import { COMMANDS } from "./commands.ts";
 
 const COMMON: Record<string, Option> = {
   config: {
     value: "FILE",
-    help: "The configuration, or its folder (else ./sidecar-config.yaml, else /etc/aac/sidecar-config.yaml)",
+    help: "The configuration, or its folder (default: ./sidecar-config.yaml, then /etc/aac/sidecar-config.yaml)",
   },
   json: { help: "Print the result as JSON" },
   help: { help: "Show this help" },
@@ -31,22 +31,25 @@ function splitCommand(args: readonly string[]): { name: string; rest: string[] }
   return { name: args.slice(start, start + length).join(" "), rest: args.toSpliced(start, length) };
 }
 
+function indented(rows: string[][]): string {
+  return columns(rows).replace(/^/gm, "  ");
+}
+
 function overview(group = ""): string {
   const rows = [...COMMANDS].filter(([name]) => name.startsWith(group));
-  const lines = table(rows.map(([name, { summary }]) => [`aac-sidecar ${name || "-config FILE"}`, summary]));
-  return lines.replace(/^/gm, "  ");
+  return indented(rows.map(([name, { summary }]) => [`aac-sidecar ${name || "-config FILE"}`, summary]));
 }
 
 function helpOf(name: string, command: Command): string {
   const options = Object.entries({ ...command.options, ...COMMON });
-  const rows = table(options.map(([flag, { value, help }]) => [`--${flag} ${value ?? ""}`, help])).replace(/^/gm, "  ");
+  const rows = indented(options.map(([flag, { value, help }]) => [`--${flag} ${value ?? ""}`, help]));
   const usage = ["aac-sidecar", name, ...(command.arguments ?? []), "[options]"].filter(Boolean).join(" ");
   if (name) return `${COMMANDS.get(name)?.summary}.\n\nUsage: ${usage}\n\n${rows}`;
   const about = "aac-sidecar makes an agent's A2A calls safe across organizations.";
   return `${about}\n\n${overview()}\n\nOptions take one dash or two, and every command has --help. To run the sidecar:\n\n${rows}`;
 }
 
-/** An empty or repeated value is refused, since an unset shell variable or a dropped value would go unseen. */
+/** Refuses an empty or repeated value, so that an unset shell variable or an ignored value is noticed. */
 function parse(command: Command, args: string[]): Input {
   const declared = new Map(Object.entries({ ...command.options, ...COMMON }));
   const options = Object.fromEntries(
@@ -79,14 +82,13 @@ async function run(name: string, args: string[]): Promise<number> {
   const entry = COMMANDS.get(name);
   if (!entry) {
     const family = overview(`${name} `).trim();
-    if (family && args.includes("--help")) print(`  ${family}`);
-    else
-      tell(
-        family
-          ? `aac-sidecar: choose one of:\n  ${family}`
-          : "aac-sidecar: there is no such command. See `aac-sidecar --help`.",
-      );
-    return family && args.includes("--help") ? 0 : 2;
+    if (family && args.includes("--help")) {
+      print(`  ${family}`);
+      return 0;
+    }
+    const problem = family ? `choose one of:\n  ${family}` : "there is no such command. See `aac-sidecar --help`.";
+    tell(`aac-sidecar: ${problem}`);
+    return 2;
   }
   const command = await entry.load();
   const input = parse(command, args);

@@ -24,7 +24,7 @@ export interface Command {
   run(input: Input): Promise<number | undefined> | Promise<void>;
 }
 
-/** Writes all of `text`, since the process exits as soon as a command ends. A reader that has left is no error. */
+/** Writes synchronously, because the process exits as soon as a command ends. A closed pipe is not an error. */
 function write(fd: number, text: string): void {
   for (let bytes = Buffer.from(text); bytes.length > 0; ) {
     try {
@@ -55,8 +55,12 @@ export function tell(text: string): void {
   write(2, `${printable(text)}\n`);
 }
 
-/** Rows in aligned columns, under a heading. */
-export function table(rows: readonly (readonly string[])[]): string {
+/** Rows in aligned columns, under a heading. A heading with no rows under it gives the empty string. */
+export function table(heading: readonly string[], rows: readonly (readonly string[])[]): string {
+  return rows.length > 0 ? columns([heading, ...rows]) : "";
+}
+
+export function columns(rows: readonly (readonly string[])[]): string {
   const cells = rows.map((row) => row.map((cell) => cell.replace(/\s+/g, " ")));
   const widths = (cells[0] ?? []).map((_, column) =>
     cells.reduce((most, row) => Math.max(most, row[column]?.length ?? 0), 0),
@@ -71,9 +75,14 @@ export function table(rows: readonly (readonly string[])[]): string {
     .join("\n");
 }
 
-/** One word of a command that we print for the user to run. */
+/** Quotes one word of a shell command that we print for the user to run. */
 export function shellWord(text: string): string {
   return /^[\w@%+=:,./-]+$/.test(text) ? text : `'${text.replaceAll("'", "'\\''")}'`;
+}
+
+/** The configuration file at `path`, which may name the file or its folder. */
+export function configAt(path: string): string {
+  return existsSync(path) && statSync(path).isDirectory() ? join(path, LOCAL_CONFIG) : path;
 }
 
 /** A parsed command line. */
@@ -86,20 +95,20 @@ export class Input {
   ) {}
 
   /**
-   * The only way to a site, so root becomes the site's owner here, for good. A command reads the files that its
-   * arguments name first, since that user may not be able to.
+   * The configuration's path. When run as root, reading this permanently drops privileges to the site's owner. A command
+   * must first read the files that its arguments name, because that user may not be allowed to.
    */
   get configPath(): string {
-    return this.#enter(becomeSiteOwner);
+    return this.#dropPrivileges(becomeSiteOwner);
   }
 
-  /** For a command that never touches the state, and so need not become its owner. */
+  /** Like `configPath`, for a command that never touches the state: root drops only to the configuration's owner. */
   get configPathWithoutState(): string {
-    return this.#enter(becomeOwnerOf);
+    return this.#dropPrivileges(becomeOwnerOf);
   }
 
-  /** The path is chosen once, as another user might find another. */
-  #enter(become: (path: string) => void): string {
+  /** The path is chosen once, because the default could resolve to another file after privileges are dropped. */
+  #dropPrivileges(become: (path: string) => void): string {
     this.#configPath ??= this.#findConfig();
     become(this.#configPath);
     return this.#configPath;
@@ -107,9 +116,8 @@ export class Input {
 
   #findConfig(): string {
     const given = this.option("config");
-    if (given === undefined)
-      return existsSync(LOCAL_CONFIG) || !existsSync(VENDOR_CONFIG) ? LOCAL_CONFIG : VENDOR_CONFIG;
-    return existsSync(given) && statSync(given).isDirectory() ? join(given, LOCAL_CONFIG) : given;
+    if (given !== undefined) return configAt(given);
+    return existsSync(LOCAL_CONFIG) || !existsSync(VENDOR_CONFIG) ? LOCAL_CONFIG : VENDOR_CONFIG;
   }
 
   /** An argument that the command declares as required. */
@@ -135,6 +143,12 @@ export class Input {
     const value = given === undefined ? undefined : parse(given);
     if (given !== undefined && value === undefined) throw new UsageError(`--${name} takes ${expected}.`);
     return value;
+  }
+
+  /** Throws a usage error if more than one of these options is given. */
+  refuseTogether(...names: string[]): void {
+    const [one, other] = names.filter((name) => this.has(name));
+    if (other) throw new UsageError(`--${one} does not go with --${other}.`);
   }
 
   choice<const Values extends readonly string[]>(name: string, values: Values): Values[number] | undefined {

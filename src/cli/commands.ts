@@ -29,7 +29,7 @@ export const COMMANDS: ReadonlyMap<string, Entry> = new Map([
   ["key create", entry("Make an API key", () => import("./key.ts"), "keyCreate")],
   ["key list", entry("Show the API keys", () => import("./key.ts"), "keyList")],
   ["key rotate", entry("Give a key a new secret, keeping its tasks", () => import("./key.ts"), "keyRotate")],
-  ["key revoke", entry("End a key, its calls and its open tasks", () => import("./key.ts"), "keyRevoke")],
+  ["key revoke", entry("Revoke a key, and end its calls and open tasks", () => import("./key.ts"), "keyRevoke")],
   ["invite create", entry("Make a one-time invitation", () => import("./invite.ts"), "inviteCreate")],
   [
     "invite accept",
@@ -38,7 +38,7 @@ export const COMMANDS: ReadonlyMap<string, Entry> = new Map([
   ["invite list", entry("Show the invitations", () => import("./invite.ts"), "inviteList")],
   ["invite revoke", entry("Revoke a pending invitation", () => import("./invite.ts"), "inviteRevoke")],
   ["doctor", entry("Find what would fail calls, and how to fix it", () => import("./doctor.ts"), "doctor")],
-  ["renew", entry("Reissue the certificates from init that are due", () => import("./renew.ts"), "renew")],
+  ["renew", entry("Reissue init's certificates before they expire", () => import("./renew.ts"), "renew")],
   ["audit", entry("Filter audit files, or draw who delegated what", () => import("./audit.ts"), "audit")],
   ["inspect", entry("Explain and verify a token, a proof or a receipt", () => import("./inspect.ts"), "inspect")],
 ]);

@@ -1,3 +1,5 @@
+import { Authorizer } from "../authz/authorizer.ts";
+import { accessOf } from "../config/derive.ts";
 import { fileProblem } from "../config/file-fields.ts";
 import { type Config, type PolicyHome, readConfig, readPolicyHome } from "../config/load.ts";
 import { ConfigSource } from "../config/source.ts";
@@ -9,16 +11,16 @@ import { systemClock } from "../lib/clock.ts";
 import { OperatorError } from "../lib/errors.ts";
 import { peersTrust } from "../peers/peers.ts";
 import { readPolicy } from "../store/policy.ts";
-import { emptyPolicy, type Policy } from "../store/policy-schema.ts";
+import { DESTINATION_NAME, DESTINATION_NAME_RULE, emptyPolicy, type Policy } from "../store/policy-schema.ts";
 import { Log } from "../telemetry/log.ts";
 import { type Input, type Option, tell, UsageError } from "./command.ts";
 import { becomeOwnerOf } from "./site-owner.ts";
 
 /** The flags for replacing the vendor's sidecar, which leave its configuration file as it is. */
-export const MIGRATION_OPTIONS: Record<string, Option> = {
+export const MIGRATION_OPTIONS = {
   "trusted-relay": { value: "ID", repeats: true, help: "A SPIFFE ID that may present a relayed chain without seals" },
   "forget-vendor-retries": { help: "Accept that dispatch ids in the vendor's state file could be sent again" },
-};
+} satisfies Record<string, Option>;
 
 export function migrationFlags(input: Input): { trustedRelays: string[]; forgetVendorRetries: boolean } {
   const trustedRelays = input.options("trusted-relay");
@@ -52,7 +54,7 @@ export interface Site {
 
 /** With `offline`, polled trust is not fetched. */
 export async function openSite(configPath: string, { offline = false } = {}): Promise<Site> {
-  // This may be a second site, or a piped configuration, whose state could not be found beforehand.
+  // `Input.configPath` does not cover a second site or a piped configuration, so drop privileges here too.
   becomeOwnerOf(configPath);
   const config = readConfig(configPath);
   if (config.sidecar.state_dir) becomeOwnerOf(config.sidecar.state_dir);
@@ -66,13 +68,21 @@ export async function openSite(configPath: string, { offline = false } = {}): Pr
   return { config, policy, trust: sources.trust, http, log };
 }
 
-/** Reads a file that the command line names, turning any fault into one that names the file. */
+export function authorizerOf({ config, policy, trust }: Site): Authorizer {
+  return new Authorizer(config.agent.spiffe_id, accessOf(config), policy, trust);
+}
+
+/** Reads a file that the command line names. Any error is rethrown with the file's name. */
 export function readNamedFile<T>(path: string, read: (path: string) => T): T {
   try {
     return read(path);
   } catch (error) {
     throw new OperatorError(`${fileProblem(path, error)}.`);
   }
+}
+
+export function nameOption(input: Input): string | undefined {
+  return input.parsed("name", DESTINATION_NAME_RULE, (name) => DESTINATION_NAME.exec(name)?.[0]);
 }
 
 export function emailOption(input: Input, name: string): string | undefined {

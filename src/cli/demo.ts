@@ -18,7 +18,7 @@ import { SITE_FILES } from "./site-files.ts";
 const LIMIT = 8000;
 
 /** Three organizations in a temporary folder, each with its own sidecar process. */
-class Stage {
+class DemoSites {
   readonly #folder = mkdtempSync(join(tmpdir(), "aac-demo-"));
   readonly #sidecars: Bun.Subprocess[] = [];
 
@@ -59,7 +59,7 @@ class Stage {
   }
 }
 
-interface Scene {
+interface Step {
   title: string;
   ok: boolean;
   saw: string;
@@ -75,19 +75,19 @@ async function refusalOf(attempt: Promise<unknown>): Promise<string> {
   }
 }
 
-async function play(stage: Stage, show: (scene: Scene) => void): Promise<void> {
+async function runSteps(sites: DemoSites, show: (step: Step) => void): Promise<void> {
   const names = ["buyer", "seller", "stranger"];
-  await Promise.all(names.map((name) => stage.run("init", name, "--name", name)));
-  const buyerConfig = stage.configOf("buyer");
+  await Promise.all(names.map((name) => sites.run("init", name, "--name", name)));
+  const buyerConfig = sites.configOf("buyer");
   writeFileSync(buyerConfig, readText(buyerConfig).replace("predicates: {}", `predicates: {amount_max: ${LIMIT}}`));
   await Promise.all([
-    stage.introduce("seller", "buyer"),
-    stage.introduce("buyer", "seller"),
-    stage.introduce("seller", "stranger"),
+    sites.introduce("seller", "buyer"),
+    sites.introduce("buyer", "seller"),
+    sites.introduce("seller", "stranger"),
   ]);
   const calls: CallContext[] = [];
-  const agent = startEcho(readConfig(stage.configOf("seller")), (context) => calls.push(context));
-  const [buyer, stranger] = await Promise.all([stage.start("buyer"), stage.start("stranger"), stage.start("seller")]);
+  const agent = startEcho(readConfig(sites.configOf("seller")), (context) => calls.push(context));
+  const [buyer, stranger] = await Promise.all([sites.start("buyer"), sites.start("stranger"), sites.start("seller")]);
   const delivered = (): string => `Calls to the seller's agent so far: ${calls.length}.`;
 
   const dispatchId = randomUUID();
@@ -123,19 +123,19 @@ async function play(stage: Stage, show: (scene: Scene) => void): Promise<void> {
 export const demo: Command = {
   async run(input) {
     const say = input.has("json") ? (): void => {} : print;
-    const scenes: Scene[] = [];
-    const stage = new Stage();
+    const scenes: Step[] = [];
+    const sites = new DemoSites();
     say("A buyer, a seller and a stranger each get their own keys and sidecar, and talk over TLS on this host.");
     try {
-      const played = play(stage, (scene) => {
-        scenes.push(scene);
-        say(`\n${scenes.length}. ${scene.title}: ${scene.ok ? "ok" : "FAILED"}\n${scene.saw.replace(/^/gm, "   ")}`);
+      const finished = runSteps(sites, (step) => {
+        scenes.push(step);
+        say(`\n${scenes.length}. ${step.title}: ${step.ok ? "ok" : "FAILED"}\n${step.saw.replace(/^/gm, "   ")}`);
       });
-      if (await Promise.race([played, untilStopped()])) return 1;
+      if (await Promise.race([finished, untilStopped()])) return 1;
     } finally {
-      await stage.close();
+      await sites.close();
     }
-    const ok = scenes.every((scene) => scene.ok);
+    const ok = scenes.every((step) => step.ok);
     input.result({ ok, scenes }, ok ? "\nTo set up your own: aac-sidecar init DIR --name NAME" : "");
     return ok ? 0 : 1;
   },

@@ -1,11 +1,10 @@
-import { Authorizer } from "../authz/authorizer.ts";
-import { accessOf, destinationsOf } from "../config/derive.ts";
+import { destinationsOf } from "../config/derive.ts";
 import { messageOf, OperatorError } from "../lib/errors.ts";
 import { findDestination } from "../peers/destination.ts";
 import type { Command, Input } from "./command.ts";
-import { MIGRATION_OPTIONS, migrationFlags, openSite, type Site } from "./context.ts";
+import { authorizerOf, MIGRATION_OPTIONS, migrationFlags, openSite, type Site } from "./context.ts";
 import { checkCertificates } from "./doctor/certificates.ts";
-import { checkDestination } from "./doctor/destination.ts";
+import { DestinationCheck } from "./doctor/destination.ts";
 import { checkFiles } from "./doctor/files.ts";
 import { type Finding, Findings } from "./doctor/finding.ts";
 import { checkHandlers } from "./doctor/handler.ts";
@@ -16,9 +15,9 @@ const PEERS_AT_ONCE = 32;
 const MARKS = { ok: "ok  ", warning: "warn", failed: "FAIL" };
 
 async function checkDestinations(site: Site, names: readonly string[]): Promise<Finding[]> {
-  const { config, policy, trust } = site;
-  const authorizer = new Authorizer(config.agent.spiffe_id, accessOf(config), policy, trust);
-  // One that cannot be used is reported with the configuration.
+  const { config, policy } = site;
+  const authorizer = authorizerOf(site);
+  // A destination that cannot be loaded is reported by `checkConfiguration`.
   const all = destinationsOf(config, policy, () => {});
   if (!names.every((name) => all.has(name))) {
     throw new OperatorError("There is no such destination. See `aac-sidecar peer list`.");
@@ -27,7 +26,9 @@ async function checkDestinations(site: Site, names: readonly string[]): Promise<
   const found: Finding[][] = [];
   for (let at = 0; at < chosen.length; at += PEERS_AT_ONCE) {
     const batch = chosen.slice(at, at + PEERS_AT_ONCE);
-    found.push(...(await Promise.all(batch.map((destination) => checkDestination(site, authorizer, destination)))));
+    found.push(
+      ...(await Promise.all(batch.map((destination) => new DestinationCheck(site, authorizer, destination).run()))),
+    );
   }
   return found.flat();
 }
@@ -68,7 +69,7 @@ function report(findings: readonly Finding[]): string {
 export const doctor: Command = {
   arguments: ["[DESTINATION...]"],
   options: {
-    signed: { help: "Also try the pairing secret on a plain handler, with a request that holds no message" },
+    signed: { help: "Also test the pairing secret on a handler that is not an A2A server, with a dummy request" },
     ...MIGRATION_OPTIONS,
   },
   async run(input) {

@@ -1,16 +1,16 @@
 import { existsSync } from "node:fs";
 import { basename } from "node:path";
 
-/** What the runtime reads only when the process starts. */
+/** Variables that Bun reads only when the process starts. */
 const RUNTIME_SETTINGS: Record<string, string> = {
   // Otherwise it queues requests beyond 256 in flight.
   BUN_CONFIG_MAX_HTTP_REQUESTS: "65000",
-  // No limit: it collects garbage as it would on a host of this size, instead of letting more pile up on a large one.
+  // This is not a memory limit. It makes garbage collection as frequent on a large host as on one with 1 GiB.
   BUN_JSC_forceRAMSize: String(2 ** 30),
 };
 
-/** Variables by which the runtime would take other roots, a proxy, debugging output or code. */
-const MEDDLING = /^(BUN_|NODE_|JSC_|SSL_CERT_|SSLKEYLOGFILE$|OPENSSL_|(HTTPS?|ALL|NO)_PROXY$)/i;
+/** Variables that could give Bun other TLS roots, a proxy, debugging output or code to load. */
+const UNSAFE_VARIABLES = /^(BUN_|NODE_|JSC_|SSL_CERT_|SSLKEYLOGFILE$|OPENSSL_|(HTTPS?|ALL|NO)_PROXY$)/i;
 
 /** How to run this same program again. */
 export function selfCommand(): [string, ...string[]] {
@@ -32,7 +32,7 @@ async function runAsChild(command: string[], env: NodeJS.ProcessEnv, descriptors
   process.exit(await child.exited);
 }
 
-/** Starts the program afresh, before any key is read, unless its environment is already one that changes nothing. */
+/** Re-executes the program with a clean environment, before any key is read, unless it already has one. */
 export async function ensureCleanEnvironment(args: readonly string[]): Promise<void> {
   const { env } = process;
   if (env.BUN_OPTIONS) {
@@ -40,7 +40,7 @@ export async function ensureCleanEnvironment(args: readonly string[]): Promise<v
     process.exit(1);
   }
   const names = Object.keys(env);
-  const kept = names.filter((name) => !MEDDLING.test(name));
+  const kept = names.filter((name) => !UNSAFE_VARIABLES.test(name));
   const settings = Object.entries(RUNTIME_SETTINGS);
   if (settings.every(([name, value]) => env[name] === value) && kept.length + settings.length === names.length) return;
   const command = selfCommand();

@@ -5,7 +5,7 @@ import { messageOf, OperatorError } from "../lib/errors.ts";
 const MAX_LINKS = 40;
 const NO_GROUP = 65534;
 
-/** A user other than root, by something that is theirs. */
+/** A user other than root, as the uid and gid of a file that they own. */
 export type Owner = Pick<Stats, "uid" | "gid">;
 
 export function isRoot(): boolean {
@@ -20,7 +20,7 @@ function entryAt(path: string): Stats | undefined {
   }
 }
 
-/** Each link on the way to `path` with its folder, then the last folder, and what that holds under the name. */
+/** `way` is what decides where `path` leads: each link, its folder, and the last folder. `end` is the file itself. */
 function wayTo(path: string): { way: Stats[]; end?: Stats } {
   const [way, names] = [[] as Stats[], resolve(path).split("/")];
   let at = "/";
@@ -49,14 +49,14 @@ function soleOwner(path: string, entries: readonly (Stats | undefined)[]): Owner
   );
 }
 
-/** Root never follows another user's links or settings with its own rights. Undefined unless that is at stake. */
+/** When run as root, the other user who controls `path`, if any. Root must not act on it with its own rights. */
 export function ownerOf(path: string): Owner | undefined {
   if (!isRoot()) return undefined;
   const { way, end } = wayTo(path);
   return soleOwner(path, [...way, end]);
 }
 
-/** Like `ownerOf`, for who can make `path` lead to another file. */
+/** Like `ownerOf`, but ignores the file itself and considers only who can make `path` lead to another file. */
 export function ownerOfWayTo(path: string): Owner | undefined {
   return isRoot() ? soleOwner(path, wayTo(path).way) : undefined;
 }
@@ -82,7 +82,7 @@ function switchTo(owner: Owner, setGroup: "setgid" | "setegid", setUser: "setuid
   }
 }
 
-/** Gives up root for good. */
+/** Permanently drops root's privileges to those of `owner`. */
 export function become(owner: Owner): void {
   switchTo(owner, "setgid", "setuid");
 }

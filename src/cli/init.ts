@@ -16,8 +16,8 @@ import { becomeOwnerOf } from "./site-owner.ts";
 
 const PRIVATE_FOLDERS = ["agent", "sidecar", "keep", SITE_FILES.state];
 
-/** A certificate that the user brought may be out of date, or for another host. */
-function checkServes(config: Config): void {
+/** A certificate that the user supplied may be out of date, or for another host. */
+function checkOwnCertificates(config: Config): void {
   for (const [setting, certificate] of ownCertificates(config)) {
     const { state, text } = expiryOfCertificate(certificate, Date.now());
     if (state === "expired" || state === "early") throw new Error(`${setting}: the certificate ${text}.`);
@@ -33,7 +33,7 @@ function faultOf(error: unknown, folder: string): string {
   return `${folder} cannot be written (${codeOf(error)}). Name a folder that this user may create or write in.`;
 }
 
-/** Writes every file or none, and never into a folder that exists, whose content the site would trust or share. */
+/** Writes every file or none. It refuses an existing subfolder, because the site would trust or expose its content. */
 function writeSite(folder: string, { files, links }: Identity): void {
   const taken = [SITE_FILES.config, ...PRIVATE_FOLDERS, SITE_FILES.trust].find((name) =>
     existsSync(join(folder, name)),
@@ -53,7 +53,7 @@ function writeSite(folder: string, { files, links }: Identity): void {
       symlinkSync(target, join(folder, name));
       made.push(join(folder, name));
     }
-    checkServes(readConfig(join(folder, SITE_FILES.config)));
+    checkOwnCertificates(readConfig(join(folder, SITE_FILES.config)));
   } catch (error) {
     for (const path of made.reverse()) if (path) rmSync(path, { recursive: true, force: true });
     throw new OperatorError(`Nothing was made. ${faultOf(error, folder)}`);
@@ -104,12 +104,7 @@ export const init: Command = {
       `aac-sidecar peer add THEIR.peer.json ${config}`,
       `aac-sidecar send THEIR-NAME hello ${config}`,
     ];
-    tell(
-      `\nNext:\n${steps
-        .filter(Boolean)
-        .map((step) => `  ${step}`)
-        .join("\n")}`,
-    );
+    tell(["\nNext:", ...steps.filter(Boolean)].join("\n  "));
     if (!input.has("url") && hostOf(made.url) === "127.0.0.1")
       tell("\nOnly this host can reach that address. For peers elsewhere, run init with --url https://YOUR-HOST:PORT.");
   },

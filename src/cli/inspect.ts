@@ -4,7 +4,7 @@ import { fileProblem } from "../config/file-fields.ts";
 import { Trust } from "../identity/trust.ts";
 import { TrustFolder } from "../identity/trust-folder.ts";
 import { OperatorError } from "../lib/errors.ts";
-import { type Command, type Input, tell, UsageError } from "./command.ts";
+import { type Command, type Input, tell } from "./command.ts";
 import { MIGRATION_OPTIONS, migrationFlags, openSite } from "./context.ts";
 import { findCredentials, holdsAnyCredential, holdsUnknownJws, type Kind } from "./inspect/credentials.ts";
 import { type Decoded, read, readJws } from "./inspect/decode.ts";
@@ -42,7 +42,7 @@ async function textOf(argument: string): Promise<string> {
   return Buffer.concat(chunks).toString();
 }
 
-/** The verdict is taken for all that was given, so nothing may be passed over unseen. */
+/** A reader takes the verdict to cover all the input, so input that cannot be verified is an error. */
 async function textsOf(input: Input): Promise<string[]> {
   if (input.args.length === 0 && process.stdin.isTTY) tell("Paste a token, a proof or a receipt, then press Ctrl-D.");
   const given = input.args.length > 0 ? input.args : ["-"];
@@ -64,8 +64,8 @@ async function textsOf(input: Input): Promise<string[]> {
   return texts;
 }
 
-/** Whom to trust: what an option names, or else nobody. A configuration that lies beside the evidence may be forged too. */
-async function knowledgeOf(input: Input): Promise<TrustContext & { ids: string[] }> {
+/** Trusts only what an option names. The default configuration is not used, since it may have come with the input. */
+async function trustContextOf(input: Input): Promise<TrustContext & { ids: string[] }> {
   const { trustedRelays } = migrationFlags(input);
   const folder = input.option("trust");
   if (input.has("config")) {
@@ -99,15 +99,15 @@ function explanation({ summary, rows }: Decoded, { verdict, code, reason }: Veri
 export const inspect: Command = {
   arguments: ["[TEXT|FILE...]"],
   options: {
-    at: { value: "TIME", help: "Verify as of then: 2027-01-31T09:00:00Z, Unix seconds, or an age such as 2h" },
+    at: { value: "TIME", help: "Verify as of this time: 2027-01-31T09:00:00Z, Unix seconds, or an age such as 2h" },
     trust: { value: "DIR", help: "Trust this folder's root keys and CAs instead of those of --config" },
-    ...Object.fromEntries(Object.entries(MIGRATION_OPTIONS).filter(([name]) => name === "trusted-relay")),
+    "trusted-relay": MIGRATION_OPTIONS["trusted-relay"],
   },
   async run(input) {
     const nowMs = timeOption(input, "at") ?? Date.now();
-    if (input.has("trust") && input.has("config")) throw new UsageError("--trust does not go with --config.");
+    input.refuseTogether("trust", "config");
     const texts = await textsOf(input);
-    const trusted = await knowledgeOf(input);
+    const trusted = await trustContextOf(input);
     const credentials = findCredentials(texts.join("\n"));
     const { token, proof, seal, receipt } = credentials;
     const named = [...trusted.ids, ...[...proof, ...seal, ...receipt].flatMap((jws) => readJws(jws)?.signer ?? [])];
@@ -132,7 +132,7 @@ export const inspect: Command = {
         items.push({ kind, decoded, verification: await offline.verify(kind, text, nowMs, madeAtMs) });
       }
     }
-    // A token alone may have been rewritten by any holder, so a partial check must not pass for a yes.
+    // Any holder may have rewritten a token that has no proof, so a partial check does not count as success.
     const ok = items.every(({ verification: { verdict } }) => verdict === "verified");
     input.result(
       {

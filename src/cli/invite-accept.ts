@@ -23,14 +23,13 @@ import { addPeer, type Configured } from "../peers/peers.ts";
 import { updatePolicy } from "../store/policy.ts";
 import type { Peer, Policy } from "../store/policy-schema.ts";
 import { type Command, shellWord, tell, UsageError } from "./command.ts";
-import { openSite, policyHomeOf, type Site } from "./context.ts";
-import { nameOption } from "./peer-add.ts";
+import { nameOption, openSite, policyHomeOf, type Site } from "./context.ts";
 import { warnIfRefused } from "./rules.ts";
 
 const ANSWER_LIMITS = { maxBytes: 256 * 1024, maxDepth: 8, maxNodes: 5000 };
 const TIMEOUT_MS = 20_000;
 
-/** One of the agents that a token opens. */
+/** One of the agents that an invitation token connects us with. */
 class Inviter {
   constructor(
     private readonly site: Site,
@@ -38,7 +37,7 @@ class Inviter {
     private readonly agent: InvitationToken["agents"][number],
   ) {}
 
-  /** Takes one step, and gives the inviter's peer and whether it had accepted us before. */
+  /** Asks the inviter to apply one step. Returns its peer file's content, and whether it had already accepted us. */
   async ask(step: Step): Promise<{ peer: Peer; repeated: boolean }> {
     const { url } = this.agent;
     const { status, value } = await this.#post(step);
@@ -98,7 +97,7 @@ function addAll(policy: Policy, configured: Configured, peers: readonly Peer[], 
 
 export const inviteAccept: Command = {
   arguments: ["[TOKEN]"],
-  options: { name: { value: "NAME", help: "What to call the inviter here (else its own name)" } },
+  options: { name: { value: "NAME", help: "What to call the inviter here (default: its own name)" } },
   async run(input) {
     const given = input.args[0] ?? "-";
     if (given === "-" && isatty(0)) tell("Paste the token, then press Enter and Ctrl-D.");

@@ -1,6 +1,5 @@
 import { randomBytes } from "node:crypto";
-import { existsSync, statSync } from "node:fs";
-import { join } from "node:path";
+import { existsSync } from "node:fs";
 import { readPolicyHome } from "../config/load.ts";
 import { ownPeer } from "../config/own-peer.ts";
 import { isSpiffeId, isTrustDomain } from "../identity/spiffe.ts";
@@ -16,9 +15,8 @@ import {
 import { isSameOrganization } from "../peers/peer-file.ts";
 import { updatePolicy } from "../store/policy.ts";
 import type { Invitation, Peer } from "../store/policy-schema.ts";
-import { type Command, type Input, table, tell, UsageError } from "./command.ts";
+import { type Command, configAt, type Input, table, tell, UsageError } from "./command.ts";
 import { emailOption, openSite, policyHomeOf, policyOf } from "./context.ts";
-import { SITE_FILES } from "./site-files.ts";
 import { becomeOwnerOf } from "./site-owner.ts";
 
 const DEFAULT_LIFETIME_MS = 7 * 86_400_000;
@@ -29,8 +27,7 @@ interface Inviter {
 }
 
 async function inviterAt(path: string): Promise<Inviter> {
-  const isFolder = statSync(path, { throwIfNoEntry: false })?.isDirectory();
-  const { config, trust } = await openSite(isFolder ? join(path, SITE_FILES.config) : path);
+  const { config, trust } = await openSite(configAt(path));
   return { stateDir: readPolicyHome(config.source).stateDir, peer: ownPeer(config, trust, Date.now()) };
 }
 
@@ -42,10 +39,10 @@ async function invitersOf(input: Input): Promise<[Inviter, ...Inviter[]]> {
   );
   if (others.length >= MAX_BUNDLED_AGENTS)
     throw new UsageError(`One invitation covers at most ${MAX_BUNDLED_AGENTS} agents.`);
-  const stranger = others.find(({ peer }) => !isSameOrganization(peer, first.peer));
-  if (stranger) {
+  const unrelated = others.find(({ peer }) => !isSameOrganization(peer, first.peer));
+  if (unrelated) {
     throw new OperatorError(
-      `${stranger.peer.name} is of another tenant or CA. Bundle only agents made with \`init --tenant-of\`.`,
+      `${unrelated.peer.name} is of another tenant or CA. Bundle only agents made with \`init --tenant-of\`.`,
     );
   }
   return [first, ...others];
@@ -56,7 +53,7 @@ function addresseeOf(text: string): string | undefined {
   return isSpiffeId(text) ? text : isTrustDomain(domain) ? domain : undefined;
 }
 
-function letter({ email, expires_at }: Invitation, names: string, token: string): string {
+function emailText({ email, expires_at }: Invitation, names: string, token: string): string {
   return `To: ${email}
 Subject: An invitation to connect your agent with ${names}
 
@@ -74,8 +71,8 @@ export const inviteCreate: Command = {
   options: {
     to: { value: "ID|DOMAIN", help: "The only SPIFFE ID or trust domain that may accept" },
     email: { value: "EMAIL", help: "Record the addressee, and print a message ready to send" },
-    expires: { value: "DURATION", help: "Up to 30d (else 7d)" },
-    with: { value: "DIR", repeats: true, help: "Also open this other agent of the same tenant" },
+    expires: { value: "DURATION", help: "How long it can be accepted, up to 30d (default: 7d)" },
+    with: { value: "DIR", repeats: true, help: "Also connect the invitee with this other agent of the same tenant" },
   },
   async run(input) {
     const to = input.parsed("to", "a SPIFFE ID or a trust domain", addresseeOf);
@@ -96,14 +93,14 @@ export const inviteCreate: Command = {
       email,
       bundled: [],
     };
-    // A failure part of the way leaves only hashes of a token that nobody was shown.
+    // If this fails partway, it leaves only hashes of a token that was never shown.
     const folders = [first, ...others].map((one) => one.stateDir);
     for (const stateDir of folders) {
       const bundled = folders.filter((other) => other !== stateDir);
       await updatePolicy(stateDir, (policy) => addInvitation(policy, { ...invitation, bundled }, now));
     }
     const agents = [first, ...others].map((one) => one.peer.name);
-    const message = email && letter(invitation, agents.join(", "), token);
+    const message = email && emailText(invitation, agents.join(", "), token);
     const { id, expires_at } = invitation;
     input.result({ id, token, expires_at, to, email, agents, message }, token);
     tell(
@@ -126,10 +123,7 @@ export const inviteList: Command = {
       [one.email, one.to].filter(Boolean).join(" ") || "-",
       one.accepted?.peer_name ?? "-",
     ]);
-    input.result(
-      { invitations },
-      rows.length > 0 ? table([["ID", "STATUS", "EXPIRES", "FOR", "ACCEPTED BY"], ...rows]) : "",
-    );
+    input.result({ invitations }, table(["ID", "STATUS", "EXPIRES", "FOR", "ACCEPTED BY"], rows));
     if (rows.length === 0) tell("There are no invitations. Make one with `aac-sidecar invite create`.");
   },
 };
@@ -141,7 +135,7 @@ export const inviteRevoke: Command = {
     const revokeIn = (stateDir: string): Promise<Invitation | undefined> =>
       updatePolicy(stateDir, (policy) => {
         const invitation = policy.invitations.find((one) => one.id === id);
-        // An accepted one is marked too, or its holder could withdraw and accept again.
+        // An accepted invitation is marked too, or its holder could withdraw and accept again.
         if (invitation) invitation.revoked_at ??= new Date().toISOString();
         return invitation;
       });

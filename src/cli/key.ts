@@ -48,7 +48,7 @@ function publicPart({ sha256: _, ...key }: ApiKey): Omit<ApiKey, "sha256"> {
   return key;
 }
 
-/** A call that this key's scopes allow. */
+/** A sample curl command for a call that this key's scopes allow. */
 function curlFor(config: Config, { scopes }: ApiKey): string {
   const message = { messageId: "hello-1", role: "ROLE_USER", parts: [{ text: "hello" }] };
   const call = scopes.includes("send")
@@ -65,9 +65,9 @@ function curlFor(config: Config, { scopes }: ApiKey): string {
 export const keyCreate: Command = {
   arguments: ["NAME"],
   options: {
-    org: { value: "ORG", help: "The other organization that it is for" },
-    owner: { value: "EMAIL", help: "The person there who answers for it" },
-    scope: { value: "LIST", help: "Any of send, read and approve (else send,read)" },
+    org: { value: "ORG", help: "The organization that the key is for, if not our own" },
+    owner: { value: "EMAIL", help: "The person at that organization who is responsible for the key" },
+    scope: { value: "LIST", help: "Any of send, read and approve (default: send,read)" },
     class: { value: "NAME", help: "Give the handler this class's predicates" },
     expires: EXPIRES,
   },
@@ -119,10 +119,7 @@ export const keyList: Command = {
       class_of_action ?? "-",
       organization ? `${organization.name} (${organization.owner})` : "ours",
     ]);
-    input.result(
-      { keys },
-      rows.length > 0 ? table([["NAME", "STATUS", "SCOPES", "EXPIRES", "CLASS", "ORGANIZATION"], ...rows]) : "",
-    );
+    input.result({ keys }, table(["NAME", "STATUS", "SCOPES", "EXPIRES", "CLASS", "ORGANIZATION"], rows));
     if (rows.length === 0) tell("There are no keys. Make one with `aac-sidecar key create NAME`.");
   },
 };

@@ -12,16 +12,11 @@ import { readText } from "../lib/json/text.ts";
 import { readPeerFile } from "../peers/peer-file.ts";
 import { addPeer, allowByDefault, claimName } from "../peers/peers.ts";
 import { updatePolicy } from "../store/policy.ts";
-import { DESTINATION_NAME, DESTINATION_NAME_RULE } from "../store/policy-schema.ts";
 import { type Command, type Input, shellWord, tell, UsageError } from "./command.ts";
-import { openSite, policyHomeOf, readNamedFile } from "./context.ts";
+import { nameOption, openSite, policyHomeOf, readNamedFile } from "./context.ts";
 
 const PEER_FILE_LIMITS = { maxBytes: 1024 * 1024, maxDepth: 8, maxNodes: 5000 };
 const CARD_OPTIONS = ["api-key-file", "card-key-file", "ca-file"];
-
-export function nameOption(input: Input): string | undefined {
-  return input.parsed("name", DESTINATION_NAME_RULE, (name) => (DESTINATION_NAME.test(name) ? name : undefined));
-}
 
 function readPeerJson(path: string): unknown {
   try {
@@ -63,7 +58,7 @@ function adviceFor(problem: string): string {
   return /HTTP 40[45]|not a JSON/.test(problem) ? " Give the card's URL, or a base URL that ends in /." : "";
 }
 
-async function addOutside(input: Input): Promise<{ name: string; id: string }> {
+async function addExternal(input: Input): Promise<{ name: string; id: string }> {
   const [keyFile, cardKeyFile, caFile] = CARD_OPTIONS.map((option) => input.option(option));
   const agent = {
     name: nameOption(input) ?? "",
@@ -96,7 +91,7 @@ async function addOutside(input: Input): Promise<{ name: string; id: string }> {
 export const peerAdd: Command = {
   arguments: ["FILE|URL"],
   options: {
-    name: { value: "NAME", help: "What to call it here (else its own name)" },
+    name: { value: "NAME", help: "The peer's name here (default: the name that it gives itself)" },
     replace: { help: "Replace the peer that --name names" },
     "api-key-file": { value: "FILE", help: "With a card URL: the key to present, which stays in that file" },
     "card-key-file": { value: "FILE", help: "With a card URL: the public key that must have signed the card" },
@@ -107,7 +102,7 @@ export const peerAdd: Command = {
     if (input.has("replace") && !input.has("name"))
       throw new UsageError("--replace needs --name, the peer to replace.");
     const isUrl = /^https?:\/\//i.test(input.arg(0));
-    const { name, id } = await (isUrl ? addOutside : addSidecar)(input);
+    const { name, id } = await (isUrl ? addExternal : addSidecar)(input);
     input.result({ name, [isUrl ? "card_url" : "spiffe_id"]: id }, `Added ${name}: ${id}`);
     tell(`Try it: aac-sidecar send ${name} hello -config ${shellWord(input.configPath)}`);
   },

@@ -1,6 +1,5 @@
-import { Authorizer } from "../authz/authorizer.ts";
 import type { Verdict } from "../authz/decide.ts";
-import { accessOf, destinationsOf, identityOf } from "../config/derive.ts";
+import { destinationsOf, identityOf } from "../config/derive.ts";
 import { ownPeer } from "../config/own-peer.ts";
 import { messageOf } from "../lib/errors.ts";
 import { writePeerFile } from "../peers/peer-file.ts";
@@ -8,7 +7,7 @@ import { removePeer } from "../peers/peers.ts";
 import { updatePolicy } from "../store/policy.ts";
 import type { Direction } from "../store/policy-schema.ts";
 import { type Command, print, table, tell } from "./command.ts";
-import { openSite, policyHomeOf } from "./context.ts";
+import { authorizerOf, openSite, policyHomeOf } from "./context.ts";
 
 export const peerExport: Command = {
   async run(input) {
@@ -29,8 +28,9 @@ function describe(verdict: Verdict | undefined): string {
 
 export const peerList: Command = {
   async run(input) {
-    const { config, policy, trust } = await openSite(input.configPath);
-    const authorizer = new Authorizer(config.agent.spiffe_id, accessOf(config), policy, trust);
+    const site = await openSite(input.configPath);
+    const { config, policy } = site;
+    const authorizer = authorizerOf(site);
     const destinations = destinationsOf(config, policy, (error) => tell(`warning: ${messageOf(error)}`));
     const peers = [...destinations.values()].map((destination) => {
       const id = destination.kind === "aac" ? destination.terms.audience : undefined;
@@ -48,14 +48,9 @@ export const peerList: Command = {
       peer.spiffe_id ?? peer.url,
     ]);
     const blocks = policy.rules.filter((rule) => rule.action === "block").map((rule) => [rule.peer, rule.direction]);
-    const sections = [
-      rows.length > 0 ? table([["NAME", "INBOUND", "OUTBOUND", "IDENTITY"], ...rows]) : "",
-      blocks.length > 0 ? table([["BLOCKED", "DIRECTION"], ...blocks]) : "",
-    ];
-    input.result(
-      { peers, rules: policy.rules, suspended: policy.suspended ?? null },
-      sections.filter(Boolean).join("\n\n"),
-    );
+    const tables = [table(["NAME", "INBOUND", "OUTBOUND", "IDENTITY"], rows), table(["BLOCKED", "DIRECTION"], blocks)];
+    const text = tables.filter(Boolean).join("\n\n");
+    input.result({ peers, rules: policy.rules, suspended: policy.suspended ?? null }, text);
     if (rows.length === 0)
       tell("There are no peers. Add one with `aac-sidecar peer add` or `aac-sidecar invite create`.");
   },

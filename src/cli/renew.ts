@@ -32,7 +32,7 @@ export const renew: Command = {
   options: {
     "dry-run": { help: "Say what is due, and change nothing" },
     force: { help: "Renew the TLS, workload and receipt certificates even if they are not due" },
-    "ca-key": { value: "FILE", help: "The CA's key (else keep/ca.key beside the configuration)" },
+    "ca-key": { value: "FILE", help: "The CA's key (default: keep/ca.key beside the configuration)" },
   },
   async run(input) {
     const nowMs = Date.now();
@@ -55,7 +55,7 @@ export const renew: Command = {
       problem,
     }));
     const rows = renewals.map((one) => [one.kind, utc(one.certificate.notAfter), describe(one), one.file]);
-    input.result({ ok, certificates }, table([["CERTIFICATE", "VALID UNTIL", "STATUS", "FILE"], ...rows]));
+    input.result({ ok, certificates }, table(["CERTIFICATE", "VALID UNTIL", "STATUS", "FILE"], rows));
     for (const remark of new Set(renewals.flatMap((one) => remarks(one, nowMs)))) tell(remark);
     return ok ? 0 : 1;
   },

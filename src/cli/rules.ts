@@ -1,6 +1,5 @@
-import { Authorizer } from "../authz/authorizer.ts";
 import { directionsOf } from "../authz/rules.ts";
-import { accessOf, tenantResolver } from "../config/derive.ts";
+import { tenantResolver } from "../config/derive.ts";
 import type { PolicyHome } from "../config/load.ts";
 import { isSpiffeId, trustDomainOf } from "../identity/spiffe.ts";
 import { OperatorError } from "../lib/errors.ts";
@@ -8,11 +7,11 @@ import { misdirectedKind, setRule } from "../peers/peers.ts";
 import { updatePolicy } from "../store/policy.ts";
 import { type Direction, isSubject, type Policy, SUBJECT_RULE } from "../store/policy-schema.ts";
 import { type Command, type Input, tell } from "./command.ts";
-import { openSite, policyHomeOf, type Site } from "./context.ts";
+import { authorizerOf, openSite, policyHomeOf, type Site } from "./context.ts";
 
 const OPTIONS = {
   direction: { value: "WAY", help: "inbound, outbound or both (the default)" },
-  agent: { help: "This agent alone, not its trust domain and tenant" },
+  agent: { help: "Block only this agent, not its whole trust domain and tenant" },
 };
 
 const MISDIRECTED = {
@@ -26,7 +25,7 @@ function siteOf(input: Input): Promise<Site | undefined> {
   return openSite(input.configPath, { offline: true }).catch(() => undefined);
 }
 
-/** What a name or subject covers: the agent first, then, unless it is one of our own, its whole organization. */
+/** The rule subjects for a name: the agent first and then, unless it is one of ours, its trust domain and tenant. */
 function resolve(
   name: string,
   policy: Policy,
@@ -102,9 +101,9 @@ export const peerAllow: Command = {
   },
 };
 
-/** An allow rule, or a new peer, does not overcome a suspension or a wider block. */
-export function warnIfRefused({ config, policy, trust }: Site, subject: string, directions: Direction[]): void {
-  const authorizer = new Authorizer(config.agent.spiffe_id, accessOf(config), policy, trust);
+/** Warns if a suspension or a wider block still refuses a subject that was just allowed or added. */
+export function warnIfRefused(site: Site, subject: string, directions: Direction[]): void {
+  const authorizer = authorizerOf(site);
   const party = isSpiffeId(subject) ? authorizer.workloadParty(subject) : { name: subject, sameOrganization: false };
   for (const direction of directions) {
     const { allowed, reason } = authorizer.verdict(direction, party);
@@ -113,7 +112,7 @@ export function warnIfRefused({ config, policy, trust }: Site, subject: string, 
 }
 
 export const suspend: Command = {
-  options: { reason: { value: "TEXT", help: "Kept in the policy for whoever resumes" } },
+  options: { reason: { value: "TEXT", help: "A note that is kept in the policy until someone resumes" } },
   async run(input) {
     await updatePolicy(policyHomeOf(input).stateDir, (policy) => {
       policy.suspended ??= { at: new Date().toISOString(), reason: input.option("reason") };

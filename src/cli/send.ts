@@ -56,11 +56,11 @@ function partsOf(input: Input): Part[] {
 export const send: Command = {
   arguments: ["DESTINATION", "TEXT"],
   options: {
-    class: { value: "NAME", help: "The class of action (else the destination's)" },
+    class: { value: "NAME", help: "The class of action (default: the destination's)" },
     predicate: { value: "NAME=VALUE", repeats: true, help: "Add or narrow a limit, such as amount_max=500" },
     data: { value: "JSON", help: 'Add a data part, such as {"approve": true}' },
     task: { value: "ID", help: "Answer this open task" },
-    context: { value: "ID", help: "Go on in this context" },
+    context: { value: "ID", help: "Continue the conversation that has this context id" },
     "dispatch-id": {
       value: "UUID",
       help: "With the same id and text, a repeat gets the first reply and sends nothing",

@@ -14,7 +14,7 @@ export const serve: Command = {
     const flags = migrationFlags(input);
     const config = loadConfig(new ConfigSource(input.configPath), { isStarting: true });
     const log = new Log(config.sidecar.log_level, systemClock);
-    // A log that has gone away must not take the sidecar with it.
+    // The sidecar keeps running if its stderr is closed.
     process.stderr.on("error", () => {});
     process.on("unhandledRejection", (error) => log.error("background work failed", { cause: messageOf(error) }));
     const stopped = untilStopped();

@@ -1,7 +1,6 @@
 import { existsSync } from "node:fs";
+import { readCertificates } from "../config/file-fields.ts";
 import type { Config } from "../config/load.ts";
-import { parseCertificates } from "../identity/certificate.ts";
-import { readText } from "../lib/json/text.ts";
 import { readNamedFile } from "./context.ts";
 
 /** Where `init` puts each file, relative to its folder. */
@@ -31,9 +30,6 @@ export function ownTlsRootFile({ sidecar, a2a, source }: Config): string | undef
   const top = sidecar.tls_cert_file?.content.at(-1);
   const candidates = [source.resolve(SITE_FILES.caCert), sidecar.tls_ca_file?.path, sidecar.tls_cert_file?.path];
   return candidates.find(
-    (path) =>
-      path &&
-      existsSync(path) &&
-      readNamedFile(path, (at) => parseCertificates(readText(at))).some((ca) => top?.isIssuedBy(ca)),
+    (path) => path && existsSync(path) && readNamedFile(path, readCertificates).some((ca) => top?.isIssuedBy(ca)),
   );
 }

@@ -5,7 +5,7 @@ import { become, isRoot, ownerOf } from "./file-owner.ts";
 
 const STATE_SETTINGS = ["sidecar.state_dir", "a2a.egress_idempotency.state_file"];
 
-/** If root runs this and `path` is another user's, it goes on as that user, and says so if the command fails. */
+/** When run as root on another user's `path`, drops privileges to that user. If the command fails, it says so. */
 export function becomeOwnerOf(path: string): void {
   const owner = ownerOf(path);
   if (!owner) return;
@@ -25,7 +25,7 @@ function statePathsIn(configPath: string): string[] {
       return typeof path === "string" ? [source.resolve(path)] : [];
     });
   } catch {
-    // The command meets the same fault before it can learn where the state is, and reports it.
+    // The command will hit the same error before it touches the state, and will report it.
     return [];
   }
 }

@@ -46,13 +46,13 @@ export class Certificate {
   readonly notAfter: number;
   readonly stronglySigned: boolean;
   readonly isCa: boolean;
-  /** How many CAs may stand between this one and a leaf. */
+  /** How many CAs may stand between this one and a leaf (RFC 5280 §4.2.1.9). */
   readonly maxPathLength: number;
   readonly maySign: boolean;
   readonly mayIssue: boolean;
   readonly mayAuthenticateClient: boolean;
   readonly uris: readonly string[];
-  /** The OID of an extension that limits the certificate in a way that we do not enforce. */
+  /** The OID of a name constraint, or of a critical extension that we do not enforce (RFC 5280 §4.2). */
   readonly unenforcedExtension: string | undefined;
 
   /** Takes one certificate, as PEM text or DER bytes. */
@@ -78,11 +78,13 @@ export class Certificate {
     this.isCa = ca instanceof AsnBoolean && ca.getValue();
     this.maxPathLength = pathLength instanceof Integer ? pathLength.valueBlock.valueDec : Number.POSITIVE_INFINITY;
 
+    // RFC 5280 §4.2.1.3: 0x80 is digitalSignature, and 0x04 is keyCertSign.
     const usage = extensions.get(KEY_USAGE);
     const usageBits = usage instanceof BitString ? (usage.valueBlock.valueHexView[0] ?? 0) : 0;
     this.maySign = !usage || (usageBits & 0x80) !== 0;
     this.mayIssue = !usage || (usageBits & 0x04) !== 0;
 
+    // RFC 5280 §4.2.1.12: the OIDs are clientAuth and anyExtendedKeyUsage.
     const purposes = extensions.get(EXTENDED_KEY_USAGE);
     this.mayAuthenticateClient =
       !purposes || children(purposes).some((node) => ["1.3.6.1.5.5.7.3.2", "2.5.29.37.0"].includes(oid(node)));
@@ -127,7 +129,7 @@ export function parseCertificates(pem: string): [Certificate, ...Certificate[]] 
   return [first, ...rest];
 }
 
-/** A set of CAs serves until its last one ends. */
+/** The CA that expires last. A trust domain stays usable until then. */
 export function longestLived(authorities: readonly Certificate[]): Certificate | undefined {
   return authorities.toSorted((a, b) => b.notAfter - a.notAfter)[0];
 }

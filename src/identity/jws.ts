@@ -41,6 +41,7 @@ export function decodeSegment(segment: string): JsonObject | undefined {
   }
 }
 
+/** Splits the compact serialization (RFC 7515 §7.1) without verifying it. */
 export function splitJws(text: string): CompactJws {
   const [, header, payload, signature] = COMPACT.exec(text) ?? [];
   if (!header || !payload || !signature) throw new JwsError("it is not a compact JWS with a 64-byte signature");
@@ -48,7 +49,7 @@ export function splitJws(text: string): CompactJws {
   return { header, payload, signature: Buffer.from(signature, "base64url"), signingInput };
 }
 
-/** The certificates of a protected header, leaf first. Nothing has vouched for them yet. */
+/** The unverified certificates in a header's `x5c`, leaf first (RFC 7515 §4.1.6). */
 export function headerChain({ x5c }: JsonObject): [Certificate, ...Certificate[]] {
   const [leaf, ...rest] = Array.isArray(x5c) && x5c.length <= MAX_CHAIN_LENGTH ? (x5c as unknown[]) : [];
   const parse = (entry: unknown): Certificate => {
@@ -88,7 +89,7 @@ export class JwsSigner {
   }
 }
 
-/** Verifies one type of JWS from trusted workloads, validating each distinct header once for each state of trust. */
+/** Verifies one type of JWS from trusted workloads. Validated certificates are cached until trust changes. */
 export class JwsVerifier {
   readonly #signers = new Map<string, Svid>();
   #generation = -1;
@@ -114,6 +115,7 @@ export class JwsVerifier {
 
   async #signerOf(segment: string, during: Period): Promise<Svid> {
     const header = decodeSegment(segment);
+    // RFC 7515 §4.1.11: `crit` lists extensions that must be understood, and we support none.
     if (header?.typ !== this.typ || "crit" in header)
       throw new JwsError(`its header needs typ ${this.typ} and no crit`);
     if (header.alg !== "EdDSA" && header.alg !== "ES256") throw new JwsError("its alg must be EdDSA or ES256");
@@ -133,7 +135,7 @@ export class JwsVerifier {
   #remember(header: string, signer: Svid): void {
     if (header.length > MAX_CACHED_HEADER_CHARS) return;
     if (this.#signers.size >= MAX_CACHED_HEADERS) this.#signers.delete(this.#signers.keys().next().value ?? "");
-    // A slice of the request's header would keep all of that alive.
+    // Copy the header, because a slice would keep the whole request header in memory.
     this.#signers.set(Buffer.from(header, "latin1").toString("latin1"), signer);
   }
 }

@@ -8,11 +8,11 @@ const P256_ORDER = 0xffffffff00000000ffffffffffffffffbce6faada7179e84f3b9cac2fc6
 const SIGNATURE_BYTES = 64;
 
 const HAS_SPARE_CORE = navigator.hardwareConcurrency > 1;
-/** A direct call has two signatures. */
+/** A direct call needs two signature checks: the token's root and the proof. */
 const CHECKS_OF_ONE_CALL = 2;
 let checksThisTurn = 0;
 
-/** Handing a check to another thread costs time, which pays only with a core for it and other work to do meanwhile. */
+/** Moving a check to another thread costs time, so it pays only with a spare core and several calls in progress. */
 function isWorthAThread(): boolean {
   if (!HAS_SPARE_CORE) return false;
   if (checksThisTurn++ === 0) void nextLoopIteration().then(() => (checksThisTurn = 0));
@@ -54,7 +54,7 @@ export class Key {
     });
   }
 
-  /** Anyone can turn an ECDSA signature into a second valid one. Where it names something, only the low one counts. */
+  /** Anyone can turn an ECDSA signature into a second valid one, so only low `s` counts where it serves as an id. */
   isCanonical(signature: Buffer): boolean {
     return (
       signature.length === SIGNATURE_BYTES && (this.algorithm === "EdDSA" || scalarS(signature) <= P256_ORDER / 2n)

@@ -1,6 +1,6 @@
 declare const valid: unique symbol;
 
-/** One workload's exact ID. Holding one means that it was parsed. */
+/** One workload's exact SPIFFE ID. A string gets this type only by passing `isSpiffeId`. */
 export type SpiffeId = string & { readonly [valid]: true };
 
 const SCHEME = "spiffe://";

@@ -27,7 +27,7 @@ export function overlaps(a: Period, b: Period): boolean {
   return Math.max(a.from, b.from) <= Math.min(a.until, b.until);
 }
 
-/** The identity that a leaf claims, before anything vouches for it. */
+/** The unverified identity that a leaf claims. X509-SVID §2 allows exactly one SPIFFE ID. */
 export function claimedId(leaf: Certificate): SpiffeId {
   const [uri, ...others] = leaf.uris.filter((name) => /^spiffe:/i.test(name));
   if (uri === undefined || others.length > 0 || !isSpiffeId(uri)) {
@@ -42,7 +42,7 @@ function hasStrongKey({ publicKey }: Certificate): boolean {
   return type === "ed25519" || (type === "rsa" && modulusLength >= 2048) || /^(prime256v1|secp384r1)$/.test(namedCurve);
 }
 
-/** Why a certificate may not act as a CA with `below` other CAs under it, if it may not. */
+/** Why a certificate may not act as a CA with `below` CAs under it (RFC 5280 §6.1.4, X509-SVID §3.2), if so. */
 export function authorityProblem(ca: Certificate, below = 0): string | undefined {
   if (!ca.isCa || !ca.mayIssue) return "is not a CA that may sign certificates";
   if (below > ca.maxPathLength) return "allows fewer CAs below it";
@@ -51,6 +51,7 @@ export function authorityProblem(ca: Certificate, below = 0): string | undefined
   return ca.unenforcedExtension && `has the extension ${ca.unenforcedExtension}, which is not enforced here`;
 }
 
+/** The leaf's key, if it is no CA (X509-SVID §5.2) and may sign and authenticate (§4.3, §4.4). */
 function leafKey(leaf: Certificate): Key {
   if (leaf.isCa) throw new SvidError("a CA certificate cannot identify a workload");
   if (!leaf.maySign || !leaf.mayAuthenticateClient) {
@@ -68,7 +69,7 @@ function leafKey(leaf: Certificate): Key {
 
 /**
  * Validates a leaf and its intermediates, in the order given, against the CAs of the leaf's own trust domain.
- * The path must have been valid at some time in `during`.
+ * The path must have been valid at some time in `during`. See X509-SVID §5.1 and RFC 5280 §6.1.
  */
 export function verifySvid(
   chain: readonly [Certificate, ...Certificate[]],

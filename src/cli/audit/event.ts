@@ -1,11 +1,11 @@
 import { isObject, type JsonObject } from "../../lib/json/admit.ts";
 
 const RESULT = /^(success|failure|accepted|rejected|failed|canceled)$/;
-/** Anything later is a time in another unit. */
+/** A larger timestamp must be in another unit, such as milliseconds. */
 const LAST_SECOND = 1e11;
 
-/** One line of an audit file. The file may be another organization's, so no field is taken on trust. */
-export class Recorded {
+/** One line of an audit file. The file may come from another organization, so every field is type-checked. */
+export class RecordedEvent {
   private constructor(
     readonly line: string,
     private readonly fields: JsonObject,
@@ -13,7 +13,7 @@ export class Recorded {
     readonly timeMs: number,
   ) {}
 
-  static parse(line: string): Recorded | undefined {
+  static parse(line: string): RecordedEvent | undefined {
     if (!line.startsWith("{")) return undefined;
     try {
       const fields: unknown = JSON.parse(line);
@@ -22,15 +22,17 @@ export class Recorded {
       const isDated = typeof seconds === "number" && seconds >= 0 && seconds < LAST_SECOND;
       if (typeof type !== "string" || !isDated || typeof result !== "string" || !RESULT.test(result)) return undefined;
       if (!Number.isSafeInteger(fields.hop_index ?? 0)) return undefined;
-      return new Recorded(line, fields, type, Math.round(seconds * 1000));
+      return new RecordedEvent(line, fields, type, Math.round(seconds * 1000));
     } catch {
       return undefined;
     }
   }
 
-  /** A copy to keep. This one's line is a slice, which would keep a whole chunk of its file alive. */
-  detached(): Recorded {
-    return Recorded.parse(Buffer.from(this.line).toString()) ?? this;
+  /**
+   * A copy that is safe to keep. The original line is a slice, which would keep a whole chunk of its file in memory.
+   */
+  detached(): RecordedEvent {
+    return RecordedEvent.parse(Buffer.from(this.line).toString()) ?? this;
   }
 
   text(name: string): string | undefined {
@@ -54,7 +56,7 @@ export class Recorded {
     return !/^(success|accepted)$/.test(this.text("result") ?? "");
   }
 
-  /** Whether it says that something was not done, by a sidecar's word or by an agent's. */
+  /** Whether it records a failure, an A2A error, the agent's refusal or a bad receipt. */
   get isTrouble(): boolean {
     return (
       this.isFailure ||

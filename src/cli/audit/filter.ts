@@ -1,7 +1,7 @@
 import type { AuditEvent } from "../../audit/events.ts";
 import { type Input, type Option, UsageError } from "../command.ts";
 import { timeOption } from "../time-option.ts";
-import { type Recorded, shortName } from "./event.ts";
+import { type RecordedEvent, shortName } from "./event.ts";
 import type { Filter } from "./read.ts";
 
 const TYPES = Object.keys({
@@ -18,18 +18,25 @@ const TYPES = Object.keys({
 const PARTIES = ["actor_spiffe_id", "presenter_spiffe_id", "caller", "caveat_audience", "destination", "subject"];
 
 export const FILTER_OPTIONS: Record<string, Option> = {
-  task: { value: "REF", repeats: true, help: "Only this task_ref or A2A task id, drawn as a tree" },
-  chain: { value: "ID", repeats: true, help: "Only the chain whose root_token_id starts so, drawn as a tree" },
-  agent: { value: "NAME", repeats: true, help: "Only with this SPIFFE ID, its last segment, destination or key:NAME" },
+  task: { value: "REF", repeats: true, help: "Draw only the chains with this task_ref or A2A task id" },
+  chain: { value: "ID", repeats: true, help: "Draw only the chain whose root_token_id starts with ID" },
+  agent: {
+    value: "NAME",
+    repeats: true,
+    help: "Only events of this party: a SPIFFE ID or its last segment, a destination or key:NAME",
+  },
   type: { value: "TYPE", repeats: true, help: `Only ${TYPES.join(", ")}` },
-  code: { value: "CODE", repeats: true, help: "Only with this error code, ours or the peer's" },
-  request: { value: "ID", repeats: true, help: "Only with this request id or dispatch id" },
+  code: { value: "CODE", repeats: true, help: "Only events with this error code, ours or the peer's" },
+  request: { value: "ID", repeats: true, help: "Only events with this request id or dispatch id" },
   failed: { help: "Only what was refused or failed" },
-  since: { value: "TIME", help: "Only from then on: 2027-01-31T09:00:00Z, a date in UTC, or an age such as 2h" },
-  until: { value: "TIME", help: "Only before then" },
+  since: {
+    value: "TIME",
+    help: "Only events from this time on: 2027-01-31T09:00:00Z, a date in UTC, or an age such as 2h",
+  },
+  until: { value: "TIME", help: "Only events before this time" },
 };
 
-const MATCHERS: Record<string, (event: Recorded, wanted: string) => boolean> = {
+const MATCHERS: Record<string, (event: RecordedEvent, wanted: string) => boolean> = {
   task: (event, wanted) => event.text("task_ref") === wanted || event.text("task_id") === wanted,
   chain: (event, wanted) => event.text("root_token_id")?.startsWith(wanted) === true,
   agent: (event, wanted) =>

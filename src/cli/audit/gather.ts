@@ -4,15 +4,15 @@ import { tmpdir } from "node:os";
 import { join } from "node:path";
 import { OperatorError } from "../../lib/errors.ts";
 import { tell } from "../command.ts";
-import type { Recorded } from "./event.ts";
+import type { RecordedEvent } from "./event.ts";
 import { AuditFile, type Filter, merged } from "./read.ts";
 import { buildChain, type Chain } from "./tree.ts";
 
 const MAX_HELD_CHARS = 128 * 1024 * 1024;
-const MAX_KINDS_OF_STRAY = 200;
+const MAX_KINDS_OF_REFUSAL = 200;
 
 /** Calls that a sidecar refused without learning of any chain or task, counted by kind. */
-export interface Stray {
+export interface RefusalCount {
   at?: string;
   caller?: string;
   code?: string;
@@ -24,35 +24,35 @@ export interface Gathered {
   chains: Chain[];
   /** Whether older chains matched too, and were left out. */
   truncated: boolean;
-  unverified_refusals: Stray[];
+  unverified_refusals: RefusalCount[];
 }
 
 /** Calls under an API key, and sends that were refused before anything was minted, have a task but no root. */
-function chainKeyOf(event: Recorded): string | undefined {
+function chainKeyOf(event: RecordedEvent): string | undefined {
   if (event.isRetained) return undefined;
   const task = event.text("task_ref") ?? event.text("task_id");
   return event.text("root_token_id") ?? (task && `task ${task}`);
 }
 
-function countStray(strays: Map<string, Stray>, event: Recorded): void {
+function countRefusal(refusals: Map<string, RefusalCount>, event: RecordedEvent): void {
   if (!event.isFailure || !event.isInbound) return;
   const kind = { at: event.actor, caller: event.sender, code: event.code };
   const key = JSON.stringify([event.type, kind]);
-  const stray = strays.get(key) ?? { ...kind, count: 0, last_unix_seconds: 0 };
-  if (strays.size < MAX_KINDS_OF_STRAY) strays.set(key, stray);
-  stray.count++;
-  stray.last_unix_seconds = event.timeMs / 1000;
+  const refusal = refusals.get(key) ?? { ...kind, count: 0, last_unix_seconds: 0 };
+  if (refusals.size < MAX_KINDS_OF_REFUSAL) refusals.set(key, refusal);
+  refusal.count++;
+  refusal.last_unix_seconds = event.timeMs / 1000;
 }
 
-/** The first reading finds the newest chains that have a matching event, and the second takes all of their events. */
+/** Reads the files twice: first to find the newest chains with a matching event, then to collect all their events. */
 async function readTwice(files: readonly AuditFile[], filter: Filter, limit: number): Promise<Gathered> {
-  const chosen = new Map<string, Recorded[]>();
-  const strays = new Map<string, Stray>();
+  const chosen = new Map<string, RecordedEvent[]>();
+  const refusals = new Map<string, RefusalCount>();
   let truncated = false;
   for await (const batch of merged(files, filter)) {
     for (const event of batch) {
       const key = chainKeyOf(event);
-      if (key === undefined) countStray(strays, event);
+      if (key === undefined) countRefusal(refusals, event);
       else if (!chosen.has(key)) chosen.set(key, []);
       if (chosen.size > limit) truncated = chosen.delete(chosen.keys().next().value ?? "");
     }
@@ -70,7 +70,7 @@ async function readTwice(files: readonly AuditFile[], filter: Filter, limit: num
     }
   }
   // Refused credentials give an A2A call both a `receive` and an `a2a_ingress` event, which must not count twice.
-  const kinds = Map.groupBy(strays.values(), ({ at, caller, code }) => JSON.stringify([at, caller, code]));
+  const kinds = Map.groupBy(refusals.values(), ({ at, caller, code }) => JSON.stringify([at, caller, code]));
   const unverified_refusals = [...kinds.values()].map((same) => same.reduce((a, b) => (b.count > a.count ? b : a)));
   return { chains: [...chosen.values()].map(buildChain), truncated, unverified_refusals };
 }

@@ -1,7 +1,7 @@
 import { catalogued } from "../wording.ts";
-import type { Recorded } from "./event.ts";
+import type { RecordedEvent } from "./event.ts";
 
-/** What became of one call, by the word of one sidecar. */
+/** The outcome of one call, according to one sidecar's audit file. */
 export interface Outcome {
   state: "started" | "delivered" | "settled" | "declined" | "refused" | "failed" | "canceled";
   /** Which end of the hop decided it. Absent where neither is known to have. */
@@ -14,7 +14,7 @@ export function isTrouble({ state }: Outcome): boolean {
   return state !== "started" && state !== "delivered" && state !== "settled";
 }
 
-function failureOf(event: Recorded): Outcome {
+function failureOf(event: RecordedEvent): Outcome {
   const { peerCode, isInbound, type } = event;
   const given = event.text("failure_detail");
   const code = peerCode ?? event.code;
@@ -27,7 +27,7 @@ function failureOf(event: Recorded): Outcome {
   return { state: isRefusal ? "refused" : "failed", at, code, detail };
 }
 
-export function outcomeOf(event: Recorded): Outcome {
+export function outcomeOf(event: RecordedEvent): Outcome {
   if (event.isFailure) return failureOf(event);
   if (event.isA2aError) return { state: "failed", at: "receiver", detail: "The answer was an A2A error" };
   if (event.type === "mint") return { state: "started" };

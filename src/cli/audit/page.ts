@@ -14,7 +14,7 @@ const UNFOLDED_CHAINS = 10;
 /** `html` escapes every value. This also keeps the page from running or fetching anything, should that ever fail. */
 const POLICY = "default-src 'none'; style-src 'unsafe-inline'; base-uri 'none'; form-action 'none'";
 
-/** Others' text, kept from reordering what stands around it. */
+/** Untrusted text, isolated so that right-to-left characters cannot reorder the text around it. */
 function text(value: string): Markup {
   return html`<bdi>${oneLine(value)}</bdi>`;
 }
@@ -86,7 +86,7 @@ ${rows.map((cells) => html`<tr>${cells.map((cell) => html`<td>${cell}</td>`)}</t
 
 /** One page that needs no network and runs no script. */
 export async function drawPage(gathered: Gathered, files: readonly string[]): Promise<string> {
-  const { chains, truncated, unverified_refusals: strays } = gathered;
+  const { chains, truncated, unverified_refusals: refusals } = gathered;
   const names = new Names(gathered);
   const hops = chains.flatMap((chain) => allHops(chain.hops));
   const refused = countOf(hops, "bad");
@@ -96,7 +96,7 @@ export async function drawPage(gathered: Gathered, files: readonly string[]): Pr
     [refused, "Refused hops", true],
     [hops.filter(hasTrouble).length - refused, "Other faults", true],
   ];
-  const strayRows = strays.map(({ at, caller, code = "", count, last_unix_seconds: last }) => [
+  const refusalRows = refusals.map(({ at, caller, code = "", count, last_unix_seconds: last }) => [
     text(names.of(at)),
     text(names.of(caller)),
     html`<code>${text(code)}</code><br><span class="notes">${meaningOf(code)}</span>`,
@@ -117,7 +117,7 @@ ${truncated && html`<b>Only the newest ${counted(chains.length, "chain")} that m
 <span class="limit kept">inherited</span></p>
 ${chains.length === 0 && html`<p>No chain matched.</p>`}
 ${chains.map((chain) => chainCard(chain, names, chains.length <= UNFOLDED_CHAINS))}
-${section("Refused with no verified chain", ["At", "Caller", "Reason", "Calls", "Last"], strayRows)}
+${section("Refused with no verified chain", ["At", "Caller", "Reason", "Calls", "Last"], refusalRows)}
 ${section("Agents", ["Name", "SPIFFE ID"], agentRows)}
 <footer>Drawn from ${text(files.join(", "))}. Audit files are not signed: each is the word of whoever supplied it.</footer>
 </body></html>`;

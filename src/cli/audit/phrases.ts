@@ -8,14 +8,14 @@ import { allHops, type Chain, type Hop } from "./tree.ts";
 
 const UNKNOWN = "(unknown)";
 
-/** Short names for the parties. Anyone may name an agent after another's, so two never share one. */
+/** Short names for the parties. Two agents never share one, because anyone can copy another agent's last segment. */
 export class Names {
   readonly #names = new Map<string, string>();
 
-  constructor({ chains, unverified_refusals: strays }: Gathered) {
+  constructor({ chains, unverified_refusals: refusals }: Gathered) {
     const parties = [
       ...chains.flatMap(({ hops }) => allHops(hops)).flatMap(({ from, to }) => [from, to]),
-      ...strays.flatMap(({ at, caller }) => [at, caller]),
+      ...refusals.flatMap(({ at, caller }) => [at, caller]),
     ];
     const ids = new Set(parties.filter((id) => id?.startsWith("spiffe://")) as string[]);
     for (const [short, same] of Map.groupBy(ids, shortName)) {
@@ -53,7 +53,7 @@ export function verdictOf({ state, at }: Outcome, hop: Hop, names: Names): strin
 }
 
 export function reasonOf({ code, detail }: Outcome): string {
-  // The detail of a denial only names the side, which the verdict has done.
+  // The detail of a denial only names the side that refused, which the verdict already says.
   return meaningOf(
     code,
     code === "ERR_ACCESS_DENIED" ? undefined : detail?.replace(/^candidate delegation refused: /, ""),

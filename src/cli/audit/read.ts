@@ -4,12 +4,12 @@ import { createGunzip } from "node:zlib";
 import { fileProblem } from "../../config/file-fields.ts";
 import { OperatorError } from "../../lib/errors.ts";
 import { counted } from "../wording.ts";
-import { Recorded } from "./event.ts";
+import { RecordedEvent } from "./event.ts";
 
 const MAX_LINE_CHARS = 1024 * 1024;
 const CHUNK_BYTES = 256 * 1024;
 
-export type Filter = (event: Recorded) => boolean;
+export type Filter = (event: RecordedEvent) => boolean;
 
 /** A file of events, read a chunk at a time. `-` is standard input. */
 export class AuditFile {
@@ -17,7 +17,7 @@ export class AuditFile {
   #skipped = 0;
   #firstSkipped = 0;
 
-  /** `path` is where its bytes are now, if not at `name`. */
+  /** `name` is shown in messages. `path` differs from it for a temporary copy of a pipe. */
   constructor(
     readonly name: string,
     private readonly path = name,
@@ -27,7 +27,7 @@ export class AuditFile {
     return this.path !== "-" && statSync(this.path, { throwIfNoEntry: false })?.isFile() === true;
   }
 
-  /** Says so if the last reading met lines that are not events. */
+  /** A warning, if the last read skipped lines that are not events. */
   get warning(): string | undefined {
     if (this.#skipped === 0) return undefined;
     return `${this.name}: skipped ${counted(this.#skipped, "line")} with no audit event, the first at line ${this.#firstSkipped}`;
@@ -42,15 +42,15 @@ export class AuditFile {
   }
 
   /** The events that pass, in the file's order. No batch is empty. */
-  async *batches(filter: Filter): AsyncGenerator<Recorded[]> {
+  async *batches(filter: Filter): AsyncGenerator<RecordedEvent[]> {
     [this.#events, this.#skipped] = [0, 0];
     let number = 0;
     for await (const lines of this.#lines()) {
-      const batch: Recorded[] = [];
+      const batch: RecordedEvent[] = [];
       for (const line of lines) {
         number++;
         const text = line.trim();
-        const event = line.length > MAX_LINE_CHARS ? undefined : Recorded.parse(text);
+        const event = line.length > MAX_LINE_CHARS ? undefined : RecordedEvent.parse(text);
         if (event) this.#events++;
         else if (text && this.#skipped++ === 0) this.#firstSkipped = number;
         if (event && filter(event)) batch.push(event);
@@ -70,7 +70,7 @@ export class AuditFile {
     return this.path.endsWith(".gz") ? pipeline(file, createGunzip({ chunkSize: CHUNK_BYTES }), () => {}) : file;
   }
 
-  /** Of a line that is too long, only enough is kept to show that. */
+  /** A line that is too long is cut off just past the limit, so that memory stays bounded. */
   async *#lines(): AsyncGenerator<string[]> {
     const decoder = new TextDecoder();
     let rest = "";
@@ -85,9 +85,9 @@ export class AuditFile {
 }
 
 interface Cursor {
-  batches: AsyncGenerator<Recorded[]>;
+  batches: AsyncGenerator<RecordedEvent[]>;
   /** What is left of the current batch, last first. */
-  waiting: Recorded[];
+  waiting: RecordedEvent[];
 }
 
 function nextTime({ waiting }: Cursor): number {
@@ -95,7 +95,7 @@ function nextTime({ waiting }: Cursor): number {
 }
 
 /** The events of all the files by time, holding one batch of each. Each file keeps its own order. */
-export async function* merged(files: readonly AuditFile[], filter: Filter): AsyncGenerator<Recorded[]> {
+export async function* merged(files: readonly AuditFile[], filter: Filter): AsyncGenerator<RecordedEvent[]> {
   let cursors = files.map((file): Cursor => ({ batches: file.batches(filter), waiting: [] }));
   for (;;) {
     for (const cursor of cursors) {
@@ -103,10 +103,10 @@ export async function* merged(files: readonly AuditFile[], filter: Filter): Asyn
     }
     cursors = cursors.filter(({ waiting }) => waiting.length > 0);
     if (cursors.length === 0) return;
-    const batch: Recorded[] = [];
+    const batch: RecordedEvent[] = [];
     for (let left = 1; left > 0; ) {
       const { waiting } = cursors.reduce((a, b) => (nextTime(b) < nextTime(a) ? b : a));
-      batch.push(waiting.pop() as Recorded);
+      batch.push(waiting.pop() as RecordedEvent);
       left = waiting.length;
     }
     yield batch;

@@ -1,7 +1,7 @@
 import { isSpiffeId, trustDomainOf } from "../../identity/spiffe.ts";
 import { table } from "../command.ts";
 import { oneLine, pair, predicateValue, utc } from "../wording.ts";
-import { type Recorded, shortName } from "./event.ts";
+import { type RecordedEvent, shortName } from "./event.ts";
 import type { Gathered } from "./gather.ts";
 import { isTrouble } from "./outcome.ts";
 import { isStart, Names, notesOf, onBehalf, reasonOf, verdictOf } from "./phrases.ts";
@@ -9,14 +9,14 @@ import type { Chain, Hop, Limit } from "./tree.ts";
 
 const LISTED = ["change", "subject", "step", "method", "agent_decision_action", "task_ref", "request_id"];
 
-/** Any organization can issue itself any name, so one from outside the actor's trust domain is shown with its own. */
-function nameAt({ actor = "" }: Recorded, party = "?"): string {
+/** Any organization can choose any agent name, so a name from another trust domain is shown with that domain. */
+function nameAt({ actor = "" }: RecordedEvent, party = "?"): string {
   const domain = isSpiffeId(party) && trustDomainOf(party);
   return shortName(party) + (domain && !actor.startsWith(`spiffe://${domain}/`) ? `@${domain}` : "");
 }
 
-/** One event on one line. The columns are fixed, as the next line is not known yet. */
-export function eventLine(event: Recorded): string {
+/** One event on one line. The column widths are fixed, because lines are printed as they are read. */
+export function eventLine(event: RecordedEvent): string {
   const { type, timeMs, sender, receiver, code } = event;
   const [from, to] = [sender, receiver].map((party) => nameAt(event, party));
   const parties = type === "mint" ? from : type === "respond" ? to : (sender ?? receiver) && `${from} -> ${to}`;
@@ -70,17 +70,18 @@ export function drawTrees(gathered: Gathered): string {
     const heading = `Task ${chain.task_ref ?? "(no reference)"}  ${root}  ${utc(chain.time_unix_seconds * 1000)}`;
     return [heading, ...branches(chain.hops, chain, names)].map(oneLine).join("\n");
   });
-  const strays = gathered.unverified_refusals.map(({ at, caller, code = "", count, last_unix_seconds: last }) => [
+  const refusals = gathered.unverified_refusals.map(({ at, caller, code = "", count, last_unix_seconds: last }) => [
     names.of(at),
     names.of(caller),
     code,
     String(count),
     utc(last * 1000),
   ]);
+  const agents = names.legend.map(([id, name]) => [name, id]);
+  const escaped = (rows: string[][]): string[][] => rows.map((row) => row.map(oneLine));
   const tables = [
-    [["REFUSED WITH NO CHAIN AT", "CALLER", "CODE", "CALLS", "LAST"], ...strays],
-    [["AGENT", "SPIFFE ID"], ...names.legend.map(([id, name]) => [name, id])],
+    table(["REFUSED WITH NO CHAIN AT", "CALLER", "CODE", "CALLS", "LAST"], escaped(refusals)),
+    table(["AGENT", "SPIFFE ID"], escaped(agents)),
   ];
-  const drawn = tables.filter((rows) => rows.length > 1).map((rows) => table(rows.map((row) => row.map(oneLine))));
-  return [...trees, ...drawn].join("\n\n");
+  return [...trees, ...tables].filter(Boolean).join("\n\n");
 }

@@ -1,6 +1,6 @@
 import { isEnforced, widens } from "../../authority/predicates.ts";
 import { MAX_CAVEATS } from "../../authority/token.ts";
-import type { Recorded } from "./event.ts";
+import type { RecordedEvent } from "./event.ts";
 import { isTrouble, type Outcome, outcomeOf } from "./outcome.ts";
 
 /** A predicate in force after a hop, and what that hop did to it. */
@@ -11,7 +11,7 @@ export interface Limit {
   was?: string;
 }
 
-/** One passing of authority, or an attempt at one. */
+/** One delegation from a sender to a receiver, or an attempt at one. */
 export interface Hop {
   token_id?: string;
   hop_index?: number;
@@ -21,7 +21,7 @@ export interface Hop {
   /** Absent where no token was made. */
   limits?: Limit[];
   outcome: Outcome;
-  /** Other calls under the same token that went wrong, or went well after one that did not. */
+  /** The other distinct outcomes of calls under the same token. */
   also: Outcome[];
   /** How often the same attempt was made, if more than once. */
   calls?: number;
@@ -29,9 +29,9 @@ export interface Hop {
   custody?: string;
   /** The sender's verdict on the receipt. */
   receipt?: string;
-  /** The ends whose files record it. */
+  /** Which sides recorded this hop in their audit files. */
   recorded_by: ("sender" | "receiver")[];
-  /** Its files do not agree on its parties or predicates. */
+  /** The audit files disagree about this hop's parties or predicates. */
   disputed?: true;
   /** The hop before it is in none of the files. */
   orphaned?: true;
@@ -49,15 +49,18 @@ export interface Chain {
 
 type InForce = ReadonlyMap<string, string>;
 
-function first(events: readonly Recorded[], read: (event: Recorded) => string | undefined): string | undefined {
+function first(
+  events: readonly RecordedEvent[],
+  read: (event: RecordedEvent) => string | undefined,
+): string | undefined {
   return events.map(read).find((value) => value !== undefined);
 }
 
-function field(events: readonly Recorded[], name: string): string | undefined {
+function field(events: readonly RecordedEvent[], name: string): string | undefined {
   return first(events, (event) => event.text(name));
 }
 
-/** Unlike a token's decoder, it takes any name, since a file may come from a release that knows more. */
+/** Unlike the token decoder, this accepts any predicate name, because the file may come from a newer release. */
 function limitsAfter(before: InForce, caveat: string): Limit[] {
   const limits = new Map([...before].map(([name, value]): [string, Limit] => [name, { name, value, change: "kept" }]));
   for (const pair of caveat.split(",", 64)) {
@@ -71,27 +74,29 @@ function limitsAfter(before: InForce, caveat: string): Limit[] {
   return [...limits.values()].sort((a, b) => (a.name < b.name ? -1 : 1)).slice(0, 64);
 }
 
-/** Both ends describe each call, the receiver better. So what they say is merged, and nothing that went wrong is lost. */
-function outcomesOf(events: readonly Recorded[]): Pick<Hop, "outcome" | "also"> {
-  const isRecordedThere = events.some((event) => event.isInbound);
+/** Merges the sender's and the receiver's records of a hop. The receiver's come first, and no failure is dropped. */
+function outcomesOf(events: readonly RecordedEvent[]): Pick<Hop, "outcome" | "also"> {
+  const receiverRecorded = events.some((event) => event.isInbound);
   const distinct = new Map<string, Outcome>();
   for (const event of events.toSorted((a, b) => Number(b.isInbound) - Number(a.isInbound))) {
-    if (event.isA2aError && !event.isInbound && isRecordedThere) continue;
+    if (event.isA2aError && !event.isInbound && receiverRecorded) continue;
     const outcome = outcomeOf(event);
     const key = `${outcome.state} ${outcome.code}`;
     if (!distinct.has(key)) distinct.set(key, outcome);
   }
   const all = [...distinct.values()];
   // A sender counts any answer as a delivery, even one that is an A2A error or the agent's refusal.
-  const isHeard = events.some((event) => event.isInbound && outcomeOf(event).state === "delivered");
-  const isIdle = ({ state }: Outcome): boolean =>
-    state === "delivered" && !isHeard && all.some((other) => other.at === "receiver" || other.state === "settled");
-  const [outcome = { state: "delivered" }, ...also] = all.filter((one) => !isIdle(one));
+  const receiverDelivered = events.some((event) => event.isInbound && outcomeOf(event).state === "delivered");
+  const isRedundant = ({ state }: Outcome): boolean =>
+    state === "delivered" &&
+    !receiverDelivered &&
+    all.some((other) => other.at === "receiver" || other.state === "settled");
+  const [outcome = { state: "delivered" }, ...also] = all.filter((one) => !isRedundant(one));
   return { outcome, also };
 }
 
-function hopOf(events: readonly Recorded[], tokenId?: string): Hop {
-  const differs = (read: (event: Recorded) => string | undefined): boolean =>
+function hopOf(events: readonly RecordedEvent[], tokenId?: string): Hop {
+  const differs = (read: (event: RecordedEvent) => string | undefined): boolean =>
     new Set(events.flatMap((event) => read(event) ?? [])).size > 1;
   const chained = events.filter((event) => event.text("caveat_audience"));
   const isDisputed =
@@ -119,14 +124,15 @@ function hopOf(events: readonly Recorded[], tokenId?: string): Hop {
  * Sorts events into those about a token, and attempts that made none, by the token that they would have continued.
  * An `a2a_egress` event names the token that it sent if there was one, and otherwise the one that the agent held.
  */
-function sortEvents(events: readonly Recorded[]): {
-  tokens: Map<string, Recorded[]>;
-  attempts: [string | undefined, Recorded][];
+function sortEvents(events: readonly RecordedEvent[]): {
+  tokens: Map<string, RecordedEvent[]>;
+  attempts: [string | undefined, RecordedEvent][];
 } {
-  const sendKey = (event: Recorded): string => `${event.text("token_id")} ${event.actor} ${event.text("destination")}`;
+  const sendKey = (event: RecordedEvent): string =>
+    `${event.text("token_id")} ${event.actor} ${event.text("destination")}`;
   const dispatched = new Set(events.filter(({ type }) => type === "dispatch").map(sendKey));
-  const ofTokens: Recorded[] = [];
-  const attempts: [string | undefined, Recorded][] = [];
+  const ofTokens: RecordedEvent[] = [];
+  const attempts: [string | undefined, RecordedEvent][] = [];
   for (const event of events) {
     const tokenId = event.text("token_id");
     if (tokenId === undefined) attempts.push([event.text("parent_token_id"), event]);
@@ -138,14 +144,14 @@ function sortEvents(events: readonly Recorded[]): {
 }
 
 /** Puts together the events of one chain, from any number of sidecars. */
-export function buildChain(events: readonly Recorded[]): Chain {
+export function buildChain(events: readonly RecordedEvent[]): Chain {
   const { tokens, attempts } = sortEvents(events);
   const hops = new Map([...tokens].map(([id, own]) => [id, hopOf(own, id)]));
   const tops: Hop[] = [];
   for (const [id, hop] of hops) {
     const parent = hops.get(field(tokens.get(id) ?? [], "parent_token_id") ?? "");
     const index = hop.hop_index ?? 0;
-    // Counting hops keeps a forged file from making a cycle, or a tree of any depth.
+    // Requiring consecutive hop numbers stops a forged file from making a cycle or an unbounded tree.
     const follows = parent?.hop_index === index - 1 && index > 1 && index <= MAX_CAVEATS;
     if (!follows && index > 1) hop.orphaned = true;
     (follows ? parent.children : tops).push(hop);
@@ -158,15 +164,15 @@ export function buildChain(events: readonly Recorded[]): Chain {
     (hops.get(same[0]?.[0] ?? "")?.children ?? tops).push(hop);
   }
 
-  const settle = (siblings: Hop[], before: InForce): void => {
+  const fillLimits = (siblings: Hop[], before: InForce): void => {
     siblings.sort((a, b) => a.time_unix_seconds - b.time_unix_seconds);
     for (const hop of siblings) {
       const caveat = field(tokens.get(hop.token_id ?? "") ?? [], "caveat_predicates");
       hop.limits = caveat === undefined ? undefined : limitsAfter(before, caveat);
-      settle(hop.children, hop.limits ? new Map(hop.limits.map(({ name, value }) => [name, value])) : before);
+      fillLimits(hop.children, hop.limits ? new Map(hop.limits.map(({ name, value }) => [name, value])) : before);
     }
   };
-  settle(tops, new Map());
+  fillLimits(tops, new Map());
   return {
     root_token_id: field(events, "root_token_id"),
     task_ref: field(events, "task_ref") ?? field(events, "task_id"),

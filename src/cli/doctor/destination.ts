@@ -20,8 +20,8 @@ import { checkClock, NOT_A_MESSAGE, networkFix, type Probed, probe, withinTime }
 const HEADERS = { "content-type": "application/json", "a2a-version": "1.0" };
 const ADD_US = "Run `aac-sidecar peer export`, and have its operator add that file with `aac-sidecar peer add`";
 
-/** The peer keeps the token, so it must be good for nothing. Nobody can change these further down a chain. */
-const WORTHLESS = {
+/** The peer could keep the probe's token, so it grants nothing useful. No later caveat can change these predicates. */
+const PROBE_TERMS = {
   predicates: new Map([
     ["action", "aac-sidecar-doctor"],
     ["amount_max", "0"],
@@ -48,10 +48,10 @@ function refusalFix(refusal: string, self: string): string {
 }
 
 /** One destination: what we hold about it, whether it can be reached, and whether it would take our call. */
-class Examination {
-  readonly findings: Findings;
-  /** How newer trust in this destination gets here. */
-  readonly #update: string;
+export class DestinationCheck {
+  private readonly findings: Findings;
+  /** Tells the operator how to update our copy of this destination's CA. */
+  readonly #updateAdvice: string;
 
   constructor(
     private readonly site: Site,
@@ -60,17 +60,22 @@ class Examination {
   ) {
     const { name, kind } = destination;
     this.findings = new Findings(`peer ${name}`);
-    if (name in site.config.destinations) this.#update = `Put its current CA in destinations.${name}.ca_file.`;
+    if (name in site.config.destinations) this.#updateAdvice = `Put its current CA in destinations.${name}.ca_file.`;
     else if (kind === "outside")
-      this.#update = `Add it again with \`aac-sidecar peer add URL --name ${name} --replace\`, naming its CA.`;
-    else this.#update = `Get a new peer file from it, and run \`aac-sidecar peer add FILE --name ${name} --replace\`.`;
+      this.#updateAdvice = `Add it again with \`aac-sidecar peer add URL --name ${name} --replace\`, naming its CA.`;
+    else
+      this.#updateAdvice = `Get a new peer file from it, and run \`aac-sidecar peer add FILE --name ${name} --replace\`.`;
   }
 
-  async run(): Promise<void> {
-    const { destination, findings } = this;
-    if (destination.kind === "aac") this.#checkOurTrust(destination);
+  async run(): Promise<Finding[]> {
+    if (this.destination.kind === "aac") this.#checkOurTrust(this.destination);
     // A peer that we may not call is not contacted either.
-    if (!this.#isAllowed("outbound")) return;
+    if (this.#isAllowed("outbound")) await this.#contact();
+    return this.findings.all;
+  }
+
+  async #contact(): Promise<void> {
+    const { destination, findings } = this;
     const isSidecar = destination.kind === "aac";
     const url = isSidecar ? destination.url : destination.cardUrl;
     const { origin, protocol } = new URL(url);
@@ -81,7 +86,12 @@ class Examination {
       isSidecar ? { headers: HEADERS, body: NOT_A_MESSAGE } : {},
     );
     if (typeof answer === "string") {
-      findings.add("failed", "reach", `${origin} cannot be reached (${answer})`, networkFix(answer, this.#update));
+      findings.add(
+        "failed",
+        "reach",
+        `${origin} cannot be reached (${answer})`,
+        networkFix(answer, this.#updateAdvice),
+      );
       return;
     }
     findings.ok(
@@ -114,11 +124,11 @@ class Examination {
     const ca = longestLived(site.trust.authorities(domain));
     const tenant = tenantId ?? site.trust.tenantOf(domain);
     const fix = tenantId
-      ? this.#update
+      ? this.#updateAdvice
       : "Add its peer file, or put its CA in spiffe_bundles and its root key in trust_anchors.";
     if (ca) checkExpiry(findings, "our copy of its CA", ca, fix);
     const tlsCa = tenantId && connect.ca ? longestLived(parseCertificates(connect.ca)) : undefined;
-    if (tlsCa && tlsCa.pem !== ca?.pem) checkExpiry(findings, "our copy of its TLS CA", tlsCa, this.#update);
+    if (tlsCa && tlsCa.pem !== ca?.pem) checkExpiry(findings, "our copy of its TLS CA", tlsCa, this.#updateAdvice);
     if (!ca)
       findings.add("warning", "inbound", `we have no CA for ${domain}, so we refuse its calls and receipts`, fix);
     else if (tenant && site.trust.rootKeys(tenant).length === 0) {
@@ -148,8 +158,8 @@ class Examination {
     const identity = identityOf(config);
     const issuer = new Issuer({ tenantId, keyId, rootKey: root.content, identity, clock: systemClock });
     const grant = issuer.delegate(
-      issuer.mint({ ...WORTHLESS, audience: identity.id }, agentAsHuman(identity.id)),
-      { ...WORTHLESS, audience: terms.audience },
+      issuer.mint({ ...PROBE_TERMS, audience: identity.id }, agentAsHuman(identity.id)),
+      { ...PROBE_TERMS, audience: terms.audience },
       new Map([["task_ref", `doctor-${randomUUID()}`]]),
     );
     const headers = (): Record<string, string> => ({ ...HEADERS, ...issuer.present(grant, url) });
@@ -176,14 +186,4 @@ class Examination {
       this.findings.add("failed", "card", `its Agent Card cannot be used: ${messageOf(error)}`, fix);
     }
   }
-}
-
-export async function checkDestination(
-  site: Site,
-  authorizer: Authorizer,
-  destination: Destination,
-): Promise<Finding[]> {
-  const examination = new Examination(site, authorizer, destination);
-  await examination.run();
-  return examination.findings.all;
 }

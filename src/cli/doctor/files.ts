@@ -31,7 +31,7 @@ function secretsOf({ config, policy }: Site): string[] {
   ];
   return existing([
     ...named.map((file) => file?.path),
-    ...policy.outside_agents.map((outside) => outside.api_key_file),
+    ...policy.outside_agents.map((external) => external.api_key_file),
     holdsPassword(config) ? source.path : undefined,
     source.resolve(SITE_FILES.caKey),
     source.resolve(SITE_FILES.localToken),
@@ -45,7 +45,7 @@ function trustFilesOf({ trust_anchors, spiffe_bundles }: Config): string[] {
   ]);
 }
 
-/** It names the file itself, so that the operator sees what a link would have them change. */
+/** Names the real path, so that the operator sees which file a link would make them change. */
 function chmod(change: string, path: string): string {
   return `Run: chmod ${change} ${shellWord(realpathSync(path))}`;
 }

@@ -18,7 +18,7 @@ interface Endpoint {
   maySign: boolean;
 }
 
-/** Asks the same harmless thing without the pairing signature and, if it may, with it. */
+/** Sends a harmless request without the pairing signature and then, if `maySign`, with it. */
 async function checkHandler(
   { config, http }: Site,
   { area, setting, url, body, maySign }: Endpoint,
@@ -72,8 +72,8 @@ async function checkHandler(
 }
 
 /**
- * Only an A2A server is sure to cope with a signed request that holds no message. A plain handler trusts whatever is
- * signed to be one, so it gets such a request only with `signAll`.
+ * Only an A2A server is sure to cope with a signed request that holds no message. Any other handler may assume that
+ * every signed request is a real message, so it gets a signed probe only with `signAll`.
  */
 export async function checkHandlers(site: Site, signAll: boolean): Promise<Finding[]> {
   const { a2a, sidecar } = site.config;

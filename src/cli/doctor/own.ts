@@ -8,7 +8,7 @@ import { ownTlsRootFile } from "../site-files.ts";
 import { type Finding, Findings } from "./finding.ts";
 import { networkFix, probe } from "./probe.ts";
 
-/** Takes apart a message that gives a cause and then its next step, as those of `check` do. */
+/** Splits a message from `check`, which gives a cause and then a next step, into a finding and its fix. */
 export function addProblem(findings: Findings, status: "warning" | "failed", problem: string): void {
   const [, cause = problem, fix = "correct it, and run `aac-sidecar check`"] =
     /^(.*?)(?:; |\. )(.+?)\.?$/s.exec(problem) ?? [];
@@ -60,13 +60,13 @@ export async function checkSidecar({ config, http }: Site): Promise<Finding[]> {
   const url = config.a2a?.public_base_url;
   if (!url) return findings.all;
   const roots = ownTlsRootFile(config);
-  const outside = await probe(http, `${url}/healthz`, { ca: roots && readRoots(roots) });
-  if (typeof outside === "object" && outside.status === 200) findings.ok("address", `it answers at ${url}`);
+  const answer = await probe(http, `${url}/healthz`, { ca: roots && readRoots(roots) });
+  if (typeof answer === "object" && answer.status === 200) findings.ok("address", `it answers at ${url}`);
   else {
     const [cause, fix] =
-      typeof outside === "string"
-        ? [outside, networkFix(outside, "Name that CA in a2a.public_tls_ca_file.")]
-        : [`HTTP ${outside.status}`, "Check a2a.public_base_url, and that any proxy passes /healthz on."];
+      typeof answer === "string"
+        ? [answer, networkFix(answer, "Name that CA in a2a.public_tls_ca_file.")]
+        : [`HTTP ${answer.status}`, "Check a2a.public_base_url, and that any proxy passes /healthz on."];
     const message = `from this host, ${url} does not reach it (${cause})`;
     findings.add("warning", "address", message, `${fix} Some networks let no host call its own public address.`);
   }

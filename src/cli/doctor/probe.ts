@@ -4,7 +4,7 @@ import { Lifetime } from "../../lib/lifetime.ts";
 import type { Findings } from "./finding.ts";
 
 const TIMEOUT_MS = 10_000;
-/** Proofs and pairing signatures are refused beyond the first. */
+/** Clock skew at which proofs and pairing signatures are refused, and at which `doctor` starts to warn. */
 const SKEW_SECONDS = { refused: 30, worrying: 10 };
 
 /** A body that no JSON parser accepts, so that nothing can take it for a message. */

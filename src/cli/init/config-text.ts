@@ -29,7 +29,7 @@ function agentSettings({ svid }: Plan): string {
 
 /** A commented configuration that runs as it is. */
 export function configText(plan: Plan, { spiffeId, tenantId, keyId }: Identity, card: JsonObject): string {
-  // A peer file carries the identity's CA, which is not the TLS certificate's where the identity was brought.
+  // With the user's own SVID, the peer file carries their CA, so the CA of our TLS certificate must be named too.
   const tlsCa = plan.svid && plan.tls === "issue" ? SITE_FILES.caCert : plan.tlsCa;
   const isUnary = plan.profile === "unary";
   const outcomeBytes = BODY_BYTES + ACKNOWLEDGEMENT_BYTES;

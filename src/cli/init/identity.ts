@@ -2,8 +2,8 @@ import { type KeyObject, randomBytes, randomUUID } from "node:crypto";
 import { existsSync } from "node:fs";
 import { join } from "node:path";
 import { localToken, pairingSecret } from "../../client/pairing.ts";
+import { readCertificates, readPrivateKey } from "../../config/file-fields.ts";
 import { readConfig } from "../../config/load.ts";
-import { parseCertificates } from "../../identity/certificate.ts";
 import { derivedNames, looksDerivedTenant } from "../../identity/derived-names.ts";
 import {
   CA_LIFETIME_MS,
@@ -15,11 +15,10 @@ import {
   privatePem,
   startingAt,
 } from "../../identity/issue.ts";
-import { type Algorithm, parsePrivateKey, publicPem } from "../../identity/keys.ts";
+import { type Algorithm, publicPem } from "../../identity/keys.ts";
 import { trustDomainOf } from "../../identity/spiffe.ts";
 import { verifySvid } from "../../identity/svid.ts";
 import { messageOf, OperatorError } from "../../lib/errors.ts";
-import { readText } from "../../lib/json/text.ts";
 import { readNamedFile } from "../context.ts";
 import { asOwner, ownerOf } from "../file-owner.ts";
 import { SITE_FILES } from "../site-files.ts";
@@ -48,12 +47,12 @@ interface Tenant {
 /** The CA that `init` made in a folder. */
 export function readSiteAuthority(folder: string): CertificateAuthority {
   return {
-    key: readNamedFile(join(folder, SITE_FILES.caKey), (path) => parsePrivateKey(readText(path))),
-    certificate: readNamedFile(join(folder, SITE_FILES.caCert), (path) => parseCertificates(readText(path))[0]),
+    key: readNamedFile(join(folder, SITE_FILES.caKey), readPrivateKey),
+    certificate: readNamedFile(join(folder, SITE_FILES.caCert), readCertificates)[0],
   };
 }
 
-/** Every TLS client takes a P-256 CA, which cannot be said of Ed25519. */
+/** The CA is P-256, because some TLS clients do not accept Ed25519. */
 function newAuthority(): Promise<CertificateAuthority> {
   return createAuthority(generateKey("ES256"), startingAt(Date.now(), CA_LIFETIME_MS));
 }
@@ -62,7 +61,7 @@ async function newTenant({ trustDomain, svid }: Plan): Promise<Tenant> {
   const ca = await newAuthority();
   const derived = derivedNames(ca.key);
   return {
-    // A derived id binds the tenant to this one CA key, which another issuer or a chosen domain would outlive.
+    // A derived id is tied to this one CA key, so it is not used with another issuer or a chosen trust domain.
     tenantId: trustDomain || svid ? `tnt-${randomUUID()}` : derived.tenantId,
     trustDomain: trustDomain ?? derived.trustDomain,
     ca,
@@ -99,14 +98,10 @@ async function existingTenant(folder: string, { name, svid }: Plan): Promise<Ten
 
 /** The ID in the user's own SVID, once that is seen to verify against the bundle. */
 function ownIssuersId({ cert, bundle }: NonNullable<Plan["svid"]>): string {
-  const [chain, authorities] = [cert, bundle].map((path) =>
-    readNamedFile(path, (at) => parseCertificates(readText(at))),
-  );
+  const chain = readNamedFile(cert, readCertificates);
+  const authorities = readNamedFile(bundle, readCertificates);
   try {
-    return verifySvid(chain as NonNullable<typeof chain>, () => authorities ?? [], {
-      from: Date.now(),
-      until: Date.now(),
-    }).id;
+    return verifySvid(chain, () => authorities, { from: Date.now(), until: Date.now() }).id;
   } catch (error) {
     throw new OperatorError(
       `${cert} does not verify against ${bundle}: ${messageOf(error)}. Supply a current SVID and its bundle.`,
@@ -114,7 +109,7 @@ function ownIssuersId({ cert, bundle }: NonNullable<Plan["svid"]>): string {
   }
 }
 
-/** Makes the keys and certificates that the plan does not bring. */
+/** Makes the keys and certificates that the user did not supply. */
 export async function makeIdentity(plan: Plan): Promise<Identity> {
   const { ca, tenantId, keyId, rootKey, ...tenant } = plan.tenantOf
     ? await existingTenant(plan.tenantOf, plan)

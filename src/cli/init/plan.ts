@@ -5,28 +5,28 @@ import { A2A_PATH } from "../../a2a/card.ts";
 import { httpsOriginOf, httpUrl } from "../../config/fields.ts";
 import { looksDerived } from "../../identity/derived-names.ts";
 import { isTrustDomain } from "../../identity/spiffe.ts";
-import { DESTINATION_NAME, DESTINATION_NAME_RULE } from "../../store/policy-schema.ts";
 import { type Input, type Option, UsageError } from "../command.ts";
+import { nameOption } from "../context.ts";
 
 /** Below the range from which systems give out ports to outgoing connections. */
 const FREE_PORTS = { from: 10_000, count: 20_000 };
 
 export const INIT_OPTIONS: Record<string, Option> = {
   name: { value: "NAME", help: "The agent's name (required)" },
-  url: { value: "URL", help: "The https address at which peers reach it (else a free port on 127.0.0.1)" },
+  url: { value: "URL", help: "The https address at which peers reach it (default: a free port on 127.0.0.1)" },
   listen: { value: "ADDR", help: "HOST:PORT or PORT to listen on, if not the URL's port" },
-  handler: { value: "URL", help: "The agent's A2A endpoint, or none in the hosted profile (else a free port)" },
-  "loopback-port": { value: "PORT", help: "Where the agent reaches the sidecar (else a free port)" },
+  handler: { value: "URL", help: "The agent's A2A endpoint, or none in the hosted profile (default: a free port)" },
+  "loopback-port": { value: "PORT", help: "Where the agent reaches the sidecar (default: a free port)" },
   profile: { value: "PROFILE", help: "unary, full (the default) or hosted" },
   "tls-cert": { value: "FILE", help: "A TLS certificate to serve instead of a new one, with --tls-key" },
-  "tls-key": { value: "FILE", help: "Its key" },
-  "tls-ca": { value: "FILE", help: "The private CA of that certificate or of the proxy's, for peers to trust" },
+  "tls-key": { value: "FILE", help: "The private key of --tls-cert" },
+  "tls-ca": { value: "FILE", help: "The private CA that issued --tls-cert or the proxy's certificate" },
   "behind-proxy": { help: "Serve plain HTTP to a proxy that ends TLS at --url" },
-  "trust-domain": { value: "DOMAIN", help: "The trust domain (else one derived from the new CA's key)" },
-  "tenant-of": { value: "DIR", help: "Join the tenant of an agent that init made there" },
+  "trust-domain": { value: "DOMAIN", help: "The trust domain (default: one derived from the new CA's key)" },
+  "tenant-of": { value: "DIR", help: "Join the tenant of the agent that init made in DIR" },
   "svid-cert": { value: "FILE", help: "An identity from your own issuer or SPIRE, with --svid-key and --bundle" },
-  "svid-key": { value: "FILE", help: "Its key" },
-  bundle: { value: "FILE", help: "The CAs of its trust domain" },
+  "svid-key": { value: "FILE", help: "The private key of --svid-cert" },
+  bundle: { value: "FILE", help: "The CAs of the trust domain of --svid-cert" },
 };
 
 /** What `init` was asked for, with every default filled in. Paths of the user's own files are absolute. */
@@ -78,11 +78,6 @@ function together(input: Input, names: readonly string[]): string[] | undefined 
   return given.length > 0 ? given.map((path) => resolve(path)) : undefined;
 }
 
-function refuseTogether(input: Input, ...names: string[]): void {
-  const given = names.filter((name) => input.has(name));
-  if (given.length > 1) throw new UsageError(`--${given[0]} does not go with --${given[1]}.`);
-}
-
 export function hostOf(url: string): string {
   return new URL(url).hostname.replace(/^\[|\]$/g, "");
 }
@@ -104,11 +99,11 @@ function listenHost(url: string, isBehindProxy: boolean): string {
 }
 
 export function readPlan(input: Input): Plan {
-  const name = input.parsed("name", DESTINATION_NAME_RULE, (text) => DESTINATION_NAME.exec(text)?.[0]);
+  const name = nameOption(input);
   if (!name) throw new UsageError("--name is missing. Give the agent one, such as --name orders.");
-  refuseTogether(input, "behind-proxy", "tls-cert");
-  refuseTogether(input, "trust-domain", "tenant-of");
-  refuseTogether(input, "trust-domain", "svid-cert");
+  input.refuseTogether("behind-proxy", "tls-cert");
+  input.refuseTogether("trust-domain", "tenant-of");
+  input.refuseTogether("trust-domain", "svid-cert");
   const [cert, key] = together(input, ["tls-cert", "tls-key"]) ?? [];
   const [svidCert, svidKey, bundle] = together(input, ["svid-cert", "svid-key", "bundle"]) ?? [];
   const [tlsCa] = together(input, ["tls-ca"]) ?? [];

@@ -14,7 +14,7 @@ const KINDS = new Map<unknown, Kind>([
   [RECEIPT_TYPE, "receipt"],
 ]);
 
-/** The version bytes of a token in base64url, and enough after them not to be a word. */
+/** A token's version bytes in base64url, followed by enough characters to rule out an ordinary word. */
 const TOKEN = /^AQA[\w-]{20,}$/;
 
 function headerOf(word: string): ReturnType<typeof decodeSegment> {
@@ -38,7 +38,7 @@ export function holdsUnknownJws(text: string): boolean {
   return wordsOf(text).some((word) => word.includes(".") && headerOf(word) && !kindOf(word));
 }
 
-/** Finds them bare, in a dump of headers, in JSON or in an audit file. */
+/** Finds credentials in any text, such as a dump of headers, JSON or an audit file. */
 export function findCredentials(text: string): Credentials {
   const credentials: Credentials = { token: [], proof: [], seal: [], receipt: [] };
   for (const word of wordsOf(text)) {

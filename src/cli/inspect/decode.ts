@@ -8,16 +8,16 @@ import type { JsonObject } from "../../lib/json/admit.ts";
 import { pair, predicateValue, utc } from "../wording.ts";
 import type { Kind } from "./credentials.ts";
 
-/** What a credential says of itself, none of which has been verified. */
+/** The unverified content of a credential. */
 export interface Decoded {
   summary: string;
   rows: [label: string, value: string | undefined][];
   claims: JsonObject;
-  /** The latest time at which it says that it was made, or starts to hold. */
+  /** When it claims to have been made, or to become valid if that is later. */
   madeAtMs: number | undefined;
 }
 
-/** What cannot be read is left out. Verifying it gives the reason. */
+/** Gives undefined if `read` throws. Verification reports the reason later. */
 function orNothing<T>(read: () => T): T | undefined {
   try {
     return read();
@@ -43,7 +43,7 @@ function predicatesText(pairs: Iterable<readonly string[]>): string {
   return [...pairs].map(([name = "", value = ""]) => pair(name, predicateValue(name, value))).join("  ") || "none";
 }
 
-/** A token names its creators by hash alone, so they are matched against every ID that is in sight. */
+/** A token names its creators only by hash, so each hash is matched against every known SPIFFE ID. */
 function readToken(token: Token, known: readonly string[]): Decoded {
   const { root, caveats } = token;
   const ids = new Map([...known, ...caveats.map(({ audience }) => audience)].map((id) => [sha256(id), id]));

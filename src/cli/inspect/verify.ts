@@ -48,7 +48,7 @@ export class OfflineVerifier {
     const { proof: proofs, token: tokens } = credentials;
     const byHash = new Map(tokens.map((token): [unknown, string] => [sha256(token, "base64url"), token]));
     for (const proof of proofs) {
-      // One of each were meant for each other, and it is a fault if they do not fit.
+      // A single proof and a single token are taken as a pair, so that a mismatch between them is reported.
       const token = proofs.length === 1 && tokens.length === 1 ? tokens[0] : byHash.get(readJws(proof)?.claims.ath);
       if (token === undefined) continue;
       this.#tokens.set(proof, token);
@@ -56,7 +56,7 @@ export class OfflineVerifier {
     }
   }
 
-  /** `ownTimeMs` is when it says that it was made, which tells what has merely expired from what never held. */
+  /** `ownTimeMs` is when the credential claims to have been made. If it was valid then, it has only expired. */
   async verify(kind: Kind, text: string, nowMs: number, ownTimeMs: number | undefined): Promise<Verification> {
     const at = (ms: number): Promise<Verification> => this.#check(kind, text, ms).catch(invalid);
     const now = await at(nowMs);

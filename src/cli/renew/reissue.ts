@@ -2,9 +2,9 @@ import type { KeyObject } from "node:crypto";
 import { existsSync, realpathSync, type Stats, statSync } from "node:fs";
 import { join } from "node:path";
 import { expiryOfCertificate } from "../../config/expiry.ts";
-import { fileProblem } from "../../config/file-fields.ts";
+import { fileProblem, readCertificates, readPrivateKey } from "../../config/file-fields.ts";
 import type { Config } from "../../config/load.ts";
-import { Certificate, parseCertificates } from "../../identity/certificate.ts";
+import { Certificate } from "../../identity/certificate.ts";
 import {
   CA_LIFETIME_MS,
   type CertificateAuthority,
@@ -14,7 +14,6 @@ import {
   namesOurIssuer,
   startingAt,
 } from "../../identity/issue.ts";
-import { parsePrivateKey } from "../../identity/keys.ts";
 import { trustDomainOf } from "../../identity/spiffe.ts";
 import { codeOf, messageOf, OperatorError } from "../../lib/errors.ts";
 import { replaceFile } from "../../lib/files.ts";
@@ -49,7 +48,7 @@ export interface RenewOptions {
   caKey?: KeyObject;
 }
 
-interface Held {
+interface CertificateFile {
   kind: CertificateKind;
   file: string;
   certificate: Certificate;
@@ -61,7 +60,7 @@ export function dueAt({ notBefore, notAfter }: Certificate): number {
   return notBefore + (notAfter - notBefore) * DUE_AT_LIFE_GONE;
 }
 
-function leavesOf({ sidecar, agent }: Config): Held[] {
+function leavesOf({ sidecar, agent }: Config): CertificateFile[] {
   const pairs = [
     ["tls", sidecar.tls_cert_file, sidecar.tls_key_file?.content],
     ["workload", agent.svid_cert_file, agent.svid_key_file.content.object],
@@ -72,8 +71,11 @@ function leavesOf({ sidecar, agent }: Config): Held[] {
   );
 }
 
-/** Every copy of the CA that `init` made. One that the agent has spoiled in its own folder holds up nothing else. */
-function authoritiesOf({ source, spiffe_bundles, agent, sidecar, a2a }: Config, leaves: readonly Held[]): Held[] {
+/** Every copy of the CA that `init` made. An unreadable copy, such as one that the agent damaged, is skipped. */
+function authoritiesOf(
+  { source, spiffe_bundles, agent, sidecar, a2a }: Config,
+  leaves: readonly CertificateFile[],
+): CertificateFile[] {
   const files = [
     source.resolve(SITE_FILES.caCert),
     source.resolve(SITE_FILES.agentCaCert),
@@ -86,7 +88,7 @@ function authoritiesOf({ source, spiffe_bundles, agent, sidecar, a2a }: Config, 
     namesOurIssuer(ca) && ca.isIssuedBy(ca) && leaves.some((leaf) => leaf.certificate.isIssuedBy(ca));
   return [...new Set(files)].flatMap((file) => {
     try {
-      const certificate = parseCertificates(readText(file)).find(isOurs);
+      const certificate = readCertificates(file).find(isOurs);
       return certificate ? [{ kind: "ca" as const, file, certificate }] : [];
     } catch {
       return [];
@@ -106,7 +108,7 @@ function hostsOf({ x509 }: Certificate, { a2a }: Config): string[] {
  * `chown USER` leaves a file in root's group, which USER cannot give to a new one. Where the mode treats that group as
  * it does others, the group means nothing, and must not stop a renewal.
  */
-function successorOf({ uid, gid, mode }: Stats): Owner {
+function replacementOwner({ uid, gid, mode }: Stats): Owner {
   if (isRoot()) return { uid, gid };
   const mayChange = !process.getgroups?.().includes(gid) && ((mode >> 3) & 7) === (mode & 7);
   return { uid: process.geteuid?.() ?? uid, gid: mayChange ? (process.getegid?.() ?? gid) : gid };
@@ -114,7 +116,7 @@ function successorOf({ uid, gid, mode }: Stats): Owner {
 
 export function readCaKey(file: string): KeyObject {
   if (!existsSync(file)) throw new OperatorError(`The CA's key is not at ${file}. Name it with --ca-key.`);
-  return asOwner(ownerOfWayTo(file), () => readNamedFile(file, (path) => parsePrivateKey(readText(path))));
+  return asOwner(ownerOfWayTo(file), () => readNamedFile(file, readPrivateKey));
 }
 
 /** Changes one certificate and leaves the rest of its file, which may hold a chain or the key, as it is. */
@@ -126,7 +128,7 @@ function replaceCertificate(file: string, previous: Certificate, next: Certifica
     const changed = text.replace(PEM_CERTIFICATE, (block) =>
       new Certificate(block).pem === previous.pem ? next.pem.trimEnd() : block,
     );
-    if (changed !== text) replaceFile(path, changed, stats.mode & 0o777, successorOf(stats));
+    if (changed !== text) replaceFile(path, changed, stats.mode & 0o777, replacementOwner(stats));
   } catch (error) {
     if (!/^(EACCES|EPERM|EROFS)$/.test(codeOf(error) ?? "")) throw new OperatorError(fileProblem(file, error));
     throw new OperatorError(
@@ -143,10 +145,10 @@ export async function renewCertificates(config: Config, options: RenewOptions): 
   const { nowMs, force, dryRun, caKey, caKeyFile = config.source.resolve(SITE_FILES.caKey) } = options;
   let authority: Promise<CertificateAuthority> | undefined;
 
-  const renew = async ({ kind, file, certificate, key }: Held): Promise<Partial<Renewal>> => {
+  const renew = async ({ kind, file, certificate, key }: CertificateFile): Promise<Partial<Renewal>> => {
     if (!namesOurIssuer(certificate)) return { status: "foreign" };
     const { state, text } = expiryOfCertificate(certificate, nowMs);
-    // If it is the clock that is wrong, a certificate dated by it would already have expired for everyone else.
+    // If this host's clock is behind, a certificate issued now might already have expired for everyone else.
     if (state === "early" && !force) throw new OperatorError(`${file} ${text}. If that is right, pass --force.`);
     if (nowMs < dueAt(certificate) && state !== "early" && !(force && key)) return { status: "current" };
     authority ??= createAuthority(caKey ?? readCaKey(caKeyFile), startingAt(nowMs, CA_LIFETIME_MS));
@@ -164,9 +166,9 @@ export async function renewCertificates(config: Config, options: RenewOptions): 
 
   const leaves = leavesOf(config);
   const renewals: Renewal[] = [];
-  for (const held of [...authoritiesOf(config, leaves), ...leaves]) {
-    const { kind, file, certificate } = held;
-    const outcome = await renew(held).catch((error: unknown) => ({ problem: messageOf(error) }));
+  for (const entry of [...authoritiesOf(config, leaves), ...leaves]) {
+    const { kind, file, certificate } = entry;
+    const outcome = await renew(entry).catch((error: unknown) => ({ problem: messageOf(error) }));
     renewals.push({ kind, file, certificate, previous: certificate, status: "failed", ...outcome });
   }
   return renewals;

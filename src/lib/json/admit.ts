@@ -3,7 +3,7 @@ import { isExactNumber, parseExact } from "./exact.ts";
 
 export type JsonObject = Record<string, unknown>;
 
-/** JSON that is within its limits and that every parser reads alike, with the bytes it came as. */
+/** JSON that is within its limits and that every parser reads the same way, with its original bytes. */
 export interface AdmittedJson {
   bytes: Uint8Array;
   value: unknown;

@@ -23,7 +23,7 @@ const FAULTS: Record<JsonFaultKind, string> = {
 export class JsonFault extends Error {
   constructor(
     readonly kind: JsonFaultKind,
-    /** One reading of a body that has duplicate members. */
+    /** For a body with duplicate members, the value that `JSON.parse` gives. */
     readonly value?: unknown,
   ) {
     super(FAULTS[kind]);
@@ -116,7 +116,7 @@ export class JsonCounter {
   }
 }
 
-/** What is left of a body's limits while a reply is put together from pieces. */
+/** Tracks how much of a body's limits is used while a reply is put together from pieces. */
 export class JsonBudget {
   /** Room for the envelope around the pieces. */
   #bytes = 2048;

@@ -8,7 +8,7 @@ export function canonicalJson(value: unknown): string {
   return canonicalize(JSON.parse(JSON.stringify(value))) ?? "null";
 }
 
-/** The same text for equal values, whatever their members' order. Unlike RFC 8785, it loses and refuses nothing. */
+/** The same text for equal values in any member order. Unlike RFC 8785, it never rounds a number or throws. */
 export function sortedJson(value: unknown): string {
   return JSON.stringify(value, (_, item: unknown) =>
     isObject(item) ? Object.fromEntries(Object.entries(item).sort(([a], [b]) => (a < b ? -1 : 1))) : item,

@@ -48,7 +48,7 @@ export function valkeyUrlProblem(url: string): string | undefined {
 /** `full` is a server at its `maxmemory`, and `refused` one whose settings or ACL do not allow the work. */
 export type ValkeyTrouble = "down" | "timeout" | "full" | "refused";
 
-/** The work may have been done all the same, unless the trouble is `full`. */
+/** The command may still have run on the server, unless `trouble` is `full`. */
 export class ValkeyError extends Error {
   constructor(
     readonly trouble: ValkeyTrouble,
@@ -58,7 +58,7 @@ export class ValkeyError extends Error {
   }
 }
 
-/** What a server at its `maxmemory` does with a script, and the first line that asks for it. */
+/** Each behaviour of a script when the server is at its `maxmemory`, and the Lua header that selects it. */
 const WHEN_FULL = {
   "refuse when full": "#!lua flags=no-cluster",
   "run when full": "#!lua flags=no-cluster,allow-oom",
@@ -104,7 +104,7 @@ const CONNECT_ADVICE: [code: RegExp, advice: string][] = [
   [/TIMEOUT/, "check its address and load, or raise replay_protection.connect_timeout_ms"],
 ];
 
-/** Gives only the error's code: a server that does not know the greeting quotes it back, password and all. */
+/** Reports only the error's code, because a server that does not know HELLO echoes the command with its password. */
 function connectProblem(error: unknown): string {
   const code = codeOf(error) ?? "no code";
   const advice = CONNECT_ADVICE.find(([pattern]) => pattern.test(code))?.[1];
@@ -226,7 +226,7 @@ export class Valkey {
         autoReconnect: false,
         enableOfflineQueue: false,
         connectionTimeout: connectTimeoutMs,
-        // Stated, or NODE_TLS_REJECT_UNAUTHORIZED=0 would turn verification off.
+        // This is explicit, because NODE_TLS_REJECT_UNAUTHORIZED=0 would otherwise turn verification off.
         tls: { ca: roots, rejectUnauthorized: true },
       });
       this.#connecting = client;

@@ -10,9 +10,9 @@ import { Script } from "./client.ts";
  */
 
 export const TIME_DIGITS = 16;
-/** Stands in a scope for every state that is listed. */
+/** In a scope, this matches every state that ListTasks shows. */
 export const ANY_STATE = "*";
-/** Expired tasks that one script forgets, so that none holds the server for long. */
+/** The most expired tasks that one script removes, so that it does not block the server for long. */
 const SWEEP_TASKS = 200;
 
 const OPEN = OPEN_STATES.map((state) => TASK_STATES.indexOf(state)).join("");
@@ -34,7 +34,7 @@ const COMMON = `
     for _, key in ipairs({scores, ...}) do redis.call('PEXPIREAT', key, math.ceil(last)) end
   end`;
 
-/** Needs `owner`. */
+/** Lua helpers for one owner's tasks. The script must define `owner` first. */
 const OWNER_TASKS = `
   local entries, index = prefix .. 'task-entries:' .. owner, prefix .. 'task-index:' .. owner
   local expiries, open = prefix .. 'task-expiries:' .. owner, prefix .. 'open-tasks:' .. owner

@@ -42,7 +42,7 @@ function toRecord(id: string, owner: string, entry: string): TaskRecord {
 
 /** Ownership that the replicas of one agent share. Records expire in the server, so nothing needs sweeping. */
 export class ValkeyOwnershipStore implements OwnershipStore {
-  /** Keeps this replica's own messages apart even if the server loses a lock. */
+  /** Serializes this replica's own messages to a task even if the server loses a lock. */
   readonly #locks = new KeyedLock();
 
   constructor(
@@ -89,7 +89,7 @@ export class ValkeyOwnershipStore implements OwnershipStore {
     return (await this.valkey.runOnState(OPEN_OWNERS, [])) as string[];
   }
 
-  /** A renewal or a release that fails is left to the next renewal, or to the lease. */
+  /** A failed renewal is retried at the next interval. After a failed release, the lock ends with its lease. */
   async lockTask(id: string): Promise<(() => void) | undefined> {
     const releaseHere = this.#locks.tryAcquire(id);
     if (!releaseHere) return undefined;

@@ -2,7 +2,7 @@ import { Refusal } from "../../lib/errors.ts";
 import { type Bucket, MAX_CALLERS_PER_ORGANIZATION, type RateCounts } from "../rate-counts.ts";
 import { Script, type Valkey } from "./client.ts";
 
-/** Takes four arguments for each bucket. Answers the full one's number and its wait, or 0 once all are charged. */
+/** Takes four arguments per bucket. Returns the number of a full bucket and its wait, or 0 after charging all. */
 const CHARGE = new Script(
   "refuse when full",
   `local charges, full, longest = {}, 0, 0

@@ -18,10 +18,10 @@ const CODES: Record<ValkeyTrouble, ErrorCode> = {
 };
 
 /**
- * An epoch is a stretch of time in which the server has lost no claim. Its key goes when the server is emptied, and
- * names what changes on a restart (the run id), a promotion (the replication id) or an eviction, because a snapshot
- * or a replica can hold the epoch without its latest claims. It begins by the later of two clocks, so that one slow
- * clock cannot cut the quarantine short. With no digest, the script only says whether a claim could be decided.
+ * An epoch is a period in which the server has lost no claim. A new one starts when the server is emptied, restarted
+ * (a new run id), promoted (a new replication id) or evicts a key. The last three are checked because a snapshot or a
+ * replica can hold the epoch's key without its latest claims. An epoch starts at the later of our time and the
+ * server's, so that one slow clock cannot shorten the quarantine. With no digest, the script only reports readiness.
  */
 const CLAIM = new Script(
   "read when full",
@@ -59,8 +59,8 @@ const CLAIM = new Script(
 /**
  * Claims in Valkey, shared by the replicas of one receiver.
  *
- * A proof that was used before the epoch began may be dated after it, by as much as we let a proof be ahead. So that
- * much of a new epoch's time is refused too, and a quarantine under 30 s lowers how far ahead a proof may be.
+ * A proof that was used before the epoch began can be dated inside it, because proofs may be up to 30 s ahead of our
+ * clock. Proofs dated in those first seconds are therefore refused too. A quarantine under 30 s lowers both limits.
  */
 export class ValkeyReplay implements ReplayGuard {
   readonly #aheadMs: number;
