@@ -5,10 +5,23 @@ import { cleanUp } from "../support/binary.ts";
 import { footprint } from "./footprint.ts";
 import { bodies, hops, hosted, outcomes } from "./growth.ts";
 import { keys, rules, verified } from "./receiving.ts";
+import { release } from "./release.ts";
 import { dispatch, endToEnd } from "./sending.ts";
 import { LOAD_CORE } from "./stage.ts";
 
-const SUITES = { verified, keys, rules, dispatch, "end-to-end": endToEnd, bodies, hops, outcomes, hosted, footprint };
+const SUITES = {
+  verified,
+  keys,
+  rules,
+  dispatch,
+  "end-to-end": endToEnd,
+  bodies,
+  hops,
+  outcomes,
+  hosted,
+  footprint,
+  release,
+};
 
 const args = process.argv.slice(2);
 // Lifts the runtime's cap on requests in flight, which 2,000 streams would meet.

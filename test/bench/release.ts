@@ -1,0 +1,31 @@
+// This build beside the last release, on the paths that both have.
+import { releasedBinary } from "../support/released.ts";
+import { Site } from "../support/site.ts";
+import { type Contender, compare } from "./measure.ts";
+import { instantPeer } from "./sending.ts";
+import { a2aShot, dispatches, inbound, launchAgent, newKey, startPinned } from "./stage.ts";
+
+async function pathsOf(name: string, binary: string | undefined, peer: Site): Promise<Record<string, Contender>> {
+  const [full, hosted] = [
+    await Site.initWith({ binary }, "full"),
+    await Site.initWith({ binary }, "hosted", "--profile", "hosted"),
+  ];
+  await full.add(peer);
+  const [fullKey, hostedKey] = [await newKey(full), await newKey(hosted)];
+  for (const site of [full, hosted]) await launchAgent(site.made.handler_url ?? "").then(() => startPinned(site));
+  return {
+    "Verified calls": inbound(name, full, () => a2aShot(peer.credentials(full)), 5000),
+    "Calls with an API key": inbound(name, full, () => a2aShot(fullKey), 10_000),
+    "Hosted tasks": inbound(name, hosted, () => a2aShot(hostedKey), 4000),
+    Dispatches: dispatches(name, full, peer, 4000),
+  };
+}
+
+export async function release(): Promise<void> {
+  const peer = await instantPeer();
+  const [before, now] = [
+    await pathsOf("0.1.0", await releasedBinary("0.1.0"), peer),
+    await pathsOf("This build", undefined, peer),
+  ];
+  for (const [title, contender] of Object.entries(before)) await compare(title, [contender, now[title] as Contender]);
+}
