@@ -4,7 +4,7 @@ import { capabilitiesOf } from "../a2a/capabilities.ts";
 import { A2A_PATH } from "../a2a/card.ts";
 import { ACKNOWLEDGEMENT_BYTES } from "../api/local/dispatch.ts";
 import { type Key, keyFingerprint } from "../identity/keys.ts";
-import { isSpiffeId, matchesPattern } from "../identity/spiffe.ts";
+import { isSpiffeId, isTrustDomain, matchesPattern } from "../identity/spiffe.ts";
 import { misdirectedKind } from "../peers/peers.ts";
 import { DESTINATION_NAME, DESTINATION_NAME_RULE } from "../store/policy-schema.ts";
 import { valkeyUrlProblem } from "../store/valkey/client.ts";
@@ -110,6 +110,10 @@ function checkTrust(settings: PartialSettings, refuse: Refuse): void {
     refuse(source === "filesystem" && !directory, `${kind}.directory`, "is missing; name the folder");
     refuse(isPolled && !control_plane_url, `${kind}.control_plane_url`, "is missing; give the URL to poll");
     refuse(isPolled && !names?.length, `${kind}.${listKey}`, "is missing or empty; list those to trust");
+  }
+  for (const name of Object.keys(spiffe_bundles?.endpoints ?? {})) {
+    const problem = "is not a trust domain; give one in lower case, without spiffe://";
+    refuse(!isTrustDomain(name), ["spiffe_bundles", "endpoints", name], problem);
   }
   for (const id of Object.keys(workload_projection?.static_workloads ?? {})) {
     refuse(!isSpiffeId(id), ["workload_projection", "static_workloads", id], "is not a SPIFFE ID; correct it");

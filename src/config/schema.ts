@@ -185,6 +185,7 @@ export function settingsSchema(files: FileFields) {
       source,
       directory: files.path.optional(),
       trust_domains: list(text("a trust domain in lower case, without spiffe://", isTrustDomain)).default([]),
+      endpoints: named(block({ url: secureUrl, ca_file: files.roots.optional() })).default({}),
       ...polling,
     }).optional(),
     workload_projection: block({

@@ -2,7 +2,7 @@ import type { Config } from "../config/load.ts";
 import { ConfigError } from "../config/source.ts";
 import { fetchDocument } from "../egress/external-agents.ts";
 import type { HttpClient } from "../http/client.ts";
-import { PolledTrust } from "../identity/polled-trust.ts";
+import { PolledTrust, type PolledTrustOptions } from "../identity/polled-trust.ts";
 import { Trust, type TrustMaterial } from "../identity/trust.ts";
 import { TrustFolder, type TrustKind } from "../identity/trust-folder.ts";
 import type { Clock } from "../lib/clock.ts";
@@ -27,6 +27,8 @@ interface Source {
 export class TrustSources {
   readonly trust = new Trust();
   readonly #sources = new Map<TrustKind, Source>();
+  /** The SPIFFE bundle endpoints, by their names in `trust`. */
+  readonly #endpoints = new Map<string, PolledTrust>();
   #fetched: Promise<unknown> = Promise.resolve();
 
   constructor(private readonly deps: { http: HttpClient; log: Log; clock: Clock }) {}
@@ -37,7 +39,8 @@ export class TrustSources {
     const changed = KINDS.filter((kind) => this.#sources.get(kind)?.settings !== settingsOf(kind));
     const folders = changed.map((kind) => {
       const { source, directory } = config[kind] ?? {};
-      return source === "filesystem" && directory ? new TrustFolder(kind, directory) : undefined;
+      const warn = (reason: string): void => this.deps.log.warn("a trust file cannot be used in full", { reason });
+      return source === "filesystem" && directory ? new TrustFolder(kind, directory, warn) : undefined;
     });
     const problems = folders.flatMap(
       (folder) =>
@@ -53,7 +56,9 @@ export class TrustSources {
       this.#sources.set(kind, { settings: settingsOf(kind), folder, polled });
       if (polled) this.#fetched = Promise.all([this.#fetched, polled.start()]);
     }
-    this.trust.sources = [...this.#sources.values()].flatMap((source) => source.polled ?? []);
+    if (changed.includes("spiffe_bundles")) this.#pollEndpoints(config, mayFetch);
+    const polled = [...this.#sources.values()].flatMap((source) => source.polled ?? []);
+    this.trust.sources = [...polled, ...this.#endpoints.values()];
   }
 
   /** Resolves once every polled source has been asked once. */
@@ -77,15 +82,42 @@ export class TrustSources {
   }
 
   #poll(config: Config, kind: TrustKind): PolledTrust | undefined {
-    const { http, log, clock } = this.deps;
-    const { source, control_plane_url: baseUrl, refresh_interval: refreshMs = DEFAULT_REFRESH_MS } = config[kind] ?? {};
+    const { source, control_plane_url: baseUrl } = config[kind] ?? {};
     if (source !== "control_plane" || !baseUrl) return undefined;
     const names =
       kind === "trust_anchors" ? config.trust_anchors.tenant_ids : (config.spiffe_bundles?.trust_domains ?? []);
-    const connect = { ca: config.sidecar.tls_ca_file?.content };
-    const fetchJson = (url: string) => fetchDocument(http, url, connect);
-    const maxStaleMs = config[kind]?.max_stale ?? DEFAULT_MAX_STALE_MS;
-    const options = { kind, baseUrl, names, refreshMs, maxStaleMs, fetchJson, trust: this.trust, log, clock };
-    return new PolledTrust(options, this.#sources.get(kind)?.polled);
+    return new PolledTrust({ ...this.#polling(config, kind), baseUrl, names }, this.#sources.get(kind)?.polled);
+  }
+
+  #pollEndpoints(config: Config, mayFetch: boolean): void {
+    const earlier = new Map(this.#endpoints);
+    this.#endpoints.clear();
+    for (const [endpointId, polled] of earlier) {
+      polled.stop();
+      this.trust.set(endpointId, NOTHING);
+    }
+    for (const [name, { url, ca_file }] of Object.entries(config.spiffe_bundles?.endpoints ?? {})) {
+      const endpointId = `endpoint ${name}`;
+      const polling = this.#polling(config, "spiffe_bundles", ca_file?.content);
+      const polled = new PolledTrust({ ...polling, baseUrl: url, endpointId, names: [name] }, earlier.get(endpointId));
+      if (!mayFetch) continue;
+      this.#endpoints.set(endpointId, polled);
+      this.#fetched = Promise.all([this.#fetched, polled.start()]);
+    }
+  }
+
+  /** The options that control planes and bundle endpoints share. */
+  #polling(config: Config, kind: TrustKind, ca?: string): Omit<PolledTrustOptions, "baseUrl" | "names"> {
+    const { http, log, clock } = this.deps;
+    const connect = { ca: ca ?? config.sidecar.tls_ca_file?.content };
+    return {
+      kind,
+      refreshMs: config[kind]?.refresh_interval ?? DEFAULT_REFRESH_MS,
+      maxStaleMs: config[kind]?.max_stale ?? DEFAULT_MAX_STALE_MS,
+      fetchJson: (url) => fetchDocument(http, url, connect),
+      trust: this.trust,
+      log,
+      clock,
+    };
   }
 }

@@ -20,7 +20,10 @@ const DOCUMENTS: Record<TrustKind, { path: string; read: (name: string, document
 
 export interface PolledTrustOptions {
   kind: TrustKind;
+  /** A control plane's URL, below which each name has its document. */
   baseUrl: string;
+  /** Set for a SPIFFE bundle endpoint, where `baseUrl` is the document of the one name. It names this source in `trust`. */
+  endpointId?: string;
   /** The only tenants (`trust_anchors`) or trust domains (`spiffe_bundles`) that are ever fetched. */
   names: readonly string[];
   refreshMs: number;
@@ -140,10 +143,10 @@ export class PolledTrust implements TrustSource {
   }
 
   async #read(name: string): Promise<ParsedTrust> {
-    const { baseUrl, fetchJson, kind } = this.options;
+    const { baseUrl, endpointId, fetchJson, kind } = this.options;
     const { path, read } = DOCUMENTS[kind];
     const url = new URL(baseUrl);
-    url.pathname = url.pathname.replace(/\/+$/, "") + path + encodeURIComponent(name);
+    if (!endpointId) url.pathname = url.pathname.replace(/\/+$/, "") + path + encodeURIComponent(name);
     try {
       return read(name, await fetchJson(url.href));
     } catch (error) {
@@ -171,8 +174,8 @@ export class PolledTrust implements TrustSource {
   }
 
   #publish(): void {
-    const { kind, names, trust } = this.options;
+    const { kind, endpointId, names, trust } = this.options;
     const all = [...this.#polled.values()].map((polled) => polled.material);
-    trust.set(kind, { ...mergeTrust(all), reserved: names });
+    trust.set(endpointId ?? kind, { ...mergeTrust(all), reserved: names });
   }
 }

@@ -1,6 +1,7 @@
 import { createPublicKey } from "node:crypto";
 import { messageOf } from "../lib/errors.ts";
 import { isObject, type JsonObject } from "../lib/json/admit.ts";
+import { withoutConstrained } from "./bundle.ts";
 import { Certificate, parseCertificates } from "./certificate.ts";
 import { Key } from "./keys.ts";
 import { isTenantId } from "./spiffe.ts";
@@ -84,10 +85,12 @@ export function readBundle(trustDomain: string, document: JsonObject): ParsedTru
   const problems: string[] = [];
   const authorities = readEach(entries, problems, (entry): Authority[] =>
     (isVendors ? vendorCertificates : standardCertificates)(entry).map((certificate) => {
-      const problem = authorityProblem(certificate);
+      const problem = !certificate.unenforcedExtension && authorityProblem(certificate);
       if (problem) throw new Error(`its certificate ${problem}`);
       return { trustDomain, certificate, tenantId };
     }),
   );
-  return { material: { rootKeys: [], authorities }, problems };
+  const { usable, leftOut } = withoutConstrained(authorities.map(({ certificate }) => certificate));
+  const trusted = authorities.filter(({ certificate }) => usable.includes(certificate));
+  return { material: { rootKeys: [], authorities: trusted }, problems: [...problems, ...leftOut] };
 }
