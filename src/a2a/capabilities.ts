@@ -11,6 +11,8 @@ export interface Capabilities {
   bearerCallers: boolean;
   /** The sidecar keeps the tasks, because the agent has no A2A server. */
   hostsTasks: boolean;
+  /** Callers may register webhooks. No profile turns this on by itself; `a2a.push.allowed_origins` does. */
+  push?: boolean;
 }
 
 const CAPABILITIES: Record<Profile, Capabilities> = {

@@ -15,6 +15,13 @@ export interface Skill {
   outputModes?: string[];
 }
 
+export interface Extension {
+  uri: string;
+  description?: string;
+  required?: boolean;
+  params?: JsonObject;
+}
+
 /** What an operator says about the agent. */
 export interface AgentDescription {
   name?: string;
@@ -23,6 +30,9 @@ export interface AgentDescription {
   provider?: { organization: string; url: string };
   documentationUrl?: string;
   iconUrl?: string;
+  defaultInputModes?: string[];
+  defaultOutputModes?: string[];
+  extensions?: Extension[];
   skills?: Skill[];
 }
 

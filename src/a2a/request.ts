@@ -4,6 +4,7 @@ import type { Capabilities } from "./capabilities.ts";
 import { holdsCredential } from "./credential-scan.ts";
 import { message, optionalId, requiredId, taskState, unaryPartProblem } from "./objects.ts";
 import { protoCount, protoList, protoObject, protoStruct } from "./proto.ts";
+import { type PushConfig, pushConfig, pushConfigShape, pushUnsupported } from "./push-config.ts";
 import { RpcError, rpcIdOf } from "./rpc.ts";
 
 const envelope = protoObject({
@@ -24,6 +25,7 @@ const sendParams = protoObject({
     acceptedOutputModes: protoList(z.string()).optional(),
     historyLength,
     returnImmediately: z.boolean().optional(),
+    // `inlinePushConfig` reads these two, once it is known that push is on. The second is the name in A2A 0.3.
     taskPushNotificationConfig: z.unknown().optional(),
     pushNotificationConfig: z.unknown().optional(),
   }).optional(),
@@ -43,6 +45,15 @@ const listParams = protoObject({
   includeArtifacts: z.boolean().optional(),
 });
 
+const createPushParams = protoObject({ ...pushConfigShape, tenant, taskId: requiredId });
+const onePushParams = protoObject({ tenant, taskId: requiredId, id: requiredId });
+const listPushParams = protoObject({
+  tenant,
+  taskId: requiredId,
+  pageSize: protoCount.optional(),
+  pageToken: z.string().max(4096).optional(),
+});
+
 interface Of<Method extends string, Params> {
   id: string | number;
   method: Method;
@@ -53,8 +64,17 @@ export type SendRequest = Of<"SendMessage" | "SendStreamingMessage", z.output<ty
 export type TaskRequest = Of<"GetTask" | "CancelTask" | "SubscribeToTask", z.output<typeof taskParams>>;
 export type ListRequest = Of<"ListTasks", z.output<typeof listParams>>;
 
+/**
+ * A request about the webhooks of a task. Create and Get answer with a config, List with `{configs, nextPageToken}`
+ * and Delete with `{}`.
+ */
+export type PushRequest =
+  | Of<"CreateTaskPushNotificationConfig", z.output<typeof createPushParams>>
+  | Of<"GetTaskPushNotificationConfig" | "DeleteTaskPushNotificationConfig", z.output<typeof onePushParams>>
+  | Of<"ListTaskPushNotificationConfigs", z.output<typeof listPushParams>>;
+
 /** A request that is valid A2A and inside the profile, with every name in camelCase. */
-export type A2aRequest = SendRequest | TaskRequest | ListRequest;
+export type A2aRequest = SendRequest | TaskRequest | ListRequest | PushRequest;
 
 const PARAMS = new Map<string, z.ZodType>([
   ["SendMessage", sendParams],
@@ -64,7 +84,12 @@ const PARAMS = new Map<string, z.ZodType>([
   ["SubscribeToTask", taskParams],
   ["ListTasks", listParams],
 ]);
-const PUSH_METHOD = /^((Create|Get|Delete)TaskPushNotificationConfig|ListTaskPushNotificationConfigs)$/;
+const PUSH_PARAMS = new Map<string, z.ZodType>([
+  ["CreateTaskPushNotificationConfig", createPushParams],
+  ["GetTaskPushNotificationConfig", onePushParams],
+  ["DeleteTaskPushNotificationConfig", onePushParams],
+  ["ListTaskPushNotificationConfigs", listPushParams],
+]);
 const UPGRADE = "An A2A 0.3 client must be upgraded: @a2a-js/sdk or a2a-sdk 1.0 or later";
 const UNARY_MODES = ["text/plain", "application/json"];
 
@@ -85,6 +110,21 @@ export function isSend(request: A2aRequest): request is SendRequest {
   return request.method === "SendMessage" || request.method === "SendStreamingMessage";
 }
 
+export function isPush(request: A2aRequest): request is PushRequest {
+  return PUSH_PARAMS.has(request.method);
+}
+
+/** The webhook that a send registers for its task, if it does. Throws `RpcError` if it is not valid. */
+export function inlinePushConfig(request: A2aRequest): PushConfig | undefined {
+  const configuration = isSend(request) ? request.params.configuration : undefined;
+  const given = configuration?.taskPushNotificationConfig ?? configuration?.pushNotificationConfig;
+  if (given === undefined) return undefined;
+  const { data, error } = pushConfig.safeParse(given);
+  if (error)
+    throw new RpcError("INVALID_PARAMS", firstIssue(error, ["params", "configuration", "taskPushNotificationConfig"]));
+  return data;
+}
+
 export function isStreaming({ method }: A2aRequest): boolean {
   return method === "SendStreamingMessage" || method === "SubscribeToTask";
 }
@@ -97,6 +137,7 @@ export function isWait(request: A2aRequest): boolean {
 /** The task that a request is about, if it names one. */
 export function taskIdOf(request: A2aRequest): string | undefined {
   if (isSend(request)) return request.params.message.taskId || undefined;
+  if (isPush(request)) return request.params.taskId;
   return request.method === "ListTasks" ? undefined : request.params.id;
 }
 
@@ -106,16 +147,9 @@ function unsupported(reason: string): RpcError {
   return new RpcError("UNSUPPORTED_OPERATION", reason);
 }
 
-function pushUnsupported(): RpcError {
-  return new RpcError(
-    "PUSH_NOTIFICATION_NOT_SUPPORTED",
-    "Push notifications are not supported; stream or poll instead",
-  );
-}
-
 function checkSend({ message: sent, configuration = {} }: SendRequest["params"], capabilities: Capabilities): void {
-  if ("taskPushNotificationConfig" in configuration || "pushNotificationConfig" in configuration)
-    throw pushUnsupported();
+  const namesWebhook = "taskPushNotificationConfig" in configuration || "pushNotificationConfig" in configuration;
+  if (namesWebhook && !capabilities.push) throw pushUnsupported();
   if (!capabilities.vendorContract) {
     // A2A §14.1.1: a file reference could make the agent fetch any address (SSRF).
     if (sent.parts.some((part) => "url" in part))
@@ -138,7 +172,9 @@ function paramsSchema(method: string, capabilities: Capabilities): z.ZodType {
   const schema = PARAMS.get(method);
   if (schema && (capabilities.openTasks || method === "SendMessage")) return schema;
   if (schema) throw unsupported("The unary profile supports only SendMessage");
-  if (PUSH_METHOD.test(method)) throw pushUnsupported();
+  const push = PUSH_PARAMS.get(method);
+  if (push && capabilities.push) return push;
+  if (push) throw pushUnsupported();
   if (method === "GetExtendedAgentCard") throw unsupported("There is no extended Agent Card");
   throw new RpcError(
     "METHOD_NOT_FOUND",

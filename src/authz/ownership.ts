@@ -1,6 +1,6 @@
 import type { Capabilities } from "../a2a/capabilities.ts";
 import { isOpen, isTerminal, OPEN_STATES, type TaskState } from "../a2a/objects.ts";
-import { type A2aRequest, isSend } from "../a2a/request.ts";
+import { type A2aRequest, isSend, taskIdOf } from "../a2a/request.ts";
 import { RpcError, taskFinished, taskNotFound } from "../a2a/rpc.ts";
 import type { OwnershipStore, Position, TaskRecord } from "../store/ownership.ts";
 import { contextKey } from "./context-key.ts";
@@ -21,7 +21,8 @@ export async function checkOwnership(
   { openTasks }: Capabilities,
 ): Promise<void> {
   if (!isSend(request)) {
-    if (request.method !== "ListTasks") await ownTask(records, owner, request.params.id);
+    const id = taskIdOf(request);
+    if (id !== undefined) await ownTask(records, owner, id);
     return;
   }
   const { taskId, contextId, referenceTaskIds = [] } = request.params.message;

@@ -2,6 +2,7 @@ import { createLocalJWKSet, type FlattenedVerifyGetKey, type JSONWebKeySet } fro
 import { JWKS_PATH } from "../a2a/card.ts";
 import { verifyCard } from "../a2a/card-signature.ts";
 import { CardError, type ExternalCard, readExternalCard } from "../a2a/external-card.ts";
+import type { Protocol } from "../a2a/protocol.ts";
 import { type ConnectOptions, type HttpClient, networkErrorName } from "../http/client.ts";
 import type { Clock } from "../lib/clock.ts";
 import { admitJson, isObject, type JsonObject, readBytes } from "../lib/json/admit.ts";
@@ -18,6 +19,7 @@ const FAILURE_LIFETIME_MS = 1000;
 export interface ExternalAgent {
   card: ExternalCard;
   url: string;
+  protocol: Protocol;
   tenant: string | undefined;
   credentials: Record<string, string>;
 }
@@ -92,7 +94,7 @@ export async function discover(http: HttpClient, destination: ExternalDestinatio
     throw new CardError("it offers neither a Bearer nor a header API key scheme");
   if (card.needsCredential && !apiKey) throw new CardError("it needs an API key; give the destination an api_key_file");
   const credentials = card.keyHeader && apiKey ? { [card.keyHeader.name]: card.keyHeader.prefix + apiKey } : {};
-  return { card, url: new URL(chosen.url).href, tenant: chosen.tenant || undefined, credentials };
+  return { card, url: new URL(chosen.url).href, protocol: chosen.protocol, tenant: chosen.tenant, credentials };
 }
 
 /** Remembers each outside agent's card for a few minutes. */

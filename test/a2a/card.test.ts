@@ -64,7 +64,35 @@ describe("another agent's card", () => {
     });
   });
 
+  const listing = (protocolBinding: string, protocolVersion: string): Json => ({
+    url,
+    protocolBinding,
+    protocolVersion,
+  });
+  test.each<[string[], Json]>([
+    [["0.3"], { url, protocolVersion: "0.3.0", preferredTransport: "JSONRPC" }],
+    [["0.3"], { url, supportedInterfaces: null }],
+    [["0.3"], { url, preferredTransport: "GRPC", additionalInterfaces: [{ url, transport: "JSONRPC" }] }],
+    [["1.0"], { supported_interfaces: [{ url, protocol_binding: "JSONRPC", protocol_version: "1.0.1" }] }],
+    [
+      ["1.0", "1.0-rest", "0.3"],
+      {
+        supportedInterfaces: [
+          listing("JSONRPC", "0.3"),
+          listing("HTTP+JSON", "0.3"),
+          listing("HTTP+JSON", "1.0"),
+          listing("JSONRPC", "1.0"),
+        ],
+      },
+    ],
+  ])("speaks %j when it has %j", (protocols, members) => {
+    const { interfaces } = readExternalCard({ name: "a", ...members });
+    expect<string[]>(interfaces.map(({ protocol }) => protocol)).toEqual(protocols);
+  });
+
   test.each<[string | undefined, Json]>([
+    ["x-key", { type: "apiKey", in: "header", name: "X-Key" }],
+    ["authorization", { oauth2SecurityScheme: { flows: null } }],
     ["x-key", header("X-Key")],
     ["authorization", { scheme: { $case: "httpAuthSecurityScheme", value: { scheme: "bearer" } } }],
     [undefined, header("key", "query")],
@@ -76,11 +104,10 @@ describe("another agent's card", () => {
   });
 
   test.each<[string, Json]>([
-    ["speaks A2A 0.3", { name: "old", url, protocolVersion: "0.3.0" }],
     [
-      "no JSON-RPC interface",
+      "lists no interface",
       { ...card, supportedInterfaces: [{ url, protocolBinding: "GRPC", protocolVersion: "1.0" }] },
     ],
-    ["not an A2A 1.0 Agent Card", { hello: "world" }],
+    ["not an Agent Card", { hello: "world" }],
   ])("is refused: %s", (reason, given) => expect(() => readExternalCard(given)).toThrow(reason));
 });

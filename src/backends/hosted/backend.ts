@@ -2,8 +2,10 @@ import type { Answer, BodyRules } from "../../a2a/answer.ts";
 import { idempotencyKey } from "../../a2a/duplicate.ts";
 import { isActive, isOpen, type Message, type Task } from "../../a2a/objects.ts";
 import { type A2aOperation, protocolHeaders, sentMessage } from "../../a2a/operation.ts";
+import { pushUnsupported } from "../../a2a/push-config.ts";
 import { ownReply, type Reply } from "../../a2a/reply.ts";
 import {
+  isPush,
   isSend,
   isStreaming,
   isWait,
@@ -64,6 +66,7 @@ export class HostedBackend implements A2aBackend {
   async run(call: A2aCall): Promise<Answer> {
     const { request } = call.operation;
     if (isSend(request)) return this.#answer(call, request, await this.#accept(call, request));
+    if (isPush(request)) throw pushUnsupported();
     return request.method === "ListTasks" ? this.#list(call, request) : this.#aboutTask(call, request);
   }
 

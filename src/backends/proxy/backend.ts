@@ -2,9 +2,11 @@ import { type Answer, type BodyRules, inspectAnswer } from "../../a2a/answer.ts"
 import { answerDuplicate, firstReply, idempotencyKey } from "../../a2a/duplicate.ts";
 import { isActive, isOpen } from "../../a2a/objects.ts";
 import { type A2aOperation, taskOperation } from "../../a2a/operation.ts";
+import { pushUnsupported } from "../../a2a/push-config.ts";
 import { type Reply, reportedTask } from "../../a2a/reply.ts";
 import {
   type A2aRequest,
+  isPush,
   isSend,
   type ListRequest,
   type SendRequest,
@@ -75,6 +77,7 @@ export class ProxyBackend implements A2aBackend {
     const { request } = operation;
     if (request.method === "ListTasks") return { reply: await this.#list(call, request) };
     if (isSend(request)) return this.#send(call, request);
+    if (isPush(request)) throw pushUnsupported();
     const recorder = new ReplyRecorder(ownership, principal.owner, undefined, await ownership.task(request.params.id));
     const answer = await handler.answer(operation, rules, handlerCall(call));
     return inspectAnswer(answer, (reply) => this.#check(request, recorder, reply));

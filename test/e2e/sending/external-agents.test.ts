@@ -157,7 +157,7 @@ test.each<[string, () => Json, string[], string]>([
     WITH_KEY,
     "neither",
   ],
-  ["of A2A 0.3", () => ({ name: "Old", url: external.url, protocolVersion: "0.3.0" }), [], "a2a-sdk 1.0 or later"],
+  ["of gRPC alone", () => ({ name: "Old", url: external.url, preferredTransport: "GRPC" }), [], "lists no interface"],
   ["that is a web page", () => new Response("<html>"), [], "not a JSON object"],
 ])("a card %s is not added", async (_, make, flags, words) => {
   const { name, code, stderr } = await add(make, flags);
