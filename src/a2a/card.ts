@@ -49,13 +49,27 @@ export function bearer(description: string): JsonObject {
   return { httpAuthSecurityScheme: { description, scheme: "Bearer" } };
 }
 
-export function inboundSecurity(offersKeys: boolean): Security {
+/** `providers` are the identity providers whose tokens are accepted. */
+export function inboundSecurity(
+  offersKeys: boolean,
+  providers: readonly { name: string; discoveryUrl: string }[] = [],
+): Security {
   const aac = {
     aacAuthority: header("Authorization", "AAC-Macaroon <token>, as an AAC sidecar sends it"),
     aacDpop: header("DPoP", "A proof of possession by the calling workload"),
   };
   const keys: Security = [{ bearer: bearer("An API key") }, { apiKey: header("X-API-Key", "An API key") }];
-  return offersKeys ? [...keys, aac] : [aac];
+  const tokens = providers.map(({ name, discoveryUrl }) => ({
+    [`idp.${name}`]: {
+      openIdConnectSecurityScheme: { description: `An access token from ${name}`, openIdConnectUrl: discoveryUrl },
+    },
+  }));
+  return [...(offersKeys ? keys : []), ...tokens, aac];
+}
+
+/** The SDKs leave a requirement with an empty list out of the signature, so a scheme without scopes gets a placeholder. */
+function scopesOf(scheme: JsonObject): string[] {
+  return "openIdConnectSecurityScheme" in scheme ? ["a2a.send", "a2a.read"] : ["a2a"];
 }
 
 function defaultSkill(capabilities: Capabilities): Skill {
@@ -91,9 +105,8 @@ export function buildCard(
     supportedInterfaces: [{ url, protocolBinding: "JSONRPC", protocolVersion: "1.0" }],
     capabilities: { streaming: capabilities.openTasks, pushNotifications: false, extendedAgentCard: false },
     securitySchemes: Object.assign({}, ...security),
-    // The SDKs leave a requirement with an empty list out of the signature, so each gets a placeholder scope.
     securityRequirements: security.map((schemes) => ({
-      schemes: Object.fromEntries(Object.keys(schemes).map((name) => [name, { list: ["a2a"] }])),
+      schemes: Object.fromEntries(Object.entries(schemes).map(([name, scheme]) => [name, { list: scopesOf(scheme) }])),
     })),
     defaultInputModes: MODES,
     defaultOutputModes: MODES,

@@ -54,7 +54,7 @@ export function refusalAsRpcError(refusal: Refusal, id: RpcId, requestId: string
     "@type": ERROR_INFO,
     reason: invalid ? "INVALID_AGENT_RESPONSE" : refusal.code,
     domain: invalid ? A2A_DOMAIN : "aac-sidecar",
-    metadata: { code: refusal.code, detail: refusal.detail ?? undefined, requestId },
+    metadata: { code: refusal.code, detail: refusal.detail ?? undefined, requestId, taskId: refusal.taskId },
   };
   const code = invalid ? RPC_CODES.INVALID_AGENT_RESPONSE : INTERNAL_ERROR;
   return JSON.stringify({ jsonrpc: "2.0", id, error: { code, message: refusal.message, data: [info] } });

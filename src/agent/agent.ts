@@ -1,5 +1,6 @@
 import type { Calls } from "../api/calls.ts";
 import type { Audit } from "../audit/audit.ts";
+import type { ProviderKeys } from "../authn/provider-keys.ts";
 import { Revocation } from "../authz/revocation.ts";
 import { RecentReplies } from "../backends/proxy/recent-replies.ts";
 import { cancelRevokedTasks } from "../backends/revoked-tasks.ts";
@@ -30,6 +31,7 @@ export interface HostServices {
   http: HttpClient;
   trust: Trust;
   external: ExternalAgents;
+  providerKeys: ProviderKeys;
   memory: MemoryLimit;
   preAuthBodies: PreAuthBodyLimit;
   forwards: PendingForwards;

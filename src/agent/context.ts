@@ -1,11 +1,20 @@
 import { capabilitiesOf } from "../a2a/capabilities.ts";
 import { NATIVE_LIMITS } from "../a2a/native.ts";
 import { Authenticator } from "../authn/authenticator.ts";
+import { IdentityProviders } from "../authn/identity-providers.ts";
 import { Issuer } from "../authority/issuer.ts";
 import { ReceiptVerifier } from "../authority/terminal-attestation.ts";
 import { Verifier } from "../authority/verifier.ts";
 import { Authorizer } from "../authz/authorizer.ts";
-import { accessOf, bodyRulesOf, classesOf, destinationsOf, identityOf, tenantResolver } from "../config/derive.ts";
+import {
+  accessOf,
+  bodyRulesOf,
+  classesOf,
+  destinationsOf,
+  identityOf,
+  providersOf,
+  tenantResolver,
+} from "../config/derive.ts";
 import type { Config } from "../config/load.ts";
 import { NativeClient } from "../egress/native-client.ts";
 import { PeerClient } from "../egress/peer-client.ts";
@@ -35,6 +44,7 @@ export function buildContext(
   const isRefused = (id: string): boolean => !authorizer.verdict("inbound", authorizer.workloadParty(id)).allowed;
   const verifier = new Verifier({ self, trust, replay: state.replay, trustedRelays, isRefused, clock });
   const address = { publicBaseUrl: a2a?.public_base_url, tlsCertificate: sidecar.tls_cert_file?.content[0].x509 };
+  const providers = new IdentityProviders(providersOf(config, host.providerKeys), clock);
   const issuer = new Issuer({
     tenantId: tenant.id,
     keyId: tenant.key_id ?? "",
@@ -51,11 +61,13 @@ export function buildContext(
     authenticator: new Authenticator({
       verifier,
       address,
-      keysById: authorizer.keysById,
+      authorizer,
+      providers,
       classes,
       trustDomain: trustDomainOf(self),
       clock,
     }),
+    providers,
     authorizer,
     revocation,
     ownership: state.ownership,

@@ -5,6 +5,7 @@ import { Directory } from "../api/local/directory.ts";
 import { forward } from "../api/native/forward.ts";
 import type { Router } from "../api/router.ts";
 import { type A2aApi, type Api, externalRoutes, loopbackRoutes } from "../api/routes.ts";
+import { discoveryUrl } from "../authn/provider-keys.ts";
 import { ReceiptSigner } from "../authority/terminal-attestation.ts";
 import { type AgentConnection, Handler } from "../backends/handler.ts";
 import { HostedBackend } from "../backends/hosted/backend.ts";
@@ -86,7 +87,8 @@ function a2aApi(
   const { rules, audit, log, clock, authorizer, rateLimits = {}, timeouts } = context;
   const { capabilities } = rules;
   const handler = a2a.local_handler_url ? new Handler(a2a.local_handler_url, connection) : undefined;
-  const recentReplies = Object.values(rateLimits).some(Boolean) ? agent.recentReplies : undefined;
+  const hasRates = Object.values(rateLimits).some(Boolean) || authorizer.keysById.values().some((key) => key.rate);
+  const recentReplies = hasRates ? agent.recentReplies : undefined;
   const backend = hosted
     ? new HostedBackend({
         tasks: hosted.tasks,
@@ -99,12 +101,16 @@ function a2aApi(
     : handler && new ProxyBackend({ handler, ownership, recentReplies, rules, audit, log, clock });
   if (!connection.secret || !backend) throw new OperatorError("An a2a block needs a pairing secret and a handler.");
 
-  const offersKeys = capabilities.bearerCallers && [...authorizer.keysById.values()].some((key) => !key.revoked_at);
+  const offersKeys = capabilities.bearerCallers && context.authenticator.offersKeys;
+  const providers = authorizer.callerProviders.map(({ name, issuer }) => ({
+    name,
+    discoveryUrl: discoveryUrl(issuer),
+  }));
   const baseUrl = a2a.public_base_url;
   const card = buildCard(a2a.agent_card, {
     url: baseUrl + A2A_PATH,
     capabilities,
-    security: inboundSecurity(offersKeys),
+    security: inboundSecurity(offersKeys, providers),
   });
   return {
     secret: connection.secret,

@@ -1,9 +1,10 @@
 import { randomBytes } from "node:crypto";
 import type { Predicates } from "../authority/predicates.ts";
+import { secretExpiry } from "../authz/key-secrets.ts";
 import type { KeyPrincipal } from "../authz/principal.ts";
-import { equalSecrets } from "../client/pairing.ts";
 import { sha256 } from "../identity/keys.ts";
 import type { ApiKey } from "../store/policy-schema.ts";
+import { parseRate } from "../store/rate-counts.ts";
 
 export function newKeyId(): string {
   return randomBytes(8).toString("hex");
@@ -23,7 +24,14 @@ export function keyStatus(key: ApiKey, nowMs: number): "active" | "expired" | "r
   return key.revoked_at ? "revoked" : nowMs >= keyExpiry(key) ? "expired" : "active";
 }
 
-export function keyPrincipal(key: ApiKey, predicates: Predicates | undefined, ownDomain: string): KeyPrincipal {
+/** A key, and the hash of the secret that was presented for it. */
+export type FoundKey = Pick<KeyPrincipal, "key" | "secretSha256">;
+
+export function keyPrincipal(
+  { key, secretSha256 }: FoundKey,
+  predicates: Predicates | undefined,
+  ownDomain: string,
+): KeyPrincipal {
   const name = `key:${key.name}`;
   const owner = `${name} ${key.id}`;
   return {
@@ -33,14 +41,18 @@ export function keyPrincipal(key: ApiKey, predicates: Predicates | undefined, ow
     organization: key.organization ? `org:${key.organization.name}` : ownDomain,
     account: owner,
     scopes: key.scopes,
-    expiresAt: keyExpiry(key),
+    expiresAt: Math.min(keyExpiry(key), secretExpiry(key, secretSha256)),
     expiredCode: "ERR_API_KEY_INVALID",
     key,
+    secretSha256,
+    rate: key.rate === undefined ? undefined : parseRate(key.rate),
+    classOfAction: key.class_of_action,
     predicates,
   };
 }
 
-export function findKey(byId: ReadonlyMap<string, ApiKey>, secret: string, nowMs: number): ApiKey | undefined {
-  const key = byId.get(secret.slice(4, 20));
-  return key && equalSecrets(sha256(secret), key.sha256) && keyStatus(key, nowMs) === "active" ? key : undefined;
+export function findKey(byId: ReadonlyMap<string, ApiKey>, secret: string, nowMs: number): FoundKey | undefined {
+  const [key, secretSha256] = [byId.get(secret.slice(4, 20)), sha256(secret)];
+  const works = key && nowMs < secretExpiry(key, secretSha256) && keyStatus(key, nowMs) === "active";
+  return works ? { key, secretSha256 } : undefined;
 }

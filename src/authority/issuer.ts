@@ -25,6 +25,8 @@ export interface Human {
   iss: string;
   sub: string;
   auth_time_unix_seconds: number;
+  /** Set if the sidecar verified the person's token. Otherwise the person is only the agent's claim. */
+  verified?: true;
 }
 
 export interface IssuerOptions {

@@ -1,11 +1,13 @@
 import type { Grant } from "../authority/grant.ts";
+import { subjectsCovering } from "../identity/provider-names.ts";
 import { type SpiffeId, trustDomainOf } from "../identity/spiffe.ts";
 import type { Trust } from "../identity/trust.ts";
 import { Refusal } from "../lib/errors.ts";
 import type { Destination } from "../peers/destination.ts";
 import type { ApiKey, Direction, Policy } from "../store/policy-schema.ts";
 import { decide, type FilterMode, type Verdict } from "./decide.ts";
-import { type Principal, splitOwner } from "./principal.ts";
+import { secretExpiry } from "./key-secrets.ts";
+import { issuerId, type Principal, splitOwner } from "./principal.ts";
 import { type Rule, RuleIndex } from "./rules.ts";
 
 export interface AccessSettings {
@@ -13,6 +15,7 @@ export interface AccessSettings {
   discoverable: boolean;
   allowPublicEgress: boolean;
   rules: readonly Rule[];
+  providers?: readonly { name: string; issuer: string }[];
 }
 
 /** Without an `access` block, everyone who is trusted is admitted. */
@@ -25,7 +28,7 @@ export const OPEN_ACCESS: AccessSettings = {
 
 /** The other end of a call, as rules name it. */
 export interface Party {
-  /** A SPIFFE ID, `key:NAME` or `destination:NAME`. */
+  /** A SPIFFE ID, `key:NAME`, `idp:NAME/SUB` or `destination:NAME`. */
   name: string;
   /** Other subjects that a rule may name it by. */
   aliases?: readonly string[];
@@ -33,6 +36,8 @@ export interface Party {
   /** A key is allowed by having been created. */
   allowed?: boolean;
   isPublic?: boolean;
+  /** Only an allow rule admits it, however open the other settings are. */
+  needsRule?: boolean;
 }
 
 function denied(side: "requester" | "worker"): Refusal {
@@ -73,8 +78,9 @@ export class Authorizer {
       suspended: !this.policy || this.policy.suspended !== undefined,
       rule,
       sameOrganization: party.sameOrganization,
-      isPublic: direction === "inbound" ? discoverable : allowPublicEgress && party.isPublic === true,
-      filterMode,
+      isPublic:
+        direction === "inbound" ? discoverable && !party.needsRule : allowPublicEgress && party.isPublic === true,
+      filterMode: party.needsRule ? "whitelist" : filterMode,
     });
   }
 
@@ -92,6 +98,26 @@ export class Authorizer {
     return { name: `key:${key.name}`, sameOrganization: !key.organization, allowed: true };
   }
 
+  tokenParty(name: string): Party {
+    return { name, aliases: subjectsCovering(name).slice(1), sameOrganization: false, needsRule: true };
+  }
+
+  /** The class that the rules give a caller from an identity provider. */
+  classOf(caller: string): string | undefined {
+    return this.#rules.classOf(caller);
+  }
+
+  /** The identity providers that have callers, as opposed to those that only name the person behind a chain. */
+  get callerProviders(): { name: string; issuer: string }[] {
+    return (this.settings.providers ?? []).filter(({ name }) => this.#rules.allowedProviders.has(name));
+  }
+
+  /** When a caller's credential stops working, in Unix milliseconds. A rotation during the call may bring it forward. */
+  expiryOf(principal: Principal): number {
+    if (principal.kind !== "key") return principal.expiresAt;
+    return Math.min(principal.expiresAt, secretExpiry(this.keysById.get(principal.key.id), principal.secretSha256));
+  }
+
   destinationParty(destination: Destination): Party {
     const name = `destination:${destination.name}`;
     if (destination.kind === "outside") return { name, sameOrganization: false, isPublic: destination.public };
@@ -103,7 +129,7 @@ export class Authorizer {
   admit(principal: Principal): void {
     this.assertPolicyReadable();
     this.#assertStillTrusted(principal);
-    const party = principal.kind === "key" ? this.keyParty(principal.key) : this.workloadParty(principal.name);
+    const party = this.#partyOf(principal);
     if (!this.verdict("inbound", party).allowed || (principal.grant && this.#isTainted(principal.grant)))
       throw denied("worker");
   }
@@ -111,6 +137,8 @@ export class Authorizer {
   /** Whether the owner of a task could still call us, as far as policy and trust say. */
   admitsOwner(owner: string): boolean {
     const [name, tenantOrKeyId] = splitOwner(owner);
+    if (name.startsWith("idp:"))
+      return this.#hasProviderOf(owner) && this.verdict("inbound", this.tokenParty(name)).allowed;
     if (!name.startsWith("key:")) {
       const domain = trustDomainOf(name);
       if (this.trust.isUnknown(domain) || this.trust.isUnknown(tenantOrKeyId)) return false;
@@ -142,12 +170,26 @@ export class Authorizer {
     if (this.policy?.suspended) throw denied("requester");
   }
 
+  #partyOf(principal: Principal): Party {
+    if (principal.kind === "key") return this.keyParty(principal.key);
+    return principal.kind === "token" ? this.tokenParty(principal.name) : this.workloadParty(principal.name);
+  }
+
+  #hasProviderOf(owner: string): boolean {
+    const [caller, id] = splitOwner(owner);
+    return (this.settings.providers ?? []).some(
+      ({ name, issuer }) => caller.startsWith(`idp:${name}/`) && issuerId(issuer) === id,
+    );
+  }
+
   /** The policy or the trust may have changed since the credential was verified, or while it was. */
   #assertStillTrusted(principal: Principal): void {
     if (principal.kind === "key") {
-      const { key } = principal;
-      const current = this.keysById.get(key.id);
-      if (current?.sha256 !== key.sha256 || current.revoked_at) throw new Refusal("ERR_API_KEY_INVALID");
+      if (this.expiryOf(principal) === 0) throw new Refusal("ERR_API_KEY_INVALID");
+      return;
+    }
+    if (principal.kind === "token") {
+      if (!this.#hasProviderOf(principal.owner)) throw denied("worker");
       return;
     }
     const { grant, organization } = principal;

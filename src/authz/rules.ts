@@ -1,4 +1,5 @@
 import { sha256 } from "../identity/keys.ts";
+import { providerOf, subjectsCovering } from "../identity/provider-names.ts";
 import { isSpiffeId } from "../identity/spiffe.ts";
 import type { Direction, RuleAction } from "../store/policy-schema.ts";
 
@@ -7,6 +8,8 @@ export interface Rule {
   peer: string;
   action: RuleAction;
   direction: Direction | "both";
+  /** The class of action whose limits apply to the callers that an `idp:` rule allows. */
+  class?: string;
 }
 
 export function directionsOf(direction: Rule["direction"]): Direction[] {
@@ -19,13 +22,25 @@ export class RuleIndex {
   /** A token names its caveats' creators only by hash. */
   readonly blockedCreators = new Set<string>();
 
+  /** The identity providers that some rule admits a caller from. */
+  readonly allowedProviders = new Set<string>();
+  readonly #classes = new Map<string, string>();
+
   constructor(rules: Iterable<Rule>) {
-    for (const { peer, action, direction } of rules) {
+    for (const { peer, action, direction, class: className } of rules) {
+      const provider = action === "allow" && direction !== "outbound" ? providerOf(peer) : undefined;
+      if (provider) this.allowedProviders.add(provider);
+      if (provider && className && !this.#classes.has(peer)) this.#classes.set(peer, className);
       for (const way of directionsOf(direction)) {
         if (this.#actions[way].get(peer) !== "block") this.#actions[way].set(peer, action);
         if (way === "inbound" && action === "block" && isSpiffeId(peer)) this.blockedCreators.add(sha256(peer));
       }
     }
+  }
+
+  /** The class that a caller's own rule names, or else the one that its provider's rule names. */
+  classOf(caller: string): string | undefined {
+    return subjectsCovering(caller).flatMap((subject) => this.#classes.get(subject) ?? [])[0];
   }
 
   /** The action for one subject, counting every pattern above a SPIFFE ID. A block wins. */

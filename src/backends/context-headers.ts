@@ -36,8 +36,9 @@ export function contextHeaders(principal: Principal): Record<string, string> {
   }
   const headers: Record<string, string> = {
     "x-aac-caller": principal.name,
-    "x-aac-context-schema": "aac.a2a.key-context.v1",
+    "x-aac-context-schema": `aac.a2a.${principal.kind}-context.v1`,
   };
+  if (principal.person) headers["x-aac-human-issuer"] = principal.person.iss;
   if (principal.predicates) headers["x-aac-predicates"] = predicatesHeader(principal.predicates, () => true);
   return headers;
 }

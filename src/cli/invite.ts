@@ -70,7 +70,7 @@ ${token}`;
 export const inviteCreate: Command = {
   options: {
     to: { value: "ID|DOMAIN", help: "The only SPIFFE ID or trust domain that may accept" },
-    email: { value: "EMAIL", help: "Record the addressee, and print a message ready to send" },
+    email: { value: "EMAIL", help: "Print a message ready to send to this address. It does not limit who can accept" },
     expires: { value: "DURATION", help: "How long it can be accepted, up to 30d (default: 7d)" },
     with: { value: "DIR", repeats: true, help: "Also connect the invitee with this other agent of the same tenant" },
   },
@@ -107,6 +107,8 @@ export const inviteCreate: Command = {
       message ??
         `Invitation ${id} works once, until ${expires_at}. Keep this sidecar running, and have the other side run:\n  aac-sidecar invite accept TOKEN`,
     );
+    if (email && !to)
+      tell("\nwarning: --email is only a label. Anyone who has the token can accept it, unless you also give --to.");
   },
 };
 

@@ -1,19 +1,21 @@
 import { capabilitiesOf } from "../a2a/capabilities.ts";
 import { A2A_PATH } from "../a2a/card.ts";
-import { keyStatus, newKeyId, newKeySecret } from "../authn/api-keys.ts";
+import { keyExpiry, keyStatus, newKeyId, newKeySecret } from "../authn/api-keys.ts";
 import { type Config, readConfig } from "../config/load.ts";
 import { DURATION_HINT, parseDuration } from "../lib/clock.ts";
 import { OperatorError } from "../lib/errors.ts";
 import { updatePolicy } from "../store/policy.ts";
 import { type ApiKey, KEY_NAME, type Policy, SCOPES, type Scope } from "../store/policy-schema.ts";
+import { parseRate, RATE_HINT } from "../store/rate-counts.ts";
 import { type Command, type Input, shellWord, table, tell, UsageError } from "./command.ts";
 import { emailOption, policyHomeOf, policyOf } from "./context.ts";
 import { ownTlsRootFile } from "./site-files.ts";
 
 const EXPIRES = { value: "DURATION", help: "How long it lasts from now, such as 90d" };
 
-function expiryOption(input: Input): string | undefined {
-  const ms = input.parsed("expires", DURATION_HINT, parseDuration);
+/** The time at which the duration in an option ends. */
+function expiryOption(input: Input, name: "expires" | "overlap" = "expires"): string | undefined {
+  const ms = input.parsed(name, DURATION_HINT, parseDuration);
   return ms === undefined ? undefined : new Date(Date.now() + ms).toISOString();
 }
 
@@ -44,8 +46,14 @@ function liveKey(policy: Policy, name: string): ApiKey {
   return key;
 }
 
-function publicPart({ sha256: _, ...key }: ApiKey): Omit<ApiKey, "sha256"> {
-  return key;
+/** A key without the hashes of its secrets. */
+function publicPart({
+  sha256: _,
+  previous,
+  ...key
+}: ApiKey): Omit<ApiKey, "sha256" | "previous"> & { overlap_ends_at?: string } {
+  const overlaps = previous && !key.revoked_at && Date.parse(previous.expires_at) > Date.now();
+  return { ...key, overlap_ends_at: overlaps ? previous.expires_at : undefined };
 }
 
 /** A sample curl command for a call that this key's scopes allow. */
@@ -70,6 +78,10 @@ export const keyCreate: Command = {
     scope: { value: "LIST", help: "Any of send, read and approve (default: send,read)" },
     class: { value: "NAME", help: "Give the handler this class's predicates" },
     expires: EXPIRES,
+    rate: {
+      value: "RATE",
+      help: "How many new messages it may send, such as 60/m (default: the rate for each caller)",
+    },
   },
   async run(input) {
     const name = input.arg(0);
@@ -82,6 +94,7 @@ export const keyCreate: Command = {
       name,
       sha256,
       scopes: input.parsed("scope", "any of send, read and approve, separated by commas", scopesOf) ?? ["send", "read"],
+      rate: input.parsed("rate", RATE_HINT, (text) => parseRate(text) && text),
       class_of_action: input.option("class"),
       organization: organizationOf(input),
       created_at: new Date().toISOString(),
@@ -111,34 +124,44 @@ export const keyList: Command = {
       ...publicPart(key),
       status: keyStatus(key, Date.now()),
     }));
-    const rows = keys.map(({ name, status, scopes, expires_at, class_of_action, organization }) => [
-      name,
-      status,
-      scopes.join(","),
-      expires_at ?? "never",
-      class_of_action ?? "-",
-      organization ? `${organization.name} (${organization.owner})` : "ours",
-    ]);
-    input.result({ keys }, table(["NAME", "STATUS", "SCOPES", "EXPIRES", "CLASS", "ORGANIZATION"], rows));
+    const rows = keys.map(
+      ({ name, status, scopes, expires_at, class_of_action, organization, rate, overlap_ends_at }) => [
+        name,
+        overlap_ends_at && status === "active" ? `active (old secret until ${overlap_ends_at})` : status,
+        scopes.join(","),
+        expires_at ?? "never",
+        class_of_action ?? "-",
+        rate ?? "-",
+        organization ? `${organization.name} (${organization.owner})` : "ours",
+      ],
+    );
+    input.result({ keys }, table(["NAME", "STATUS", "SCOPES", "EXPIRES", "CLASS", "RATE", "ORGANIZATION"], rows));
     if (rows.length === 0) tell("There are no keys. Make one with `aac-sidecar key create NAME`.");
   },
 };
 
 export const keyRotate: Command = {
   arguments: ["NAME"],
-  options: { expires: EXPIRES },
+  options: {
+    expires: EXPIRES,
+    overlap: { value: "DURATION", help: "How long the old secret keeps working, such as 1h (default: not at all)" },
+  },
   async run(input) {
-    const expiry = expiryOption(input);
+    const [expiry, overlapEnd] = [expiryOption(input), expiryOption(input, "overlap")];
     const rotated = await updatePolicy(policyHomeOf(input).stateDir, (policy) => {
       const key = liveKey(policy, input.arg(0));
       const { secret, sha256 } = newKeySecret(key.id);
+      // The overlap never gives the old secret more time than it had.
+      const oldUntil = overlapEnd && new Date(Math.min(Date.parse(overlapEnd), keyExpiry(key))).toISOString();
+      key.previous = oldUntil ? { sha256: key.sha256, expires_at: oldUntil } : undefined;
       Object.assign(key, { sha256, expires_at: expiry ?? key.expires_at });
       if (keyStatus(key, Date.now()) === "expired")
         throw new OperatorError("The key has expired. Give it a new lifetime with --expires.");
       return { ...publicPart(key), key: secret };
     });
     input.result(rotated, rotated.key);
-    tell("The old secret no longer works, and this one is shown only once.");
+    const old = rotated.overlap_ends_at ? `works until ${rotated.overlap_ends_at}` : "no longer works";
+    tell(`The old secret ${old}, and this one is shown only once.`);
   },
 };
 

@@ -1,6 +1,7 @@
 import { directionsOf } from "../authz/rules.ts";
 import { tenantResolver } from "../config/derive.ts";
 import type { PolicyHome } from "../config/load.ts";
+import { providerOf, subjectsCovering } from "../identity/provider-names.ts";
 import { isSpiffeId, trustDomainOf } from "../identity/spiffe.ts";
 import { OperatorError } from "../lib/errors.ts";
 import { misdirectedKind, setRule } from "../peers/peers.ts";
@@ -78,18 +79,35 @@ export const peerBlock: Command = {
   },
 };
 
+/** Refuses to allow callers of an unknown provider, or to give a class to a rule that cannot have one. */
+function checkProviderRule(input: Input, site: Site | undefined): void {
+  const [provider, className] = [providerOf(input.arg(0)), input.option("class")];
+  if (className !== undefined && (!provider || directionIn(input) === "outbound"))
+    throw new OperatorError("--class goes only with an inbound rule for idp:NAME/SUB or idp:NAME/*.");
+  if (!provider || !site) return;
+  if (!site.config.identity_providers.some(({ name }) => name === provider))
+    throw new OperatorError("There is no such provider. Add it to identity_providers, and reload the sidecar.");
+  if (className !== undefined && !Object.hasOwn(site.config.classes_of_action, className))
+    throw new OperatorError("There is no such class. Name one from classes_of_action.");
+}
+
 export const peerAllow: Command = {
   arguments: ["PEER"],
-  options: { ...OPTIONS, agent: { help: "Leave any block on its trust domain and tenant in place" } },
+  options: {
+    ...OPTIONS,
+    class: { value: "NAME", help: "Limit the callers of an idp: rule by this class of action" },
+    agent: { help: "Leave any block on its trust domain and tenant in place" },
+  },
   async run(input) {
     const [home, directions, site] = [policyHomeOf(input), directionsOf(directionIn(input)), await siteOf(input)];
+    checkProviderRule(input, site);
     const { subject, unblocked, policy } = await updatePolicy(home.stateDir, (policy) => {
       const [subject, ...organization] = resolve(input.arg(0), policy, home, site);
       const isLifted = ({ action, peer, direction }: Policy["rules"][number]): boolean =>
         !input.has("agent") && action === "block" && organization.includes(peer) && directions.includes(direction);
       const unblocked = [...new Set(policy.rules.filter(isLifted).map((rule) => rule.peer))];
       policy.rules = policy.rules.filter((rule) => !isLifted(rule));
-      setRule(policy, subject, "allow", directions);
+      setRule(policy, subject, "allow", directions, input.option("class"));
       return { subject, unblocked, policy };
     });
     const also = unblocked.length > 0 ? `\nNo longer blocked: ${unblocked.join(", ")}` : "";
@@ -104,7 +122,9 @@ export const peerAllow: Command = {
 /** Warns if a suspension or a wider block still refuses a subject that was just allowed or added. */
 export function warnIfRefused(site: Site, subject: string, directions: Direction[]): void {
   const authorizer = authorizerOf(site);
-  const party = isSpiffeId(subject) ? authorizer.workloadParty(subject) : { name: subject, sameOrganization: false };
+  const party = isSpiffeId(subject)
+    ? authorizer.workloadParty(subject)
+    : { name: subject, aliases: subjectsCovering(subject), sameOrganization: false };
   for (const direction of directions) {
     const { allowed, reason } = authorizer.verdict(direction, party);
     if (!allowed) tell(`warning: ${direction} calls are still refused (${reason}). See \`aac-sidecar peer list\`.`);

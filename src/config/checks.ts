@@ -4,6 +4,7 @@ import { capabilitiesOf } from "../a2a/capabilities.ts";
 import { A2A_PATH } from "../a2a/card.ts";
 import { ACKNOWLEDGEMENT_BYTES } from "../api/local/dispatch.ts";
 import { type Key, keyFingerprint } from "../identity/keys.ts";
+import { providerOf } from "../identity/provider-names.ts";
 import { isSpiffeId, isTrustDomain, matchesPattern } from "../identity/spiffe.ts";
 import { misdirectedKind } from "../peers/peers.ts";
 import { DESTINATION_NAME, DESTINATION_NAME_RULE } from "../store/policy-schema.ts";
@@ -238,10 +239,44 @@ function checkBlocks({ access }: PartialSettings, refuse: Refuse): void {
   }
 }
 
+function checkProviders(settings: PartialSettings, refuse: Refuse): void {
+  const { identity_providers: providers, access, classes_of_action: classes, a2a } = settings;
+  refuse(
+    providers?.length && !capabilitiesOf(a2a?.profile).bearerCallers,
+    "identity_providers",
+    "need a2a.profile: full or hosted; set it, or remove them",
+    "a2a",
+  );
+  for (const [index, provider] of (providers ?? []).entries()) {
+    for (const key of ["name", "issuer"] as const) {
+      const isRepeated = providers?.slice(0, index).some((other) => provider?.[key] && other?.[key] === provider[key]);
+      refuse(isRepeated, ["identity_providers", index, key], "is also another provider's; give each its own");
+    }
+  }
+  for (const [index, rule] of (access?.rules ?? []).entries()) {
+    const at = (key: string): KeyPath => ["access", "rules", index, key];
+    const provider = providerOf(rule.peer);
+    refuse(
+      provider && rule.action === "allow" && providers && !providers.some((one) => one?.name === provider),
+      at("peer"),
+      "names a provider that is not in identity_providers; add it there, or correct the name",
+      "identity_providers",
+    );
+    if (rule.class === undefined) continue;
+    refuse(!provider || rule.action !== "allow", at("class"), "goes only with a rule that allows idp:…; remove it");
+    refuse(
+      classes && !Object.hasOwn(classes, rule.class),
+      at("class"),
+      "is not in classes_of_action; name one that is",
+    );
+  }
+}
+
 /** Checks the rules that relate one setting to another. */
 export function checkSettings(settings: PartialSettings, refuse: Refuse): void {
   for (const check of [checkSidecar, checkKeys, checkTrust, checkReplay, checkA2a, checkSending, checkBlocks])
     check(settings, refuse);
+  checkProviders(settings, refuse);
   for (const [name, given] of Object.entries(settings.destinations ?? {})) {
     if (given) checkDestination(settings, refuse, name, given);
   }

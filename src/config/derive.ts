@@ -1,8 +1,11 @@
 import { createPublicKey } from "node:crypto";
+import { createLocalJWKSet } from "jose";
 import type { BodyRules } from "../a2a/answer.ts";
 import { capabilitiesOf } from "../a2a/capabilities.ts";
 import { A2A_PATH } from "../a2a/card.ts";
 import { NATIVE_LIMITS, RECEIVE_PATH } from "../a2a/native.ts";
+import type { IdentityProvider } from "../authn/identity-providers.ts";
+import type { ProviderKeys } from "../authn/provider-keys.ts";
 import type { ActionClass } from "../authority/issuer.ts";
 import { MAX_CHAIN_SECONDS } from "../authority/limits.ts";
 import type { Predicates } from "../authority/predicates.ts";
@@ -41,10 +44,22 @@ export function bodyRulesOf(a2a: A2aSettings): BodyRules {
   };
 }
 
-export function accessOf({ access }: Config): AccessSettings {
-  if (!access) return OPEN_ACCESS;
+export function accessOf({ access, identity_providers: providers }: Config): AccessSettings {
+  if (!access) return { ...OPEN_ACCESS, providers };
   const { filter_mode: filterMode, discoverable, allow_public_egress: allowPublicEgress, rules } = access;
-  return { filterMode, discoverable, allowPublicEgress, rules };
+  return { filterMode, discoverable, allowPublicEgress, rules, providers };
+}
+
+export function providersOf({ identity_providers, sidecar }: Config, remoteKeys: ProviderKeys): IdentityProvider[] {
+  return identity_providers.map(({ name, issuer, audience, token_type, jwks_file, ca_file, proxy }) => ({
+    name,
+    issuer,
+    audience,
+    tokenType: token_type,
+    keys: jwks_file
+      ? createLocalJWKSet(jwks_file.content)
+      : remoteKeys.of(issuer, { ca: (ca_file ?? sidecar.tls_ca_file)?.content, proxy }),
+  }));
 }
 
 function asPredicates(given: Record<string, string | bigint>): Predicates {

@@ -1,5 +1,6 @@
 import { createPublicKey, type KeyObject } from "node:crypto";
 import { readFileSync } from "node:fs";
+import type { JSONWebKeySet } from "jose";
 import * as z from "zod";
 import { pairingSecret } from "../client/pairing.ts";
 import { type Certificate, parseCertificates } from "../identity/certificate.ts";
@@ -57,6 +58,21 @@ export function readCardKey(path: string): KeyObject {
   }
 }
 
+const keySetSchema = z.object({ keys: z.array(z.looseObject({ kty: z.string() })).min(1) });
+
+export function readKeySet(path: string): JSONWebKeySet {
+  const text = readText(path);
+  let keySet: JSONWebKeySet;
+  try {
+    keySet = keySetSchema.parse(JSON.parse(text));
+  } catch {
+    throw new Error("it is not a JSON Web Key Set; save the document at the provider's jwks_uri");
+  }
+  if (keySet.keys.some((key) => "d" in key || "k" in key || "priv" in key))
+    throw new Error("it holds a private key; supply only the provider's public keys");
+  return keySet;
+}
+
 /** Schemas for settings that name files. Parsing one calls `onFile` with the path, and then reads the file. */
 export function fileFields(source: ConfigSource, onFile: (path: string) => void) {
   const path = text("a path").transform((given) => source.resolve(given));
@@ -78,6 +94,7 @@ export function fileFields(source: ConfigSource, onFile: (path: string) => void)
     signingKey: file((at) => new Key(readPrivateKey(at))),
     cardKey: file(readCardKey),
     apiKey: file(readApiKey),
+    keySet: file(readKeySet),
     secret: file((at) => pairingSecret(readFileSync(at))),
   };
 }

@@ -1,8 +1,8 @@
 import type * as z from "zod";
+import { isIssuerText, PROVIDER_NAME } from "../identity/provider-names.ts";
 import { isSpiffeId, isSpiffePattern, isTenantId, isTrustDomain } from "../identity/spiffe.ts";
-import { parseDuration } from "../lib/clock.ts";
 import { isSubject, SUBJECT_RULE } from "../store/policy-schema.ts";
-import type { Rate } from "../store/rate-counts.ts";
+import { parseRate, RATE_HINT } from "../store/rate-counts.ts";
 import { LOG_LEVELS } from "../telemetry/log.ts";
 import { cardSchema } from "./card-schema.ts";
 import {
@@ -12,6 +12,7 @@ import {
   flag,
   httpsOriginOf,
   httpUrl,
+  isSecureUrl,
   list,
   named,
   oneOf,
@@ -35,13 +36,13 @@ export const spiffeId = parsedText("an exact SPIFFE ID, such as spiffe://example
 export const tenantId = text("tnt- followed by a lower-case UUID", isTenantId);
 const port = whole(1, 65_535);
 const address = text("an IP address or a host name", (value) => /^[\w.:-]+$/.test(value));
+const proxyUrl = text(
+  "the http:// or https:// URL of a proxy",
+  (value) => /^https?:\/\//.test(value) && URL.canParse(value),
+);
 const source = oneOf(["filesystem", "control_plane"]);
 
-const rate = parsedText("a count and a period, such as 60/m, 300/h or 10/5s", (value): Rate | undefined => {
-  const [, count, length, unit] = /^([1-9]\d{0,8})\/(\d*)([smhd])$/.exec(value) ?? [];
-  const windowMs = parseDuration(`${length || 1}${unit}`);
-  return windowMs === undefined ? undefined : { count: Number(count), windowMs };
-});
+const rate = parsedText(RATE_HINT, parseRate);
 
 const access = block({
   filter_mode: oneOf(["whitelist", "blacklist"]).default("whitelist"),
@@ -52,6 +53,7 @@ const access = block({
       peer: text(SUBJECT_RULE, isSubject),
       action: oneOf(["allow", "block"]),
       direction: oneOf(["inbound", "outbound", "both"]).default("both"),
+      class: text("the name of a class").optional(),
     }),
   ).default([]),
   rate_limits: block({
@@ -139,13 +141,25 @@ function destination(files: FileFields) {
     streaming: flag.default(true),
     public: flag.default(false),
     ca_file: files.roots.optional(),
-    proxy: text(
-      "the http:// or https:// URL of a proxy",
-      (value) => /^https?:\/\//.test(value) && URL.canParse(value),
-    ).optional(),
+    proxy: proxyUrl.optional(),
     card_url: secureUrl.optional(),
     api_key_file: files.apiKey.optional(),
     card_key_file: files.cardKey.optional(),
+  });
+}
+
+function identityProvider(files: FileFields) {
+  return block({
+    name: text("1 to 64 of a-z, 0-9, _, . and -, starting with a letter", (value) => PROVIDER_NAME.test(value)),
+    issuer: text(
+      "the provider's exact issuer, an https:// URL without a query",
+      (value) => isSecureUrl(value) && isIssuerText(value),
+    ),
+    audience: text("the aud of the access tokens that are meant for this sidecar"),
+    token_type: oneOf(["at+jwt", "JWT"]).default("at+jwt"),
+    jwks_file: files.keySet.optional(),
+    ca_file: files.roots.optional(),
+    proxy: proxyUrl.optional(),
   });
 }
 
@@ -214,6 +228,7 @@ export function settingsSchema(files: FileFields) {
     authority: block({ trusted_relays: list(spiffeId).default([]) }).prefault({}),
     a2a: a2a(files).optional(),
     access: access.optional(),
+    identity_providers: list(identityProvider(files)).default([]),
   });
 }
 

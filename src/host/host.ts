@@ -6,11 +6,12 @@ import { Calls } from "../api/calls.ts";
 import { type Connection, newRouter, type Router } from "../api/router.ts";
 import { Audit } from "../audit/audit.ts";
 import { LineSink } from "../audit/sink.ts";
+import { ProviderKeys } from "../authn/provider-keys.ts";
 import { loopbackUrlOf } from "../config/derive.ts";
 import { type Config, readConfig } from "../config/load.ts";
 import { statePathsOf } from "../config/state-paths.ts";
 import { warningsOf } from "../config/warnings.ts";
-import { ExternalAgents } from "../egress/external-agents.ts";
+import { ExternalAgents, fetchDocument } from "../egress/external-agents.ts";
 import { HttpClient } from "../http/client.ts";
 import { type Clock, sleep } from "../lib/clock.ts";
 import { messageOf, OperatorError, Refusal } from "../lib/errors.ts";
@@ -78,6 +79,7 @@ export class Host {
       http,
       trust,
       external: new ExternalAgents(http, clock),
+      providerKeys: new ProviderKeys((url, connect) => fetchDocument(http, url, connect), clock),
       memory: new MemoryLimit(() => Math.max(this.config.a2a?.max_request_body_bytes ?? 0, NATIVE_LIMITS.maxBytes)),
       preAuthBodies: new PreAuthBodyLimit(),
       forwards: new PendingForwards(),

@@ -36,7 +36,13 @@ export function factsOf(policy: Policy): Fact[] {
       state: "added",
       content: card_url,
     })),
-    ...policy.rules.map(({ peer, action, direction }) => ({ kind: "rule", subject: peer, state: action, direction })),
+    ...policy.rules.map(({ peer, action, direction, class: content }) => ({
+      kind: "rule",
+      subject: peer,
+      state: action,
+      direction,
+      content,
+    })),
     ...policy.invitations.map(({ id, revoked_at, accepted }) => ({
       kind: "invitation",
       subject: id,

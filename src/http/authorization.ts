@@ -6,3 +6,9 @@ export function authorizationToken(headers: Headers, scheme: "Bearer" | "AAC-Mac
   const [, given, token] = /^(\S+) +([^\s,]+)$/.exec(headers.get("authorization") ?? "") ?? [];
   return given?.toLowerCase() === scheme.toLowerCase() ? token : undefined;
 }
+
+/** A challenge for `WWW-Authenticate` (RFC 6750 §3). The values are our own constants, so none needs escaping. */
+export function bearerChallenge(parameters: { error?: string; scope?: string } = {}): string {
+  const pairs = Object.entries({ realm: "a2a", ...parameters }).map(([name, value]) => `${name}="${value}"`);
+  return `Bearer ${pairs.join(", ")}`;
+}

@@ -1,4 +1,13 @@
-import { newRequestId, type Refusal } from "../lib/errors.ts";
+import { type ErrorCode, newRequestId, type Refusal } from "../lib/errors.ts";
+import { bearerChallenge } from "./authorization.ts";
+
+/** RFC 9110 §11.6.1 and RFC 6750 §3. */
+const CHALLENGES: Partial<Record<ErrorCode, string>> = {
+  ERR_ACCESS_TOKEN_INVALID: bearerChallenge({ error: "invalid_token" }),
+  ERR_API_KEY_INVALID: bearerChallenge({ error: "invalid_token" }),
+  ERR_MISSING_AAC_MACAROON: "AAC-Macaroon",
+  ERR_MISSING_DPOP_PROOF: "AAC-Macaroon",
+};
 
 export function jsonResponse(
   body: Uint8Array | string | ReadableStream<Uint8Array>,
@@ -11,6 +20,7 @@ export function jsonResponse(
 export function refusalResponse(refusal: Refusal, requestId: string = newRequestId()): Response {
   const headers: Record<string, string> = {};
   if (refusal.retryAfterSeconds !== undefined) headers["retry-after"] = String(refusal.retryAfterSeconds);
-  if (/^ERR_(MISSING_|API_KEY_INVALID)/.test(refusal.code)) headers["www-authenticate"] = "AAC-Macaroon, Bearer";
+  const challenge = refusal.challenge ?? CHALLENGES[refusal.code];
+  if (challenge) headers["www-authenticate"] = challenge;
   return jsonResponse(refusal.envelope(requestId), refusal.status, headers);
 }

@@ -22,3 +22,8 @@ export function subjectsCovering(caller: string): string[] {
   const provider = providerOf(caller);
   return provider === undefined ? [caller] : [caller, `idp:${provider}/*`];
 }
+
+/** Whether text can be an OpenID Connect issuer that is safe to put in a header and to print. */
+export function isIssuerText(text: unknown): text is string {
+  return typeof text === "string" && /^https?:\/\/(?:(?![?#])[!-~]){1,504}$/.test(text);
+}

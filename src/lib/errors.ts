@@ -24,6 +24,8 @@ export const ERRORS = {
   ],
   ERR_A2A_REMOTE_REJECTED: [502, "The peer answered with an error. Look up its code, given in the detail."],
   ERR_ACCESS_DENIED: [403, "This call is not allowed. Ask the operator of the side named in the detail to allow it."],
+  ERR_ACCESS_TOKEN_INVALID: [401, "The access token is not accepted. Get a new one from the identity provider."],
+  ERR_ACCESS_TOKEN_SCOPE: [403, "The access token lacks the scope for this call. Ask the identity provider for it."],
   ERR_AGENT_REJECTED: [502, "The agent refused its sidecar's call. Check that both use the same pairing secret."],
   ERR_AGENT_TIMEOUT: [
     504,
@@ -81,6 +83,11 @@ export const ERRORS = {
     "The message was delivered, but its outcome is too large to retain. Raise max_cached_response_body_bytes.",
   ],
   ERR_HMAC_CHAIN_MISMATCH: [403, "The token's caveats do not match its MAC. Send the token unaltered."],
+  ERR_HUMAN_TOKEN_INVALID: [403, "The person's token is not accepted, so nothing was sent. Have them sign in again."],
+  ERR_IDENTITY_PROVIDER_UNAVAILABLE: [
+    503,
+    "The identity provider's keys cannot be fetched, so nothing ran. Send again after Retry-After.",
+  ],
   ERR_INTERNAL_ERROR: [500, "The sidecar failed. Its operator can find the cause in the log by the request id."],
   ERR_INVALID_AGENT_DECISION: [
     502,
@@ -104,6 +111,7 @@ export const ERRORS = {
     "No usable credential was sent. Send `Authorization: AAC-Macaroon <token>` once, or an API key if the Agent Card offers that.",
   ],
   ERR_MISSING_DPOP_PROOF: [401, "No usable proof was sent. Send exactly one DPoP header."],
+  ERR_NOT_A_DECIDER: [403, "This caller may not decide this approval. Ask one of the deciders that the task lists."],
   ERR_OUTCOME_WITHHELD: [
     500,
     "The agent was called, but the call could not be recorded, so its answer is withheld. Check its state before sending again.",
@@ -180,6 +188,8 @@ export interface RefusalOptions {
   cause?: unknown;
   /** True only with proof that the agent or the peer never got the message. */
   undelivered?: boolean;
+  /** The value of `WWW-Authenticate`, where the code alone does not decide it. */
+  challenge?: string;
 }
 
 /** A call that is answered with an error envelope. `detail` reaches the caller, so it holds nothing private. */
@@ -189,6 +199,9 @@ export class Refusal extends Error {
   readonly detail: string | null;
   readonly retryAfterSeconds: number | undefined;
   readonly undelivered: boolean;
+  readonly challenge: string | undefined;
+  /** The task that the refused call was about, so that its caller can ask after it. */
+  taskId: string | undefined;
 
   constructor(code: ErrorCode, detail: string | null = null, options: RefusalOptions = {}) {
     super(ERRORS[code][1], { cause: options.cause });
@@ -197,6 +210,7 @@ export class Refusal extends Error {
     this.detail = detail;
     this.retryAfterSeconds = options.retryAfterSeconds;
     this.undelivered = options.undelivered ?? false;
+    this.challenge = options.challenge;
   }
 
   /** An unexpected error becomes `ERR_INTERNAL_ERROR`, so that its message never reaches a caller. */
@@ -206,7 +220,7 @@ export class Refusal extends Error {
 
   envelope(requestId: string): string {
     const { code, message, detail } = this;
-    return JSON.stringify({ error: { code, message, detail, request_id: requestId } });
+    return JSON.stringify({ error: { code, message, detail, request_id: requestId, task_id: this.taskId } });
   }
 }
 

@@ -11,17 +11,23 @@ export interface RateLimits {
 export async function chargeMessage(
   counts: RateCounts,
   limits: RateLimits,
-  principal: { name: string; organization: string; account: string },
+  principal: { name: string; organization: string; account: string; rate?: Rate },
 ): Promise<void> {
   const { total, per_organization, per_caller } = limits;
   const buckets: Bucket[] = [];
-  if (total) buckets.push({ ...total, setting: "total", key: "total" });
+  if (total) buckets.push({ ...total, setting: "access.rate_limits.total", key: "total" });
   if (per_organization)
-    buckets.push({ ...per_organization, setting: "per_organization", key: `organization ${principal.organization}` });
-  if (per_caller) {
+    buckets.push({
+      ...per_organization,
+      setting: "access.rate_limits.per_organization",
+      key: `organization ${principal.organization}`,
+    });
+  if (principal.rate)
+    buckets.push({ ...principal.rate, setting: "the API key's rate", key: `key ${principal.account}` });
+  else if (per_caller) {
     buckets.push({
       ...per_caller,
-      setting: "per_caller",
+      setting: "access.rate_limits.per_caller",
       key: `caller ${principal.name}`,
       // An organization that issues its own callers' names can open only so many buckets.
       group: principal.account === principal.organization ? principal.organization : undefined,
@@ -30,6 +36,6 @@ export async function chargeMessage(
   const refused = buckets.length > 0 ? await counts.charge(buckets) : undefined;
   if (refused) {
     const retryAfterSeconds = Math.max(1, Math.ceil(refused.waitMs / 1000));
-    throw new Refusal("ERR_RATE_LIMITED", `access.rate_limits.${refused.full.setting}`, { retryAfterSeconds });
+    throw new Refusal("ERR_RATE_LIMITED", refused.full.setting, { retryAfterSeconds });
   }
 }

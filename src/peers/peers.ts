@@ -1,4 +1,5 @@
 import { keyFingerprint } from "../identity/keys.ts";
+import { providerOf } from "../identity/provider-names.ts";
 import { isSpiffePattern, trustDomainOf } from "../identity/spiffe.ts";
 import { mergeTrust, type Trust, type TrustMaterial } from "../identity/trust.ts";
 import { OperatorError } from "../lib/errors.ts";
@@ -110,12 +111,21 @@ export function claimName(name: string, policy: Policy, configured: Configured, 
  */
 export function misdirectedKind(subject: string, direction: Direction | "both"): "key" | "destination" | undefined {
   const kind = direction === "outbound" ? "key" : "destination";
+  if (kind === "key" && providerOf(subject) !== undefined) return kind;
   return subject.startsWith(`${kind}:`) ? kind : undefined;
 }
 
-export function setRule(policy: Policy, peer: string, action: RuleAction, directions: readonly Direction[]): void {
+/** A subject keeps its class until it is given another, so that blocking and allowing it again lifts no limit. */
+export function setRule(
+  policy: Policy,
+  peer: string,
+  action: RuleAction,
+  directions: readonly Direction[],
+  className: string | undefined = policy.rules.find((rule) => rule.peer === peer && rule.class)?.class,
+): void {
   policy.rules = policy.rules.filter((rule) => rule.peer !== peer || !directions.includes(rule.direction));
-  policy.rules.push(...directions.map((direction) => ({ peer, action, direction })));
+  for (const direction of directions)
+    policy.rules.push({ peer, action, direction, ...(direction === "inbound" && className && { class: className }) });
 }
 
 /** Allows a subject in each direction that no rule has decided yet, so that adding a peer never lifts a block. */

@@ -20,7 +20,8 @@ import type { IdempotencyStore } from "../store/idempotency.ts";
 import type { OutboundRequest } from "./outbound.ts";
 
 /** Refusals that are given before any token has been looked at. */
-const NO_CHAIN = /^ERR_(MISSING_|API_KEY_|INVALID_REQUEST|CONFIG_ERROR|AUDIT_UNAVAILABLE|POLICY_UNAVAILABLE)/;
+const NO_CHAIN =
+  /^ERR_(MISSING_|API_KEY_|ACCESS_TOKEN_|IDENTITY_PROVIDER_|INVALID_REQUEST|CONFIG_ERROR|AUDIT_UNAVAILABLE|POLICY_UNAVAILABLE)/;
 
 /** What the inbound pipeline has learned about a call so far. */
 export interface InboundFacts {

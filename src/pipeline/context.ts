@@ -1,6 +1,7 @@
 import type { BodyRules } from "../a2a/answer.ts";
 import type { Audit } from "../audit/audit.ts";
 import type { Authenticator } from "../authn/authenticator.ts";
+import type { IdentityProviders } from "../authn/identity-providers.ts";
 import type { ActionClass, Issuer } from "../authority/issuer.ts";
 import type { Verifier } from "../authority/verifier.ts";
 import type { Authorizer } from "../authz/authorizer.ts";
@@ -30,6 +31,7 @@ export interface AgentContext {
   auditEvents: AuditEvents;
 
   authenticator: Authenticator;
+  providers: IdentityProviders;
   authorizer: Authorizer;
   revocation: Revocation;
   ownership: OwnershipStore;

@@ -6,11 +6,26 @@ import { checkOwnership } from "../authz/ownership.ts";
 import { assertScope, type Principal } from "../authz/principal.ts";
 import type { Call } from "../http/call.ts";
 import { Refusal } from "../lib/errors.ts";
+import { Lifetime } from "../lib/lifetime.ts";
 import type { MemoryReservation } from "../limits/memory.ts";
 import type { AgentContext } from "./context.ts";
 
 /** A hosted task is handed back this much early, so that a sender with the same limit still learns its id. */
 const HOSTED_MARGIN_MS = 1000;
+
+/** Admits the caller, and ends the call if that no longer holds after a change of the policy. */
+export function enforceAccess({ revocation, authorizer, clock }: AgentContext, call: Call, principal: Principal): void {
+  revocation.enforce(call, authorizer, (current) => {
+    current.admit(principal);
+    const expiry = current.expiryOf(principal);
+    if (expiry === principal.expiresAt) return;
+    // The key was rotated with an overlap, so the call may go on only until the old secret stops working.
+    principal.expiresAt = expiry;
+    const overlap = new Lifetime(clock).endAfter(expiry - clock.now(), () => new Refusal(principal.expiredCode));
+    overlap.onEnd((reason) => call.lifetime.end(reason));
+    call.defer(() => overlap.release());
+  });
+}
 
 export async function checkA2aOperation(
   agent: AgentContext,

@@ -13,7 +13,7 @@ import { meteredRequest } from "../limits/metered-bodies.ts";
 import { chargeMessage } from "../limits/rates.ts";
 import type { InboundFacts } from "./audit-events.ts";
 import type { AgentContext } from "./context.ts";
-import { allowWait, checkA2aOperation } from "./inbound-checks.ts";
+import { allowWait, checkA2aOperation, enforceAccess } from "./inbound-checks.ts";
 
 /** What differs between the ways in. Everything else about a call is the same for all of them. */
 export interface InboundRoute<Op extends Operation> {
@@ -55,7 +55,7 @@ export async function receive<Op extends Operation>(
   facts.principal = principal;
 
   // Authorize, now and whenever the policy changes during the call.
-  agent.revocation.enforce(call, authorizer, (current) => current.admit(principal));
+  enforceAccess(agent, call, principal);
 
   // Take a slot, and memory for the body.
   call.defer(route.slots.take(principal.account, route.maxConcurrent, agent.rateLimits !== undefined));
@@ -112,7 +112,7 @@ async function admitMessage<Op extends Operation>(
     call.defer(work.releaseTask);
   }
   await backend.check?.(work);
-  if (agent.rateLimits) await chargeMessage(agent.rateCounts, agent.rateLimits, principal);
+  await chargeMessage(agent.rateCounts, agent.rateLimits ?? {}, principal);
   assertUnexpired(principal, agent.clock.now());
   if (principal.grant && operation.kind === "a2a")
     await agent.sending?.continuations.keep(principal.grant, agent.continuationMs);

@@ -2,7 +2,9 @@ import * as z from "zod";
 import { skillSchema } from "../a2a/external-card.ts";
 import { parseCertificates } from "../identity/certificate.ts";
 import { parsePublicKey } from "../identity/keys.ts";
+import { providerOf } from "../identity/provider-names.ts";
 import { isSpiffeId, isSpiffePattern, isTenantId } from "../identity/spiffe.ts";
+import { parseRate } from "./rate-counts.ts";
 
 export const DESTINATION_NAME = /^[a-z][a-z0-9_.-]{0,127}$/;
 export const DESTINATION_NAME_RULE = "1 to 128 of a-z, 0-9, _, . and -, starting with a letter";
@@ -11,10 +13,12 @@ export type Direction = "inbound" | "outbound";
 export type RuleAction = "allow" | "block";
 
 export const KEY_NAME = /^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$/;
-export const SUBJECT_RULE = "a SPIFFE ID, a SPIFFE pattern ending in /*, key:NAME, tenant:ID or destination:NAME";
+export const SUBJECT_RULE =
+  "a SPIFFE ID, a SPIFFE pattern ending in /*, key:NAME, idp:NAME/SUB, idp:NAME/*, tenant:ID or destination:NAME";
 
 export function isSubject(text: string): boolean {
   const [, kind, name = ""] = /^(key|tenant|destination):(.*)$/.exec(text) ?? [];
+  if (providerOf(text) !== undefined) return true;
   if (kind === "key") return KEY_NAME.test(name);
   if (kind === "tenant") return isTenantId(name);
   return kind === "destination" ? DESTINATION_NAME.test(name) : isSpiffePattern(text);
@@ -28,7 +32,14 @@ export const apiKeySchema = z.strictObject({
   id: z.string().regex(/^[0-9a-f]{16}$/),
   name: z.string().regex(KEY_NAME),
   sha256: z.string().length(64),
+  /** The secret that a rotation replaced, and when it stops working. */
+  previous: z.strictObject({ sha256: z.string().length(64), expires_at: z.iso.datetime() }).optional(),
   scopes: z.array(z.enum(SCOPES)),
+  /** Such as `60/m`. It takes the place of `access.rate_limits.per_caller`. */
+  rate: z
+    .string()
+    .refine((text) => parseRate(text) !== undefined)
+    .optional(),
   class_of_action: z.string().optional(),
   /** Another organization, and the person who answers for the key there. */
   organization: z.strictObject({ name: z.string(), owner: z.string() }).optional(),
@@ -76,12 +87,13 @@ export const peerSchema = z.strictObject({
 /** Everything public that another sidecar needs in order to trust and call an agent. */
 export type Peer = z.output<typeof peerSchema>;
 
-export const POLICY_VERSION = 1;
+/** Version 2 only adds optional fields, so a file of version 1 is read as it is, and is written back as version 2. */
+export const POLICY_VERSION = 2;
 const time = z.iso.datetime();
 const named = { name: z.string().regex(DESTINATION_NAME), added_at: time };
 
 export const policySchema = z.strictObject({
-  version: z.literal(POLICY_VERSION),
+  version: z.literal([1, POLICY_VERSION]).transform(() => POLICY_VERSION),
   suspended: z.strictObject({ at: time, reason: z.string().optional() }).optional(),
   keys: z.array(apiKeySchema),
   peers: z.array(z.strictObject({ ...named, peer: peerSchema })),
@@ -99,6 +111,7 @@ export const policySchema = z.strictObject({
       peer: z.string().refine(isSubject),
       action: z.enum(["allow", "block"]),
       direction: z.enum(["inbound", "outbound"]),
+      class: z.string().optional(),
     }),
   ),
   invitations: z.array(

@@ -1,4 +1,4 @@
-import type { Clock } from "../lib/clock.ts";
+import { type Clock, parseDuration } from "../lib/clock.ts";
 
 export const MAX_CALLERS_PER_ORGANIZATION = 1000;
 const SWEEP_MS = 10_000;
@@ -6,6 +6,14 @@ const SWEEP_MS = 10_000;
 export interface Rate {
   count: number;
   windowMs: number;
+}
+
+export const RATE_HINT = "a count and a period, such as 60/m, 300/h or 10/5s";
+
+export function parseRate(text: string): Rate | undefined {
+  const [, count, length, unit] = /^([1-9]\d{0,8})\/(\d*)([smhd])$/.exec(text) ?? [];
+  const windowMs = parseDuration(`${length || 1}${unit}`);
+  return windowMs === undefined ? undefined : { count: Number(count), windowMs };
 }
 
 /** One counter that a message is charged to. Its window starts with its first message. */

@@ -44,7 +44,7 @@ export function seedOutcomes(site: Site, count: number): Promise<void> {
 export async function seedTasks(site: Site, count: number): Promise<string[]> {
   const [key] = readPolicy(site.path("state"))?.keys ?? [];
   if (!key) throw new Error("The site needs an API key.");
-  const principal = keyPrincipal(key, undefined, "");
+  const principal = keyPrincipal({ key: key, secretSha256: key.sha256 }, undefined, "");
   const limit = new MemoryLimit(() => 2 ** 20);
   const ids: string[] = [];
   await seed(site, count, async ({ hosted }) => {

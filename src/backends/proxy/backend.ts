@@ -199,5 +199,8 @@ function handlerCall({ call, principal, memory }: A2aCall): HandlerCall {
 }
 
 function isWithdrawal(reason: Error | undefined): boolean {
-  return reason instanceof Refusal && (reason.code === "ERR_API_KEY_INVALID" || reason.code === "ERR_ACCESS_DENIED");
+  return (
+    reason instanceof Refusal &&
+    ["ERR_API_KEY_INVALID", "ERR_ACCESS_TOKEN_INVALID", "ERR_ACCESS_DENIED"].includes(reason.code)
+  );
 }
