@@ -55,7 +55,7 @@ export async function verifyProof(
   text: string,
   target: ProofTarget,
   nowMs: number,
-): Promise<Proof & Pick<Svid, "anchor">> {
+): Promise<Proof & Pick<Svid, "anchor" | "key">> {
   let verified: Awaited<ReturnType<JwsVerifier["verify"]>>;
   try {
     verified = await verifier.verify(splitJws(text), { from: nowMs, until: nowMs });
@@ -72,6 +72,6 @@ export async function verifyProof(
   if (typeof jti !== "string" || !jti || jti.length > 256) {
     throw new Refusal("ERR_DPOP_SIG", "its jti must be 1 to 256 characters");
   }
-  const { id: presenter, anchor } = verified.signer;
-  return { presenter, anchor, jti, issuedAt: iat, expiresAt: exp };
+  const { id: presenter, anchor, key } = verified.signer;
+  return { presenter, anchor, key, jti, issuedAt: iat, expiresAt: exp };
 }

@@ -24,6 +24,8 @@ export interface VerifiedGrant extends Grant {
   presenter: SpiffeId;
   /** The CA that vouched for the presenter. Absent where we started the chain ourselves. */
   anchor?: Certificate;
+  /** The key that signed the presenter's proof. Absent where we started the chain ourselves. */
+  presenterKey?: Key;
   /** The key that signed the root. Absent where we started the chain ourselves. */
   rootKey?: Key;
   provenance: Provenance;
@@ -116,6 +118,7 @@ export class Verifier {
       tokenId: tokenId(token),
       presenter,
       anchor,
+      presenterKey: proof.key,
       rootKey,
       provenance,
     };

@@ -194,6 +194,9 @@ export class Authorizer {
     }
     const { grant, organization } = principal;
     const { tenantId, keyId } = grant.token.root;
+    if (this.trust.isWithdrawn(organization, grant.presenterKey)) {
+      throw new Refusal("ERR_DPOP_CHAIN", "the certificate's key was withdrawn by its CA");
+    }
     if (this.trust.hasRootKey(tenantId, keyId, grant.rootKey) && this.trust.hasAuthority(organization, grant.anchor))
       return;
     // Trust that is only unreadable must not look like a denial, which would cancel the caller's task.

@@ -64,6 +64,7 @@ export async function openSite(configPath: string, { offline = false } = {}): Pr
   const sources = new TrustSources({ http, log, clock: systemClock });
   sources.configure(config, !offline);
   sources.trust.setPeers(peersTrust(policy.peers));
+  sources.trust.setWithdrawals(policy.withdrawals);
   await sources.fetched();
   return { config, policy, trust: sources.trust, http, log };
 }

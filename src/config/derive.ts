@@ -15,6 +15,7 @@ import { type SpiffeId, trustDomainOf } from "../identity/spiffe.ts";
 import type { Trust } from "../identity/trust.ts";
 import type { Destination } from "../peers/destination.ts";
 import type { Configured } from "../peers/peers.ts";
+import { withdrawnByPeers } from "../peers/withdrawals.ts";
 import type { Policy } from "../store/policy-schema.ts";
 import { fileProblem, readApiKey } from "./file-fields.ts";
 import type { Config } from "./load.ts";
@@ -166,6 +167,11 @@ export function destinationsOf(
     }
   }
   for (const [name, given] of Object.entries(config.destinations)) all.push(configuredDestination(config, name, given));
+  const withdrawn = policy && withdrawnByPeers(policy);
+  for (const destination of all) {
+    const withdrawnKeys = destination.kind === "aac" && withdrawn?.get(trustDomainOf(destination.terms.audience));
+    if (withdrawnKeys) destination.connect = { ...destination.connect, withdrawnKeys };
+  }
   return new Map(all.map((destination) => [destination.name, destination]));
 }
 

@@ -5,7 +5,7 @@ import { trustDomainOf } from "../identity/spiffe.ts";
 import { verifySvid } from "../identity/svid.ts";
 import type { Trust } from "../identity/trust.ts";
 import { messageOf, OperatorError } from "../lib/errors.ts";
-import type { Peer } from "../store/policy-schema.ts";
+import type { OwnPeer } from "../peers/peer-file.ts";
 import { identityOf } from "./derive.ts";
 import type { Config } from "./load.ts";
 
@@ -31,7 +31,7 @@ function nameOf(spiffeId: string): string {
 }
 
 /** Everything public that another sidecar needs in order to trust and call this one. */
-export function ownPeer(config: Config, trust: Trust, nowMs: number): Peer {
+export function ownPeer(config: Config, trust: Trust, nowMs: number): OwnPeer {
   const { a2a, tenant } = config;
   const { id, chain } = identityOf(config);
   if (!a2a) throw new OperatorError("The configuration has no a2a block, so it gives peers no address. Add one.");
@@ -46,7 +46,9 @@ export function ownPeer(config: Config, trust: Trust, nowMs: number): Peer {
   const rootKeys = new Map(trust.rootKeys(tenant.id).map(({ keyId, key }) => [keyId, key]));
   if (tenant.key_id && tenant.signing_key_file) rootKeys.set(tenant.key_id, tenant.signing_key_file.content);
   const { name, description, skills } = a2a.agent_card;
+  const withdrawals = trust.withdrawals(trustDomainOf(id)).flatMap(({ signed }) => signed ?? []);
   return {
+    ...(withdrawals.length > 0 && { withdrawals }),
     name: nameOf(id),
     spiffe_id: id,
     tenant_id: tenant.id,

@@ -43,6 +43,10 @@ export function factsOf(policy: Policy): Fact[] {
       direction,
       content,
     })),
+    ...(policy.withdrawals ?? []).flatMap(({ trust_domain, keys }) =>
+      keys.map((key) => ({ kind: "signing_key", subject: `${trust_domain} ${key}`, state: "withdrawn" })),
+    ),
+
     ...policy.invitations.map(({ id, revoked_at, accepted }) => ({
       kind: "invitation",
       subject: id,

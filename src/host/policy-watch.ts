@@ -52,6 +52,7 @@ export class PolicyWatch {
     if (!this.policy) return;
     const { peers } = this.policy;
     if (!Bun.deepEquals(peers, this.#peers)) this.trust.setPeers(peersTrust(peers));
+    this.trust.setWithdrawals(this.policy.withdrawals);
     this.#peers = peers;
     void this.#audit.record(this.policy);
   }

@@ -1,3 +1,5 @@
+import { X509Certificate } from "node:crypto";
+import type { checkServerIdentity } from "node:tls";
 import { codeOf } from "../lib/errors.ts";
 import type { Lifetime } from "../lib/lifetime.ts";
 
@@ -7,7 +9,7 @@ const MAX_IDLE_SOCKETS = 256;
 
 /** Errors that arise before a byte of the request is written. Every other one leaves the outcome unknown. */
 const NOT_SENT =
-  /^(ECONNREFUSED|ENOTFOUND|EAI_AGAIN|ERR_TLS_CERT_ALTNAME_INVALID|UNABLE_TO_(VERIFY_LEAF_SIGNATURE|GET_ISSUER_CERT(_LOCALLY)?)|CERT_(HAS_EXPIRED|NOT_YET_VALID|SIGNATURE_FAILURE|UNTRUSTED)|DEPTH_ZERO_SELF_SIGNED_CERT|SELF_SIGNED_CERT_IN_CHAIN|INVALID_(CA|PURPOSE)|ERR_PROXY_TUNNEL)$/;
+  /^(ECONNREFUSED|ENOTFOUND|EAI_AGAIN|ERR_TLS_CERT_ALTNAME_INVALID|ERR_TLS_KEY_WITHDRAWN|UNABLE_TO_(VERIFY_LEAF_SIGNATURE|GET_ISSUER_CERT(_LOCALLY)?)|CERT_(HAS_EXPIRED|NOT_YET_VALID|SIGNATURE_FAILURE|UNTRUSTED)|DEPTH_ZERO_SELF_SIGNED_CERT|SELF_SIGNED_CERT_IN_CHAIN|INVALID_(CA|PURPOSE)|ERR_PROXY_TUNNEL)$/;
 
 export function provesNothingSent(error: unknown): boolean {
   const { syscall } = error as { syscall?: unknown };
@@ -23,6 +25,8 @@ export function networkErrorName(error: unknown): string {
 export interface ConnectOptions {
   ca?: string;
   proxy?: string;
+  /** The fingerprints of server keys to refuse, although their certificates verify. */
+  withdrawnKeys?: readonly string[];
 }
 
 export interface HttpRequest {
@@ -36,6 +40,18 @@ export async function systemRoots(): Promise<string> {
   const { getCACertificates } = await import("node:tls");
   const system = getCACertificates("system");
   return (system.length > 0 ? system : getCACertificates("bundled")).join("\n");
+}
+
+/** The usual check of the host's name, which also refuses these keys. It runs before any request is written. */
+async function refusingKeys(withdrawnKeys: readonly string[]): Promise<typeof checkServerIdentity> {
+  const tls = await import("node:tls");
+  return (host, certificate) => {
+    const key = new X509Certificate(certificate.raw).publicKey.export({ type: "spki", format: "der" });
+    if (!withdrawnKeys.includes(Bun.CryptoHasher.hash("sha256", key, "base64url"))) {
+      return tls.checkServerIdentity(host, certificate);
+    }
+    return Object.assign(new Error("the server's key was withdrawn by its CA"), { code: "ERR_TLS_KEY_WITHDRAWN" });
+  };
 }
 
 /** HTTP/1.1 that follows no redirect, inflates nothing and takes no setting from the environment. */
@@ -67,14 +83,15 @@ export class HttpClient {
   }
 
   async #session(connect: ConnectOptions, isSecure: boolean): Promise<Bun.FetchSession> {
-    const key = isSecure ? `${connect.proxy} ${connect.ca}` : (connect.proxy ?? "");
+    const key = isSecure ? `${connect.proxy} ${connect.ca} ${connect.withdrawnKeys}` : (connect.proxy ?? "");
     if (isSecure && !connect.ca) this.#systemRoots ??= systemRoots();
     const ca = connect.ca ?? (isSecure ? await this.#systemRoots : undefined);
+    const identityCheck = connect.withdrawnKeys && { checkServerIdentity: await refusingKeys(connect.withdrawnKeys) };
     let session = this.#sessions.get(key);
     if (!session) {
       session = new Bun.FetchSession({
         proxy: connect.proxy ? { url: connect.proxy, respectNoProxy: false } : false,
-        tls: { ca, rejectUnauthorized: true },
+        tls: { ca, rejectUnauthorized: true, ...identityCheck },
         keepAlive: { idleTimeout: IDLE_SECONDS, maxIdleSockets: MAX_IDLE_SOCKETS },
       });
       this.#sessions.set(key, session);

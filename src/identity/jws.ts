@@ -128,6 +128,9 @@ export class JwsVerifier {
       await this.trust.refreshFor(trustDomainOf(claimedId(chain[0])));
       signer = verify();
     }
+    if (this.trust.isWithdrawn(trustDomainOf(signer.id), signer.key)) {
+      throw new SvidError("the certificate's key was withdrawn by its CA");
+    }
     if (header.alg !== signer.key.algorithm) throw new JwsError("its alg does not fit the certificate's key");
     return signer;
   }

@@ -26,6 +26,7 @@ export function sha256(data: string | Uint8Array, encoding: "hex" | "base64url" 
 /** An Ed25519 or P-256 key, public or private. */
 export class Key {
   readonly algorithm: Algorithm;
+  #fingerprint: string | undefined;
   readonly #digest: string | null;
   readonly #input: KeyObject | { key: KeyObject; dsaEncoding: "ieee-p1363" };
 
@@ -35,6 +36,12 @@ export class Key {
     else throw new Error("the key is neither Ed25519 nor P-256; use one of those");
     this.#digest = this.algorithm === "ES256" ? "sha256" : null;
     this.#input = this.algorithm === "ES256" ? { key: object, dsaEncoding: "ieee-p1363" } : object;
+  }
+
+  /** How a withdrawal names this key. */
+  get fingerprint(): string {
+    this.#fingerprint ??= keyFingerprint(this.object, "base64url");
+    return this.#fingerprint;
   }
 
   /** ES256 signatures are `r‖s` with a low `s`. */

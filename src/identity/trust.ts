@@ -1,10 +1,14 @@
 import type { Certificate } from "./certificate.ts";
+import { derivedNames } from "./derived-names.ts";
 import type { Key } from "./keys.ts";
+import { isWithdrawnBy, type Withdrawal } from "./withdrawal.ts";
 
 export interface RootKey {
   tenantId: string;
   keyId: string;
   key: Key;
+  /** The trust domain of the peer file that brought it, if one did. */
+  trustDomain?: string;
 }
 
 export interface Authority {
@@ -54,6 +58,10 @@ export class Trust {
   sources: readonly TrustSource[] = [];
   readonly #configured = new Map<string, TrustMaterial>();
   #peers = NO_TRUST;
+  #withdrawals: readonly Withdrawal[] = [];
+  /** The withdrawals of the CAs that are trusted now, by trust domain. */
+  #inForce = new Map<string, Withdrawal[]>();
+  #withdrawnKeys = new Map<string, Set<string>>();
   #rootKeys = new Map<string, RootKey[]>();
   #authorities = new Map<string, Authority[]>();
 
@@ -67,6 +75,23 @@ export class Trust {
   setPeers(material: TrustMaterial): void {
     this.#peers = material;
     this.#index();
+  }
+
+  /** Replaces the withdrawals that are known. Each counts only while the CA that made it is trusted. */
+  setWithdrawals(withdrawals: readonly Withdrawal[] = []): void {
+    if (Bun.deepEquals(withdrawals, this.#withdrawals)) return;
+    this.#withdrawals = withdrawals;
+    this.#index();
+  }
+
+  withdrawals(trustDomain: string): readonly Withdrawal[] {
+    return this.#inForce.get(trustDomain) ?? [];
+  }
+
+  /** Whether a CA of the trust domain has withdrawn this key, whatever certificate it has. */
+  isWithdrawn(trustDomain: string, key: Key | undefined): boolean {
+    const withdrawn = this.#withdrawnKeys.get(trustDomain);
+    return withdrawn !== undefined && key !== undefined && withdrawn.has(key.fingerprint);
   }
 
   /** What the configured sources alone say now. */
@@ -134,8 +159,32 @@ export class Trust {
       authorities: this.#peers.authorities.filter((entry) => !taken.has(entry.trustDomain)),
     };
     const { rootKeys, authorities } = mergeTrust([...this.#configured.values(), fromPeers]);
-    this.#rootKeys = Map.groupBy(rootKeys, (entry) => entry.tenantId);
     this.#authorities = Map.groupBy(authorities, (entry) => entry.trustDomain);
+    const inForce = this.#withdrawals.filter((one) => isWithdrawnBy(one, this.authorities(one.trust_domain)));
+    this.#inForce = Map.groupBy(inForce, (one) => one.trust_domain);
+    this.#withdrawnKeys = new Map(
+      [...this.#inForce].map(([domain, all]) => [domain, new Set(all.flatMap((one) => one.keys))]),
+    );
+    const byTenant = Map.groupBy(inForce, (one) => one.tenant_id);
+    const isWithdrawn = (entry: RootKey): boolean =>
+      (byTenant.get(entry.tenantId) ?? []).some(
+        ({ trust_domain: domain }) => this.#ownsRootKey(domain, entry) && this.isWithdrawn(domain, entry.key),
+      );
+    const current = rootKeys.filter((entry) => !isWithdrawn(entry));
+    this.#rootKeys = Map.groupBy(current, (entry) => entry.tenantId);
     this.generation++;
+  }
+
+  /**
+   * Whether a trust domain's CAs may withdraw this root key. Root keys and tenant ids are public, so anyone can list
+   * them. The key must have come with that domain's peer file, or something else must tie the tenant to the domain.
+   */
+  #ownsRootKey(trustDomain: string, entry: RootKey): boolean {
+    if (entry.trustDomain === trustDomain) return true;
+    const isPublishedByTenant =
+      this.configuredNames().has(trustDomain) && this.tenantOf(trustDomain) === entry.tenantId;
+    const derivesTenant = ({ publicKey }: Certificate): boolean =>
+      publicKey !== undefined && Bun.deepEquals(derivedNames(publicKey), { trustDomain, tenantId: entry.tenantId });
+    return isPublishedByTenant || this.authorities(trustDomain).some(derivesTenant);
   }
 }

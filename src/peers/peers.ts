@@ -2,9 +2,11 @@ import { keyFingerprint } from "../identity/keys.ts";
 import { providerOf } from "../identity/provider-names.ts";
 import { isSpiffePattern, trustDomainOf } from "../identity/spiffe.ts";
 import { mergeTrust, type Trust, type TrustMaterial } from "../identity/trust.ts";
+import { isWithdrawnBy } from "../identity/withdrawal.ts";
 import { OperatorError } from "../lib/errors.ts";
 import type { Direction, Peer, Policy, RuleAction } from "../store/policy-schema.ts";
-import { hasDerivedNames, trustOf } from "./peer-file.ts";
+import { hasDerivedNames, isSameOrganization, type ReceivedPeer, trustOf } from "./peer-file.ts";
+import { recordWithdrawal } from "./withdrawals.ts";
 
 /** The trust and names in the configuration file, which a peer file may not contradict. */
 export interface Configured {
@@ -59,9 +61,18 @@ function checkNames(peer: Peer, policy: Policy, configured: Configured, replaced
   ]);
   const isOurs = trustDomain === trustDomainOf(configured.self);
 
+  // An organization's next root key arrives in one agent's file, and must not need a new file for each other agent.
+  const mayAddRootKeys =
+    replaced !== undefined &&
+    fromConfiguration.rootKeys.length === 0 &&
+    [replaced, ...related.map((one) => one.peer)].every((known) => isSameOrganization(known, peer));
+  const knownIds = related.flatMap((one) => one.peer.root_keys.map(({ key_id }) => `${key_id} `));
+  const isNewRootKey = (name: string, key: string): boolean =>
+    mayAddRootKeys && name === peer.tenant_id && !knownIds.some((id) => key.startsWith(id));
+
   for (const name of [peer.tenant_id, trustDomain]) {
     const known = knownKeys(name);
-    const brought = keysFor(name, trustOf(peer));
+    const brought = keysFor(name, trustOf(peer)).filter((key) => !isNewRootKey(name, key));
     if (known.length > 0 && brought.some((key) => !known.includes(key))) {
       throw new OperatorError(
         `${name} is already trusted with other keys. If its keys have changed, update or remove that trust first.`,
@@ -136,11 +147,26 @@ export function allowByDefault(policy: Policy, peer: string, directions: readonl
   setRule(policy, peer, "allow", open);
 }
 
+/** Records the file's withdrawals, and refuses a file that a withdrawn key signed or that lists one. */
+function takeWithdrawals(policy: Policy, peer: Peer, file: ReceivedPeer["file"]): void {
+  for (const withdrawal of file?.withdrawals ?? []) recordWithdrawal(policy, withdrawal);
+  const trustDomain = trustDomainOf(peer.spiffe_id);
+  const { rootKeys, authorities } = trustOf(peer);
+  const cas = authorities.map(({ certificate }) => certificate);
+  const inForce = policy.withdrawals?.filter((one) => one.trust_domain === trustDomain && isWithdrawnBy(one, cas));
+  const withdrawn = new Set(inForce?.flatMap((one) => one.keys));
+  if ((file && withdrawn.has(file.signer)) || rootKeys.some(({ key }) => withdrawn.has(key.fingerprint))) {
+    throw new OperatorError(
+      `This peer file uses a key that ${trustDomain} has withdrawn, so it is old or forged. Ask its owner for a new one, from \`aac-sidecar peer export\`.`,
+    );
+  }
+}
+
 /** Adds a peer's trust, destination and allow rules. If it throws `OperatorError`, discard `policy`. */
 export function addPeer(
   policy: Policy,
   configured: Configured,
-  peer: Peer,
+  { file, ...peer }: ReceivedPeer,
   { name, replace, nowMs }: { name: string; replace: boolean; nowMs: number },
 ): void {
   const replaced = replace ? policy.peers.find((one) => one.name === name)?.peer : undefined;
@@ -149,6 +175,7 @@ export function addPeer(
     throw new OperatorError(
       `This agent is already the peer ${twin.name}. To update it, pass --name ${twin.name} --replace.`,
     );
+  takeWithdrawals(policy, peer, file);
   checkNames(peer, policy, configured, replaced);
   const keptRules = replaced?.spiffe_id === peer.spiffe_id ? policy.rules : undefined;
   claimName(name, policy, configured, replace);

@@ -4,6 +4,7 @@ import { parseCertificates } from "../identity/certificate.ts";
 import { parsePublicKey } from "../identity/keys.ts";
 import { providerOf } from "../identity/provider-names.ts";
 import { isSpiffeId, isSpiffePattern, isTenantId } from "../identity/spiffe.ts";
+import { withdrawalSchema } from "../identity/withdrawal.ts";
 import { parseRate } from "./rate-counts.ts";
 
 export const DESTINATION_NAME = /^[a-z][a-z0-9_.-]{0,127}$/;
@@ -114,6 +115,9 @@ export const policySchema = z.strictObject({
       class: z.string().optional(),
     }),
   ),
+  /** The keys that our own CA, or a peer's, has declared leaked. */
+  withdrawals: z.array(withdrawalSchema).optional(),
+
   invitations: z.array(
     z.strictObject({
       id: z.string(),

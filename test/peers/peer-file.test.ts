@@ -22,7 +22,10 @@ async function problem(given: unknown, nowMs = NOW_MS): Promise<string> {
 
 test.each([owner, other])("a file signed with $key.algorithm reads back, its members in any order", async (agent) => {
   const reversed = Object.fromEntries(Object.entries(signedWith({}, agent)).reverse());
-  expect(await readPeerFile(JSON.parse(JSON.stringify(reversed)), NOW_MS)).toEqual(peerOf(agent));
+  expect(await readPeerFile(JSON.parse(JSON.stringify(reversed)), NOW_MS)).toEqual({
+    ...peerOf(agent),
+    file: { signer: agent.key.fingerprint, withdrawals: [] },
+  });
 });
 
 test.each<Partial<Peer>>([
@@ -41,7 +44,7 @@ test.each<Partial<Peer>>([
 test.each<[string, unknown]>([
   ["not a peer file", null],
   ["not a peer file", { ...file, format: "other" }],
-  ["from a newer release", { ...file, version: 2 }],
+  ["from a newer release", { ...file, version: 3 }],
   ["version: must be the number 1", { ...file, version: "1" }],
   ["a member that is not allowed", { ...file, admin: true }],
   ["not a compact JWS", { ...file, signature: undefined }],
