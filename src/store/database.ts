@@ -1,9 +1,24 @@
 export type SqlValue = string | number | bigint | Uint8Array | null;
 
-/** The tables of one store. Step n of `steps` makes version n of its format, so a released step never changes. */
+/**
+ * The tables of one store. Step n of `steps` makes version n of its format, so a released step never changes. Steps use
+ * the types INTEGER, TEXT and BLOB, in capitals, which `postgres/dialect.ts` translates.
+ */
 export interface Schema {
   name: string;
   steps: readonly string[];
+  /** By version, the steps that PostgreSQL needs in another form, such as those with triggers. */
+  postgres?: Readonly<Record<number, string>>;
+}
+
+/** Why a store on another machine failed. `isPassing` says that it may work again by itself, as after a restart. */
+export class StoreFault extends Error {
+  constructor(
+    message: string,
+    readonly isPassing: boolean = true,
+  ) {
+    super(message);
+  }
 }
 
 /**
@@ -21,12 +36,15 @@ export type Work<T> = (tx: Transaction) => Promise<T>;
 
 /**
  * All that a store needs from an engine. Each unit of work runs as if it were alone, and leaves nothing behind if it
- * throws. It must await nothing but its own statements. A fault of the engine is `ERR_STATE_STORE_UNAVAILABLE`.
+ * throws. It must await nothing but its own statements. A fault of the engine is `ERR_STATE_STORE_UNAVAILABLE`. After
+ * such a fault the work may still have been committed, if it was only the answer that was lost.
  */
 export interface Database {
+  /** Whether other processes change the same tables, so that this one does not hear of every change. */
+  readonly isShared: boolean;
   /** Brings a store's tables up to date. Throws `OperatorError`. */
   migrate(schema: Schema): Promise<void>;
-  /** What it sees may not be on disk yet, so use `commitDurably` for anything that a caller is told. */
+  /** It must not write. What it sees may not be on disk yet, so use `commitDurably` for anything that a caller is told. */
   read<T>(work: Work<T>): Promise<T>;
   /** Resolves once all that `work` wrote or saw would survive `kill -9`. It is synced to disk within a second. */
   commit<T>(work: Work<T>): Promise<T>;

@@ -12,11 +12,19 @@ export const EVENTS_SCHEMA: Schema = {
    CREATE TABLE event_log (one INTEGER PRIMARY KEY CHECK (one = 1), name TEXT NOT NULL, dropped_through INTEGER NOT NULL);
    INSERT INTO event_log VALUES (1, lower(hex(randomblob(6))), 0)`,
   ],
+  postgres: {
+    1: `CREATE TABLE events (id INTEGER PRIMARY KEY, type TEXT NOT NULL, created_at INTEGER NOT NULL, earlier TEXT,
+       payload TEXT NOT NULL);
+     CREATE TABLE event_log (one INTEGER PRIMARY KEY CHECK (one = 1), name TEXT NOT NULL, dropped_through INTEGER NOT NULL);
+     INSERT INTO event_log VALUES (1, right(gen_random_uuid()::text, 12), 0)`,
+  },
 };
 
 const PAGE_EVENTS = 100;
 const PAGE_BYTES = 4 * 1024 * 1024;
 const SWEEP_ROWS = 500;
+/** How often a waiting reader looks for the events of other replicas. */
+const POLL_MS = 100;
 
 export type EventType = "a2a.task.created" | "a2a.task.message" | "a2a.task.canceled" | "a2a.sent_task.updated";
 
@@ -55,12 +63,14 @@ export class EventLog {
   async read(cursor: string | undefined, wait: Lifetime): Promise<string> {
     for (;;) {
       const { promise: appended, resolve: wake } = Promise.withResolvers<void>();
+      const poll = this.database.isShared ? setTimeout(wake, POLL_MS) : undefined;
       this.#waiting.add(wake);
       try {
         const { events, next } = await this.database.commitDurably((tx) => this.#page(tx, cursor));
         if (events.length > 0 || wait.reason) return `{"events":[${events.join(",")}],"cursor":"${next}"}`;
         await wait.race(appended).catch(() => {});
       } finally {
+        clearTimeout(poll);
         this.#waiting.delete(wake);
       }
     }

@@ -25,6 +25,25 @@ export const HOSTED_TASKS_SCHEMA: Schema = {
      DELETE FROM hosted_tasks WHERE id = old.id;
      DELETE FROM hosted_messages WHERE task_id = old.id; END`,
   ],
+  postgres: {
+    1: `CREATE TABLE hosted_tasks (id TEXT PRIMARY KEY, owner TEXT NOT NULL, context_id TEXT NOT NULL, received INTEGER NOT NULL,
+       in_handler INTEGER NOT NULL, deadline INTEGER, had_approval INTEGER NOT NULL, open INTEGER NOT NULL,
+       waiting TEXT NOT NULL, status TEXT NOT NULL, artifacts TEXT NOT NULL);
+     CREATE INDEX hosted_deadlines ON hosted_tasks (deadline) WHERE deadline IS NOT NULL;
+     CREATE INDEX hosted_in_handler ON hosted_tasks (in_handler) WHERE in_handler <> 0;
+     CREATE TABLE hosted_messages (id INTEGER PRIMARY KEY, task_id TEXT NOT NULL, repeat_key BLOB, body TEXT NOT NULL);
+     CREATE INDEX hosted_history ON hosted_messages (task_id, id);
+     CREATE UNIQUE INDEX hosted_repeats ON hosted_messages (repeat_key) WHERE repeat_key IS NOT NULL;
+     CREATE FUNCTION remove_hosted_task() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+       IF (SELECT open <> 0 FROM hosted_tasks WHERE id = old.id) THEN
+         UPDATE hosted_tasks SET deadline = 0 WHERE id = old.id AND deadline IS NULL AND in_handler = 0;
+         RETURN NULL;
+       END IF;
+       DELETE FROM hosted_tasks WHERE id = old.id;
+       DELETE FROM hosted_messages WHERE task_id = old.id;
+       RETURN old; END $$;
+     CREATE TRIGGER hosted_task_removed BEFORE DELETE ON tasks FOR EACH ROW EXECUTE FUNCTION remove_hosted_task()`,
+  },
 };
 
 const MAX_HISTORY = 1000;

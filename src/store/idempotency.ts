@@ -1,7 +1,9 @@
 import type { Outcome } from "../a2a/duplicate.ts";
 import { type ErrorCode, newRequestId, Refusal } from "../lib/errors.ts";
+import { Lifetime } from "../lib/lifetime.ts";
 import type { Database, Schema, Transaction } from "./database.ts";
 import type { RetentionClock } from "./retention-clock.ts";
+import { retryWhileAway } from "./retry.ts";
 
 /** The totals are kept by triggers, so that a start never has to count the rows. A claim is a row with no status. */
 export const IDEMPOTENCY_SCHEMA: Schema = {
@@ -19,6 +21,19 @@ export const IDEMPOTENCY_SCHEMA: Schema = {
    CREATE TRIGGER outcome_removed AFTER DELETE ON outcomes BEGIN
      UPDATE outcome_totals SET entries = entries - 1, bytes = bytes - coalesce(length(old.body), 0); END`,
   ],
+  postgres: {
+    1: `CREATE TABLE outcomes (entry INTEGER PRIMARY KEY, key BLOB NOT NULL UNIQUE, fingerprint BLOB NOT NULL,
+       claimed_at INTEGER NOT NULL, deadline INTEGER NOT NULL, status INTEGER, body BLOB);
+     CREATE INDEX outcomes_by_age ON outcomes (claimed_at);
+     CREATE TABLE outcome_totals (one INTEGER PRIMARY KEY CHECK (one = 1), entries INTEGER NOT NULL, bytes INTEGER NOT NULL);
+     INSERT INTO outcome_totals VALUES (1, 0, 0);
+     CREATE FUNCTION count_outcome() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+       UPDATE outcome_totals SET entries = entries + (TG_OP = 'INSERT')::int - (TG_OP = 'DELETE')::int,
+         bytes = bytes + coalesce(length(new.body), 0) - coalesce(length(old.body), 0) WHERE one = 1;
+       RETURN NULL; END $$;
+     CREATE TRIGGER outcome_counted AFTER INSERT OR UPDATE OF body OR DELETE ON outcomes
+       FOR EACH ROW EXECUTE FUNCTION count_outcome()`,
+  },
 };
 
 const SWEEP_ROWS = 500;
@@ -63,7 +78,7 @@ export function refusalOutcome(refusal: Refusal, requestId: string): Outcome {
 
 /** What became of every send within the retention. A claim is on disk before anything leaves, and is never evicted. */
 export class IdempotencyStore {
-  /** The keys that this process has claimed. An open claim on disk that is not here was left by a crash. */
+  /** The keys that this process has claimed. Any other open claim is another replica's, or was left by a crash. */
   readonly #running = new Set<string>();
   readonly #counts = { reclaimed: 0, saturated: 0, oversize: 0, conflicts: 0, inProgress: 0, cached: 0 };
   #totals = { entries: 0, bytes: 0 };
@@ -116,10 +131,11 @@ export class IdempotencyStore {
         await this.#makeRoom(tx);
         const { key, fingerprint, timeoutMs } = request;
         const now = this.time.latest();
-        const sql = "INSERT INTO outcomes (key, fingerprint, claimed_at, deadline) VALUES (?, ?, ?, ?)";
-        await tx.run(sql, key, fingerprint, now, now + Math.ceil(timeoutMs));
+        const deadline = now + Math.ceil(timeoutMs);
+        const sql = "INSERT INTO outcomes (key, fingerprint, claimed_at, deadline) VALUES (?, ?, ?, ?) RETURNING entry";
+        const { entry } = (await tx.get(sql, key, fingerprint, now, deadline)) as { entry: number };
         this.#totals.entries++;
-        claim = this.#claim(key);
+        claim = this.#claim(key, entry, deadline);
         return { claim };
       });
     } catch (error) {
@@ -176,23 +192,31 @@ export class IdempotencyStore {
     return idle.length === SWEEP_ROWS;
   }
 
-  #claim(key: Buffer): Claim {
+  #claim(key: Buffer, entry: number, deadline: number): Claim {
     const name = key.toString("latin1");
     const end = (): void => void this.#running.delete(name);
+    // If this claim was never committed, the row under its key may be another replica's claim.
+    const remove = async (tx: Transaction): Promise<void> => {
+      const sql = "DELETE FROM outcomes WHERE key = ? AND entry = ? AND deadline = ? AND status IS NULL";
+      await tx.run(sql, key, entry, deadline);
+      await this.#count(tx);
+    };
     this.#running.add(name);
     return {
       retain: async (outcome) => {
+        const left = new Lifetime().endAfter(deadline - this.time.latest(), () => new Error("the claim has ended"));
         try {
-          return await this.database.commitDurably((tx) => this.#retain(tx, key, outcome));
+          return await retryWhileAway(left, () => this.database.commitDurably((tx) => this.#retain(tx, key, outcome)));
         } catch (error) {
           const { cause } = Refusal.from(error);
           throw new Refusal("ERR_A2A_DISPATCH_UNCERTAIN", "its outcome could not be recorded", { cause });
         } finally {
+          left.release();
           end();
         }
       },
       // A claim that cannot be removed stays on disk, where it only prevents a send.
-      release: () => this.database.commit((tx) => this.#remove(tx, [key])).then(end, end),
+      release: () => this.database.commit(remove).then(end, end),
     };
   }
 
@@ -201,12 +225,10 @@ export class IdempotencyStore {
     const kept = tooLarge
       ? refusalOutcome(this.#refuse("oversize", "ERR_EGRESS_RESPONSE_TOO_LARGE"), newRequestId())
       : outcome;
-    await tx.run(
-      "UPDATE outcomes SET status = ?, body = ? WHERE key = ? AND status IS NULL",
-      kept.status,
-      kept.body,
-      key,
-    );
+    const sql = "UPDATE outcomes SET status = ?, body = ? WHERE key = ? AND status IS NULL";
+    // Past the deadline, another replica may have answered that the outcome is uncertain. One id has one answer.
+    if ((await tx.run(sql, kept.status, kept.body, key)) === 0)
+      return (await tx.get<Outcome>("SELECT status, body FROM outcomes WHERE key = ?", key)) ?? kept;
     this.#totals.bytes += kept.body.length;
     return kept;
   }

@@ -1,5 +1,6 @@
 import { OPEN_STATES, TASK_STATES } from "../a2a/objects.ts";
 import { KeyedLock } from "../lib/keyed-lock.ts";
+import { batched, marks, rowMarks } from "./batch.ts";
 import type { Database, Schema, Transaction } from "./database.ts";
 import type { OwnershipStore, Retention, TaskPage, TaskQuery, TaskRecord } from "./ownership.ts";
 import type { RetentionClock } from "./retention-clock.ts";
@@ -28,6 +29,36 @@ export const OWNERSHIP_SCHEMA: Schema = {
      UPDATE owner_counts SET count = count - 1 WHERE owner = old.owner AND state = old.state;
      INSERT INTO owner_counts VALUES (new.owner, new.state, 1) ON CONFLICT DO UPDATE SET count = count + 1; END`,
   ],
+  postgres: {
+    1: `CREATE TABLE owners (id INTEGER PRIMARY KEY, name TEXT NOT NULL UNIQUE);
+     CREATE TABLE owner_counts (owner INTEGER, state INTEGER, count INTEGER NOT NULL, PRIMARY KEY (owner, state));
+     CREATE TABLE contexts (id TEXT PRIMARY KEY, owner INTEGER NOT NULL, used_at INTEGER NOT NULL);
+     CREATE INDEX contexts_by_use ON contexts (owner, used_at);
+     CREATE TABLE tasks (id TEXT PRIMARY KEY, owner INTEGER NOT NULL, context_id TEXT NOT NULL, state INTEGER NOT NULL,
+       updated_at INTEGER NOT NULL, used_at INTEGER NOT NULL);
+     CREATE INDEX tasks_by_state ON tasks (owner, state, updated_at, id);
+     CREATE INDEX tasks_by_context ON tasks (context_id, owner, state, updated_at, id);
+     CREATE FUNCTION count_contexts() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+       INSERT INTO owner_counts SELECT owner, -1, count(*) * TG_ARGV[0]::int FROM changed GROUP BY owner
+         ON CONFLICT (owner, state) DO UPDATE SET count = owner_counts.count + excluded.count;
+       RETURN NULL; END $$;
+     CREATE TRIGGER contexts_added AFTER INSERT ON contexts REFERENCING NEW TABLE AS changed
+       EXECUTE FUNCTION count_contexts(1);
+     CREATE TRIGGER contexts_removed AFTER DELETE ON contexts REFERENCING OLD TABLE AS changed
+       EXECUTE FUNCTION count_contexts('-1');
+     CREATE FUNCTION count_task() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+       IF old.state = new.state THEN RETURN NULL; END IF;
+       IF TG_OP <> 'INSERT' THEN
+         UPDATE owner_counts SET count = count - 1 WHERE owner = old.owner AND state = old.state;
+       END IF;
+       IF TG_OP <> 'DELETE' THEN
+         INSERT INTO owner_counts VALUES (new.owner, new.state, 1)
+           ON CONFLICT (owner, state) DO UPDATE SET count = owner_counts.count + 1;
+       END IF;
+       RETURN NULL; END $$;
+     CREATE TRIGGER task_counted AFTER INSERT OR UPDATE OF state OR DELETE ON tasks
+       FOR EACH ROW EXECUTE FUNCTION count_task()`,
+  },
 };
 
 const CONTEXTS = -1;
@@ -37,6 +68,11 @@ const OPEN = OPEN_STATES.map((state) => TASK_STATES.indexOf(state));
 const TOUCH_MS = 60_000;
 const SWEEP_ROWS = 500;
 const SWEEP_OWNERS = 100;
+
+interface ContextClaim {
+  owner: string;
+  contextId: string;
+}
 
 type TaskRow = Omit<TaskRecord, "state"> & { state: number };
 
@@ -60,20 +96,36 @@ export class OwnershipRows {
   ) {}
 
   async claimContext(owner: string, contextId: string): Promise<boolean> {
+    return (await this.claimContexts([{ owner, contextId }]))[0] as boolean;
+  }
+
+  /** Decides the claims in their order, with a few statements for each owner. */
+  async claimContexts(claims: readonly ContextClaim[]): Promise<boolean[]> {
     const { tx } = this;
-    const [id, now] = [await this.#addOwner(owner), this.time.latest()];
-    const known = await tx.get<{ owner: number; used_at: number }>(
-      "SELECT owner, used_at FROM contexts WHERE id = ?",
-      contextId,
-    );
-    if (known && known.owner !== id) return false;
-    if (!known) {
-      const isFull = (await this.#count(id, [CONTEXTS])) >= this.retention.maxPerOwner;
-      if (isFull) await tx.run(DROP_CONTEXTS, id, Number.MAX_SAFE_INTEGER, 1);
-      await tx.run("INSERT INTO contexts VALUES (?, ?, ?)", contextId, id, now);
-    } else if (now - known.used_at > TOUCH_MS)
-      await tx.run("UPDATE contexts SET used_at = ? WHERE id = ?", now, contextId);
-    return true;
+    const now = this.time.latest();
+    const ids = claims.map((claim) => claim.contextId);
+    const sql = `SELECT contexts.id, name, used_at FROM contexts JOIN owners ON owners.id = owner WHERE contexts.id IN`;
+    const rows = await tx.all<{ id: string; name: string; used_at: number }>(`${sql} ${marks(ids)}`, ...ids);
+    const known = new Map(rows.map((row) => [row.id, row]));
+    const [added, touched] = [new Map<string, string[]>(), [] as string[]];
+    const results = claims.map(({ owner, contextId: id }) => {
+      const row = known.get(id);
+      if (row && row.name !== owner) return false;
+      if (!row) added.getOrInsert(owner, []).push(id);
+      else if (now - row.used_at > TOUCH_MS) touched.push(id);
+      known.set(id, { id, name: owner, used_at: now });
+      return true;
+    });
+    if (touched.length > 0)
+      await tx.run(`UPDATE contexts SET used_at = ? WHERE id IN ${marks(touched)}`, now, ...touched);
+    for (const [owner, newIds] of added) {
+      const id = await this.#addOwner(owner);
+      const surplus = (await this.#count(id, [CONTEXTS])) + newIds.length - this.retention.maxPerOwner;
+      if (surplus > 0) await tx.run(DROP_CONTEXTS, id, Number.MAX_SAFE_INTEGER, Math.min(surplus, newIds.length));
+      const values = newIds.map((contextId) => [contextId, id, now]);
+      await tx.run(`INSERT INTO contexts VALUES ${rowMarks(values)}`, ...values.flat());
+    }
+    return results;
   }
 
   async recordTask({ id, owner, contextId, state, updatedAt }: TaskRecord): Promise<boolean> {
@@ -170,6 +222,10 @@ export class OwnershipRows {
 /** Ownership in the agent's database. */
 export class SqlOwnershipStore implements OwnershipStore {
   readonly #locks = new KeyedLock();
+  readonly #claimContext = batched(
+    (work) => this.database.commit(work),
+    (tx, claims: ContextClaim[]) => this.within(tx).claimContexts(claims),
+  );
 
   constructor(
     private readonly database: Database,
@@ -182,7 +238,7 @@ export class SqlOwnershipStore implements OwnershipStore {
   }
 
   claimContext(owner: string, contextId: string): Promise<boolean> {
-    return this.database.commit((tx) => this.within(tx).claimContext(owner, contextId));
+    return this.#claimContext({ owner, contextId });
   }
 
   async task(id: string): Promise<TaskRecord | undefined> {

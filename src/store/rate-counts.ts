@@ -25,58 +25,85 @@ export interface Bucket extends Rate {
   group?: string;
 }
 
-export interface RateCounts {
-  /** Adds one to every bucket, or to none if one is full. Then it says which, and for how long. */
-  charge(buckets: readonly Bucket[]): Promise<{ full: Bucket; waitMs: number } | undefined>;
+/** The bucket that refused a message, and how long it stays full. */
+export interface Full {
+  full: Bucket;
+  waitMs: number;
 }
 
-/** Counts in this process. An organization's callers beyond the first thousand in a window share one bucket. */
+export interface RateCounts {
+  /** Adds one to every bucket, or to none if one is full. */
+  charge(buckets: readonly Bucket[]): Promise<Full | undefined>;
+}
+
+/** What a bucket has counted in its current period. */
+export interface Window {
+  used: number;
+  endsAt: number;
+  group: string | undefined;
+}
+
+/** The windows by their keys, and how many of them each organization has. */
+interface Counters {
+  windows: Map<string, Window>;
+  groupSizes: Map<string, number>;
+}
+
+/** An organization's callers beyond the first thousand in a period share one window. */
+export function windowKey({ key, group }: Bucket, isCrowdedOut: boolean): string {
+  return isCrowdedOut && group !== undefined ? `others ${group}` : key;
+}
+
+/** The rule of `RateCounts.charge`, for counters that are in memory or were read into it. */
+export function chargeWindows(
+  { windows, groupSizes }: Counters,
+  buckets: readonly Bucket[],
+  now: number,
+): Full | undefined {
+  const charges = buckets.map((bucket) => {
+    const isCrowded = (groupSizes.get(bucket.group ?? "") ?? 0) >= MAX_CALLERS_PER_ORGANIZATION;
+    const key = windowKey(bucket, isCrowded && !windows.has(bucket.key));
+    const window = windows.get(key);
+    return { bucket, key, known: window !== undefined, window: window && now < window.endsAt ? window : undefined };
+  });
+  const [longest] = charges
+    .flatMap(({ bucket, window }) =>
+      window && window.used >= bucket.count ? [{ full: bucket, waitMs: window.endsAt - now }] : [],
+    )
+    .sort((a, b) => b.waitMs - a.waitMs);
+  if (longest) return longest;
+  for (const { bucket, key, known, window } of charges) {
+    const { group, windowMs } = bucket;
+    if (window) window.used++;
+    else windows.set(key, { used: 1, endsAt: now + windowMs, group });
+    if (!known && group !== undefined) groupSizes.set(group, (groupSizes.get(group) ?? 0) + 1);
+  }
+  return undefined;
+}
+
+/** Counts in this process. */
 export class MemoryRateCounts implements RateCounts {
-  readonly #windows = new Map<string, { used: number; endsAt: number; group: string | undefined }>();
-  readonly #groupSizes = new Map<string, number>();
+  readonly #counters: Counters = { windows: new Map(), groupSizes: new Map() };
   #sweepAt = 0;
 
   constructor(private readonly clock: Clock) {}
 
   get size(): number {
-    return this.#windows.size;
+    return this.#counters.windows.size;
   }
 
-  async charge(buckets: readonly Bucket[]): Promise<{ full: Bucket; waitMs: number } | undefined> {
+  async charge(buckets: readonly Bucket[]): Promise<Full | undefined> {
     const now = this.clock.elapsed();
     if (now >= this.#sweepAt) this.#sweep(now);
-    const charges = buckets.map((bucket) => {
-      const key = this.#keyOf(bucket);
-      const window = this.#windows.get(key);
-      return { bucket, key, known: window !== undefined, window: window && now < window.endsAt ? window : undefined };
-    });
-    const [longest] = charges
-      .flatMap(({ bucket, window }) =>
-        window && window.used >= bucket.count ? [{ full: bucket, waitMs: window.endsAt - now }] : [],
-      )
-      .sort((a, b) => b.waitMs - a.waitMs);
-    if (longest) return longest;
-    for (const { bucket, key, known, window } of charges) {
-      if (window) window.used++;
-      else this.#windows.set(key, { used: 1, endsAt: now + bucket.windowMs, group: bucket.group });
-      if (!known) this.#resize(bucket.group, 1);
-    }
-    return undefined;
-  }
-
-  #keyOf({ key, group }: Bucket): string {
-    const crowded = group !== undefined && (this.#groupSizes.get(group) ?? 0) >= MAX_CALLERS_PER_ORGANIZATION;
-    return crowded && !this.#windows.has(key) ? `others ${group}` : key;
-  }
-
-  #resize(group: string | undefined, by: number): void {
-    if (group !== undefined) this.#groupSizes.set(group, (this.#groupSizes.get(group) ?? 0) + by);
+    return chargeWindows(this.#counters, buckets, now);
   }
 
   #sweep(now: number): void {
+    const { windows, groupSizes } = this.#counters;
     this.#sweepAt = now + SWEEP_MS;
-    for (const [key, { endsAt, group }] of this.#windows) {
-      if (now >= endsAt && this.#windows.delete(key)) this.#resize(group, -1);
+    for (const [key, { endsAt, group }] of windows) {
+      if (now >= endsAt && windows.delete(key) && group !== undefined)
+        groupSizes.set(group, (groupSizes.get(group) ?? 0) - 1);
     }
   }
 }

@@ -27,7 +27,7 @@ export interface MemoryReplayOptions {
 }
 
 /** 53 bits, so that a key is a plain number. A collision, one in nine billion when full, can only refuse a call. */
-function keyOf({ presenter, jti }: Proof): number {
+export function proofKey({ presenter, jti }: Proof): number {
   const digest = Bun.CryptoHasher.hash("sha256", `${presenter} ${jti}`);
   return digest.readUInt32BE(0) * 2 ** 21 + (digest.readUInt32BE(4) >>> 11);
 }
@@ -69,7 +69,7 @@ export class MemoryReplay implements ReplayGuard {
         "the receiver's clock was set back; it must be corrected, or the receiver restarted",
       );
     }
-    const key = keyOf(proof);
+    const key = proofKey(proof);
     const organization = trustDomainOf(proof.presenter);
     let [free, held] = [this.options.maxEntries, 0];
     for (const window of this.#windows) {

@@ -10,6 +10,14 @@ export const SENT_TASKS_SCHEMA: Schema = {
      PRIMARY KEY (destination, taskId));
    CREATE INDEX followed_by_due ON followed_tasks (destination, dueAt)`,
   ],
+  // PostgreSQL keeps the case of a name only if it is quoted.
+  postgres: {
+    1: `CREATE TABLE followed_tasks (destination TEXT NOT NULL, "taskId" TEXT NOT NULL, "contextId" TEXT NOT NULL,
+       state TEXT NOT NULL, seen TEXT NOT NULL, "expiresAt" INTEGER NOT NULL, "cancelAt" INTEGER, "dueAt" INTEGER NOT NULL,
+       "delayMs" INTEGER NOT NULL, token TEXT, seals TEXT NOT NULL, bytes INTEGER NOT NULL,
+       PRIMARY KEY (destination, "taskId"));
+     CREATE INDEX followed_by_due ON followed_tasks (destination, "dueAt")`,
+  },
 };
 
 const MAX_FOLLOWED = 10_000;
@@ -70,6 +78,11 @@ export class SentTaskStore {
     const sql = `UPDATE followed_tasks SET "cancelAt" = NULL, "dueAt" = ?
       WHERE destination = ? AND "taskId" = ? AND "cancelAt" IS NOT NULL`;
     await this.database.commit((tx) => tx.run(sql, dueAt, destination, taskId));
+  }
+
+  /** Whether the task is still as it was read. Another replica may have polled it meanwhile. */
+  async isCurrent(task: SentTask): Promise<boolean> {
+    return !this.database.isShared || Bun.deepEquals(await this.database.read((tx) => read(tx, task)), task);
   }
 
   /** Does nothing if the task has changed since it was read, because a send made during a poll has the newer facts. */

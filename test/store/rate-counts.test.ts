@@ -1,13 +1,16 @@
 import { afterAll, beforeAll, describe, expect, test } from "bun:test";
 import { systemClock } from "../../src/lib/clock.ts";
+import type { Database } from "../../src/store/database.ts";
 import {
   type Bucket,
   MAX_CALLERS_PER_ORGANIZATION,
   MemoryRateCounts,
   type RateCounts,
 } from "../../src/store/rate-counts.ts";
+import { RATE_COUNTS_SCHEMA, SqlRateCounts } from "../../src/store/rate-counts-sql.ts";
 import { ValkeyRateCounts } from "../../src/store/valkey/rate-counts.ts";
-import { eventually } from "../support/binary.ts";
+import { cleanUp, eventually } from "../support/binary.ts";
+import { postgresPair } from "../support/engines.ts";
 import { newNamespace, startValkey, type ValkeyServer } from "../support/valkey.ts";
 
 const HOUR_MS = 3_600_000;
@@ -17,7 +20,7 @@ let server: ValkeyServer;
 beforeAll(async () => {
   server = await startValkey();
 });
-afterAll(() => server.stop());
+afterAll(() => Promise.all([server.stop(), cleanUp()]));
 
 interface Subject {
   counts: RateCounts;
@@ -37,6 +40,17 @@ async function inValkey(namespace = newNamespace()): Promise<Subject> {
   return { counts: new ValkeyRateCounts(await server.connect({ namespace })), pass: () => Bun.sleep(2 * BRIEF_MS) };
 }
 
+async function inSql(database: Database): Promise<Subject> {
+  let now = 0;
+  await database.migrate(RATE_COUNTS_SCHEMA);
+  const counts = new SqlRateCounts(database, { ...systemClock, now: () => now });
+  const pass = (): Promise<void> => {
+    now += 10_000;
+    return counts.sweep();
+  };
+  return { counts, pass };
+}
+
 function bucket(key: string, count: number, windowMs = HOUR_MS, group?: string): Bucket {
   return { setting: "per_caller", key, count, windowMs, group };
 }
@@ -52,6 +66,7 @@ function crowd(size: number, windowMs: number): Bucket[][] {
 describe.each([
   ["memory", inMemory],
   ["Valkey", () => inValkey()],
+  ["PostgreSQL", async () => inSql((await postgresPair())[0])],
 ])("rate counts in %s", (_, open) => {
   test("charge all buckets or none", async () => {
     const { counts } = await open();
@@ -104,6 +119,13 @@ test("replicas share one quota, in a bounded number of keys", async () => {
   for (const { counts } of replicas) await admitted(counts, crowd(MAX_CALLERS_PER_ORGANIZATION + 200, HOUR_MS));
   expect(await server.admin("KEYS", `aac:1:{${namespace}}:*`)).toHaveLength(MAX_CALLERS_PER_ORGANIZATION + 3);
   expect(await server.admin("PTTL", `aac:1:{${namespace}}:rate-group:big`)).toBeGreaterThan(0);
+});
+
+test("replicas on PostgreSQL share one quota", async () => {
+  const replicas = await Promise.all((await postgresPair()).map(inSql));
+  const charges = Array.from({ length: 50 }, () => [bucket("total", 37)]);
+  const results = await Promise.all(replicas.map(({ counts }) => admitted(counts, charges)));
+  expect(results.flat().filter(Boolean)).toHaveLength(37);
 });
 
 test("a server that is full or gone refuses the message", async () => {

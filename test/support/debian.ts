@@ -15,20 +15,37 @@ export interface Program {
 /** Fills the new folder `target`, with `work` for scratch, or throws. */
 export type Source = (work: string, target: string) => void;
 
-export function mustRun(command: string[], cwd: string): void {
-  const { success, stderr } = Bun.spawnSync(command, { cwd, stdout: "ignore" });
+/** Gives the command's output. */
+export function mustRun(command: string[], cwd: string): string {
+  const { success, stdout, stderr } = Bun.spawnSync(command, { cwd, env: { ...process.env, LC_ALL: "C" } });
   if (!success) throw new Error(`${command.slice(0, 3).join(" ")}: ${stderr.toString().trim().split("\n").at(-1)}`);
+  return stdout.toString();
 }
 
+/** Names packages, and may ask apt's programs which. */
+type PackageChoice = (apt: (...command: string[]) => string) => string[];
+
 /** Keeps apt's lists in the work folder, so that it needs no root and no earlier `apt-get update`. */
-export function fromDebian(...packages: string[]): Source {
+export function fromDebian(...packages: (string | PackageChoice)[]): Source {
   return (work, target) => {
     mkdirSync(join(work, "lists/partial"), { recursive: true });
-    const options = ["-qq", "-o", `Dir::State::Lists=${join(work, "lists")}`, "-o", `Dir::Cache=${work}`];
-    mustRun(["apt-get", "update", ...options], work);
-    mustRun(["apt-get", "download", ...packages, ...options], work);
+    const options = ["-q", "-o", `Dir::State::Lists=${join(work, "lists")}`, "-o", `Dir::Cache=${work}`];
+    const apt = (...command: string[]): string => mustRun([...command, ...options], work);
+    apt("apt-get", "update");
+    apt("apt-get", "download", ...packages.flatMap((one) => (typeof one === "string" ? one : one(apt))));
     for (const name of readdirSync(work)) if (name.endsWith(".deb")) mustRun(["dpkg", "-x", name, target], work);
   };
+}
+
+export function fromCondaForge(name: string): Source {
+  return (work, target) =>
+    mustRun(["micromamba", "create", "-y", "-q", "-p", target, "--override-channels", "-c", "conda-forge", name], work);
+}
+
+/** The environment in which the programs of a folder from `unpacked` find their libraries. */
+export function libraryEnv(folder: string): Record<string, string> {
+  const libraries = [LIBRARIES, LIBRARIES.replace("usr/", "")].map((path) => join(folder, path)).filter(existsSync);
+  return libraries.length > 0 ? { LD_LIBRARY_PATH: libraries.join(":") } : {};
 }
 
 /**
@@ -59,8 +76,7 @@ export function programIn(folder: string, ...names: string[]): Program {
   const PATH = ["bin", "usr/bin", "usr/sbin"].map((place) => join(folder, place)).join(":");
   const path = names.map((name) => Bun.which(name, { PATH })).find(Boolean);
   if (!path) throw new Error(`${folder} holds no ${names[0]}. Remove that folder, and run the tests again.`);
-  const libraries = join(folder, LIBRARIES);
-  return { path, env: existsSync(libraries) ? { LD_LIBRARY_PATH: libraries } : {} };
+  return { path, env: libraryEnv(folder) };
 }
 
 /** The installed program, or else that of the Debian package of its name. It may use only a stock system's libraries. */

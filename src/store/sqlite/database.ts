@@ -18,6 +18,7 @@ function unavailable(cause: unknown): Refusal {
  * wait for it.
  */
 export class SqliteDatabase implements Database {
+  readonly isShared = false;
   readonly #logFd: number | undefined;
   readonly #statements = new Map<string, Statement>();
   /** The work that waits for its turn. Undefined while nothing runs. */
