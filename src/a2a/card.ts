@@ -103,7 +103,11 @@ export function buildCard(
     documentationUrl: agent.documentationUrl,
     iconUrl: agent.iconUrl,
     supportedInterfaces: [{ url, protocolBinding: "JSONRPC", protocolVersion: "1.0" }],
-    capabilities: { streaming: capabilities.openTasks, pushNotifications: false, extendedAgentCard: false },
+    capabilities: {
+      streaming: capabilities.openTasks,
+      pushNotifications: capabilities.push === true,
+      extendedAgentCard: false,
+    },
     securitySchemes: Object.assign({}, ...security),
     securityRequirements: security.map((schemes) => ({
       schemes: Object.fromEntries(Object.entries(schemes).map(([name, scheme]) => [name, { list: scopesOf(scheme) }])),

@@ -1,4 +1,5 @@
 import type { Message } from "./objects.ts";
+import type { Protocol } from "./protocol.ts";
 import { type A2aRequest, type AboutTasks, isSend, isStreaming } from "./request.ts";
 
 /** An A2A request, whichever binding it came by. */
@@ -9,6 +10,8 @@ export interface A2aOperation<Request extends A2aRequest = A2aRequest> {
   bytes: Uint8Array;
   /** The value of `A2A-Extensions`. */
   extensions?: string | null;
+  /** What the caller spoke, if that was not 1.0 JSON-RPC. */
+  protocol?: Protocol;
 }
 
 /** A delivery in the vendor's own protocol, whose payload is any JSON object. */

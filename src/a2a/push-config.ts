@@ -24,6 +24,15 @@ export const pushConfigShape = {
 export const pushConfig = protoObject(pushConfigShape);
 export type PushConfig = z.output<typeof pushConfig>;
 
+/** A config that the sidecar accepted, as it is stored. */
+export interface Webhook {
+  config: Omit<PushConfig, "taskId"> & { id: string };
+  /** The version of A2A whose notifications it expects. */
+  protocol: "1.0" | "0.3";
+  /** The hash of the API key's secret with which it was registered, if it was. */
+  keyHash?: string;
+}
+
 export function pushUnsupported(): RpcError {
   return new RpcError(
     "PUSH_NOTIFICATION_NOT_SUPPORTED",

@@ -7,6 +7,7 @@ import { cancelRevokedTasks } from "../backends/revoked-tasks.ts";
 import type { Config } from "../config/load.ts";
 import type { StatePaths } from "../config/state-paths.ts";
 import type { ExternalAgents } from "../egress/external-agents.ts";
+import type { LeasedJobs } from "../egress/leased-jobs.ts";
 import type { HttpClient } from "../http/client.ts";
 import type { Trust } from "../identity/trust.ts";
 import type { Clock } from "../lib/clock.ts";
@@ -17,6 +18,7 @@ import type { MemoryLimit } from "../limits/memory.ts";
 import type { PreAuthBodyLimit } from "../limits/pre-auth-bodies.ts";
 import type { Policy } from "../store/policy-schema.ts";
 import type { Log } from "../telemetry/log.ts";
+import { pushJobsOf } from "./push.ts";
 import { type AgentSnapshot, buildSnapshot } from "./snapshot.ts";
 import { type AgentState, openState } from "./state.ts";
 
@@ -49,6 +51,7 @@ export class Agent {
   #checked: [AgentSnapshot, trustGeneration: number] | undefined;
   /** When open tasks are next compared with the policy, as a reading of `Clock.elapsed`. */
   #cancelAt = 0;
+  readonly #pushJobs: LeasedJobs[];
 
   private constructor(
     readonly host: HostServices,
@@ -57,6 +60,7 @@ export class Agent {
     policy: Policy | undefined,
   ) {
     this.recentReplies = new RecentReplies(host.clock);
+    this.#pushJobs = pushJobsOf(this);
     this.snapshot = buildSnapshot(this, config, policy, undefined);
   }
 
@@ -85,6 +89,18 @@ export class Agent {
     this.#cancelAt = 0;
     const calls = this.revocation.recheck(snapshot.api.agent.authorizer);
     if (calls > 0) host.log.info("calls were ended, as their access was withdrawn", { calls });
+  }
+
+  /** Starts the push work that is due. `readPolicy` runs first, so that a caller that has just lost access gets none. */
+  async runPushJobs(readPolicy: () => unknown): Promise<void> {
+    if (!this.snapshot.api.agent.pushSettings) return;
+    await readPolicy();
+    for (const jobs of this.#pushJobs) await jobs.tick();
+  }
+
+  /** Call this before the state is closed. */
+  async stopPushJobs(): Promise<void> {
+    await Promise.all(this.#pushJobs.map((jobs) => jobs.stop()));
   }
 
   /** Cancels the open tasks of callers that lost access. What the agent would not cancel is tried again later. */

@@ -24,6 +24,7 @@ import { AuditEvents } from "../pipeline/audit-events.ts";
 import type { AgentContext } from "../pipeline/context.ts";
 import type { Policy } from "../store/policy-schema.ts";
 import type { Agent } from "./agent.ts";
+import { pushSettingsOf } from "./push.ts";
 
 /** Wires the parts that the pipelines use. */
 export function buildContext(
@@ -37,6 +38,8 @@ export function buildContext(
   const self = identity.id;
   const classes = classesOf(config);
   const rules = a2a ? bodyRulesOf(a2a) : { capabilities: capabilitiesOf(), limits: NATIVE_LIMITS };
+  const pushSettings = pushSettingsOf(config);
+  if (pushSettings) rules.capabilities = { ...rules.capabilities, push: true };
   const dispatchMs = Math.trunc(config.timeouts.cross_org_dispatch_timeout_seconds * 1000);
 
   const authorizer = new Authorizer(self, accessOf(config), policy, trust);
@@ -76,6 +79,8 @@ export function buildContext(
     rateCounts: state.rateCounts,
     rateLimits: config.access?.rate_limits,
     rules,
+    push: state.push,
+    pushSettings,
     maxDelegationDepth: a2a?.max_delegation_depth ?? 0,
     timeouts: {
       deadlineMs: (a2a?.deadline_seconds ?? 0) * 1000,

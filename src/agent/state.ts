@@ -21,6 +21,8 @@ import { IdempotencyStore, type OutcomeLimits } from "../store/idempotency.ts";
 import type { OwnershipStore, Retention } from "../store/ownership.ts";
 import { OWNERSHIP_SCHEMA, SqlOwnershipStore } from "../store/ownership-sql.ts";
 import { createStateDir } from "../store/policy.ts";
+import { PushStore } from "../store/push.ts";
+import { PUSH_SCHEMA } from "../store/push-schema.ts";
 import { MemoryRateCounts, type RateCounts } from "../store/rate-counts.ts";
 import { bootId, ReplayJournal } from "../store/replay-journal.ts";
 import { MemoryReplay } from "../store/replay-memory.ts";
@@ -50,6 +52,7 @@ export interface AgentState {
   ownership: OwnershipStore;
   events: EventLog | undefined;
   hosted: { tasks: HostedTasks; runs: HandlerRuns } | undefined;
+  push: PushStore | undefined;
   sending: SendingState | undefined;
   /** Forgets whatever has passed its retention. */
   sweep(): Promise<void>;
@@ -72,6 +75,7 @@ export async function openState(current: Current, paths: StatePaths, log: Log, c
   const schemas = [
     OWNERSHIP_SCHEMA,
     openTasks && EVENTS_SCHEMA,
+    openTasks && PUSH_SCHEMA,
     hostsTasks && HOSTED_TASKS_SCHEMA,
     openTasks && outcomes && SENT_TASKS_SCHEMA,
   ];
@@ -100,9 +104,18 @@ export async function openState(current: Current, paths: StatePaths, log: Log, c
   const shared = valkey && new ValkeyOwnershipStore(valkey, retention);
   const historyOf: HistoryReader = (tx, ids) => turnsOf(new HostedTaskRows(tx), ids, bodyRulesOf(settings()).limits);
   const events = openTasks ? new EventLog(database, time, historyOf) : undefined;
+  const push = openTasks ? new PushStore(database, hostsTasks, clock) : undefined;
+  const isPushOn = (): boolean => settings().push.allowed_origins.length > 0;
   const tasks =
     events && hostsTasks
-      ? new HostedTasks(database, local, events, () => hostedSettings(settings(), retention()), clock)
+      ? new HostedTasks(
+          database,
+          local,
+          events,
+          () => hostedSettings(settings(), retention()),
+          clock,
+          () => (isPushOn() ? push : undefined),
+        )
       : undefined;
   await tasks?.recover();
   const sending = outcomes && {
@@ -119,8 +132,10 @@ export async function openState(current: Current, paths: StatePaths, log: Log, c
     ownership: shared && hostsTasks ? withSharedContexts(local, shared) : (shared ?? local),
     events,
     hosted: tasks && { tasks, runs: new HandlerRuns(tasks, log, clock) },
+    push,
     sending,
     async sweep() {
+      await push?.webhooks.sweep(isPushOn());
       await sending?.idempotency.sweep();
       if (a2a) await local.sweep();
       await events?.sweep(retention().retentionMs);

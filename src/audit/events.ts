@@ -74,7 +74,16 @@ export interface InvitationEvent extends Common {
   subject?: string;
 }
 
-export type AuditEvent = ChainEvent | CallEvent | AccessEvent | InvitationEvent;
+/** What became of a push notification. `destination` is the webhook's origin. */
+export interface PushEvent extends Actor, Common {
+  event_type: "push";
+  result: "success" | "failure";
+  step: "delivered" | "retrying" | "dropped";
+  caller: string;
+  task_id: string;
+}
+
+export type AuditEvent = PushEvent | ChainEvent | CallEvent | AccessEvent | InvitationEvent;
 
 export function failureFields(failure: Error | undefined): Pick<Common, "failure_code" | "failure_detail"> | undefined {
   return failure instanceof Refusal

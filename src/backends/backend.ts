@@ -1,7 +1,9 @@
 import type { Answer } from "../a2a/answer.ts";
 import type { A2aOperation, Operation } from "../a2a/operation.ts";
+import type { Webhook } from "../a2a/push-config.ts";
 import type { Principal } from "../authz/principal.ts";
 import type { Call } from "../http/call.ts";
+import type { Lifetime } from "../lib/lifetime.ts";
 import type { MemoryReservation } from "../limits/memory.ts";
 import type { TaskRecord } from "../store/ownership.ts";
 import type { Handled } from "./native/backend.ts";
@@ -12,6 +14,8 @@ export interface BackendCall<Op extends Operation> {
   principal: Principal;
   operation: Op;
   memory: MemoryReservation;
+  /** The webhook that the message brought. It is no longer in `operation`. */
+  webhook?: Webhook;
   /** Set for a message whose duplicates this backend recognizes. */
   idempotencyKey?: Buffer;
   /** Lets copies of the message go on. Call it as soon as `findDuplicate` would find this one. */
@@ -37,4 +41,6 @@ export interface Backend<Op extends Operation> {
 export interface A2aBackend extends Backend<A2aOperation> {
   /** Cancels a task whose owner lost access. Resolves to whether it is now closed. */
   revoke(task: TaskRecord): Promise<boolean>;
+  /** Reads a task on behalf of its owner's webhooks. Absent where the backend queues each change itself. */
+  readForWebhooks?(method: "GetTask" | "SubscribeToTask", task: TaskRecord, lifetime: Lifetime): Promise<Answer>;
 }

@@ -43,6 +43,11 @@ export function contextHeaders(principal: Principal): Record<string, string> {
   return headers;
 }
 
+/** The context of a read that the sidecar makes because the task's owner registered a webhook. */
+export function pushHeaders(owner: string): Record<string, string> {
+  return { "x-aac-caller": splitOwner(owner)[0], "x-aac-context-schema": "aac.a2a.push-context.v1" };
+}
+
 /** The context of a `CancelTask` that the sidecar makes because the task's owner lost access. */
 export function revocationHeaders(owner: string): Record<string, string> {
   return { "x-aac-caller": splitOwner(owner)[0], "x-aac-context-schema": "aac.a2a.revocation-context.v1" };

@@ -143,6 +143,13 @@ function checkA2a({ sidecar, a2a }: PartialSettings, refuse: Refuse): void {
   if (!a2a?.profile) return;
   const { profile, local_handler_url: handler } = a2a;
   const { hostsTasks, vendorContract } = capabilitiesOf(profile);
+  const hasPush = a2a.push?.allowed_origins.length;
+  refuse(hasPush && vendorContract, "a2a.push.allowed_origins", "needs tasks; remove it, or set a2a.profile: full");
+  refuse(
+    hasPush && !a2a.card_signing_key_file,
+    "a2a.card_signing_key_file",
+    "is missing; supply a P-256 key, which also signs push notifications",
+  );
   refuse(!handler && !hostsTasks, "a2a.local_handler_url", "is missing; give the URL of the agent's handler");
   if (vendorContract) {
     const hasPath = !handler || new URL(handler).href === new URL(A2A_PATH, handler).href;

@@ -40,6 +40,13 @@ const proxyUrl = text(
   "the http:// or https:// URL of a proxy",
   (value) => /^https?:\/\//.test(value) && URL.canParse(value),
 );
+const webhookOrigin = parsedText(
+  "an https:// origin without a path or a *, such as https://hooks.example.com",
+  (value) => {
+    const url = isSecureUrl(value) && !value.includes("*") ? new URL(value) : undefined;
+    return url?.href === `${url?.origin}/` ? url.origin : undefined;
+  },
+);
 const source = oneOf(["filesystem", "control_plane"]);
 
 const rate = parsedText(RATE_HINT, parseRate);
@@ -118,6 +125,11 @@ function a2a(files: FileFields) {
       retention: duration.default(30 * DAY_SECONDS * 1000),
       max_per_caller: whole(1).optional(),
       max_open_per_caller: whole(1).default(DEFAULT_MAX_OPEN),
+    }).prefault({}),
+    push: block({
+      allowed_origins: list(webhookOrigin).default([]),
+      ca_file: files.roots.optional(),
+      proxy: proxyUrl.optional(),
     }).prefault({}),
     continuation_authority: block({ retention_seconds: whole(1) }).optional(),
     egress_idempotency: block({

@@ -165,6 +165,7 @@ export class Host {
     }
     this.#scheduler.stop();
     this.#trustSources.stop();
+    await this.#agent.stopPushJobs();
     await Promise.all(Object.values(this.#listeners ?? {}).map((listener) => listener.close(FLUSH_MS)));
     await Promise.all([this.#agent.state.close(), this.#sink?.close()]);
   }
@@ -222,6 +223,7 @@ export class Host {
     scheduler.every(250, "taking up changed certificates and keys", () => files.poll());
     scheduler.every(10_000, "checking expiry", () => expiries.warn());
     scheduler.every(5000, "forgetting expired state", () => agent.state.sweep());
+    scheduler.every(100, "sending push notifications", () => agent.runPushJobs(() => this.#readPolicy()));
     if (hosted) scheduler.every(200, "denying overdue questions", () => hosted.tasks.expire());
     if (sending?.poller) scheduler.every(100, "following sent tasks", () => sending.poller?.tick());
   }

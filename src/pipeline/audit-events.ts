@@ -48,7 +48,7 @@ export function failureCode(failure: Error): string {
 /** Builds the audit events of one agent's calls. */
 export class AuditEvents {
   constructor(
-    private readonly actor: Actor,
+    readonly actor: Actor,
     private readonly clock: Clock,
   ) {}
 

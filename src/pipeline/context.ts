@@ -8,6 +8,7 @@ import type { Authorizer } from "../authz/authorizer.ts";
 import type { Revocation } from "../authz/revocation.ts";
 import type { NativeClient } from "../egress/native-client.ts";
 import type { PeerClient } from "../egress/peer-client.ts";
+import type { PushSettings } from "../egress/push-sender.ts";
 import type { RemoteTaskPoller } from "../egress/task-poller.ts";
 import type { SpiffeId } from "../identity/spiffe.ts";
 import type { Clock } from "../lib/clock.ts";
@@ -18,6 +19,7 @@ import type { Destination } from "../peers/destination.ts";
 import type { Continuations } from "../store/continuations.ts";
 import type { IdempotencyStore } from "../store/idempotency.ts";
 import type { OwnershipStore } from "../store/ownership.ts";
+import type { PushStore } from "../store/push.ts";
 import type { RateCounts } from "../store/rate-counts.ts";
 import type { Log } from "../telemetry/log.ts";
 import type { AuditEvents } from "./audit-events.ts";
@@ -43,6 +45,9 @@ export interface AgentContext {
   rateLimits: RateLimits | undefined;
   rules: BodyRules;
   maxDelegationDepth: number;
+  /** The store is absent where no task stays open, and the settings while push is off. */
+  push: PushStore | undefined;
+  pushSettings: PushSettings | undefined;
   /** `a2a.deadline_seconds`, `a2a.max_wait_seconds` and `timeouts.cross_org_dispatch_timeout_seconds`. */
   timeouts: { deadlineMs: number; maxWaitMs: number; dispatchMs: number };
 

@@ -14,6 +14,7 @@ import { chargeMessage } from "../limits/rates.ts";
 import type { InboundFacts } from "./audit-events.ts";
 import type { AgentContext } from "./context.ts";
 import { allowWait, checkA2aOperation, enforceAccess } from "./inbound-checks.ts";
+import { runWithPush, takeWebhook } from "./push.ts";
 
 /** What differs between the ways in. Everything else about a call is the same for all of them. */
 export interface InboundRoute<Op extends Operation> {
@@ -70,6 +71,8 @@ export async function receive<Op extends Operation>(
   const restartWait = allowWait(agent, call, principal, operation);
   const work: BackendCall<Op> = { call, principal, operation, memory };
 
+  await takeWebhook(agent, work);
+
   // Find a duplicate, or else count the new message.
   const answerAgain = await findDuplicate(agent, backend, work);
   if (!answerAgain && isMessage(operation)) await admitMessage(agent, backend, work);
@@ -77,7 +80,7 @@ export async function receive<Op extends Operation>(
   // Run the backend.
   call.lifetime.throwIfEnded();
   call.acted = !isRead(operation);
-  const answer: BackendAnswer = await (answerAgain ? answerAgain() : backend.run(work));
+  const answer: BackendAnswer = await runWithPush(agent, work, answerAgain ?? (() => backend.run(work)));
   facts.answer = answer;
 
   // Settle. A stream gets its waiting time anew at each event.

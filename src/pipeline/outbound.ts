@@ -13,6 +13,7 @@ import type { OutboundFacts } from "./audit-events.ts";
 import { type AuthorityRequest, delegate, receivedGrant } from "./authority.ts";
 import type { AgentContext } from "./context.ts";
 import { deliverRequest, timeoutOf } from "./deliver.ts";
+import { refuseOutboundPush } from "./push.ts";
 
 /** One request of the agent's to a destination, decoded and valid. */
 export interface OutboundRequest {
@@ -56,6 +57,7 @@ export class Outbound {
     const { agent, call } = this;
     const { once } = request;
     this.#facts.request = request;
+    refuseOutboundPush(request.operation);
     if (!once || request.dispatchId) return this.#stages(request);
     // A stock client cannot retry by dispatch id, so its copy waits for the first attempt instead of being refused.
     call.lifetime.endAfter(timeoutOf(agent, request)[0], () => new Refusal("ERR_EGRESS_DISPATCH_IN_PROGRESS"));

@@ -39,7 +39,7 @@ export class Directory {
       { ...agent, name: agent?.name ?? name },
       {
         url: this.#mirrorUrl(name) + A2A_PATH,
-        capabilities: streaming ? rules.capabilities : capabilitiesOf("unary"),
+        capabilities: streaming ? { ...rules.capabilities, push: false } : capabilitiesOf("unary"),
         security: [{ localToken: bearer("The sidecar's local token") }],
       },
     );

@@ -141,6 +141,7 @@ export class HostedBackend implements A2aBackend {
       const incoming = {
         principal,
         message,
+        webhook: sending.webhook,
         idempotencyKey: sending.idempotencyKey as Buffer,
         context: { ...readContext(headers) },
       };

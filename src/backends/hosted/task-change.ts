@@ -1,4 +1,5 @@
 import { isOpen, type Message, type Part, type Task, type TaskStatus } from "../../a2a/objects.ts";
+import type { Webhook } from "../../a2a/push-config.ts";
 import type { Result } from "../../a2a/reply.ts";
 import { RpcError, taskFinished, taskNotFound } from "../../a2a/rpc.ts";
 import { contextKey } from "../../authz/context-key.ts";
@@ -10,6 +11,7 @@ import type { Transaction } from "../../store/database.ts";
 import type { EventLog, EventType } from "../../store/events.ts";
 import type { HostedTask, HostedTaskRows, Waiting } from "../../store/hosted-tasks.ts";
 import type { OwnershipRows } from "../../store/ownership-sql.ts";
+import type { PushStore } from "../../store/push.ts";
 import { Author, type Output } from "./authoring.ts";
 import { earlierTasks } from "./earlier-turns.ts";
 import { newWaiting, type Settlement, settlementBy, textOf } from "./waiting.ts";
@@ -37,6 +39,7 @@ export interface HostedSettings {
 export interface Incoming {
   principal: Principal;
   message: Message;
+  webhook?: Webhook;
   idempotencyKey: Buffer;
   context: JsonObject;
 }
@@ -52,6 +55,8 @@ export interface TaskTables {
   rows: HostedTaskRows;
   ownership: OwnershipRows;
   events: EventLog;
+  /** Absent while push is off. */
+  push: PushStore | undefined;
 }
 
 /** The state machine of a hosted task, within one transaction. A change and its events are stored together. */
@@ -114,6 +119,7 @@ export class TaskChange {
     const {
       principal: { owner },
       message: given,
+      webhook,
       idempotencyKey,
       context,
     } = incoming;
@@ -123,6 +129,11 @@ export class TaskChange {
     await this.rows.addMessage(task.id, message, idempotencyKey);
     task.received++;
     const heard = { messageId: message.messageId, parts: message.parts, metadata: message.metadata, context };
+    const { tx, push } = this.tables;
+    if (webhook && push) {
+      const first = existing ? undefined : await this.view(task, 0);
+      await push.webhooks.add(tx, { owner, taskId: task.id, webhook, first });
+    }
     if (existing) {
       await this.#settle(task, settled, heard);
       return { task };
@@ -245,6 +256,9 @@ export class TaskChange {
       updatedAt: Date.parse(status.timestamp ?? ""),
     });
     await this.rows.put(task);
+    const { tx, push } = this.tables;
+    if (updates.length > 0)
+      await push?.outbox.append(tx, owner, id, async () => ({ updates, task: await this.view(task, 0) }));
     this.onUpdate(id, updates);
     return ownsContext;
   }

@@ -9,6 +9,7 @@ import type { Database, Transaction } from "../../store/database.ts";
 import type { EventLog } from "../../store/events.ts";
 import { type HostedTask, HostedTaskRows } from "../../store/hosted-tasks.ts";
 import type { SqlOwnershipStore } from "../../store/ownership-sql.ts";
+import type { PushStore } from "../../store/push.ts";
 import { turnsOf } from "./earlier-turns.ts";
 import { type Subscription, Subscriptions } from "./subscription.ts";
 import {
@@ -54,6 +55,8 @@ export class HostedTasks {
     private readonly events: EventLog,
     private readonly settings: () => HostedSettings,
     private readonly clock: Clock,
+    /** Gives nothing while push is off. */
+    private readonly push: () => PushStore | undefined,
   ) {}
 
   /** The id of the task that a message with this key went to. */
@@ -175,7 +178,13 @@ export class HostedTasks {
   }
 
   #begin(tx: Transaction, onUpdate: (taskId: string, updates: Result[]) => void): TaskChange {
-    const tables = { tx, rows: new HostedTaskRows(tx), ownership: this.ownership.within(tx), events: this.events };
+    const tables = {
+      tx,
+      rows: new HostedTaskRows(tx),
+      ownership: this.ownership.within(tx),
+      events: this.events,
+      push: this.push(),
+    };
     return new TaskChange(tables, this.settings(), this.clock.now(), onUpdate);
   }
 }

@@ -23,7 +23,7 @@ import { Lifetime } from "../../lib/lifetime.ts";
 import type { OwnershipStore, TaskRecord } from "../../store/ownership.ts";
 import type { Log } from "../../telemetry/log.ts";
 import type { A2aBackend, BackendCall } from "../backend.ts";
-import { contextHeaders, revocationHeaders } from "../context-headers.ts";
+import { contextHeaders, pushHeaders, revocationHeaders } from "../context-headers.ts";
 import type { Handler, HandlerCall } from "../handler.ts";
 import { listTasks } from "../list-tasks.ts";
 import type { RecentReplies } from "./recent-replies.ts";
@@ -89,6 +89,14 @@ export class ProxyBackend implements A2aBackend {
       if (reply.errorCode === RPC_CODES.TASK_NOT_CANCELABLE) reply = await this.#ask("GetTask", task, 0, call);
       return reply.result.task ? !isOpen(reply.result.task.status.state) : reply.errorCode === RPC_CODES.TASK_NOT_FOUND;
     });
+  }
+
+  async readForWebhooks(method: "GetTask" | "SubscribeToTask", task: TaskRecord, lifetime: Lifetime): Promise<Answer> {
+    const { ownership, handler, rules } = this.parts;
+    const operation = taskOperation(method, { id: task.id, historyLength: method === "GetTask" ? 0 : undefined });
+    const answer = await handler.answer(operation, rules, { headers: pushHeaders(task.owner), lifetime });
+    const recorder = new ReplyRecorder(ownership, task.owner, undefined, task);
+    return inspectAnswer(answer, (reply) => this.#record(recorder, reply));
   }
 
   async #send(sending: A2aCall, request: SendRequest): Promise<Answer> {

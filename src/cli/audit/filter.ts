@@ -13,6 +13,7 @@ const TYPES = Object.keys({
   a2a_egress: true,
   access: true,
   invitation: true,
+  push: true,
 } satisfies Record<AuditEvent["event_type"], true>);
 
 const PARTIES = ["actor_spiffe_id", "presenter_spiffe_id", "caller", "caveat_audience", "destination", "subject"];

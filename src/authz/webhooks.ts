@@ -1,0 +1,42 @@
+import type { A2aOperation } from "../a2a/operation.ts";
+import type { PushConfig, Webhook } from "../a2a/push-config.ts";
+import { taskIdOf } from "../a2a/request.ts";
+import { RpcError } from "../a2a/rpc.ts";
+import { sha256 } from "../identity/keys.ts";
+import type { Authorizer } from "./authorizer.ts";
+import { secretExpiry } from "./key-secrets.ts";
+import { assertScope, type Principal, splitOwner } from "./principal.ts";
+
+/** Turns the config that a caller gave into a webhook. Throws unless notifications may go there (A2A 1.0 §13.2). */
+export function admitWebhook(
+  allowedOrigins: ReadonlySet<string>,
+  principal: Principal,
+  { request, protocol }: A2aOperation,
+  { id, taskId, url: given, token, authentication }: PushConfig,
+): Webhook {
+  // Notifications show the task, so a caller that may only send cannot have them.
+  assertScope(principal, "read", "a push config");
+  const url = /^https?:\/\/[!-~]+$/i.test(given) ? URL.parse(given) : undefined;
+  if (!url || url.username || url.password || !allowedOrigins.has(url.origin)) {
+    const advice =
+      "give one without a user name, on an origin that this agent's operator lists in a2a.push.allowed_origins";
+    throw new RpcError("INVALID_PARAMS", `The push config's url is not allowed; ${advice}`);
+  }
+  const named = taskIdOf(request);
+  if (taskId && named && taskId !== named)
+    throw new RpcError("INVALID_PARAMS", "The push config's taskId is not the message's; leave it out");
+  return {
+    // Clients repeat their config in every message. Its default id follows from the URL, so that makes one webhook.
+    config: { id: id || sha256(url.href).slice(0, 32), url: url.href, token: token || undefined, authentication },
+    protocol: protocol === "0.3" ? "0.3" : "1.0",
+    keyHash: principal.kind === "key" ? principal.secretSha256 : undefined,
+  };
+}
+
+/** Whether a webhook's owner could still read its task. A key that was rotated may have leaked, so its webhooks end. */
+export function mayNotify(authorizer: Authorizer, owner: string, { keyHash }: Webhook, nowMs: number): boolean {
+  if (!authorizer.admitsOwner(owner)) return false;
+  if (keyHash === undefined) return true;
+  const key = authorizer.keysById.get(splitOwner(owner)[1]);
+  return nowMs < secretExpiry(key, keyHash) && !(key?.expires_at && Date.parse(key.expires_at) <= nowMs);
+}
