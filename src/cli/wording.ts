@@ -6,6 +6,24 @@ export function utc(unixMs: number): string {
   return Number.isNaN(date.getTime()) ? String(unixMs / 1000) : date.toISOString().replace(/\.\d+Z$/, "Z");
 }
 
+/** A length of time in its two largest units, such as `3h 12m`. */
+export function timeSpan(ms: number): string {
+  const seconds = Math.max(0, Math.floor(ms / 1000));
+  const counts = { d: seconds / 86_400, h: (seconds / 3600) % 24, m: (seconds / 60) % 60, s: seconds % 60 };
+  const parts = Object.entries(counts).map(([unit, count]) => (count >= 1 ? Math.floor(count) + unit : ""));
+  const largest = parts.findIndex(Boolean);
+  return largest < 0
+    ? "0s"
+    : parts
+        .slice(largest, largest + 2)
+        .join(" ")
+        .trimEnd();
+}
+
+export function megabytes(bytes: number): string {
+  return `${Math.max(0.1, bytes / 1e6).toFixed(1)} MB`;
+}
+
 export function counted(count: number, noun: string): string {
   return `${count} ${noun}${count === 1 ? "" : "s"}`;
 }

@@ -44,6 +44,11 @@ export class RecordedEvent {
     return (this.fields.hop_index ?? undefined) as number | undefined;
   }
 
+  get latencyMs(): number | undefined {
+    const { latency_ms: ms } = this.fields;
+    return typeof ms === "number" && Number.isFinite(ms) ? ms : undefined;
+  }
+
   get isRetained(): boolean {
     return this.fields.retained === true;
   }

@@ -28,7 +28,7 @@ export interface Gathered {
 }
 
 /** Calls under an API key, and sends that were refused before anything was minted, have a task but no root. */
-function chainKeyOf(event: RecordedEvent): string | undefined {
+export function chainKeyOf(event: RecordedEvent): string | undefined {
   if (event.isRetained) return undefined;
   const task = event.text("task_ref") ?? event.text("task_id");
   return event.text("root_token_id") ?? (task && `task ${task}`);

@@ -5,7 +5,9 @@ export const PAGE_STYLE = `
   --good: light-dark(#13703a, #62d38c); --good-bg: light-dark(#e4f5ea, #14301f);
   --bad: light-dark(#b3261e, #ff9089); --bad-bg: light-dark(#fdeeec, #381b1a);
   --warn: light-dark(#875200, #f0bb5c); --warn-bg: light-dark(#fff4dc, #352a12);
-  --new: light-dark(#1a52b8, #93bbff); --new-bg: light-dark(#e7efff, #182a48); }
+  --new: light-dark(#1a52b8, #93bbff); --new-bg: light-dark(#e7efff, #182a48);
+  --accent: light-dark(#3f72dd, #5f92f5); --accent-soft: light-dark(#a9c1f2, #3a5a99);
+  --refused: light-dark(#eaa22c, #e0a640); --failed: light-dark(#d23b31, #f0675e); }
 * { box-sizing: border-box; }
 body { margin: 0 auto; max-width: 66rem; padding: 2rem 1rem 3rem; background: var(--page); color: var(--text);
   font: 15px/1.45 system-ui, "Segoe UI", "Liberation Sans", sans-serif; overflow-wrap: anywhere; }
@@ -37,6 +39,9 @@ li li:not(:last-child)::after { height: 100%; border-left-width: 2px; }
 .limit.set b, .limit.narrowed b, .limit.changed b { font-weight: 700; color: inherit; }
 .limit.set { color: var(--text); } .limit.narrowed { background: var(--new-bg); color: var(--new); }
 .limit.changed { background: var(--warn-bg); color: var(--warn); }
+.meter { display: block; width: 100%; height: 6px; border-radius: 3px; background: var(--chip); } rect { fill: var(--ink); }
+.legend { font-size: .85em; color: var(--dim); } .legend i:not(:first-child) { margin-left: .5rem; }
+.legend i { display: inline-block; width: .6rem; height: .6rem; margin-right: .3rem; border-radius: 2px; background: var(--ink); }
 .reason code { color: var(--tone); font-weight: 700; } .notes { font-size: .85em; color: var(--dim); }
 table { width: 100%; border-spacing: 0; } th, td { padding: .4rem 1rem; text-align: left; }
 th { font-size: .8em; white-space: nowrap; } td { border-top: 1px solid var(--line); } td:first-child { min-width: 8rem; }

@@ -8,8 +8,13 @@ import { allHops, type Chain, type Hop } from "./tree.ts";
 
 const UNKNOWN = "(unknown)";
 
+/** Says what a party is called on a page or in the terminal. */
+export interface Namer {
+  of(party: string | undefined): string;
+}
+
 /** Short names for the parties. Two agents never share one, because anyone can copy another agent's last segment. */
-export class Names {
+export class Names implements Namer {
   readonly #names = new Map<string, string>();
 
   constructor({ chains, unverified_refusals: refusals }: Gathered) {
@@ -44,7 +49,7 @@ export function onBehalf({ originator_issuer: issuer }: Chain): string {
   return issuer === agentAsHuman("").iss ? "on its own account" : `for a person signed in at ${issuer}`;
 }
 
-export function verdictOf({ state, at }: Outcome, hop: Hop, names: Names): string {
+export function verdictOf({ state, at }: Outcome, hop: Hop, names: Namer): string {
   const party = names.of(at === "sender" ? hop.from : hop.to);
   if (state === "declined") return `declined by the agent at ${party}`;
   if (state === "refused") return `refused at ${party}${at === "sender" ? ", not sent" : ""}`;

@@ -95,7 +95,10 @@ function nextTime({ waiting }: Cursor): number {
 }
 
 /** The events of all the files by time, holding one batch of each. Each file keeps its own order. */
-export async function* merged(files: readonly AuditFile[], filter: Filter): AsyncGenerator<RecordedEvent[]> {
+export async function* merged(
+  files: readonly Pick<AuditFile, "batches">[],
+  filter: Filter,
+): AsyncGenerator<RecordedEvent[]> {
   let cursors = files.map((file): Cursor => ({ batches: file.batches(filter), waiting: [] }));
   for (;;) {
     for (const cursor of cursors) {
