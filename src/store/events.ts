@@ -45,6 +45,8 @@ export type HistoryReader = (tx: Transaction, taskIds: string[]) => Promise<unkn
  */
 export class EventLog {
   readonly #waiting = new Set<() => void>();
+  /** When the last read ended, as a reading of `performance.now`. */
+  #readAt = Number.NEGATIVE_INFINITY;
 
   constructor(
     private readonly database: Database,
@@ -72,8 +74,14 @@ export class EventLog {
       } finally {
         clearTimeout(poll);
         this.#waiting.delete(wake);
+        this.#readAt = performance.now();
       }
     }
+  }
+
+  /** Whether the agent is reading events from this process, or did so within the last `ms`. */
+  wasReadWithin(ms: number): boolean {
+    return this.#waiting.size > 0 || performance.now() - this.#readAt < ms;
   }
 
   /** Drops the events that are older than `retentionMs`. */

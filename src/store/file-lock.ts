@@ -20,7 +20,7 @@ function createLock(path: string): void {
 }
 
 /** Runs `work` under a lock shared between processes. SQLite holds it, so a killed process leaves none behind. */
-export async function withLock<T>(path: string, work: () => T): Promise<T> {
+export async function withLock<T>(path: string, work: () => T | Promise<T>): Promise<T> {
   createLock(path);
   for (const deadline = performance.now() + WAIT_MS; performance.now() < deadline; await Bun.sleep(10)) {
     using database = new Database(path);
@@ -30,7 +30,7 @@ export async function withLock<T>(path: string, work: () => T): Promise<T> {
       if (codeOf(error) === "SQLITE_BUSY") continue;
       throw unusable(path, messageOf(error));
     }
-    return work();
+    return await work();
   }
   throw new OperatorError(`Another process has held ${path} for ${WAIT_MS / 1000} s. Let it finish and try again.`);
 }

@@ -3,7 +3,7 @@ import { closeSync, fdatasync, openSync } from "node:fs";
 import { promisify } from "node:util";
 import { OperatorError, Refusal } from "../../lib/errors.ts";
 import type { Database, Schema, SqlValue, Transaction, Work } from "../database.ts";
-import { explainStateError, openInMemory, openOwned } from "./open.ts";
+import { AUTOMATIC_CHECKPOINTS, explainStateError, openInMemory, openOwned } from "./open.ts";
 
 const BACKGROUND_SYNC_MS = 500;
 const syncFile = promisify(fdatasync);
@@ -28,6 +28,7 @@ export class SqliteDatabase implements Database {
   #syncedCommits = 0;
   #syncing: Promise<void> | undefined;
   #syncFailed = false;
+  #pauses = 0;
   #closing: Promise<void> | undefined;
   #backgroundSync: ReturnType<typeof setTimeout> | undefined;
 
@@ -100,6 +101,22 @@ export class SqliteDatabase implements Database {
     return result;
   }
 
+  /**
+   * Moves all that is committed from the log into the main file, and runs `next` before any other work has a turn. It
+   * does neither once the database is closing.
+   */
+  async checkpoint(next: () => Promise<void>): Promise<void> {
+    if (!this.#closing) await this.#inTurn(() => this.#checkpointNow(next));
+  }
+
+  /** Keeps the main file as it is until the returned function is called. Meanwhile the log only grows. */
+  pauseCheckpoints(): () => void {
+    if (this.#pauses++ === 0) this.connection.run("PRAGMA wal_autocheckpoint = 0");
+    return () => {
+      if (--this.#pauses === 0 && !this.#closing) this.connection.run(AUTOMATIC_CHECKPOINTS);
+    };
+  }
+
   close(): Promise<void> {
     this.#closing ??= this.#close();
     return this.#closing;
@@ -168,6 +185,12 @@ export class SqliteDatabase implements Database {
     }, BACKGROUND_SYNC_MS).unref();
   }
 
+  async #checkpointNow(next?: () => Promise<void>): Promise<void> {
+    this.#endBatch();
+    this.connection.run("PRAGMA wal_checkpoint(TRUNCATE)");
+    await next?.();
+  }
+
   async #sync(): Promise<void> {
     if (this.#logFd === undefined) return;
     for (const wanted = this.#commits; this.#syncedCommits < wanted; ) {
@@ -182,10 +205,7 @@ export class SqliteDatabase implements Database {
     try {
       if (this.#syncFailed) {
         // After a failed sync the kernel may drop the pages, and a second one would not write them. Copy them out.
-        await this.#inTurn(async () => {
-          this.#endBatch();
-          this.connection.run("PRAGMA wal_checkpoint(TRUNCATE)");
-        });
+        await this.#inTurn(() => this.#checkpointNow());
         this.#syncFailed = false;
       }
       const commits = this.#commits;

@@ -5,7 +5,8 @@ import { codeOf, messageOf, OperatorError } from "../../lib/errors.ts";
 import { syncDirectory } from "../../lib/files.ts";
 
 /** "AACS", which marks a SQLite file as ours. */
-const APPLICATION_ID = 0x41414353;
+export const APPLICATION_ID = 0x41414353;
+export const AUTOMATIC_CHECKPOINTS = "PRAGMA wal_autocheckpoint = 6000";
 const FORMATS = "CREATE TABLE formats (name TEXT PRIMARY KEY, version INTEGER NOT NULL) WITHOUT ROWID";
 const RESTORE = "Restore it from a backup, or move it aside and accept that what it recorded is forgotten.";
 
@@ -53,7 +54,7 @@ export function openOwned(path: string): Database {
     }
     // NORMAL leaves out one sync, of the log after each commit. Store makes that one, off the event loop.
     database.run("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; BEGIN EXCLUSIVE; COMMIT");
-    database.run("PRAGMA wal_autocheckpoint = 6000; PRAGMA journal_size_limit = 33554432; PRAGMA cache_size = -12000");
+    database.run(`${AUTOMATIC_CHECKPOINTS}; PRAGMA journal_size_limit = 33554432; PRAGMA cache_size = -12000`);
     // Otherwise a statement with a trigger copies pages to a file in the system's temporary folder.
     database.run("PRAGMA temp_store = MEMORY");
     syncDirectory(dirname(path));
