@@ -18,6 +18,12 @@ export type Answer = { extensions?: string | null } & (
   | { events: AsyncIterable<Reply> | Iterable<Reply>; reply?: undefined }
 );
 
+/** The same JSON as the `data` of one event. In valid JSON a line break can only be whitespace, so it may become a space. */
+export function onOneLine(json: Uint8Array): Uint8Array {
+  if (!json.includes(0x0a) && !json.includes(0x0d)) return json;
+  return json.map((byte) => (byte === 0x0a || byte === 0x0d ? 0x20 : byte));
+}
+
 function asInvalid(error: unknown): unknown {
   return error instanceof JsonFault ? new InvalidReply(error.message) : error;
 }
@@ -116,7 +122,7 @@ export async function inspectAnswer(
       throw explain(error);
     }
   }
-  return { extensions: answer.extensions, events: inspected(events) };
+  return { ...answer, events: inspected(events) };
 }
 
 /** Returns the first reply of an answer, and an answer that can still be read from its start. */
@@ -132,5 +138,5 @@ export async function peek(answer: Answer): Promise<[Reply, Answer]> {
     yield head;
     yield* rest;
   }
-  return [first, { extensions: answer.extensions, events: all(first) }];
+  return [first, { ...answer, events: all(first) }];
 }

@@ -11,14 +11,16 @@ export interface Capabilities {
   bearerCallers: boolean;
   /** The sidecar keeps the tasks, because the agent has no A2A server. */
   hostsTasks: boolean;
+  /** `amount_max` is a budget that the ledger enforces, and the mirror keeps a caller's limits. */
+  budgets: boolean;
   /** Callers may register webhooks. No profile turns this on by itself; `a2a.push.allowed_origins` does. */
   push?: boolean;
 }
 
 const CAPABILITIES: Record<Profile, Capabilities> = {
-  unary: { openTasks: false, vendorContract: true, bearerCallers: false, hostsTasks: false },
-  full: { openTasks: true, vendorContract: false, bearerCallers: true, hostsTasks: false },
-  hosted: { openTasks: true, vendorContract: false, bearerCallers: true, hostsTasks: true },
+  unary: { budgets: false, openTasks: false, vendorContract: true, bearerCallers: false, hostsTasks: false },
+  full: { budgets: true, openTasks: true, vendorContract: false, bearerCallers: true, hostsTasks: false },
+  hosted: { budgets: true, openTasks: true, vendorContract: false, bearerCallers: true, hostsTasks: true },
 };
 
 export function capabilitiesOf(profile: Profile = "unary"): Capabilities {

@@ -2,7 +2,7 @@ import * as z from "zod";
 import { isObject, type JsonObject } from "../lib/json/admit.ts";
 
 /** What is left of a name for the most lenient parser, which ignores case (in Unicode), `_` and `-`. */
-function fold(name: string): string {
+export function foldName(name: string): string {
   return name.toUpperCase().toLowerCase().replace(/[_-]/g, "");
 }
 
@@ -21,7 +21,7 @@ const SPELLED_ONCE = "must be spelled once, in camelCase or snake_case";
 export function protoObject<Shape extends z.ZodRawShape>(shape: Shape): z.ZodType<z.output<z.ZodObject<Shape>>> {
   const members = Object.entries(shape).map(([name, schema]) => ({ name, schema }));
   const spellings = new Map(members.flatMap((one) => [[one.name, one] as const, [snakeCase(one.name), one] as const]));
-  const folded = new Map(members.map(({ name }) => [fold(name), name]));
+  const folded = new Map(members.map(({ name }) => [foldName(name), name]));
   const required = members.filter(({ schema }) => !(schema instanceof z.ZodOptional));
 
   return z.transform((value: unknown, { issues }) => {
@@ -32,7 +32,7 @@ export function protoObject<Shape extends z.ZodRawShape>(shape: Shape): z.ZodTyp
     }
     for (const given in value) {
       const member = spellings.get(given);
-      const twin = member ? member.name !== given && member.name in value && member.name : folded.get(fold(given));
+      const twin = member ? member.name !== given && member.name in value && member.name : folded.get(foldName(given));
       if (twin) {
         issues.push({ code: "custom", path: [twin], input: value, message: SPELLED_ONCE });
         return z.NEVER;

@@ -72,7 +72,7 @@ export class Agent {
       context: () => (agent as Agent).snapshot.api.agent,
     };
     agent = new Agent(host, await openState(current, paths, host.log, host.clock), config, policy);
-    await agent.state.valkey?.start();
+    await Promise.all([agent.state.hosted?.tasks.recover(), agent.state.valkey?.start()]);
     return agent;
   }
 

@@ -3,6 +3,7 @@ import { NATIVE_LIMITS } from "../a2a/native.ts";
 import { Authenticator } from "../authn/authenticator.ts";
 import { IdentityProviders } from "../authn/identity-providers.ts";
 import { Issuer } from "../authority/issuer.ts";
+import { SPEND_RECEIPT_TYPE } from "../authority/spend-receipt.ts";
 import { ReceiptVerifier } from "../authority/terminal-attestation.ts";
 import { Verifier } from "../authority/verifier.ts";
 import { Authorizer } from "../authz/authorizer.ts";
@@ -18,6 +19,7 @@ import {
 import type { Config } from "../config/load.ts";
 import { NativeClient } from "../egress/native-client.ts";
 import { PeerClient } from "../egress/peer-client.ts";
+import { JwsSigner, JwsVerifier } from "../identity/jws.ts";
 import { trustDomainOf } from "../identity/spiffe.ts";
 import { messageOf } from "../lib/errors.ts";
 import { AuditEvents } from "../pipeline/audit-events.ts";
@@ -53,6 +55,7 @@ export function buildContext(
     keyId: tenant.key_id ?? "",
     rootKey: tenant.signing_key_file?.content,
     identity,
+    bindsBody: rules.capabilities.budgets,
     clock,
   });
   return {
@@ -101,6 +104,13 @@ export function buildContext(
       dispatchMs,
       clock,
     ),
+    ledger: state.ledger,
+    callers: state.callers,
+    receipts: {
+      signer: new JwsSigner(identity, SPEND_RECEIPT_TYPE),
+      verifier: new JwsVerifier(trust, SPEND_RECEIPT_TYPE),
+    },
+    amountPointer: a2a?.amount_pointer,
     sending: state.sending,
     continuationMs: (a2a?.continuation_authority?.retention_seconds ?? 0) * 1000,
   };

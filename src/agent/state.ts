@@ -1,6 +1,7 @@
 import { join } from "node:path";
 import { capabilitiesOf } from "../a2a/capabilities.ts";
 import type { ReplayGuard } from "../authority/replay.ts";
+import { Callers } from "../authz/callers.ts";
 import { turnsOf } from "../backends/hosted/earlier-turns.ts";
 import { HandlerRuns } from "../backends/hosted/handler-runs.ts";
 import type { HostedSettings } from "../backends/hosted/task-change.ts";
@@ -9,15 +10,19 @@ import { bodyRulesOf } from "../config/derive.ts";
 import type { Config } from "../config/load.ts";
 import type { A2aSettings } from "../config/schema.ts";
 import { type StatePaths, stateFolderProblem } from "../config/state-paths.ts";
-import { type PollerContext, RemoteTaskPoller } from "../egress/task-poller.ts";
+import { RemoteTaskPoller } from "../egress/task-poller.ts";
 import { systemRoots } from "../http/client.ts";
 import { type Clock, unixSeconds } from "../lib/clock.ts";
 import { OperatorError } from "../lib/errors.ts";
-import type { SendingState } from "../pipeline/context.ts";
+import type { AgentContext, SendingState } from "../pipeline/context.ts";
+import { pollerContext } from "../pipeline/polling.ts";
+import { CALLERS_SCHEMA } from "../store/callers.ts";
 import { Continuations } from "../store/continuations.ts";
 import { EVENTS_SCHEMA, EventLog, type HistoryReader } from "../store/events.ts";
 import { HOSTED_TASKS_SCHEMA, HostedTaskRows } from "../store/hosted-tasks.ts";
 import { IdempotencyStore, type OutcomeLimits } from "../store/idempotency.ts";
+import { Ledger } from "../store/ledger.ts";
+import { LEDGER_SCHEMA } from "../store/ledger-rows.ts";
 import type { OwnershipStore, Retention } from "../store/ownership.ts";
 import { OWNERSHIP_SCHEMA, SqlOwnershipStore } from "../store/ownership-sql.ts";
 import { createStateDir } from "../store/policy.ts";
@@ -50,6 +55,8 @@ export interface AgentState {
   replay: ReplayGuard;
   rateCounts: RateCounts;
   ownership: OwnershipStore;
+  ledger: Ledger;
+  callers: Callers;
   events: EventLog | undefined;
   hosted: { tasks: HostedTasks; runs: HandlerRuns } | undefined;
   push: PushStore | undefined;
@@ -62,7 +69,7 @@ export interface AgentState {
 /** The newest configuration of an agent, and what follows from it. */
 export interface Current {
   config(): Config;
-  context(): PollerContext;
+  context(): AgentContext;
 }
 
 export async function openState(current: Current, paths: StatePaths, log: Log, clock: Clock): Promise<AgentState> {
@@ -74,6 +81,8 @@ export async function openState(current: Current, paths: StatePaths, log: Log, c
   const database = paths.working ? SqliteDatabase.open(paths.working) : SqliteDatabase.inMemory(MEMORY_STATE_BYTES);
   const schemas = [
     OWNERSHIP_SCHEMA,
+    LEDGER_SCHEMA,
+    CALLERS_SCHEMA,
     openTasks && EVENTS_SCHEMA,
     openTasks && PUSH_SCHEMA,
     hostsTasks && HOSTED_TASKS_SCHEMA,
@@ -106,22 +115,37 @@ export async function openState(current: Current, paths: StatePaths, log: Log, c
   const events = openTasks ? new EventLog(database, time, historyOf) : undefined;
   const push = openTasks ? new PushStore(database, hostsTasks, clock) : undefined;
   const isPushOn = (): boolean => settings().push.allowed_origins.length > 0;
+  const ledger = new Ledger(
+    database,
+    time,
+    clock,
+    () => current.config().a2a?.tasks.retention ?? 0,
+    (settlements) => {
+      if (settlements.length === 0) return;
+      const { audit, auditEvents } = current.context();
+      void audit.record(...settlements.map((settlement) => auditEvents.budget(settlement)));
+    },
+  );
+  const scratch = outcomes && new Continuations(join(paths.folder as string, "continuations.tmp"), clock);
   const tasks =
     events && hostsTasks
       ? new HostedTasks(
           database,
           local,
           events,
+          ledger,
           () => hostedSettings(settings(), retention()),
           clock,
           () => (isPushOn() ? push : undefined),
         )
       : undefined;
-  await tasks?.recover();
+
   const sending = outcomes && {
     idempotency: await IdempotencyStore.open(outcomes, () => outcomeLimits(settings()), time),
-    continuations: new Continuations(join(paths.folder as string, "continuations.tmp"), clock),
-    poller: events && new RemoteTaskPoller(new SentTaskStore(database, events), current.context, clock, log),
+
+    poller:
+      events &&
+      new RemoteTaskPoller(new SentTaskStore(database, events), () => pollerContext(current.context()), clock, log),
   };
 
   return {
@@ -130,6 +154,8 @@ export async function openState(current: Current, paths: StatePaths, log: Log, c
     replay,
     rateCounts: valkey ? new ValkeyRateCounts(valkey) : new MemoryRateCounts(clock),
     ownership: shared && hostsTasks ? withSharedContexts(local, shared) : (shared ?? local),
+    ledger,
+    callers: new Callers(ledger, scratch),
     events,
     hosted: tasks && { tasks, runs: new HandlerRuns(tasks, log, clock) },
     push,
@@ -138,12 +164,13 @@ export async function openState(current: Current, paths: StatePaths, log: Log, c
       await push?.webhooks.sweep(isPushOn());
       await sending?.idempotency.sweep();
       if (a2a) await local.sweep();
+      await ledger.sweep();
       await events?.sweep(retention().retentionMs);
     },
     async close() {
       sending?.poller?.stop();
       valkey?.close();
-      sending?.continuations.close();
+      scratch?.close();
       await Promise.all([outcomes?.close(), database.close()]);
     },
   };

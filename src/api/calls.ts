@@ -17,6 +17,11 @@ export const IDLE_SECONDS = 75;
 
 type Steps = (call: HttpCall, context: Context<RouterEnv>) => Promise<Response | InboundAnswer>;
 
+function withHeaders(response: Response, { responseHeaders }: HttpCall): Response {
+  for (const [name, value] of Object.entries(responseHeaders)) response.headers.set(name, value);
+  return response;
+}
+
 /** Runs calls. It is the one place where an error becomes an answer, and where audit events are written first. */
 export class Calls {
   readonly active = new Set<Call>();
@@ -39,15 +44,16 @@ export class Calls {
       if (answer instanceof Error || answer instanceof Response || answer.reply) {
         const response = answer instanceof Error ? failureResponse(call, answer) : replyResponse(call, answer);
         this.#finish(call, !(answer instanceof Error));
-        return response;
+        return withHeaders(response, call);
       }
       call.isOpenEnded = true;
-      return streamResponse(call, answer, async (error) => {
+      const stream = streamResponse(call, answer, async (error) => {
         const failure = error === undefined || error instanceof CallerGone ? undefined : this.explain(call, error);
         if (failure) await this.#record(call, failure);
         this.#finish(call, false);
         return failure;
       });
+      return withHeaders(stream, call);
     };
   }
 

@@ -30,6 +30,11 @@ export interface ChainEvent extends Actor, Common {
   caveat_audience?: string;
   caveat_predicates?: string;
   originator_issuer?: string;
+  originator_tenant_id?: string;
+  /** Every predicate in force at a receiver. */
+  limits?: Record<string, string>;
+  /** What the message reserved, as a decimal string. */
+  amount_reserved?: string;
   presenter_spiffe_id?: string;
   chain?: string;
   agent_decision_action?: string;
@@ -83,7 +88,19 @@ export interface PushEvent extends Actor, Common {
   task_id: string;
 }
 
-export type AuditEvent = PushEvent | ChainEvent | CallEvent | AccessEvent | InvitationEvent;
+/** What became of an amount that this agent received or sent. Amounts are decimal strings. */
+export interface BudgetEvent extends Actor, Common {
+  event_type: "budget";
+  result: "success";
+  side: "receiver" | "sender";
+  amount_reserved: string;
+  /** The part of `amount_spent` that went to other agents. Only a receiver knows it. */
+  amount_passed_on?: string;
+  amount_spent: string;
+  amount_returned: string;
+}
+
+export type AuditEvent = BudgetEvent | PushEvent | ChainEvent | CallEvent | AccessEvent | InvitationEvent;
 
 export function failureFields(failure: Error | undefined): Pick<Common, "failure_code" | "failure_detail"> | undefined {
   return failure instanceof Refusal

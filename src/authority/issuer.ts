@@ -35,6 +35,8 @@ export interface IssuerOptions {
   /** Absent on a sidecar that only receives and continues. */
   rootKey: Key | undefined;
   identity: Credential;
+  /** Whether proofs carry the hash of the body, which the vendor's contract does not have. */
+  bindsBody?: boolean;
   clock: Clock;
 }
 
@@ -85,8 +87,14 @@ export class Issuer {
   }
 
   /** The credential headers for one request. Every call signs a new proof. */
-  present({ text, seals }: Pick<Grant, "text" | "seals">, url: string): Record<string, string> {
-    const dpop = signProof(this.#proofs, text, url, unixSeconds(this.options.clock));
+  present({ text, seals }: Pick<Grant, "text" | "seals">, url: string, body?: Uint8Array): Record<string, string> {
+    const dpop = signProof(
+      this.#proofs,
+      text,
+      url,
+      unixSeconds(this.options.clock),
+      this.options.bindsBody ? body : undefined,
+    );
     return { authorization: `AAC-Macaroon ${text}`, dpop, "aac-seals": seals };
   }
 
@@ -123,4 +131,11 @@ export class Issuer {
 export interface ActionClass extends Terms {
   /** The predicates that were written as integers, and are reported as such. */
   integers: ReadonlySet<string>;
+  budget?: PeriodBudget;
+}
+
+/** The most that may be given out under a class in each period. */
+export interface PeriodBudget {
+  limit: bigint;
+  periodMs: number;
 }

@@ -32,7 +32,8 @@ export function narrow(limits: Limits, caveat: Predicates, hop: number, byOrigin
     const problem = replaceable ? undefined : conflict(name, current, value);
     if (problem && name === "valid_until") continue;
     if (problem) throw new Refusal("ERR_CHAIN_INVALID", `the caveat at hop ${hop} tries to ${problem}`);
-    if (current === undefined && !byOriginator && !isEnforced(name)) (relayed as Set<string>).add(name);
+    if (current === undefined && !byOriginator && (!isEnforced(name) || name === "amount_max"))
+      (relayed as Set<string>).add(name);
     predicates.set(name, value);
   }
   return { predicates, relayed };

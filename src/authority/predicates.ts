@@ -49,7 +49,9 @@ export function predicateProblem(name: string, value: string): string | undefine
     return value && !/[,:]/.test(value) && value.isWellFormed() ? undefined : "must be text without a comma or a colon";
   }
   const isInteger = /^(0|[1-9]\d*)$/.test(value) && !less(LARGEST_INTEGER, value);
-  return isInteger ? undefined : `must be a whole number from 0 to ${LARGEST_INTEGER}`;
+  if (isInteger) return undefined;
+  const units = name.startsWith("amount") ? "; amounts count minor units, such as 49999 cents for 499.99" : "";
+  return `must be a whole number from 0 to ${LARGEST_INTEGER}${units}`;
 }
 
 /** Reads predicates as an agent writes them in JSON. `refuse` builds the error to throw from a reason. */
@@ -60,7 +62,12 @@ export function predicatesFromJson(
   const predicates = new Map<string, string>();
   for (const [name, given] of entries) {
     const literal = isExactNumber(given) ? given.rawJSON : typeof given === "number" ? String(given) : "";
-    const value = typeof given === "string" ? given : /^-?\d+$/.test(literal) ? literal : undefined;
+    const value =
+      typeof given === "string"
+        ? given
+        : /^-?\d+$/.test(literal) || (literal && isEnforced(name))
+          ? literal
+          : undefined;
     const problem = value === undefined ? "must be a string or an integer" : predicateProblem(name, value);
     if (value === undefined || problem) throw refuse(`${/^\w{1,64}$/.test(name) ? name : "a predicate"} ${problem}`);
     predicates.set(name, value);

@@ -15,6 +15,8 @@ export interface Proof {
   jti: string;
   issuedAt: number;
   expiresAt: number;
+  /** The `bh` claim, with which our own sidecars bind a proof to its body: the body's SHA-256 in base64url. */
+  bodyHash?: unknown;
 }
 
 export interface ProofTarget {
@@ -23,10 +25,17 @@ export interface ProofTarget {
   isOurUrl(htu: string): boolean;
 }
 
-export function signProof(signer: JwsSigner, tokenText: string, url: string, nowSeconds: number): string {
+export function signProof(
+  signer: JwsSigner,
+  tokenText: string,
+  url: string,
+  nowSeconds: number,
+  body?: Uint8Array,
+): string {
   const ath = sha256(tokenText, "base64url");
   return signer.sign({
     ath,
+    bh: body && sha256(body, "base64url"),
     exp: nowSeconds + MAX_LIFETIME_SECONDS,
     htm: "POST",
     htu: url,
@@ -73,5 +82,5 @@ export async function verifyProof(
     throw new Refusal("ERR_DPOP_SIG", "its jti must be 1 to 256 characters");
   }
   const { id: presenter, anchor, key } = verified.signer;
-  return { presenter, anchor, key, jti, issuedAt: iat, expiresAt: exp };
+  return { presenter, anchor, key, jti, issuedAt: iat, expiresAt: exp, bodyHash: verified.claims.bh };
 }

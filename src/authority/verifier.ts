@@ -1,7 +1,7 @@
 import type { Certificate } from "../identity/certificate.ts";
 import { JwsVerifier } from "../identity/jws.ts";
 import type { Key } from "../identity/keys.ts";
-import { matchesPattern, type SpiffeId, trustDomainOf } from "../identity/spiffe.ts";
+import { isTenantId, matchesPattern, type SpiffeId, trustDomainOf } from "../identity/spiffe.ts";
 import type { Trust } from "../identity/trust.ts";
 import type { Clock } from "../lib/clock.ts";
 import { Refusal } from "../lib/errors.ts";
@@ -29,6 +29,8 @@ export interface VerifiedGrant extends Grant {
   /** The key that signed the root. Absent where we started the chain ourselves. */
   rootKey?: Key;
   provenance: Provenance;
+  /** What the proof says of the request's body, which has not been read yet. */
+  bodyHash?: unknown;
 }
 
 /** The chain is valid, but its presenter may not call. The grant is attached only for the audit event. */
@@ -49,9 +51,13 @@ export interface VerifierOptions {
 }
 
 /** Gives the trusted key that signed the root. */
-async function checkRoot({ root }: Token, trust: Trust): Promise<Key> {
+async function checkRoot({ root, caveats }: Token, trust: Trust): Promise<Key> {
   const key = trust.rootKey(root.tenantId, root.keyId);
-  if (!key) throw new Refusal("ERR_UNKNOWN_TENANT_KEY");
+  if (!key)
+    throw new Refusal(
+      "ERR_UNKNOWN_TENANT_KEY",
+      caveats.length > 2 && isTenantId(root.tenantId) ? `the originator is tenant ${root.tenantId}` : null,
+    );
   const fits = key.algorithm === root.algorithm && key.isCanonical(root.signature);
   if (!fits || !(await key.verify(root.block, root.signature))) throw new Refusal("ERR_ROOT_SIGNATURE_INVALID");
   return key;
@@ -121,6 +127,7 @@ export class Verifier {
       presenterKey: proof.key,
       rootKey,
       provenance,
+      bodyHash: proof.bodyHash,
     };
     if (isRefused) throw new PresenterRefused(grant);
     return grant;

@@ -165,6 +165,12 @@ export class Authorizer {
     if (this.#isTainted(grant)) throw denied("requester");
   }
 
+  /** Throws unless we may still send for this caller, under its chain if it has one. */
+  permitActingFor(owner: string, grant: Grant | undefined): void {
+    if (grant) this.permitContinuing(grant);
+    else if (!this.admitsOwner(owner)) throw denied("requester");
+  }
+
   assertNotSuspended(): void {
     this.assertPolicyReadable();
     if (this.policy?.suspended) throw denied("requester");

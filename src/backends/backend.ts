@@ -5,6 +5,7 @@ import type { Principal } from "../authz/principal.ts";
 import type { Call } from "../http/call.ts";
 import type { Lifetime } from "../lib/lifetime.ts";
 import type { MemoryReservation } from "../limits/memory.ts";
+import type { KeptCaller } from "../store/callers.ts";
 import type { TaskRecord } from "../store/ownership.ts";
 import type { Handled } from "./native/backend.ts";
 
@@ -14,6 +15,10 @@ export interface BackendCall<Op extends Operation> {
   principal: Principal;
   operation: Op;
   memory: MemoryReservation;
+  /** What the agent may do for the caller is kept under this record. */
+  caller: KeptCaller;
+  /** What the agent is told: the verified context and the trace context. It is filled in before `run`. */
+  headers: Record<string, string>;
   /** The webhook that the message brought. It is no longer in `operation`. */
   webhook?: Webhook;
   /** Set for a message whose duplicates this backend recognizes. */

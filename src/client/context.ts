@@ -10,6 +10,8 @@ export interface CallContext {
   relayPredicates: Record<string, string>;
   /** Absent for an API key. Pass it to `send` as `continue` to send onward under the same authority. */
   chain?: ChainContext;
+  /** For a caller that has limits but no chain: the id under which the agent can spend and send for it. */
+  callId?: string;
   /** The id of a hosted task. */
   taskId?: string;
 }
@@ -57,6 +59,7 @@ export function readContext(headers: Record<string, string>): CallContext {
             hopIndex: Number(headers["x-aac-hop-index"]),
             provenance: (headers["x-aac-chain"] ?? "vouched") as ChainContext["provenance"],
           },
+    callId: headers["x-aac-call-id"],
     taskId: headers["x-aac-task-id"],
   };
 }

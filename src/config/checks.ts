@@ -281,7 +281,16 @@ function checkProviders(settings: PartialSettings, refuse: Refuse): void {
 
 /** Checks the rules that relate one setting to another. */
 export function checkSettings(settings: PartialSettings, refuse: Refuse): void {
-  for (const check of [checkSidecar, checkKeys, checkTrust, checkReplay, checkA2a, checkSending, checkBlocks])
+  for (const check of [
+    checkSidecar,
+    checkKeys,
+    checkTrust,
+    checkReplay,
+    checkA2a,
+    checkBudgets,
+    checkSending,
+    checkBlocks,
+  ])
     check(settings, refuse);
   checkProviders(settings, refuse);
   for (const [name, given] of Object.entries(settings.destinations ?? {})) {
@@ -295,4 +304,13 @@ export function checkSettings(settings: PartialSettings, refuse: Refuse): void {
       "does not cover agent.spiffe_id, so every peer would refuse its authority; correct or remove it",
     );
   }
+}
+
+/** A limit that the profile would not enforce must not look as if it held. */
+function checkBudgets({ a2a, classes_of_action: classes = {} }: PartialSettings, refuse: Refuse): void {
+  if (capabilitiesOf(a2a?.profile).budgets) return;
+  const problem = "is enforced only with a2a.profile: full or hosted; set one of those, or remove it";
+  refuse(a2a?.amount_pointer, "a2a.amount_pointer", problem, "a2a.profile");
+  for (const [name, given] of Object.entries(classes))
+    refuse(given?.budget, ["classes_of_action", name, "budget"], problem, "a2a.profile");
 }

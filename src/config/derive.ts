@@ -69,12 +69,13 @@ function asPredicates(given: Record<string, string | bigint>): Predicates {
 
 export function classesOf({ classes_of_action, agent }: Config): Map<string, ActionClass> {
   return new Map(
-    Object.entries(classes_of_action).map(([name, { predicates, valid_for, audience_self }]) => [
+    Object.entries(classes_of_action).map(([name, { predicates, valid_for, audience_self, budget }]) => [
       name,
       {
         audience: audience_self ?? agent.spiffe_id,
         predicates: asPredicates(predicates),
         validForMs: valid_for,
+        budget,
         integers: new Set(Object.keys(predicates).filter((key) => typeof predicates[key] === "bigint")),
       },
     ]),
@@ -89,7 +90,13 @@ function defaultClassOf({ classes_of_action }: Config): string | undefined {
 
 function configuredDestination(config: Config, name: string, given: DestinationSettings): Destination {
   const connect = { ca: (given.ca_file ?? config.sidecar.tls_ca_file)?.content, proxy: given.proxy };
-  const common = { name, connect, timeoutMs: given.timeout_ms, public: given.public };
+  const common = {
+    name,
+    connect,
+    timeoutMs: given.timeout_ms,
+    public: given.public,
+    ownAuthority: given.own_authority,
+  };
   const { card_url: cardUrl, url = "", audience_pattern: audience = "", valid_for: validForMs = 0 } = given;
   if (cardUrl) {
     return {

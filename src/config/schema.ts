@@ -1,6 +1,10 @@
 import type * as z from "zod";
+import { parseAmount } from "../authority/amounts.ts";
+import type { PeriodBudget } from "../authority/issuer.ts";
+import { parsePointer } from "../authz/amount-pointer.ts";
 import { isIssuerText, PROVIDER_NAME } from "../identity/provider-names.ts";
 import { isSpiffeId, isSpiffePattern, isTenantId, isTrustDomain } from "../identity/spiffe.ts";
+import { parseDuration } from "../lib/clock.ts";
 import { isSubject, SUBJECT_RULE } from "../store/policy-schema.ts";
 import { parseRate, RATE_HINT } from "../store/rate-counts.ts";
 import { LOG_LEVELS } from "../telemetry/log.ts";
@@ -50,6 +54,15 @@ const webhookOrigin = parsedText(
 const source = oneOf(["filesystem", "control_plane"]);
 
 const rate = parsedText(RATE_HINT, parseRate);
+
+const budget = parsedText(
+  "a whole number of minor units and a period, such as 10000/d or 500/12h",
+  (value): PeriodBudget | undefined => {
+    const [, count, length, unit] = /^(\d+)\/(\d*)([smhd])$/.exec(value) ?? [];
+    const [limit, periodMs] = [parseAmount(count), parseDuration(`${length || 1}${unit}`)];
+    return limit === undefined || periodMs === undefined ? undefined : { limit, periodMs };
+  },
+);
 
 const access = block({
   filter_mode: oneOf(["whitelist", "blacklist"]).default("whitelist"),
@@ -118,6 +131,7 @@ function a2a(files: FileFields) {
     max_delegation_depth: whole(1, 127).default(8),
     card_signing_key_file: files.signingKey.optional(),
     agent_card: cardSchema.default({}),
+    amount_pointer: parsedText("a JSON Pointer, such as /order/total", parsePointer).optional(),
     ai_label: field("a sentence, or false", (value) =>
       value === false || (typeof value === "string" && value.trim() !== "" && value.length <= 1024) ? value : undefined,
     ).default(DEFAULT_LABEL),
@@ -152,6 +166,7 @@ function destination(files: FileFields) {
     class_of_action: text("the name of a class").optional(),
     streaming: flag.default(true),
     public: flag.default(false),
+    own_authority: flag.default(false),
     ca_file: files.roots.optional(),
     proxy: proxyUrl.optional(),
     card_url: secureUrl.optional(),
@@ -233,6 +248,7 @@ export function settingsSchema(files: FileFields) {
       block({
         predicates,
         valid_for: duration,
+        budget: budget.optional(),
         audience_self: text("a SPIFFE ID, or a pattern that ends in /*", isSpiffePattern).optional(),
       }),
     ).default({}),

@@ -1,5 +1,6 @@
+import type { Answer } from "../a2a/answer.ts";
 import { type ConnectOptions, type HttpClient, networkErrorName, provesNothingSent } from "../http/client.ts";
-import { ERRORS, type ErrorCode, UNDELIVERED_DETAIL } from "../lib/errors.ts";
+import { ERRORS, type ErrorCode, UNDELIVERED_DETAIL, UNDELIVERED_HEADER } from "../lib/errors.ts";
 import { isObject, readJson } from "../lib/json/admit.ts";
 import type { Lifetime } from "../lib/lifetime.ts";
 
@@ -44,6 +45,20 @@ export function deliveryFailure(error: unknown, lifetime: Lifetime): DeliveryFai
   return new DeliveryFailure("uncertain", `the connection broke: ${networkErrorName(cause)}`);
 }
 
+export function statesUndelivered({ headers }: Response): boolean {
+  return headers.get(UNDELIVERED_HEADER) === "true";
+}
+
+/** A peer's answer, with what its sidecar says about the amount that the request carried. */
+export type PeerAnswer = Answer & {
+  /** The value of `AAC-Receipt`, which has not been verified. */
+  receipt?: string;
+  /** The peer's sidecar answered with an A2A error of its own, before its agent could get the message. */
+  undelivered?: boolean;
+  /** What was spent, by a receipt that has been verified. */
+  spent?: bigint;
+};
+
 async function rejection(response: Response, isSidecar: boolean): Promise<DeliveryFailure> {
   const { status } = response;
   const body = await readJson(response, ERROR_LIMITS).then(
@@ -69,7 +84,9 @@ async function rejection(response: Response, isSidecar: boolean): Promise<Delive
   return new DeliveryFailure(
     kind,
     `the peer answered HTTP ${status} ${code}${detail}${advice}`,
-    BEFORE_THE_AGENT.test(code) || (code === "ERR_AGENT_UNREACHABLE" && error.detail === UNDELIVERED_DETAIL),
+    statesUndelivered(response) ||
+      BEFORE_THE_AGENT.test(code) ||
+      (code === "ERR_AGENT_UNREACHABLE" && error.detail === UNDELIVERED_DETAIL),
     status,
     code,
   );

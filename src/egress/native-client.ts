@@ -1,8 +1,8 @@
-import type { Answer } from "../a2a/answer.ts";
 import { NATIVE_LIMITS } from "../a2a/native.ts";
 import type { NativeOperation } from "../a2a/operation.ts";
 import type { Grant } from "../authority/grant.ts";
 import type { Issuer } from "../authority/issuer.ts";
+import { RECEIPT_HEADER } from "../authority/spend-receipt.ts";
 import type { ReceiptVerdict, ReceiptVerifier } from "../authority/terminal-attestation.ts";
 import type { HttpClient } from "../http/client.ts";
 import type { Clock } from "../lib/clock.ts";
@@ -11,7 +11,7 @@ import { isObject, readJson } from "../lib/json/admit.ts";
 import { JsonFault } from "../lib/json/counter.ts";
 import { Lifetime } from "../lib/lifetime.ts";
 import type { AacDestination } from "../peers/destination.ts";
-import { DeliveryFailure, deliver, deliveryFailure, timedOut } from "./delivery.ts";
+import { DeliveryFailure, deliver, deliveryFailure, type PeerAnswer, timedOut } from "./delivery.ts";
 
 /** The pauses before the second and third attempt. */
 const BACKOFF_MS = [250, 1000];
@@ -26,7 +26,7 @@ export interface NativeCall {
 }
 
 /** The peer's acknowledgement, with our verdict on its terminal attestation if it says that it settled. */
-export type NativeAnswer = Answer & { verdict?: ReceiptVerdict };
+export type NativeAnswer = PeerAnswer & { verdict?: ReceiptVerdict };
 
 /** Whether another attempt is both safe and likely to fare better. */
 function isRetryable({ undelivered, status }: DeliveryFailure): boolean {
@@ -55,7 +55,7 @@ export class NativeClient {
         const pause = BACKOFF_MS[attempt];
         if (pause === undefined || !isRetryable(failure)) {
           const code = failure.kind === "rejected" ? "ERR_DOWNSTREAM_REJECTED" : "ERR_DOWNSTREAM_TIMEOUT";
-          throw new Refusal(code, failure.message, { undelivered: failure.undelivered });
+          throw new Refusal(code, failure.message, { cause: failure, undelivered: failure.undelivered });
         }
         await call.lifetime.sleep(pause);
       } finally {
@@ -72,7 +72,7 @@ export class NativeClient {
     const { receiveUrl: url, connect, terms, tenantId } = destination;
     const headers = (): Record<string, string> => ({
       ...trace,
-      ...this.issuer.present(grant, url),
+      ...this.issuer.present(grant, url, operation.bytes),
       ...(operation.taskRef !== undefined && { "x-aac-task-ref": operation.taskRef }),
       "content-type": "application/json",
     });
@@ -91,8 +91,13 @@ export class NativeClient {
     });
     const reply = { bytes, result: {} };
     if (!isObject(value)) return { reply, verdict: "envelope_unparseable" };
-    if (value.status !== "settled") return { reply };
+    const receipt = response.headers.get(RECEIPT_HEADER) ?? undefined;
+    if (value.status !== "settled") return { reply, receipt };
     const expected = { audience: terms.audience, rootTokenId: grant.rootTokenId, tenantId };
-    return { reply, verdict: await this.attestations.verdict(value.terminal_attestation, expected, this.clock.now()) };
+    return {
+      reply,
+      receipt,
+      verdict: await this.attestations.verdict(value.terminal_attestation, expected, this.clock.now()),
+    };
   }
 }

@@ -1,15 +1,24 @@
-import { type Answer, type BodyRules, inspectAnswer, readAnswer } from "../a2a/answer.ts";
+import { type BodyRules, inspectAnswer, readAnswer } from "../a2a/answer.ts";
 import { checkArtifactHashes } from "../a2a/artifact-hash.ts";
 import { type A2aOperation, protocolHeaders } from "../a2a/operation.ts";
 import { InvalidReply, type Reply, reportedTask } from "../a2a/reply.ts";
 import type { Grant } from "../authority/grant.ts";
 import type { Issuer } from "../authority/issuer.ts";
+import { RECEIPT_HEADER } from "../authority/spend-receipt.ts";
 import type { HttpClient } from "../http/client.ts";
 import { type ErrorCode, messageOf, Refusal } from "../lib/errors.ts";
 import { parseExact } from "../lib/json/exact.ts";
 import type { Lifetime } from "../lib/lifetime.ts";
 import type { AacDestination, Destination, ExternalDestination } from "../peers/destination.ts";
-import { type Delivery, DeliveryFailure, deliver, deliveryFailure, type FailureKind } from "./delivery.ts";
+import {
+  type Delivery,
+  DeliveryFailure,
+  deliver,
+  deliveryFailure,
+  type FailureKind,
+  type PeerAnswer,
+  statesUndelivered,
+} from "./delivery.ts";
 import type { ExternalAgents } from "./external-agents.ts";
 
 const CODES: Record<FailureKind, ErrorCode> = {
@@ -57,7 +66,7 @@ export class PeerClient {
     private readonly rules: BodyRules,
   ) {}
 
-  async call(call: PeerCall): Promise<Answer> {
+  async call(call: PeerCall): Promise<PeerAnswer> {
     const { destination, operation, lifetime } = call;
     const headers = {
       ...call.headers,
@@ -70,7 +79,10 @@ export class PeerClient {
         destination.kind === "aac"
           ? this.#toSidecar(destination, call, headers)
           : await this.#toExternal(destination, call, headers);
-      const answer = await readAnswer(await deliver(this.http, delivery), operation.request, this.rules);
+      const response = await deliver(this.http, delivery);
+      const answer: PeerAnswer = await readAnswer(response, operation.request, this.rules);
+      answer.receipt = response.headers.get(RECEIPT_HEADER) ?? undefined;
+      answer.undelivered = answer.reply?.errorCode !== undefined && statesUndelivered(response);
       const inspect = destination.kind === "aac" ? () => {} : checkExternalReply;
       return await inspectAnswer(answer, inspect, (error) => peerFault(error, lifetime));
     } catch (error) {
@@ -84,7 +96,7 @@ export class PeerClient {
     common: Record<string, string>,
   ): Delivery {
     if (!grant) throw new DeliveryFailure("unsent", "there is no authority for this destination");
-    const headers = (): Record<string, string> => ({ ...common, ...this.issuer.present(grant, url) });
+    const headers = (): Record<string, string> => ({ ...common, ...this.issuer.present(grant, url, bytes) });
     return { url, connect, headers, body: bytes, isSidecar: true, lifetime };
   }
 

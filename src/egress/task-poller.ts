@@ -14,7 +14,7 @@ import { Lifetime } from "../lib/lifetime.ts";
 import type { Destination } from "../peers/destination.ts";
 import type { SentTask, SentTaskChange, SentTaskStore } from "../store/sent-tasks.ts";
 import type { Log } from "../telemetry/log.ts";
-import { timedOut } from "./delivery.ts";
+import { type PeerAnswer, timedOut } from "./delivery.ts";
 import { failureBehind, type PeerClient } from "./peer-client.ts";
 
 /** For each destination, so that one that hangs delays no other. */
@@ -23,6 +23,8 @@ const FIRST_DELAY_MS = 500;
 const LONGEST_DELAY_MS = 5000;
 const POLL_TIMEOUT_MS = 10_000;
 const ANSWER_MS = 2000;
+/** How long an originator goes on following a task after its token has expired. */
+const MAX_RENEWAL_MS = 30 * 86_400_000;
 /** Each event holds the whole task, so without this a peer that keeps changing a large one would fill our disk. */
 const MAX_EVENT_BYTES_PER_SEND = 32 * 1024 * 1024;
 
@@ -31,6 +33,10 @@ export interface PollerContext {
   destinations: ReadonlyMap<string, Destination>;
   authorizer: Authorizer;
   peers: PeerClient;
+  /** Releases what a finished task did not spend, and gives what it did. */
+  settle(destination: Destination, answer: PeerAnswer): Promise<bigint | undefined>;
+  /** A new token for reading a task, if the expired one is of a chain that this agent started. */
+  renew(destination: Destination, expired: string): Grant | undefined;
 }
 
 function deadlinesIn(value: unknown): number[] {
@@ -123,10 +129,15 @@ export class RemoteTaskPoller {
   }
 
   async #poll(task: SentTask, lifetime: Lifetime): Promise<SentTaskChange> {
-    const { destinations, authorizer, peers } = this.current();
+    const { destinations, authorizer, peers, settle, renew } = this.current();
     const destination = destinations.get(task.destination);
     const now = this.clock.now();
-    if (now >= task.expiresAt) return { news: { reason: "authority_expired" } };
+    const isExpired = now >= task.expiresAt;
+    const renewed =
+      isExpired && destination && task.token !== null && now < task.expiresAt + MAX_RENEWAL_MS
+        ? renew(destination, task.token)
+        : undefined;
+    if (isExpired && !renewed) return { news: { reason: "authority_expired" } };
     if (!authorizer.hasPolicy) return this.#later(task);
     if (!destination || !authorizer.mayCall(destination)) return { news: { reason: "access_withdrawn" } };
     const isOverdue = task.cancelAt !== null && now >= task.cancelAt;
@@ -134,10 +145,13 @@ export class RemoteTaskPoller {
     const operation = isOverdue
       ? taskOperation("CancelTask", { id })
       : taskOperation("GetTask", { id, historyLength: 0 });
-    const grant = task.token === null ? undefined : { text: task.token, seals: task.seals };
+    const grant = renewed ?? (task.token === null ? undefined : { text: task.token, seals: task.seals });
     try {
-      const { reply } = await peers.call({ destination, grant, operation, lifetime });
-      return reply ? this.#changeBy(reply, task, destination, isOverdue) : this.#later(task);
+      const answer = await peers.call({ destination, grant, operation, lifetime });
+      const spent = await settle(destination, answer);
+      const change = answer.reply ? this.#changeBy(answer.reply, task, destination, isOverdue) : this.#later(task);
+      if (change.news) change.news.spent = spent?.toString();
+      return change;
     } catch (error) {
       // A peer's sidecar that no longer admits us has also canceled our tasks.
       const isDenied = failureBehind(error)?.code === "ERR_ACCESS_DENIED";
@@ -166,8 +180,8 @@ export class RemoteTaskPoller {
   #later(task: SentTask): SentTaskChange {
     const now = this.clock.now();
     const delayMs = Math.round(Math.min(Math.max(task.delayMs * 1.5, FIRST_DELAY_MS), LONGEST_DELAY_MS));
-    const deadline = task.cancelAt !== null && task.cancelAt > now ? task.cancelAt : Number.POSITIVE_INFINITY;
-    return { next: { ...task, delayMs, dueAt: Math.min(now + delayMs, task.expiresAt, deadline) } };
+    const ahead = [task.cancelAt, task.expiresAt].filter((time) => time !== null && time > now) as number[];
+    return { next: { ...task, delayMs, dueAt: Math.min(now + delayMs, ...ahead) } };
   }
 
   readonly #warn = (error: unknown): void => {

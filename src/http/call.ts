@@ -51,6 +51,13 @@ export class Call {
     return isWithheld ? new Refusal("ERR_OUTCOME_WITHHELD", null, { cause: refusal.cause }) : refusal;
   }
 
+  /** Whether the call failed in a way that proves that nothing was done. A write that failed may still be on disk. */
+  provesUndelivered(error: unknown): boolean {
+    return (
+      !this.acted || (error instanceof Refusal && error.undelivered && error.code !== "ERR_STATE_STORE_UNAVAILABLE")
+    );
+  }
+
   /** Runs `cleanup` when the answer, or its stream, has ended. */
   defer(cleanup: () => void): void {
     this.#deferred.push(cleanup);
@@ -69,6 +76,8 @@ export class HttpCall extends Call {
   rpcId: string | number | null = null;
   /** The size of the body, once it has been read. */
   bodyBytes: number | undefined;
+  /** What a pipeline adds to the response, whichever binding encodes it. */
+  readonly responseHeaders: Record<string, string> = {};
 
   constructor(
     route: CallRoute,

@@ -38,6 +38,14 @@ export const ERRORS = {
     503,
     "Audit events cannot be written, so nothing was done. Repair sidecar.telemetry.sink and send again.",
   ],
+  ERR_AUTHORITY_AMBIGUOUS: [
+    409,
+    "The agent is serving a caller who set limits, and this send does not say for whom it is made. Pass on that call's tracestate header, or its X-AAC-Presenter-Token-Id and X-AAC-Task-Ref. To send on the agent's own authority, give X-AAC-Authority: own, or set own_authority on the destination.",
+  ],
+  ERR_BUDGET_EXCEEDED: [
+    409,
+    "The amount is more than is left, so nothing was done. Ask for less, or ask the originator for more.",
+  ],
   ERR_CHAIN_INVALID: [403, "The authority chain breaks a delegation rule. Send under authority that only narrows."],
   ERR_CHAIN_UNSEALED: [
     403,
@@ -47,7 +55,7 @@ export const ERRORS = {
   ERR_CONFIG_ERROR: [503, "The sidecar's settings do not allow this call. Correct the setting named in the detail."],
   ERR_CONTINUATION_AUTHORITY_UNAVAILABLE: [
     409,
-    "No live authority matches this presenter token id and task. Continue sooner, or originate.",
+    "No live authority matches this presenter token id and task. Ask the caller to send again, because a new chain would drop the caller's limits.",
   ],
   ERR_DESTINATION_NOT_FOUND: [
     404,
@@ -59,6 +67,7 @@ export const ERRORS = {
     "The delivery failed or timed out. Check the destination, and ask the peer before sending again.",
   ],
   ERR_DPOP_ATH_MISMATCH: [403, "The proof was made for another token. Sign a proof for the token that you send."],
+  ERR_DPOP_BODY_MISMATCH: [403, "The proof was made for another body. Check that no proxy on the way changes bodies."],
   ERR_DPOP_CHAIN: [403, "The caller's certificate is not trusted. Renew it, or have the receiver trust its CA."],
   ERR_DPOP_HTM: [403, "The proof was made for another HTTP method. Sign it for POST."],
   ERR_DPOP_HTU: [403, "The proof was made for another URL. Send to the URL on the receiver's Agent Card."],
@@ -173,7 +182,7 @@ export const ERRORS = {
   ERR_UNKNOWN_PREDICATE: [403, "The token has a predicate outside the registry. Use registered names only."],
   ERR_UNKNOWN_TENANT_KEY: [
     403,
-    "The receiver does not trust this tenant's root key. Have its operator add you with `aac-sidecar peer add`.",
+    "The receiver does not trust the organization that started this chain. Have its operator add that organization with `aac-sidecar peer add`.",
   ],
   ERR_UNSUPPORTED_MEDIA_TYPE: [415, "The body must be uncompressed JSON. Send `Content-Type: application/json`."],
 } as const satisfies Record<string, readonly [status: number, message: string]>;
@@ -188,6 +197,8 @@ export interface RefusalOptions {
   cause?: unknown;
   /** True only with proof that the agent or the peer never got the message. */
   undelivered?: boolean;
+  /** The figures behind `ERR_BUDGET_EXCEEDED`, as decimal strings. */
+  budget?: Record<"limit" | "spent" | "reserved" | "requested", string>;
   /** The value of `WWW-Authenticate`, where the code alone does not decide it. */
   challenge?: string;
 }
@@ -199,6 +210,7 @@ export class Refusal extends Error {
   readonly detail: string | null;
   readonly retryAfterSeconds: number | undefined;
   readonly undelivered: boolean;
+  readonly budget: RefusalOptions["budget"];
   readonly challenge: string | undefined;
   /** The task that the refused call was about, so that its caller can ask after it. */
   taskId: string | undefined;
@@ -210,6 +222,7 @@ export class Refusal extends Error {
     this.detail = detail;
     this.retryAfterSeconds = options.retryAfterSeconds;
     this.undelivered = options.undelivered ?? false;
+    this.budget = options.budget;
     this.challenge = options.challenge;
   }
 
@@ -219,8 +232,8 @@ export class Refusal extends Error {
   }
 
   envelope(requestId: string): string {
-    const { code, message, detail } = this;
-    return JSON.stringify({ error: { code, message, detail, request_id: requestId, task_id: this.taskId } });
+    const { code, message, detail, budget } = this;
+    return JSON.stringify({ error: { code, message, detail, budget, request_id: requestId, task_id: this.taskId } });
   }
 }
 
@@ -229,6 +242,9 @@ export class Refusal extends Error {
  * sidecar compares it to learn that sending again is safe. Inside this program, read `Refusal.undelivered` instead.
  */
 export const UNDELIVERED_DETAIL = "nothing was delivered to it";
+
+/** A response header with which a sidecar states that it refused a call before its agent could get it. */
+export const UNDELIVERED_HEADER = "aac-undelivered";
 
 export function newRequestId(): string {
   return `req-aac-sdk-${randomUUID().slice(-12)}`;

@@ -11,7 +11,10 @@ export class PendingForwards {
   /** Checked before the agent is called, so that a decision is never taken that cannot be carried out. */
   assertRoom(): void {
     if (this.count >= MAX_PENDING || this.bytes >= MAX_PENDING_BYTES) {
-      throw new Refusal("ERR_A2A_OVERLOADED", "too many forwards are under way", { retryAfterSeconds: 1 });
+      throw new Refusal("ERR_A2A_OVERLOADED", "too many forwards are under way", {
+        retryAfterSeconds: 1,
+        undelivered: true,
+      });
     }
   }
 

@@ -10,6 +10,8 @@ interface Common {
   /** Absent where the sidecar's default applies. */
   timeoutMs?: number;
   public: boolean;
+  /** Whether the agent calls it on its own authority, even while it serves a caller who set limits. */
+  ownAuthority?: boolean;
 }
 
 /** A peer that verifies AAC authority. */

@@ -4,7 +4,14 @@ import type { Operation } from "../a2a/operation.ts";
 import { resultKind } from "../a2a/reply.ts";
 import { taskIdOf } from "../a2a/request.ts";
 import { RpcError } from "../a2a/rpc.ts";
-import { type Actor, type AuditEvent, type CallEvent, type ChainEvent, failureFields } from "../audit/events.ts";
+import {
+  type Actor,
+  type AuditEvent,
+  type BudgetEvent,
+  type CallEvent,
+  type ChainEvent,
+  failureFields,
+} from "../audit/events.ts";
 import type { Grant } from "../authority/grant.ts";
 import { tokenId } from "../authority/token.ts";
 import { PresenterRefused } from "../authority/verifier.ts";
@@ -17,6 +24,7 @@ import { sha256 } from "../identity/keys.ts";
 import type { Clock } from "../lib/clock.ts";
 import { CallerGone, Refusal } from "../lib/errors.ts";
 import type { IdempotencyStore } from "../store/idempotency.ts";
+import type { Admitted, LedgerSettlement } from "../store/ledger-change.ts";
 import type { OutboundRequest } from "./outbound.ts";
 
 /** Refusals that are given before any token has been looked at. */
@@ -29,6 +37,7 @@ export interface InboundFacts {
   bodyLimit: number;
   principal?: Principal;
   operation?: Operation;
+  admitted?: Admitted;
   answer?: BackendAnswer;
 }
 
@@ -81,6 +90,24 @@ export class AuditEvents {
     };
   }
 
+  budget(settlement: LedgerSettlement): BudgetEvent {
+    const { side } = settlement;
+    const { rootTokenId, amount, final = amount } = side === "sender" ? settlement.send : settlement.reservation;
+    return {
+      event_type: "budget",
+      result: "success",
+      ...this.actor,
+      side,
+      root_token_id: rootTokenId,
+      token_id: side === "sender" ? settlement.send.tokenId : settlement.reservation.callerId,
+      amount_reserved: String(amount),
+      amount_passed_on:
+        side === "receiver" ? String(settlement.reservation.outstanding + settlement.reservation.settled) : undefined,
+      amount_spent: String(final),
+      amount_returned: String(amount - final),
+    };
+  }
+
   /** The record of a native settlement, if the agent made one. */
   respond(
     call: Call,
@@ -105,14 +132,20 @@ export class AuditEvents {
 
   inbound(
     call: HttpCall,
-    { kind, bodyLimit, principal: admitted, operation, answer }: InboundFacts,
+    { kind, bodyLimit, principal: verified, operation, admitted, answer }: InboundFacts,
     failure: Error | undefined,
   ): AuditEvent[] {
-    const principal = admitted ?? (failure instanceof PresenterRefused ? workloadPrincipal(failure.grant) : undefined);
+    const principal = verified ?? (failure instanceof PresenterRefused ? workloadPrincipal(failure.grant) : undefined);
     const grant = principal?.grant;
     const refusal = failure instanceof Refusal ? failure : undefined;
     const events: AuditEvent[] = [];
-    const fields: Partial<ChainEvent> = { presenter_spiffe_id: grant?.presenter, chain: grant?.provenance };
+    const fields: Partial<ChainEvent> = {
+      presenter_spiffe_id: grant?.presenter,
+      chain: grant?.provenance,
+      originator_tenant_id: grant?.token.root.tenantId,
+      limits: grant && Object.fromEntries(grant.limits.predicates),
+      amount_reserved: admitted?.budgetId && String(admitted.reserved),
+    };
     if (kind === "native") {
       const task_ref = operation?.kind === "native" ? operation.taskRef : grant?.limits.predicates.get("task_ref");
       Object.assign(fields, {

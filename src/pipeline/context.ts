@@ -5,19 +5,21 @@ import type { IdentityProviders } from "../authn/identity-providers.ts";
 import type { ActionClass, Issuer } from "../authority/issuer.ts";
 import type { Verifier } from "../authority/verifier.ts";
 import type { Authorizer } from "../authz/authorizer.ts";
+import type { Callers } from "../authz/callers.ts";
 import type { Revocation } from "../authz/revocation.ts";
 import type { NativeClient } from "../egress/native-client.ts";
 import type { PeerClient } from "../egress/peer-client.ts";
 import type { PushSettings } from "../egress/push-sender.ts";
 import type { RemoteTaskPoller } from "../egress/task-poller.ts";
+import type { JwsSigner, JwsVerifier } from "../identity/jws.ts";
 import type { SpiffeId } from "../identity/spiffe.ts";
 import type { Clock } from "../lib/clock.ts";
 import type { KeyedLock } from "../lib/keyed-lock.ts";
 import type { MemoryLimit } from "../limits/memory.ts";
 import type { RateLimits } from "../limits/rates.ts";
 import type { Destination } from "../peers/destination.ts";
-import type { Continuations } from "../store/continuations.ts";
 import type { IdempotencyStore } from "../store/idempotency.ts";
+import type { Ledger } from "../store/ledger.ts";
 import type { OwnershipStore } from "../store/ownership.ts";
 import type { PushStore } from "../store/push.ts";
 import type { RateCounts } from "../store/rate-counts.ts";
@@ -57,6 +59,11 @@ export interface AgentContext {
   verifier: Verifier;
   peers: PeerClient;
   nativePeers: NativeClient;
+  ledger: Ledger;
+  callers: Callers;
+  receipts: { signer: JwsSigner; verifier: JwsVerifier };
+  /** Where the sidecar reads a message's amount in its data parts, if it does. */
+  amountPointer: readonly string[] | undefined;
   /** Absent on an agent that sends no A2A. */
   sending: SendingState | undefined;
   /** How long the agent may continue the authority of a call. */
@@ -65,7 +72,7 @@ export interface AgentContext {
 
 export interface SendingState {
   idempotency: IdempotencyStore;
-  continuations: Continuations;
+
   /** Absent where no task stays open. */
   poller: RemoteTaskPoller | undefined;
 }

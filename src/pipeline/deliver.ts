@@ -5,11 +5,14 @@ import { isWait } from "../a2a/request.ts";
 import type { Grant } from "../authority/grant.ts";
 import { timedOut } from "../egress/delivery.ts";
 import type { NativeAnswer } from "../egress/native-client.ts";
+import { failureBehind } from "../egress/peer-client.ts";
 import type { Call } from "../http/call.ts";
+import type { SpiffeId } from "../identity/spiffe.ts";
 import { Refusal } from "../lib/errors.ts";
 import type { Destination } from "../peers/destination.ts";
 import type { AgentContext } from "./context.ts";
 import type { OutboundRequest } from "./outbound.ts";
+import { settleReceipt, streamSettler } from "./outbound-budget.ts";
 
 /** How long an A2A request may wait for its answer, and the setting that says so. */
 export function timeoutOf(
@@ -27,6 +30,14 @@ export function timeoutOf(
     : [timeouts.dispatchMs, "timeouts.cross_org_dispatch_timeout_seconds"];
 }
 
+/** A peer that does not trust a relayed chain needs to add its originator, and not the relay that it already knows. */
+function namingOriginator(refusal: Refusal, grant: Grant | undefined, self: SpiffeId): Refusal {
+  const originator = grant?.holders[0];
+  if (!grant || originator === self || failureBehind(refusal)?.code !== "ERR_UNKNOWN_TENANT_KEY") return refusal;
+  const detail = `${refusal.detail} The chain was started by ${originator}, of tenant ${grant.token.root.tenantId}.`;
+  return new Refusal(refusal.code, detail, { cause: refusal.cause, undelivered: refusal.undelivered });
+}
+
 /** Sends a request with the client of its protocol, which checks the reply. A task that stays open is then followed. */
 export async function deliverRequest(
   agent: AgentContext,
@@ -40,7 +51,9 @@ export async function deliverRequest(
   if (operation.kind === "native") {
     if (!grant || destination.kind !== "aac")
       throw new Refusal("ERR_DESTINATION_NOT_FOUND", null, { undelivered: true });
-    return agent.nativePeers.call({ destination, grant, operation, headers, lifetime });
+    const answer = await agent.nativePeers.call({ destination, grant, operation, headers, lifetime });
+    await settleReceipt(agent, destination, answer.receipt, answer.reply as Reply);
+    return answer;
   }
 
   const [timeoutMs, setting] = timeoutOf(agent, request);
@@ -57,13 +70,18 @@ export async function deliverRequest(
   const answer = await agent.peers
     .call({ destination, grant, operation, headers, lifetime })
     .catch((error: unknown) => {
-      audit(Refusal.from(error));
-      throw error;
+      const refusal = namingOriginator(Refusal.from(error), grant, agent.self);
+      audit(refusal);
+      throw refusal;
     });
   audit();
-  const inspect = (reply: Reply): Promise<void> | undefined => {
+  if (answer.reply) answer.spent = await settleReceipt(agent, destination, answer.receipt, answer.reply);
+  const settleStream =
+    answer.events && grant && streamSettler(agent, { destination, grant, operation, lifetime }, answer);
+  const inspect = async (reply: Reply): Promise<void> => {
     if (answer.events) restartWait();
-    return poller?.follow(destination, grant, reply.result);
+    await settleStream?.(reply);
+    await poller?.follow(destination, grant, reply.result);
   };
   return inspectAnswer(answer, inspect, (error) => (lifetime.reason instanceof Refusal ? lifetime.reason : error));
 }

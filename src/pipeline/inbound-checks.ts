@@ -5,6 +5,7 @@ import { isLoop } from "../authority/grant.ts";
 import { checkOwnership } from "../authz/ownership.ts";
 import { assertScope, type Principal } from "../authz/principal.ts";
 import type { Call } from "../http/call.ts";
+import { sha256 } from "../identity/keys.ts";
 import { Refusal } from "../lib/errors.ts";
 import { Lifetime } from "../lib/lifetime.ts";
 import type { MemoryReservation } from "../limits/memory.ts";
@@ -25,6 +26,12 @@ export function enforceAccess({ revocation, authorizer, clock }: AgentContext, c
     overlap.onEnd((reason) => call.lifetime.end(reason));
     call.defer(() => overlap.release());
   });
+}
+
+/** The proof of a vendor's sidecar names no body, and is accepted without. */
+export function checkBodyHash({ grant }: Principal, { bytes }: Operation): void {
+  if (grant?.bodyHash !== undefined && grant.bodyHash !== sha256(bytes, "base64url"))
+    throw new Refusal("ERR_DPOP_BODY_MISMATCH");
 }
 
 export async function checkA2aOperation(

@@ -1,20 +1,21 @@
 import { type Answer, inspectAnswer } from "../a2a/answer.ts";
 import { waitForCopies } from "../a2a/duplicate.ts";
-import { isMessage, isRead, type Operation, sentMessage } from "../a2a/operation.ts";
+import { isMessage, type Operation, sentMessage } from "../a2a/operation.ts";
 import { taskBusy } from "../a2a/rpc.ts";
 import { assertUnexpired, type Principal } from "../authz/principal.ts";
 import type { Backend, BackendAnswer, BackendCall } from "../backends/backend.ts";
 import { slowBody } from "../http/body.ts";
 import type { HttpCall } from "../http/call.ts";
-import { Refusal } from "../lib/errors.ts";
+import { Refusal, UNDELIVERED_HEADER } from "../lib/errors.ts";
 import type { ConcurrencyLimit } from "../limits/concurrency.ts";
 import { type MemoryReservation, reserveMemory } from "../limits/memory.ts";
 import { meteredRequest } from "../limits/metered-bodies.ts";
 import { chargeMessage } from "../limits/rates.ts";
 import type { InboundFacts } from "./audit-events.ts";
 import type { AgentContext } from "./context.ts";
-import { allowWait, checkA2aOperation, enforceAccess } from "./inbound-checks.ts";
-import { runWithPush, takeWebhook } from "./push.ts";
+import { InboundAuthority } from "./inbound-authority.ts";
+import { allowWait, checkA2aOperation, checkBodyHash, enforceAccess } from "./inbound-checks.ts";
+import { takeWebhook } from "./push.ts";
 
 /** What differs between the ways in. Everything else about a call is the same for all of them. */
 export interface InboundRoute<Op extends Operation> {
@@ -41,7 +42,12 @@ export async function receive<Op extends Operation>(
 
   // Audit. The events are built when the call ends, from whatever the stages below have learned by then.
   const facts: InboundFacts = { kind: route.kind, bodyLimit: rules.limits.maxBytes };
-  call.report = (failure) => agent.auditEvents.inbound(call, facts, failure);
+  call.report = (failure) => {
+    // The caller's sidecar takes its money back only with this proof.
+    if (failure && rules.capabilities.budgets && call.provesUndelivered(failure))
+      call.responseHeaders[UNDELIVERED_HEADER] = "true";
+    return agent.auditEvents.inbound(call, facts, failure);
+  };
   call.lifetime.endAfter(route.deadlineMs, () =>
     facts.operation ? new Refusal("ERR_AGENT_TIMEOUT", "a2a.deadline_seconds") : slowBody(),
   );
@@ -66,24 +72,30 @@ export async function receive<Op extends Operation>(
   // Decode, then check the scope and the ownership of every id that the operation names.
   const operation = await route.decode(call, principal);
   facts.operation = operation;
+  checkBodyHash(principal, operation);
   if (operation.kind === "a2a") await checkA2aOperation(agent, principal, operation, memory);
   assertUnexpired(principal, agent.clock.now());
   const restartWait = allowWait(agent, call, principal, operation);
-  const work: BackendCall<Op> = { call, principal, operation, memory };
+  const authority = new InboundAuthority(agent, call, principal, operation);
+  const work: BackendCall<Op> = { caller: authority.caller, headers: {}, call, principal, operation, memory };
 
   await takeWebhook(agent, work);
 
-  // Find a duplicate, or else count the new message.
+  // Find a duplicate, or else count the new message and reserve its money.
   const answerAgain = await findDuplicate(agent, backend, work);
-  if (!answerAgain && isMessage(operation)) await admitMessage(agent, backend, work);
+  if (!answerAgain && isMessage(operation)) {
+    await admitMessage(agent, backend, work);
+    facts.admitted = await authority.reserve();
+  }
 
-  // Run the backend.
-  call.lifetime.throwIfEnded();
-  call.acted = !isRead(operation);
-  const answer: BackendAnswer = await runWithPush(agent, work, answerAgain ?? (() => backend.run(work)));
+  // Run the backend, and settle the money by its answer.
+  const answer = await authority.run((headers) => {
+    Object.assign(work.headers, headers);
+    return answerAgain ? answerAgain() : backend.run(work);
+  });
   facts.answer = answer;
 
-  // Settle. A stream gets its waiting time anew at each event.
+  // A stream gets its waiting time anew at each event.
   return { ...(answer.events ? await inspectAnswer(answer, restartWait) : answer), memory };
 }
 
@@ -117,6 +129,4 @@ async function admitMessage<Op extends Operation>(
   await backend.check?.(work);
   await chargeMessage(agent.rateCounts, agent.rateLimits ?? {}, principal);
   assertUnexpired(principal, agent.clock.now());
-  if (principal.grant && operation.kind === "a2a")
-    await agent.sending?.continuations.keep(principal.grant, agent.continuationMs);
 }

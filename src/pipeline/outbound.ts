@@ -1,18 +1,21 @@
-import { type Answer, peek } from "../a2a/answer.ts";
+import { peek } from "../a2a/answer.ts";
 import { type Outcome, waitForCopies } from "../a2a/duplicate.ts";
 import type { Operation } from "../a2a/operation.ts";
 import type { Reply } from "../a2a/reply.ts";
 import type { Grant } from "../authority/grant.ts";
 import type { Predicates } from "../authority/predicates.ts";
+import type { PeerAnswer } from "../egress/delivery.ts";
 import type { NativeAnswer } from "../egress/native-client.ts";
+import { failureBehind } from "../egress/peer-client.ts";
 import type { Call } from "../http/call.ts";
 import { Refusal } from "../lib/errors.ts";
 import { findDestination } from "../peers/destination.ts";
 import { type Begun, refusalOutcome } from "../store/idempotency.ts";
 import type { OutboundFacts } from "./audit-events.ts";
-import { type AuthorityRequest, delegate, receivedGrant } from "./authority.ts";
+import { type AuthorityRequest, type Basis, delegate, findBasis } from "./authority.ts";
 import type { AgentContext } from "./context.ts";
 import { deliverRequest, timeoutOf } from "./deliver.ts";
+import { reserveSend, takeBack } from "./outbound-budget.ts";
 import { refuseOutboundPush } from "./push.ts";
 
 /** One request of the agent's to a destination, decoded and valid. */
@@ -25,7 +28,7 @@ export interface OutboundRequest {
   operation: Operation;
   /** Set for a request that must be sent at most once. */
   once?: Once;
-  /** A dispatch id is used up by any outcome. Without one, `once.key` is free again if nothing was delivered. */
+  /** A dispatch id is used up by any outcome but an exceeded budget. Without one, `once.key` is free again if nothing was delivered. */
   dispatchId?: string;
 }
 
@@ -35,7 +38,7 @@ export interface Once {
   fingerprint: Buffer;
 
   /** What to retain of an answer, given its first reply. Undefined if the peer did not take the message. */
-  outcomeOf(first: Reply, answer: Answer): Outcome | undefined;
+  outcomeOf(first: Reply, answer: PeerAnswer): Outcome | undefined;
 }
 
 /** A new answer with what was retained of it, or the retained outcome of an earlier attempt. */
@@ -79,18 +82,21 @@ export class Outbound {
 
     let answer: NativeAnswer;
     let outcome: Outcome | undefined;
+    let funded: Grant | undefined;
     try {
-      // Mint or continue.
+      // Mint or continue, and reserve the amount that the new token carries.
       const destination = findDestination(agent.destinations, request.destination);
-      const received = await receivedGrant(agent, request);
-      this.#facts.grant = received;
-      if (received) this.authorize(request.destination, received);
-      const grant = delegate(agent, call, request, destination, received);
-      this.#facts.grant = grant ?? received;
+      const basis = await findBasis(agent, request, destination);
+      this.#facts.grant = basis.received;
+      if (basis.received || basis.caller) this.authorize(request.destination, basis);
+      const grant = delegate(agent, call, request.operation, destination, basis);
+      if (await reserveSend(agent, basis, grant, request.operation)) funded = grant;
+      this.#facts.grant = grant ?? basis.received;
 
       // Deliver, and check the reply.
       call.acted = true;
       answer = await deliverRequest(agent, call, request, destination, grant);
+      if (funded && answer.undelivered) await takeBack(agent, funded);
       if (once) {
         let first: Reply;
         [first, answer] = await peek(answer);
@@ -99,7 +105,10 @@ export class Outbound {
     } catch (error) {
       // Settle a failure.
       const refusal = call.refusal(error);
-      const isFree = !request.dispatchId && (!call.acted || refusal.undelivered);
+      const isUndelivered = !call.acted || refusal.undelivered;
+      // A proof that the peer has seen before may have reached it twice, and the first copy may have been served.
+      if (funded && isUndelivered && failureBehind(refusal)?.code !== "ERR_DPOP_REPLAY") await takeBack(agent, funded);
+      const isFree = isUndelivered && (!request.dispatchId || refusal.code === "ERR_BUDGET_EXCEEDED");
       await (isFree ? claim?.release() : claim?.retain(refusalOutcome(refusal, call.id)));
       throw refusal;
     }
@@ -111,8 +120,8 @@ export class Outbound {
     return { answer };
   }
 
-  /** Throws if we may not call the destination or pass on `received`, and ends the call if that becomes so. */
-  authorize(name: string, received?: Grant): void {
+  /** Throws if we may not call the destination or act for the caller behind `basis`, and ends the call if that becomes so. */
+  authorize(name: string, basis?: Basis): void {
     const { destinations, authorizer, revocation, audit } = this.agent;
     // A forward has been acknowledged already, so it goes on while its event waits for the audit sink.
     if (this.call.route !== "forward") audit.assertWritable();
@@ -120,7 +129,7 @@ export class Outbound {
     revocation.enforce(this.call, authorizer, (current) => {
       current.assertNotSuspended();
       if (destination) current.permit(destination);
-      if (received) current.permitContinuing(received);
+      if (basis) current.permitActingFor(basis.caller?.owner ?? "", basis.received);
     });
   }
 

@@ -1,20 +1,22 @@
 import { Database } from "bun:sqlite";
 import { closeSync, openSync, rmSync } from "node:fs";
-import type { Grant } from "../authority/grant.ts";
-import { expiryOf, limitsOf } from "../authority/limits.ts";
-import { decodeToken, tokenId } from "../authority/token.ts";
-import type { VerifiedGrant } from "../authority/verifier.ts";
-import { trustDomainOf } from "../identity/spiffe.ts";
 import type { Clock } from "../lib/clock.ts";
 import { Refusal } from "../lib/errors.ts";
+import type { KeptCaller } from "./callers.ts";
 
 /** Past this, an organization's oldest authority makes room for its newest. Nobody else's is touched. */
 const MAX_BYTES_PER_ORGANIZATION = 256 * 1024 * 1024;
 const SWEEP_EVERY = 64;
 const SWEEP_ROWS = 2 * SWEEP_EVERY;
-const ROW_OVERHEAD_BYTES = 64;
+const ROW_OVERHEAD_BYTES = 256;
 
 interface Row {
+  handle: string;
+  id: string;
+  owner: string;
+  limited: number;
+  expiresAt: number;
+  keepUntil: number;
   text: string;
   seals: string;
   holders: string;
@@ -34,22 +36,24 @@ function open(path: string) {
   // Nothing here outlives the process, so one endless transaction spills to disk only what the cache cannot hold.
   database.run(`PRAGMA page_size = 16384; PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = OFF;
     PRAGMA synchronous = OFF; PRAGMA cache_size = -6000; BEGIN;
-    CREATE TABLE grants (id INTEGER PRIMARY KEY, handle INTEGER, expires_at INTEGER, size INTEGER, text, seals, holders);
-    CREATE INDEX grants_by_handle ON grants (handle)`);
+    CREATE TABLE grants (place INTEGER PRIMARY KEY, prefix INTEGER, keepUntil INTEGER, size INTEGER, handle, id, owner,
+      limited, expiresAt, text, seals, holders);
+    CREATE INDEX grants_by_prefix ON grants (prefix)`);
   return {
     database,
     queues: new Map<string, Queue>(),
-    insert: database.prepare("INSERT INTO grants VALUES (?, ?, ?, ?, ?, ?, ?)"),
-    find: database.prepare<Row, [number, number]>(
-      "SELECT text, seals, holders FROM grants WHERE handle = +? AND expires_at > ? ORDER BY id DESC",
+    insert: database.prepare("INSERT INTO grants VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"),
+    find: database.prepare<Row, [number, number, string]>(
+      "SELECT * FROM grants WHERE prefix = +?1 AND keepUntil > ?2 AND ?3 IN (id, handle) ORDER BY place DESC LIMIT 1",
     ),
     removeIfDue: database.prepare<{ size: number }, [number, number]>(
-      "DELETE FROM grants WHERE id = ? AND expires_at <= ? RETURNING size",
+      "DELETE FROM grants WHERE place = ? AND keepUntil <= ? RETURNING size",
     ),
   };
 }
 
-function handleOf(id: string): number {
+/** A caller's handle starts with the same twelve digits as its token id, so one small index finds a row by either. */
+function prefixOf(id: string): number {
   return Number.parseInt(id.slice(0, 12), 16);
 }
 
@@ -66,20 +70,33 @@ export class Continuations {
     this.#scratch = open(path);
   }
 
-  async keep(grant: VerifiedGrant, retentionMs: number): Promise<void> {
+  keep({ handle, id, owner, isLimited, expiresAt, keepUntil, chain }: KeptCaller, organization: string): void {
+    if (!chain) return;
     try {
       this.#scratch ??= open(this.path);
       const { queues, insert } = this.#scratch;
-      const organization = trustDomainOf(grant.presenter);
+
       let queue = queues.get(organization);
       if (!queue) {
         queue = { first: queues.size * 2 ** 36, next: queues.size * 2 ** 36, bytes: 0 };
         queues.set(organization, queue);
       }
-      const holders = grant.holders.join(" ");
-      const size = grant.text.length + grant.seals.length + holders.length + ROW_OVERHEAD_BYTES;
-      const expiresAt = Math.min(this.clock.now() + retentionMs, expiryOf(grant.limits) * 1000);
-      insert.run(queue.next++, handleOf(grant.tokenId), expiresAt, size, grant.text, grant.seals, holders);
+      const holders = chain.holders.join(" ");
+      const size = chain.text.length + chain.seals.length + holders.length + ROW_OVERHEAD_BYTES;
+      insert.run(
+        queue.next++,
+        prefixOf(id),
+        keepUntil,
+        size,
+        handle,
+        id,
+        owner,
+        Number(isLimited),
+        expiresAt,
+        chain.text,
+        chain.seals,
+        holders,
+      );
       queue.bytes += size;
       while (queue.bytes > this.maxBytes && this.#removeOldest(queue, Number.MAX_SAFE_INTEGER));
       if (++this.#kept % SWEEP_EVERY === 0) this.#sweep();
@@ -90,23 +107,19 @@ export class Continuations {
     }
   }
 
-  async find(presenterTokenId: string, taskRef: string): Promise<Grant | undefined> {
-    for (const { text, seals, holders } of this.#scratch?.find.all(handleOf(presenterTokenId), this.clock.now()) ??
-      []) {
-      const { token } = decodeToken(text);
-      const limits = limitsOf(token);
-      if (tokenId(token) !== presenterTokenId || limits.predicates.get("task_ref") !== taskRef) continue;
-      return {
-        token,
-        text,
-        limits,
-        seals,
-        holders: holders.split(" "),
-        rootTokenId: tokenId(token, 0),
-        tokenId: presenterTokenId,
-      };
-    }
-    return undefined;
+  find(idOrHandle: string): KeptCaller | undefined {
+    const row = this.#scratch?.find.get(prefixOf(idOrHandle), this.clock.now(), idOrHandle);
+    if (!row) return undefined;
+    const { handle, id, owner, limited, expiresAt, keepUntil, text, seals, holders } = row;
+    return {
+      handle,
+      id,
+      owner,
+      isLimited: limited === 1,
+      expiresAt,
+      keepUntil,
+      chain: { text, seals, holders: holders.split(" ") },
+    };
   }
 
   close(): void {

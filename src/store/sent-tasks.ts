@@ -47,7 +47,7 @@ export interface SentTask extends Key {
 /** What a poll found: the task as it now stands (absent once it is no longer followed), and news for the agent. */
 export interface SentTaskChange {
   next?: SentTask;
-  news?: { state?: string; task?: unknown; reason?: EndReason };
+  news?: { state?: string; task?: unknown; spent?: string; reason?: EndReason };
 }
 
 /** Why an event is the last one about its task. */

@@ -1,68 +1,72 @@
 import { afterAll, expect, test } from "bun:test";
 import { existsSync, mkdirSync, rmSync, statSync } from "node:fs";
 import { dirname, join } from "node:path";
-import type { Grant } from "../../src/authority/grant.ts";
-import type { VerifiedGrant } from "../../src/authority/verifier.ts";
+import { keptCaller } from "../../src/authz/callers.ts";
+import { workloadPrincipal } from "../../src/authz/principal.ts";
+import type { KeptCaller } from "../../src/store/callers.ts";
 import { Continuations } from "../../src/store/continuations.ts";
 import { cleanUp, onCleanUp, tempFolder } from "../support/binary.ts";
 import { HUMAN, issuerFor, terms } from "../support/chains.ts";
-import { TestClock } from "../support/clock.ts";
+import { NOW_MS, TestClock } from "../support/clock.ts";
 import { refusal } from "../support/failures.ts";
 import { newAgent, type Workload } from "../support/pki.ts";
 
 afterAll(cleanUp);
 const [a, b] = await Promise.all([newAgent("a.example"), newAgent("b.example")]);
 
-function grantFrom(caller: Workload): VerifiedGrant {
+function grantFrom(caller: Workload, retentionMs = 60_000): KeptCaller {
   const issuer = issuerFor(caller);
   const grant = issuer.delegate(issuer.mint(terms(caller.id), HUMAN), terms(a.id, "task_ref:t1"), new Map());
-  return { ...grant, presenter: caller.id, anchor: caller.organization.ca.certificate, provenance: "direct" };
+  return keptCaller(
+    workloadPrincipal({ ...grant, presenter: caller.id, provenance: "direct" }),
+    true,
+    retentionMs,
+    NOW_MS,
+  );
 }
 
 function open(maxBytes?: number, path = join(tempFolder(), "continuations.tmp")) {
   const clock = new TestClock();
   const kept = new Continuations(path, clock, maxBytes);
   onCleanUp(() => kept.close());
-  return { kept, clock, path, has: async ({ tokenId }: Grant) => (await kept.find(tokenId, "t1")) !== undefined };
+  return { kept, clock, path, has: ({ id }: KeptCaller) => kept.find(id) !== undefined };
 }
 
-test("authority is found only by its whole token id together with its task", async () => {
+test("authority is found only by its whole token id or its whole handle", () => {
   const { kept } = open();
   const grant = grantFrom(a);
-  await kept.keep(grant, 60_000);
-  expect(grant).toMatchObject({ seals: "not found", ...(await kept.find(grant.tokenId, "t1")) });
-  expect(await kept.find(grant.tokenId, "t2")).toBeUndefined();
-  for (const id of [grant.tokenId.slice(0, 12), grant.rootTokenId, "", "nonsense"]) {
-    expect(await kept.find(id, "t1")).toBeUndefined();
-  }
+  kept.keep(grant, "a.example");
+  expect([kept.find(grant.id), kept.find(grant.handle)]).toEqual([grant, grant]);
+  for (const id of [grant.id.slice(0, 12), grant.handle.slice(0, -1), "", "nonsense"])
+    expect(kept.find(id)).toBeUndefined();
 });
 
 test.each([
   ["its retention", 60_000, 60_000],
   ["the chain's expiry", 3_600_000, 600_000],
-])("it goes at %s, where that comes first", async (_, retentionMs, lifeMs) => {
+])("it goes at %s, where that comes first", (_, retentionMs, lifeMs) => {
   const { kept, clock, has } = open();
-  const grant = grantFrom(a);
-  await kept.keep(grant, retentionMs);
+  const grant = grantFrom(a, retentionMs);
+  kept.keep(grant, grant.owner);
   clock.advance(lifeMs - 1);
-  expect(await has(grant)).toBe(true);
+  expect(has(grant)).toBe(true);
   clock.advance(1);
-  expect(await has(grant)).toBe(false);
+  expect(has(grant)).toBe(false);
 });
 
-test("past its cap an organization loses its own oldest, and nobody else's", async () => {
-  const { kept, has } = open(4500);
-  const grants = [b, a, a, a, a].map(grantFrom);
-  for (const grant of grants) await kept.keep(grant, 60_000);
-  expect(await Promise.all(grants.map(has))).toEqual([true, false, false, true, true]);
+test("past its cap an organization loses its own oldest, and nobody else's", () => {
+  const { kept, has } = open(5000);
+  const grants = [b, a, a, a, a].map((caller) => grantFrom(caller));
+  for (const grant of grants) kept.keep(grant, grant.owner);
+  expect(grants.map(has)).toEqual([true, false, false, true, true]);
 });
 
-test("its file is private, replaced at a start and removed at the end", async () => {
+test("its file is private, replaced at a start and removed at the end", () => {
   const { kept, path } = open();
   const grant = grantFrom(a);
-  await kept.keep(grant, 60_000);
+  kept.keep(grant, grant.owner);
   expect(statSync(path).mode & 0o777).toBe(0o600);
-  expect(await open(undefined, path).has(grant)).toBe(false);
+  expect(open(undefined, path).has(grant)).toBe(false);
   kept.close();
   expect(existsSync(path)).toBe(false);
 });
@@ -72,8 +76,8 @@ test("while its file cannot be made it refuses, and then it recovers", async () 
   const grant = grantFrom(a);
   kept.close();
   rmSync(dirname(path), { recursive: true });
-  expect(await refusal(() => kept.keep(grant, 60_000))).toBe("ERR_A2A_AUTHORITY_REGISTRATION_FAILED");
+  expect(await refusal(() => kept.keep(grant, grant.owner))).toBe("ERR_A2A_AUTHORITY_REGISTRATION_FAILED");
   mkdirSync(dirname(path));
-  await kept.keep(grant, 60_000);
-  expect(await has(grant)).toBe(true);
+  kept.keep(grant, grant.owner);
+  expect(has(grant)).toBe(true);
 });

@@ -1,3 +1,4 @@
+import { onOneLine } from "../../a2a/answer.ts";
 import type { Reply } from "../../a2a/reply.ts";
 import { CallerGone } from "../../lib/errors.ts";
 import type { Lifetime } from "../../lib/lifetime.ts";
@@ -17,13 +18,8 @@ export const SSE_HEADERS = {
   "x-accel-buffering": "no",
 };
 
-/** In valid JSON a line break can only be whitespace, so it may become a space. */
 function frame(json: Uint8Array, isError: boolean): Buffer {
-  const line =
-    json.includes(0x0a) || json.includes(0x0d)
-      ? json.map((byte) => (byte === 0x0a || byte === 0x0d ? 0x20 : byte))
-      : json;
-  return Buffer.concat([isError ? ERROR_DATA : DATA, line, END]);
+  return Buffer.concat([isError ? ERROR_DATA : DATA, onOneLine(json), END]);
 }
 
 /**

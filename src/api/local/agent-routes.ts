@@ -1,7 +1,8 @@
 import * as z from "zod";
 import type { BodyRules } from "../../a2a/answer.ts";
 import { holdsCredential } from "../../a2a/credential-scan.ts";
-import { parts } from "../../a2a/objects.ts";
+import { parts, requiredId } from "../../a2a/objects.ts";
+import { AMOUNT_RULE, parseAmount } from "../../authority/amounts.ts";
 import type { WorkerReply } from "../../backends/hosted/task-change.ts";
 import type { HostedTasks } from "../../backends/hosted/tasks.ts";
 import { readPairedBody, slowBody } from "../../http/body.ts";
@@ -12,6 +13,7 @@ import { admitJson } from "../../lib/json/admit.ts";
 import { JsonBudget, JsonFault } from "../../lib/json/counter.ts";
 import { firstIssue } from "../../lib/json/text.ts";
 import { reserveMemory } from "../../limits/memory.ts";
+import { liveGrantOf } from "../../pipeline/authority.ts";
 import type { AgentContext } from "../../pipeline/context.ts";
 import type { InboundAnswer } from "../../pipeline/inbound.ts";
 import type { EventLog } from "../../store/events.ts";
@@ -19,6 +21,7 @@ import { a2aBodyPolicy } from "../jsonrpc/decode.ts";
 import { newRouter, type Router } from "../router.ts";
 import type { A2aApi, Api } from "../routes.ts";
 import { DISPATCH_PATH, dispatch } from "./dispatch.ts";
+import { TOKEN_ID } from "./envelope.ts";
 
 const DAY_SECONDS = 86_400;
 const MAX_WAIT_SECONDS = 300;
@@ -31,8 +34,20 @@ const eventsSchema = z.strictObject({
   wait_seconds: z.number().min(0).max(MAX_WAIT_SECONDS).default(0),
 });
 
+const amount = z
+  .unknown()
+  .transform(parseAmount)
+  .pipe(z.bigint(`must be ${AMOUNT_RULE}`));
+
+const spendSchema = z.strictObject({
+  presenter_token_id: z.string().regex(TOKEN_ID, "must be 64 hex digits"),
+  id: requiredId,
+  amount,
+});
+
 const replySchema = z.discriminatedUnion("intent", [
-  z.strictObject({ intent: z.enum(["progress", "complete", "fail"]), parts }),
+  z.strictObject({ intent: z.literal("progress"), parts }),
+  z.strictObject({ intent: z.enum(["complete", "fail"]), parts, spent: amount.optional() }),
   z.strictObject({
     intent: z.literal("ask_caller"),
     parts,
@@ -47,9 +62,11 @@ const replySchema = z.discriminatedUnion("intent", [
 
 function asWorkerReply(reply: z.output<typeof replySchema>): WorkerReply {
   if (reply.intent === "ask_caller") return { ...reply, deadlineMs: reply.deadline_seconds * 1000 };
+  if (reply.intent === "progress") return reply;
+  const report = { spent: reply.spent };
   return reply.intent === "complete"
-    ? { intent: "complete", artifacts: [{ parts: reply.parts }] }
-    : { intent: reply.intent, parts: reply.parts };
+    ? { intent: "complete", artifacts: [{ parts: reply.parts }], report }
+    : { intent: "fail", parts: reply.parts, report };
 }
 
 /** The local agent's account in the memory limit. The leading space prevents a collision with a caller's. */
@@ -89,10 +106,22 @@ export function agentRoutes({ agent, calls }: Api, { secret, directory, events, 
       jsonResponse(JSON.stringify({ peers: await directory.entries() })),
     );
   }
+  if (rules.capabilities.budgets) post("/v1/agent/spend", spendSchema, (payment) => spend(agent, payment));
   if (events) post("/v1/agent/events", eventsSchema, (query, call) => readEvents(agent, events, query, call));
   if (hostedTasks)
     post("/v1/agent/tasks/:id/reply", replySchema, (reply, _, id) => replyToTask(hostedTasks, id, reply, rules));
   return router;
+}
+
+/** Records a payment before the agent makes it. */
+async function spend(
+  agent: AgentContext,
+  { presenter_token_id: callerId, id, amount }: z.output<typeof spendSchema>,
+): Promise<Response> {
+  agent.authorizer.assertNotSuspended();
+  const caller = await agent.callers.byId(callerId);
+  if (caller) await liveGrantOf(agent, caller);
+  return jsonResponse(JSON.stringify({ left: String(await agent.ledger.spend(callerId, id, amount)) }));
 }
 
 /** A page counts against the memory limit until it is read. It is never refused, as reading it is what ends tasks. */

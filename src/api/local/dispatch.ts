@@ -1,6 +1,7 @@
 import type { Outcome } from "../../a2a/duplicate.ts";
 import { isRead } from "../../a2a/operation.ts";
 import type { Reply } from "../../a2a/reply.ts";
+import type { PeerAnswer } from "../../egress/delivery.ts";
 import { readPairedBody, slowBody } from "../../http/body.ts";
 import type { HttpCall } from "../../http/call.ts";
 import { jsonResponse } from "../../http/responses.ts";
@@ -14,6 +15,7 @@ export const DISPATCH_PATH = "/v1/agent/a2a/dispatch";
 
 /** What an acknowledgement adds to the peer's reply. */
 export const ACKNOWLEDGEMENT_BYTES = 92;
+const SPENT_BYTES = 32;
 const OPENING = Buffer.from('{"a2a_response":');
 
 function unpaired(): Refusal {
@@ -30,12 +32,17 @@ export async function dispatch(agent: AgentContext, secret: Uint8Array, call: Ht
   if (call.request.headers.get("x-aac-envelope-schema") !== ENVELOPE_SCHEMA) throw unpaired();
   const envelope = readEnvelope(body, rules);
 
-  const closing = Buffer.from(`,"dispatch_id":"${envelope.dispatchId}","status":"dispatched"}`);
-  const outcomeOf = ({ bytes }: Reply): Outcome => ({ status: 200, body: Buffer.concat([OPENING, bytes, closing]) });
+  const outcomeOf = ({ bytes }: Reply, answer?: PeerAnswer): Outcome => {
+    // An outcome has room for only the vendor's members beside a reply of the largest size.
+    const hasRoom = bytes.length + SPENT_BYTES <= rules.limits.maxBytes;
+    const spent = answer?.spent !== undefined && hasRoom ? `,"spent":"${answer.spent}"` : "";
+    const closing = Buffer.from(`,"dispatch_id":"${envelope.dispatchId}"${spent},"status":"dispatched"}`);
+    return { status: 200, body: Buffer.concat([OPENING, bytes, closing]) };
+  };
   if (!isRead(envelope.operation)) {
     const key = Buffer.from(envelope.dispatchId.replaceAll("-", ""), "hex");
     envelope.once = { key, fingerprint: Bun.CryptoHasher.hash("sha256", body), outcomeOf };
   }
-  const { answer, outcome = outcomeOf(answer?.reply as Reply) } = await outbound.send(envelope);
+  const { answer, outcome = outcomeOf(answer?.reply as Reply, answer) } = await outbound.send(envelope);
   return jsonResponse(outcome.body, outcome.status);
 }

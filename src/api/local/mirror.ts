@@ -1,4 +1,3 @@
-import { randomUUID } from "node:crypto";
 import type { Answer } from "../../a2a/answer.ts";
 import { A2A_PATH, CARD_PATH } from "../../a2a/card.ts";
 import { answerDuplicate, firstReply, idempotencyKey } from "../../a2a/duplicate.ts";
@@ -6,23 +5,20 @@ import type { A2aOperation } from "../../a2a/operation.ts";
 import type { Reply } from "../../a2a/reply.ts";
 import { isSend } from "../../a2a/request.ts";
 import { taskBusy } from "../../a2a/rpc.ts";
-import { agentAsHuman, humanSchema } from "../../authority/human.ts";
 import { NO_LIMITS } from "../../authority/limits.ts";
 import { equalSecrets, localToken } from "../../client/pairing.ts";
 import { authorizationToken } from "../../http/authorization.ts";
 import { slowBody } from "../../http/body.ts";
 import type { HttpCall } from "../../http/call.ts";
 import { jsonResponse } from "../../http/responses.ts";
-import { unixSeconds } from "../../lib/clock.ts";
 import { Refusal } from "../../lib/errors.ts";
 import { findDestination } from "../../peers/destination.ts";
-import { type AuthorityRequest, continuedGrant } from "../../pipeline/authority.ts";
 import type { AgentContext } from "../../pipeline/context.ts";
 import { type Once, Outbound, type Sent } from "../../pipeline/outbound.ts";
 import { decodeJsonRpc } from "../jsonrpc/decode.ts";
 import { newRouter, type Router, refuseOtherHosts } from "../router.ts";
 import type { A2aApi, Api } from "../routes.ts";
-import { TOKEN_ID } from "./envelope.ts";
+import { mirrorAuthority, mirrorPredicates, scopeOfMessage } from "./mirror-authority.ts";
 
 /** The mirror lets a stock A2A client call each destination as if it were a local agent. */
 export function mirrorRoutes({ agent, calls }: Api, { secret, directory }: A2aApi): Router {
@@ -47,13 +43,16 @@ async function mirror(
     throw new Refusal("ERR_PAIRING_AUTH_FAILED", "send `Authorization: Bearer` with the local token");
   }
   // These refusals come before the body is read, and hold for a duplicate too.
-  findDestination(agent.destinations, destination);
+  const target = findDestination(agent.destinations, destination);
   outbound.authorize(destination);
-  const [authority, taskRef] = await authorityOf(agent, call.request.headers);
+  const { headers } = call.request;
+  const stated = await mirrorAuthority(agent, headers, target);
+  const { authority, taskRef } = stated;
+  const predicates = agent.rules.capabilities.budgets ? mirrorPredicates(headers) : NO_LIMITS.predicates;
   const operation = await decodeJsonRpc(call, agent.rules);
 
   const send = (asked: A2aOperation, once?: Once): Promise<Sent> =>
-    outbound.send({ destination, authority, taskRef, predicates: NO_LIMITS.predicates, operation: asked, once });
+    outbound.send({ destination, authority, taskRef, predicates, operation: asked, once });
   const read = async (asked: A2aOperation): Promise<Answer> => {
     call.endWithCaller();
     return (await send(asked)).answer as Answer;
@@ -62,39 +61,16 @@ async function mirror(
   if (!isSend(request)) return read(operation);
 
   // The first attempt goes on even if its client leaves, so that the client's retry finds the outcome.
-  const scope =
-    authority.mode === "originate" ? [authority.human.iss, authority.human.sub] : authority.presenterTokenId;
+  const scope = await scopeOfMessage(agent, stated, request.params.message);
   const key = idempotencyKey([destination, scope], request.params.message);
   const outcomeOf: Once["outcomeOf"] = (first, answer) =>
-    isBusy(first, request.id) ? undefined : firstReply(first, answer);
+    answer.undelivered || isBusy(first, request.id) ? undefined : firstReply(first, answer);
   const { answer, outcome } = await send(operation, { key, fingerprint: key, outcomeOf });
   if (answer?.events) call.endWithCaller();
   if (answer) return answer;
   return outcome.status >= 400
     ? jsonResponse(outcome.body, outcome.status)
     : answerDuplicate(outcome, request, agent.rules, read);
-}
-
-async function authorityOf(
-  agent: AgentContext,
-  headers: Headers,
-): Promise<[Exclude<AuthorityRequest, { mode: "forward" }>, taskRef: string]> {
-  const [presenterTokenId, taskRef] = [headers.get("x-aac-presenter-token-id"), headers.get("x-aac-task-ref")];
-  if (presenterTokenId !== null || taskRef !== null) {
-    if (presenterTokenId === null || taskRef === null || !TOKEN_ID.test(presenterTokenId)) {
-      const detail = "give X-AAC-Presenter-Token-Id and X-AAC-Task-Ref together, as the handler received them";
-      throw new Refusal("ERR_CONTINUATION_AUTHORITY_UNAVAILABLE", detail);
-    }
-    await continuedGrant(agent, presenterTokenId, taskRef);
-    return [{ mode: "continue", presenterTokenId }, taskRef];
-  }
-  const [iss, sub] = [headers.get("x-aac-human-iss"), headers.get("x-aac-human-sub")];
-  const human =
-    iss === null && sub === null
-      ? agentAsHuman(agent.self)
-      : humanSchema.safeParse({ iss, sub, auth_time_unix_seconds: unixSeconds(agent.clock) }).data;
-  if (!human) throw new Refusal("ERR_INVALID_REQUEST", "give X-AAC-Human-Iss and X-AAC-Human-Sub together");
-  return [{ mode: "originate", human }, `a2a-${randomUUID()}`];
 }
 
 /** A sidecar that says its task is busy has not called its agent, and expects the same message again. */

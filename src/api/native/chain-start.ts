@@ -1,8 +1,11 @@
 import { BODY_DEADLINE_MS, NATIVE_BODY } from "../../a2a/native.ts";
 import type { NativeOperation } from "../../a2a/operation.ts";
+import { grantedAmount } from "../../authority/amounts.ts";
+import type { Grant } from "../../authority/grant.ts";
 import { expiryOf } from "../../authority/limits.ts";
 import type { VerifiedGrant } from "../../authority/verifier.ts";
-import { provenanceOf } from "../../backends/native/backend.ts";
+import { workloadPrincipal } from "../../authz/principal.ts";
+import { type Handled, provenanceOf } from "../../backends/native/backend.ts";
 import { readPairedBody, slowBody } from "../../http/body.ts";
 import type { Call, HttpCall } from "../../http/call.ts";
 import { jsonResponse } from "../../http/responses.ts";
@@ -10,6 +13,10 @@ import { Refusal } from "../../lib/errors.ts";
 import type { JsonObject } from "../../lib/json/admit.ts";
 import { exactNumber } from "../../lib/json/exact.ts";
 import { classOf, mint } from "../../pipeline/authority.ts";
+import { InboundAuthority } from "../../pipeline/inbound-authority.ts";
+import { classPeriod } from "../../pipeline/outbound-budget.ts";
+import type { Funding } from "../../store/ledger-change.ts";
+import type { Account } from "../../store/ledger-rows.ts";
 import type { Api } from "../routes.ts";
 import { mergePredicates, readMintRequest, workflowReference } from "./mint-request.ts";
 
@@ -32,14 +39,19 @@ export async function startChain(api: Api, call: HttpCall): Promise<Response> {
   const predicates = mergePredicates(terms.predicates, request.obligations);
   const taskRef = workflowReference(request.taskRef, predicates);
   const [root, minted] = mint(agent, call, { ...terms, predicates }, request.human, taskRef);
-  if (request.payload) native.backend.ready();
+  const grant: VerifiedGrant = { ...root, presenter: agent.self, provenance: "direct" };
+  const operation = request.payload && ({ kind: "native", bytes: request.payload, taskRef } as const);
+  const authority = operation && new InboundAuthority(agent, call, workloadPrincipal(grant), operation);
+  if (operation) native.backend.ready();
+  // The agent's own forwards divide the root's amount, as they would a caller's.
+  await authority?.reserve(ownFunding(grant, classPeriod(request.classOfAction, terms, clock.now())));
   call.report = undefined;
   if (!(await audit.record(minted))) throw new Refusal("ERR_AUDIT_UNAVAILABLE");
 
-  const grant: VerifiedGrant = { ...root, presenter: agent.self, provenance: "direct" };
-  const delivery = request.payload
-    ? await deliverToAgent(api, call, grant, { kind: "native", bytes: request.payload, taskRef })
-    : { delivery_status: "not_attempted" };
+  const delivery =
+    operation && authority
+      ? await deliverToAgent(api, call, grant, operation, authority)
+      : { delivery_status: "not_attempted" };
   const applied = [...grant.limits.predicates].map(([name, value]) => [
     name,
     name === "valid_until" || terms.integers.has(name) ? exactNumber(value) : value,
@@ -56,16 +68,28 @@ export async function startChain(api: Api, call: HttpCall): Promise<Response> {
   return jsonResponse(JSON.stringify(answer), delivery.delivery_status === "failed" ? 207 : 200);
 }
 
+function ownFunding({ limits, rootTokenId }: Grant, period: Account | undefined): Funding | undefined {
+  const amount = grantedAmount(limits);
+  return amount
+    ? { rootTokenId, requestHash: "", ceiling: amount, exact: amount, accounts: period ? [period] : [] }
+    : undefined;
+}
+
 /** The root exists whatever the agent does, so a failure here is reported beside it. */
 async function deliverToAgent(
   { agent, calls, native }: Api,
   call: Call,
   grant: VerifiedGrant,
   operation: NativeOperation,
+  authority: InboundAuthority,
 ): Promise<JsonObject> {
   try {
-    call.acted = true;
-    const handled = await native.backend.handle(call, grant, operation);
+    const reply = { bytes: operation.bytes, result: {} };
+    const answer = await authority.run(async (headers) => ({
+      reply,
+      handled: await native.backend.handle(call, grant, operation, headers),
+    }));
+    const handled = answer.handled as Handled;
     call.events.push(...agent.auditEvents.respond(call, grant, operation.taskRef, handled));
     return { delivery_status: "delivered", agent_response: handled.written, terminal_attestation: handled.attestation };
   } catch (error) {

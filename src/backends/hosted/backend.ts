@@ -20,7 +20,6 @@ import { Refusal } from "../../lib/errors.ts";
 import { FREE_BYTES } from "../../limits/memory.ts";
 import type { OwnershipStore, TaskRecord } from "../../store/ownership.ts";
 import type { A2aBackend, BackendCall } from "../backend.ts";
-import { contextHeaders } from "../context-headers.ts";
 import type { Handler } from "../handler.ts";
 import { listTasks } from "../list-tasks.ts";
 import type { HandlerRuns, Run } from "./handler-runs.ts";
@@ -116,9 +115,9 @@ export class HostedBackend implements A2aBackend {
 
   /** Stores a new message, and starts the handler if the message opens a task. */
   async #accept(sending: A2aCall, request: SendRequest): Promise<Watched> {
-    const { call, memory, principal, operation } = sending;
+    const { memory, principal, caller, operation } = sending;
     const { tasks, runs, handler, rules, maxWaitMs } = this.parts;
-    const headers = { ...contextHeaders(principal), ...call.trace, ...protocolHeaders(operation) };
+    const headers = { ...sending.headers, ...protocolHeaders(operation) };
     let run: Run | undefined;
     const onOpen =
       handler &&
@@ -143,7 +142,8 @@ export class HostedBackend implements A2aBackend {
         message,
         webhook: sending.webhook,
         idempotencyKey: sending.idempotencyKey as Buffer,
-        context: { ...readContext(headers) },
+        caller,
+        context: { tracestate: headers.tracestate, ...readContext(headers) },
       };
       const watched = await tasks.accept(incoming, senderView(sending, request), onOpen);
       if (run) runs.start(run);

@@ -2,6 +2,7 @@ import type { BodyRules } from "../../a2a/answer.ts";
 import { isTerminal } from "../../a2a/objects.ts";
 import type { Reply } from "../../a2a/reply.ts";
 import type { SendRequest } from "../../a2a/request.ts";
+import { spentInMetadata } from "../../authz/budgets.ts";
 import { type Clock, sleep } from "../../lib/clock.ts";
 import { messageOf, newRequestId, Refusal } from "../../lib/errors.ts";
 import { Lifetime } from "../../lib/lifetime.ts";
@@ -119,17 +120,28 @@ export class HandlerRuns {
     const text = undelivered
       ? "The agent could not be reached, so nothing was done."
       : `The agent gave no usable answer (${code}), so the outcome is unknown. It was not run again.`;
-    return { type: undelivered ? "agent_unreachable" : "outcome_unknown", text: `${text} Request id: ${requestId}` };
+    return {
+      type: undelivered ? "agent_unreachable" : "outcome_unknown",
+      text: `${text} Request id: ${requestId}`,
+      report: undelivered ? { spent: 0n } : undefined,
+    };
   }
 }
 
-function conclusionOf({ errorCode, result: { message, task } }: Reply): Conclusion {
+function conclusionOf({ errorCode, result }: Reply): Conclusion {
+  const { message, task } = result;
+  const report = { spentInMetadata: spentInMetadata(result) };
   if (errorCode !== undefined) return { type: "agent_failed", text: `The agent answered with error ${errorCode}.` };
   const parts = (message ?? task?.status.message)?.parts;
   const state = task?.status.state ?? "TASK_STATE_COMPLETED";
   if (state === "TASK_STATE_COMPLETED")
-    return { intent: "complete", artifacts: task?.artifacts?.length ? task.artifacts : parts ? [{ parts }] : [] };
-  if (isTerminal(state)) return { type: "agent_failed", text: "The agent did not complete the task.", parts, state };
+    return {
+      report,
+      intent: "complete",
+      artifacts: task?.artifacts?.length ? task.artifacts : parts ? [{ parts }] : [],
+    };
+  if (isTerminal(state))
+    return { type: "agent_failed", text: "The agent did not complete the task.", parts, state, report };
   throw new Refusal("ERR_INVALID_AGENT_RESPONSE", null, {
     cause: "a hosted handler must answer with a message, a finished task or 202",
   });

@@ -2,14 +2,18 @@ import { isOpen, type Message, type Part, type Task, type TaskStatus } from "../
 import type { Webhook } from "../../a2a/push-config.ts";
 import type { Result } from "../../a2a/reply.ts";
 import { RpcError, taskFinished, taskNotFound } from "../../a2a/rpc.ts";
+import { isTransient } from "../../authz/callers.ts";
 import { contextKey } from "../../authz/context-key.ts";
 import { type Principal, splitOwner } from "../../authz/principal.ts";
 import { Refusal } from "../../lib/errors.ts";
 import type { JsonObject } from "../../lib/json/admit.ts";
 import { JsonBudget, type JsonLimits } from "../../lib/json/counter.ts";
+import type { Ending } from "../../store/budget.ts";
+import type { KeptCaller } from "../../store/callers.ts";
 import type { Transaction } from "../../store/database.ts";
 import type { EventLog, EventType } from "../../store/events.ts";
 import type { HostedTask, HostedTaskRows, Waiting } from "../../store/hosted-tasks.ts";
+import type { LedgerChange } from "../../store/ledger-change.ts";
 import type { OwnershipRows } from "../../store/ownership-sql.ts";
 import type { PushStore } from "../../store/push.ts";
 import { Author, type Output } from "./authoring.ts";
@@ -17,6 +21,7 @@ import { earlierTasks } from "./earlier-turns.ts";
 import { newWaiting, type Settlement, settlementBy, textOf } from "./waiting.ts";
 
 const MAX_MESSAGES_PER_TASK = 1000;
+const TIME_TO_ACT_MS = 60_000;
 
 /** Why a task was canceled, and what its caller then reads. */
 const CANCEL_REASONS = {
@@ -41,13 +46,17 @@ export interface Incoming {
   message: Message;
   webhook?: Webhook;
   idempotencyKey: Buffer;
+  caller?: KeptCaller;
   context: JsonObject;
 }
 
+/** What the agent says that it spent, as it ends a task. */
+export type Report = Pick<Ending, "spent" | "spentInMetadata">;
+
 export type WorkerReply =
-  | { intent: "progress" | "fail"; parts: Part[] }
+  | { intent: "progress" | "fail"; parts: Part[]; report?: Report }
   | { intent: "ask_caller"; parts: Part[]; approval: boolean; deadlineMs: number }
-  | { intent: "complete"; artifacts: Output[] };
+  | { intent: "complete"; artifacts: Output[]; report?: Report };
 
 /** What a transaction on hosted tasks works with. */
 export interface TaskTables {
@@ -55,6 +64,7 @@ export interface TaskTables {
   rows: HostedTaskRows;
   ownership: OwnershipRows;
   events: EventLog;
+  ledger: LedgerChange;
   /** Absent while push is off. */
   push: PushStore | undefined;
 }
@@ -65,7 +75,7 @@ export class TaskChange {
   readonly #author: Author;
 
   constructor(
-    private readonly tables: TaskTables,
+    readonly tables: TaskTables,
     private readonly settings: HostedSettings,
     private readonly nowMs: number,
     /** Told of each update that the task's streams are to carry. */
@@ -140,6 +150,8 @@ export class TaskChange {
     }
     const earlier = given.contextId ? await earlierTasks(this.tables.ownership, owner, task.contextId) : [];
     if (!(await this.#save(task, []))) throw new RpcError("INVALID_PARAMS", "params.message.contextId: cannot be used");
+    const { caller } = incoming;
+    if (caller && !isTransient(caller.handle)) await this.tables.ledger.bindTask(caller, task.id);
     await this.#emit("a2a.task.created", task, heard, earlier);
     return { task, opened: { message, earlier } };
   }
@@ -149,12 +161,13 @@ export class TaskChange {
     if (reply.intent === "ask_caller") return this.#ask(task, reply);
     if (reply.intent === "complete") {
       task.artifacts = reply.artifacts.map((output) => this.#author.artifact(output));
-      await this.#close(task, "TASK_STATE_COMPLETED");
+      await this.#close(task, "TASK_STATE_COMPLETED", undefined, reply.report);
     } else if (reply.intent === "fail") {
       await this.fail(task, {
         type: "agent_failed",
         text: textOf(reply.parts) || "The agent failed the task.",
         parts: reply.parts,
+        report: reply.report,
       });
     } else {
       const message = await this.#say(task, reply.parts);
@@ -165,9 +178,14 @@ export class TaskChange {
 
   async fail(
     task: HostedTask,
-    { type, text, parts = [{ text }], state = "TASK_STATE_FAILED" }: TaskFailure,
+    { type, text, parts = [{ text }], state = "TASK_STATE_FAILED", report }: TaskFailure,
   ): Promise<void> {
-    await this.#close(task, state, await this.#say(task, [...parts, { data: { error: { type, message: text } } }]));
+    await this.#close(
+      task,
+      state,
+      await this.#say(task, [...parts, { data: { error: { type, message: text } } }]),
+      report,
+    );
   }
 
   async cancel(task: HostedTask, reason: CancelReason): Promise<void> {
@@ -205,7 +223,7 @@ export class TaskChange {
     task: HostedTask,
     { parts, approval, deadlineMs }: WorkerReply & { intent: "ask_caller" },
   ): Promise<string> {
-    const item = newWaiting(task, approval ? "approval" : "question", parts, this.nowMs + deadlineMs);
+    const item = newWaiting(task, approval ? "approval" : "question", parts, await this.#deadline(task, deadlineMs));
     task.waiting = [...task.waiting, item];
     await this.#move(
       task,
@@ -225,7 +243,17 @@ export class TaskChange {
     await this.#emit("a2a.task.message", task, { ...heard, settled });
   }
 
-  async #close(task: HostedTask, state: State, message?: Message): Promise<void> {
+  /** An answer is of no use once the task's limited authority has ended, so the deadline leaves time to act before that. */
+  async #deadline({ id }: HostedTask, wantedMs: number): Promise<number> {
+    const authorityMs = Math.max(
+      0,
+      ((await this.tables.ledger.authorityEndOf(id)) ?? Number.POSITIVE_INFINITY) - this.nowMs,
+    );
+    return this.nowMs + Math.min(wantedMs, authorityMs - Math.min(TIME_TO_ACT_MS, authorityMs / 10));
+  }
+
+  async #close(task: HostedTask, state: State, message?: Message, report?: Report): Promise<void> {
+    await this.tables.ledger.endTask(task.id, { state, ...report });
     task.waiting = [];
     task.inHandler = false;
     const { id: taskId, contextId, artifacts } = task;
@@ -286,4 +314,5 @@ export interface TaskFailure {
   text: string;
   parts?: Part[];
   state?: State;
+  report?: Report;
 }

@@ -8,6 +8,7 @@ import type { MemoryReservation } from "../../limits/memory.ts";
 import type { Database, Transaction } from "../../store/database.ts";
 import type { EventLog } from "../../store/events.ts";
 import { type HostedTask, HostedTaskRows } from "../../store/hosted-tasks.ts";
+import type { Ledger } from "../../store/ledger.ts";
 import type { SqlOwnershipStore } from "../../store/ownership-sql.ts";
 import type { PushStore } from "../../store/push.ts";
 import { turnsOf } from "./earlier-turns.ts";
@@ -53,6 +54,7 @@ export class HostedTasks {
     private readonly database: Database,
     readonly ownership: SqlOwnershipStore,
     private readonly events: EventLog,
+    private readonly ledger: Ledger,
     private readonly settings: () => HostedSettings,
     private readonly clock: Clock,
     /** Gives nothing while push is off. */
@@ -172,7 +174,11 @@ export class HostedTasks {
     const onUpdate = (id: string, updates: Result[]): void => {
       for (const subscription of this.#subscriptions.of(id)) unpublished.push([subscription, updates]);
     };
-    const result = await this.database.commitDurably((tx) => work(this.#begin(tx, onUpdate)));
+    const [result, { settlements }] = await this.database.commitDurably(async (tx) => {
+      const change = this.#begin(tx, onUpdate);
+      return [await work(change), change.tables.ledger] as const;
+    });
+    this.ledger.onSettled(settlements);
     for (const [subscription, updates] of unpublished) subscription.push(updates);
     return result;
   }
@@ -183,6 +189,7 @@ export class HostedTasks {
       rows: new HostedTaskRows(tx),
       ownership: this.ownership.within(tx),
       events: this.events,
+      ledger: this.ledger.within(tx),
       push: this.push(),
     };
     return new TaskChange(tables, this.settings(), this.clock.now(), onUpdate);

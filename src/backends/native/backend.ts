@@ -11,7 +11,6 @@ import { JsonFault } from "../../lib/json/counter.ts";
 import type { PendingForwards } from "../../limits/forwards.ts";
 import type { Destination } from "../../peers/destination.ts";
 import type { Backend, BackendAnswer, BackendCall } from "../backend.ts";
-import { chainHeaders } from "../context-headers.ts";
 import { agentFault, describeStatus, type Handler } from "../handler.ts";
 import { type Branch, type Decision, invalidDecision, readDecision } from "./decision.ts";
 
@@ -61,9 +60,9 @@ export class NativeBackend implements Backend<NativeOperation> {
     return handler;
   }
 
-  async run({ call, principal: { grant }, operation }: BackendCall<NativeOperation>): Promise<BackendAnswer> {
+  async run({ call, principal: { grant }, operation, headers }: BackendCall<NativeOperation>): Promise<BackendAnswer> {
     if (!grant) throw new Refusal("ERR_MISSING_AAC_MACAROON");
-    const handled = await this.handle(call, grant, operation);
+    const handled = await this.handle(call, grant, operation, headers);
     const { decision, attestation = null } = handled;
     const acknowledgement = JSON.stringify({
       action: decision.action,
@@ -80,9 +79,14 @@ export class NativeBackend implements Backend<NativeOperation> {
   }
 
   /** At a chain's start, the grant's presenter is this agent itself. */
-  async handle(call: Call, grant: VerifiedGrant, operation: NativeOperation): Promise<Handled> {
+  async handle(
+    call: Call,
+    grant: VerifiedGrant,
+    operation: NativeOperation,
+    headers: Record<string, string>,
+  ): Promise<Handled> {
     const { destinations, forward, attestations, clock } = this.parts;
-    const written = await this.#invoke(call, grant, operation);
+    const written = await this.#invoke(call, grant, operation, headers);
     const decision = readDecision(written, operation.taskRef, destinations);
     if (decision.action === "forward") for (const branch of decision.branches) forward(grant, branch, call.trace);
     if (decision.action !== "settle") return { decision, written };
@@ -98,9 +102,10 @@ export class NativeBackend implements Backend<NativeOperation> {
   }
 
   async #invoke(
-    { lifetime, trace }: Call,
+    { lifetime }: Call,
     grant: VerifiedGrant,
     { bytes, taskRef }: NativeOperation,
+    headers: Record<string, string>,
   ): Promise<unknown> {
     const facts = JSON.stringify({ task_ref: taskRef ?? null, current_arrival: provenanceOf(grant) });
     const body = Buffer.concat([Buffer.from(`${facts.slice(0, -2)},"payload":`), bytes, CLOSING]);
@@ -109,7 +114,7 @@ export class NativeBackend implements Backend<NativeOperation> {
       () => new Refusal("ERR_AGENT_TIMEOUT", "timeouts.agent_invoke_timeout_seconds"),
     );
     const response = await this.ready().post(body, {
-      headers: { ...chainHeaders(grant, taskRef), ...trace },
+      headers,
       lifetime,
     });
     if (!response.ok) throw new Refusal("ERR_AGENT_REJECTED", null, { cause: describeStatus(response.status) });

@@ -1,6 +1,7 @@
 import * as z from "zod";
 import { NATIVE_TASK_REF, NATIVE_TASK_REF_RULE } from "../../a2a/native.ts";
 import type { NativeOperation } from "../../a2a/operation.ts";
+import { parseAmount } from "../../authority/amounts.ts";
 import { type Predicates, predicatesFromJson } from "../../authority/predicates.ts";
 import type { NativeSettlement } from "../../authority/terminal-attestation.ts";
 import { Refusal } from "../../lib/errors.ts";
@@ -18,6 +19,9 @@ const MEANT_AS_LIMIT = /predicate|obligation|caveat|^valid_|^amount_m/i;
 const object = z.custom<JsonObject>(isObject, "must be an object");
 const branch = { destination: z.string(), payload: object, additional_predicates: object.nullish() };
 
+/** What the agent spent. Anything that is not an amount counts as no report. */
+const spent = z.unknown().optional().transform(parseAmount);
+
 const decisionSchema = z.discriminatedUnion("action", [
   z.looseObject({
     action: z.literal("forward"),
@@ -26,13 +30,14 @@ const decisionSchema = z.discriminatedUnion("action", [
   }),
   z.object({
     action: z.literal("settle"),
+    spent,
     settlement_id: z.string().min(1).max(1024),
     action_summary: z
       .string()
       .refine((text) => Buffer.byteLength(JSON.stringify(text)) <= MAX_SUMMARY_BYTES, "must be at most 32 KiB")
       .nullish(),
   }),
-  z.object({ action: z.literal("refuse"), reason: z.string() }),
+  z.object({ action: z.literal("refuse"), reason: z.string(), spent }),
 ]);
 
 /** One onward delivery that a `forward` asks for. */
@@ -44,8 +49,8 @@ export interface Branch {
 
 export type Decision =
   | { action: "forward"; branches: Branch[] }
-  | ({ action: "settle" } & NativeSettlement)
-  | { action: "refuse"; reason: string };
+  | ({ action: "settle"; spent?: bigint } & NativeSettlement)
+  | { action: "refuse"; reason: string; spent?: bigint };
 
 /** The reason names the agent's own destinations and predicates, so it goes to our log and not to the peer. */
 export function invalidDecision(cause: string): Refusal {
@@ -95,7 +100,12 @@ export function readDecision(
   const decision = parsed.data;
   if (decision.action === "refuse") return decision;
   if (decision.action === "settle") {
-    return { action: "settle", settlementId: decision.settlement_id, summary: decision.action_summary ?? undefined };
+    return {
+      action: "settle",
+      spent: decision.spent,
+      settlementId: decision.settlement_id,
+      summary: decision.action_summary ?? undefined,
+    };
   }
   const branches = [decision, ...(decision.additional_forwards ?? [])];
   return { action: "forward", branches: branches.map((one) => readBranch(one, taskRef, destinations)) };

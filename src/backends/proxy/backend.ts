@@ -1,6 +1,6 @@
 import { type Answer, type BodyRules, inspectAnswer } from "../../a2a/answer.ts";
 import { answerDuplicate, firstReply, idempotencyKey } from "../../a2a/duplicate.ts";
-import { isActive, isOpen } from "../../a2a/objects.ts";
+import { isActive, isOpen, isTerminal } from "../../a2a/objects.ts";
 import { type A2aOperation, taskOperation } from "../../a2a/operation.ts";
 import { pushUnsupported } from "../../a2a/push-config.ts";
 import { type Reply, reportedTask } from "../../a2a/reply.ts";
@@ -15,15 +15,17 @@ import {
 } from "../../a2a/request.ts";
 import { RPC_CODES, taskNotFound } from "../../a2a/rpc.ts";
 import type { Audit } from "../../audit/audit.ts";
+import { spentInMetadata } from "../../authz/budgets.ts";
 import { openTasks } from "../../authz/ownership.ts";
 import type { Clock } from "../../lib/clock.ts";
 import { Refusal } from "../../lib/errors.ts";
 import type { JsonObject } from "../../lib/json/admit.ts";
 import { Lifetime } from "../../lib/lifetime.ts";
+import type { Ledger } from "../../store/ledger.ts";
 import type { OwnershipStore, TaskRecord } from "../../store/ownership.ts";
 import type { Log } from "../../telemetry/log.ts";
 import type { A2aBackend, BackendCall } from "../backend.ts";
-import { contextHeaders, pushHeaders, revocationHeaders } from "../context-headers.ts";
+import { pushHeaders, revocationHeaders } from "../context-headers.ts";
 import type { Handler, HandlerCall } from "../handler.ts";
 import { listTasks } from "../list-tasks.ts";
 import type { RecentReplies } from "./recent-replies.ts";
@@ -40,6 +42,7 @@ type A2aCall = BackendCall<A2aOperation>;
 export interface ProxyBackendParts {
   handler: Handler;
   ownership: OwnershipStore;
+  ledger: Ledger;
   /** Absent without a rate limit, where a duplicate has no quota to save and so reaches the agent. */
   recentReplies: RecentReplies | undefined;
   rules: BodyRules;
@@ -164,6 +167,9 @@ export class ProxyBackend implements A2aBackend {
     const reply = await this.#request(taskOperation(method, { id: task.id, historyLength }), call);
     if (reply.errorCode === RPC_CODES.TASK_NOT_FOUND) await ownership.forgetTask(task.id);
     else await this.#record(new ReplyRecorder(ownership, task.owner, undefined, task), reply);
+    const state = reply.result.task?.status.state;
+    if (state && isTerminal(state) && isOpen(task.state))
+      await this.parts.ledger.endTask(task.id, { state, spentInMetadata: spentInMetadata(reply.result) });
     return reply;
   }
 
@@ -202,8 +208,8 @@ export class ProxyBackend implements A2aBackend {
   }
 }
 
-function handlerCall({ call, principal, memory }: A2aCall): HandlerCall {
-  return { headers: { ...contextHeaders(principal), ...call.trace }, lifetime: call.lifetime, memory };
+function handlerCall({ call, headers, memory }: A2aCall): HandlerCall {
+  return { headers, lifetime: call.lifetime, memory };
 }
 
 function isWithdrawal(reason: Error | undefined): boolean {

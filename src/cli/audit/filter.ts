@@ -14,6 +14,7 @@ const TYPES = Object.keys({
   access: true,
   invitation: true,
   push: true,
+  budget: true,
 } satisfies Record<AuditEvent["event_type"], true>);
 
 const PARTIES = ["actor_spiffe_id", "presenter_spiffe_id", "caller", "caveat_audience", "destination", "subject"];

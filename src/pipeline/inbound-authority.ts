@@ -1,0 +1,199 @@
+import { randomUUID } from "node:crypto";
+import { inspectAnswer, onOneLine, peek } from "../a2a/answer.ts";
+import { isOpen } from "../a2a/objects.ts";
+import { isRead, type Operation, sentMessage } from "../a2a/operation.ts";
+import { type Reply, reportedTask } from "../a2a/reply.ts";
+import { isSend, taskIdOf } from "../a2a/request.ts";
+import { RECEIPT_HEADER, signSpendReceipt } from "../authority/spend-receipt.ts";
+import { amountAt } from "../authz/amount-pointer.ts";
+import { chainFunding, classFunding, mentionsSpending, spentInMetadata } from "../authz/budgets.ts";
+import { isTransient, keptCaller } from "../authz/callers.ts";
+import type { Principal } from "../authz/principal.ts";
+import type { BackendAnswer } from "../backends/backend.ts";
+import { contextHeaders } from "../backends/context-headers.ts";
+import type { Handled } from "../backends/native/backend.ts";
+import type { Decision } from "../backends/native/decision.ts";
+import { type Call, HttpCall } from "../http/call.ts";
+import { sha256 } from "../identity/keys.ts";
+import { unixSeconds } from "../lib/clock.ts";
+import { Refusal } from "../lib/errors.ts";
+import type { Budget, Ending } from "../store/budget.ts";
+import type { KeptCaller } from "../store/callers.ts";
+import { type Admitted, type Funding, MAX_RESERVATIONS } from "../store/ledger-change.ts";
+import type { AgentContext } from "./context.ts";
+
+/** The stages of an inbound call that concern its caller's authority: reserving its money, keeping it, and settling. */
+export class InboundAuthority {
+  readonly caller: KeptCaller;
+  /** Set if the ledger has a row for this call. */
+  admitted: Admitted | undefined;
+  #isNewMessage = false;
+  /** Whether the ledger knows what became of the message: its task, or its end. */
+  #isPlaced = false;
+
+  constructor(
+    private readonly agent: AgentContext,
+    private readonly call: Call,
+    private readonly principal: Principal,
+    private readonly operation: Operation,
+  ) {
+    const isContinuable = agent.sending !== undefined && sentMessage(operation) !== undefined;
+    this.caller = keptCaller(principal, isContinuable, agent.continuationMs, agent.clock.now());
+  }
+
+  /** For a new message. `own` replaces the caller's money where the agent starts a native chain for itself. */
+  async reserve(own?: Funding): Promise<Admitted | undefined> {
+    const { agent, caller, principal, operation } = this;
+    const { ledger, callers, sending, rules, timeouts, clock } = agent;
+    const { budgets } = rules.capabilities;
+    const message = sentMessage(operation);
+    const funding = budgets ? (own ?? fundingOf(agent, principal, operation)) : undefined;
+    const taskId = message?.taskId || undefined;
+    this.#isNewMessage = true;
+    if (!funding && !taskId) {
+      if (!sending || isTransient(caller.handle) || (!budgets && !message)) return undefined;
+      if (callers.scratch && principal.grant) return void callers.scratch.keep(caller, principal.organization);
+    }
+    const mentions = operation.kind === "a2a" && isSend(operation.request) && mentionsSpending(operation.request);
+    const openUntil = taskId ? caller.expiresAt : caller.isLimited ? clock.now() + timeouts.maxWaitMs : 0;
+    this.admitted = await ledger.admit({ caller, taskId, funding, mentionsSpending: mentions, openUntil });
+    caller.budgetId = this.admitted.budgetId;
+    if (funding?.ceiling) caller.isLimited = true;
+    this.#isPlaced = taskId !== undefined;
+    this.call.defer(() => {
+      // If this fails, the row closes by itself at `openUntil`.
+      if (!this.#isPlaced && caller.isLimited) ledger.closeCall(caller.handle).catch(() => {});
+    });
+    return this.admitted;
+  }
+
+  /** Runs the backend with what the agent is to be told, and settles by what comes of it. */
+  async run(backend: (headers: Record<string, string>) => Promise<BackendAnswer>): Promise<BackendAnswer> {
+    const { agent, call, caller, principal, operation, admitted } = this;
+    const { budgets, hostsTasks } = agent.rules.capabilities;
+    const hasMoney =
+      admitted?.budgetId !== undefined ||
+      (budgets && principal.grant !== undefined) ||
+      caller.predicates?.amount_max !== undefined;
+    const headers = contextHeaders(principal, operation, budgets && hasMoney ? (admitted?.left ?? 0n) : undefined);
+    Object.assign(headers, call.trace);
+    if (budgets) {
+      agent.callers.serve(call, caller, this.#isNewMessage ? { id: sentMessage(operation)?.messageId } : undefined);
+      // OpenTelemetry passes `tracestate` on only beside a `traceparent`.
+      headers.traceparent ??= newTraceparent();
+      headers.tracestate = `aac=${caller.handle}`;
+      if (admitted && !principal.grant) headers["x-aac-call-id"] = caller.id;
+    }
+
+    let answer: BackendAnswer;
+    try {
+      call.lifetime.throwIfEnded();
+      call.acted = !isRead(operation);
+      // A hosted task is bound to its caller in the transaction that stores it.
+      if (hostsTasks && operation.kind === "a2a") this.#isPlaced = true;
+      answer = await backend(headers);
+    } catch (error) {
+      throw await this.#abandon(error);
+    }
+    return budgets ? this.#settle(answer) : answer;
+  }
+
+  /** Work that provably never reached the agent spends nothing. */
+  async #abandon(error: unknown): Promise<unknown> {
+    const { agent, call, caller, admitted } = this;
+    if (!admitted || !call.provesUndelivered(error)) return error;
+    this.#isPlaced = true;
+    const isUndone = await agent.ledger.undo(caller, admitted).catch(() => false);
+    call.acted ||= !isUndone;
+    return isUndone ? error : new Refusal("ERR_OUTCOME_WITHHELD", null, { cause: error });
+  }
+
+  async #settle(given: BackendAnswer): Promise<BackendAnswer> {
+    if (given.reply) {
+      this.#attachReceipt(await this.#observe(given.reply, given.handled), given.reply.bytes, given.reply);
+      return given;
+    }
+    let ended: Budget[] = [];
+    const answer = await inspectAnswer(given, async (reply) => {
+      ended = await this.#observe(reply);
+    });
+    if (!this.caller.budgetId || !this.principal.grant) return answer;
+    // A receipt travels in a header, so the response waits to see whether its first event is also its last.
+    const [first, peeked] = await peek(answer);
+    this.#attachReceipt(ended, onOneLine(first.bytes), first);
+    return peeked;
+  }
+
+  /** Tells the ledger what a reply shows. Gives the budgets of the work, if it shows that the work has ended. */
+  async #observe({ result, errorCode }: Reply, handled?: Handled): Promise<Budget[]> {
+    const {
+      agent: { ledger, sending },
+      caller,
+      operation,
+    } = this;
+    const task = reportedTask(result);
+    const isUnplaced = this.#isNewMessage && !this.#isPlaced;
+    if (task && isOpen(task.status.state)) {
+      if (isUnplaced && (this.admitted || (sending && caller.chain))) await ledger.bindTask(caller, task.id);
+      this.#isPlaced = true;
+      return [];
+    }
+    if (result.artifactUpdate) return [];
+    const state = task?.status.state ?? (errorCode === undefined ? "message" : "error");
+    const ending = handled ? nativeEnding(handled.decision) : { state, spentInMetadata: spentInMetadata(result) };
+    this.#isPlaced = true;
+    if (isUnplaced)
+      return this.admitted && (caller.budgetId || caller.isLimited) ? ledger.endCall(caller, ending, task?.id) : [];
+    const isSettledByTask =
+      this.agent.rules.capabilities.hostsTasks &&
+      !caller.budgetId &&
+      operation.kind === "a2a" &&
+      !taskIdOf(operation.request);
+    return task && !isSettledByTask ? ledger.endTask(task.id, ending) : [];
+  }
+
+  #attachReceipt(budgets: readonly Budget[], bytes: Uint8Array, { result }: Reply): void {
+    const hops = budgets
+      .flatMap(({ reservations }) => reservations)
+      .flatMap(({ rootTokenId, callerId, requestHash, final }) =>
+        rootTokenId && final !== undefined
+          ? [{ root_token_id: rootTokenId, token_id: callerId, request_sha256: requestHash, spent: String(final) }]
+          : [],
+      );
+    if (hops.length === 0 || !this.principal.grant || !(this.call instanceof HttpCall)) return;
+    this.call.responseHeaders[RECEIPT_HEADER] = signSpendReceipt(this.agent.receipts.signer, {
+      iat: unixSeconds(this.agent.clock),
+      state: budgets[0]?.finalState ?? "",
+      task_id: reportedTask(result)?.id,
+      result_sha256: sha256(bytes, "base64url"),
+      hops: hops.slice(0, MAX_RESERVATIONS),
+    });
+  }
+}
+
+function fundingOf(
+  { self, classes, amountPointer, clock }: AgentContext,
+  principal: Principal,
+  operation: Operation,
+): Funding | undefined {
+  const money =
+    principal.kind === "workload"
+      ? chainFunding(principal.grant, self)
+      : classFunding(principal.owner, classes.get(principal.classOfAction ?? ""), clock.now());
+  const message = sentMessage(operation);
+  const exact = message && amountPointer && amountAt(message, amountPointer);
+  if (!money?.ceiling && !exact) return undefined;
+  return { ceiling: 0n, accounts: [], ...money, exact, requestHash: sha256(operation.bytes, "base64url") };
+}
+
+function nativeEnding(decision: Decision): Ending {
+  return decision.action === "forward"
+    ? { state: "forward", goesOn: true }
+    : { state: decision.action, spent: decision.spent };
+}
+
+/** A trace of its own for a call that came without one. It is marked as sampled, so that the agent's tracing records it. */
+function newTraceparent(): string {
+  const random = (randomUUID() + randomUUID()).replaceAll("-", "");
+  return `00-${random.slice(0, 32)}-${random.slice(32, 48)}-01`;
+}
