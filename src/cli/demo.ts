@@ -2,22 +2,31 @@ import { randomUUID } from "node:crypto";
 import { mkdtempSync, rmSync, writeFileSync } from "node:fs";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
-import type { CallContext } from "../client/context.ts";
+import { type CallContext, verifyCall } from "../client/context.ts";
 import { SidecarError } from "../client/loopback.ts";
-import { Sidecar } from "../client/sidecar.ts";
+import { Sidecar, spent } from "../client/sidecar.ts";
 import type { SendResult } from "../client/types.ts";
 import { readConfig } from "../config/load.ts";
 import { OperatorError } from "../lib/errors.ts";
 import { readText } from "../lib/json/text.ts";
 import { type Command, print } from "./command.ts";
 import { untilStopped } from "./context.ts";
-import { startEcho } from "./echo.ts";
 import { selfCommand } from "./environment.ts";
 import { SITE_FILES } from "./site-files.ts";
 
-const LIMIT = 8000;
+const GRANT = 500;
+const PRICE = 400;
+/** Whose peer file goes to whom. The supplier also needs the buyer's, because the buyer starts the chain. */
+const INTRODUCTIONS = [
+  ["procurement", "buyer"],
+  ["buyer", "procurement"],
+  ["supplier", "procurement"],
+  ["procurement", "supplier"],
+  ["buyer", "supplier"],
+  ["supplier", "stranger"],
+] as const;
 
-/** Three organizations in a temporary folder, each with its own sidecar process. */
+/** Several organizations in a temporary folder, each with its own sidecar process. */
 class DemoSites {
   readonly #folder = mkdtempSync(join(tmpdir(), "aac-demo-"));
   readonly #sidecars: Bun.Subprocess[] = [];
@@ -75,49 +84,91 @@ async function refusalOf(attempt: Promise<unknown>): Promise<string> {
   }
 }
 
+/** Serves one company's agent, which answers each message with the text and the amount spent that `work` gives. */
+function startAgent(
+  configPath: string,
+  work: (context: CallContext) => Promise<[text: string, cost: number]>,
+): Bun.Server<undefined> {
+  const { sidecar, a2a } = readConfig(configPath);
+  const secret = sidecar.agent_invoke_auth?.secret_file.content as Uint8Array;
+  const fetch = async (request: Request): Promise<Response> => {
+    const body = await request.text();
+    const [text, cost] = await work(
+      verifyCall(secret, { method: request.method, url: request.url, headers: request.headers, body }),
+    );
+    const message = { messageId: randomUUID(), role: "ROLE_AGENT", parts: [{ text }], metadata: spent(cost) };
+    return Response.json({ jsonrpc: "2.0", id: JSON.parse(body).id, result: { message } });
+  };
+  return Bun.serve({
+    hostname: "127.0.0.1",
+    port: Number(new URL(a2a?.local_handler_url ?? "").port),
+    development: false,
+    fetch,
+  });
+}
+
 async function runSteps(sites: DemoSites, show: (step: Step) => void): Promise<void> {
-  const names = ["buyer", "seller", "stranger"];
-  await Promise.all(names.map((name) => sites.run("init", name, "--name", name)));
+  await Promise.all(
+    ["buyer", "procurement", "supplier", "stranger"].map((name) => sites.run("init", name, "--name", name)),
+  );
   const buyerConfig = sites.configOf("buyer");
-  writeFileSync(buyerConfig, readText(buyerConfig).replace("predicates: {}", `predicates: {amount_max: ${LIMIT}}`));
-  await Promise.all([
-    sites.introduce("seller", "buyer"),
-    sites.introduce("buyer", "seller"),
-    sites.introduce("seller", "stranger"),
+  writeFileSync(buyerConfig, readText(buyerConfig).replace("predicates: {}", `predicates: {amount_max: ${GRANT}}`));
+  await Promise.all(INTRODUCTIONS.map(([known, to]) => sites.introduce(known, to)));
+  const [buyer, procurement, stranger] = await Promise.all([
+    sites.start("buyer"),
+    sites.start("procurement"),
+    sites.start("stranger"),
+    sites.start("supplier"),
   ]);
-  const calls: CallContext[] = [];
-  const agent = startEcho(readConfig(sites.configOf("seller")), (context) => calls.push(context));
-  const [buyer, stranger] = await Promise.all([sites.start("buyer"), sites.start("stranger"), sites.start("seller")]);
-  const delivered = (): string => `Calls to the seller's agent so far: ${calls.length}.`;
+
+  const limitsAtSupplier: (string | undefined)[] = [];
+  let secondOrder = "";
+  const agents = [
+    startAgent(sites.configOf("supplier"), async ({ predicates }) => {
+      limitsAtSupplier.push(predicates.amount_max);
+      return [`Shipped for ${PRICE}`, PRICE];
+    }),
+    startAgent(sites.configOf("procurement"), async (context) => {
+      const order = (): Promise<SendResult> =>
+        procurement.send("supplier", "One laptop", { continue: context, predicates: { amount_max: PRICE } });
+      const { message } = await order();
+      secondOrder = await refusalOf(order());
+      return [message?.parts[0]?.text ?? "", 0];
+    }),
+  ];
+  const step = (title: string, ok: boolean, saw: string): void =>
+    show({
+      title,
+      ok: ok && limitsAtSupplier.length === 1,
+      saw: `${saw}\nOrders at the supplier so far: ${limitsAtSupplier.length}.`,
+    });
 
   const dispatchId = randomUUID();
-  const order = (): Promise<SendResult> => buyer.send("seller", "Two seats to Lisbon, please", { dispatchId });
-  const reply = await order();
-  const limit = calls[0]?.predicates.amount_max;
-  show({
-    title: "A message is delivered under verified authority",
-    ok: calls.length === 1 && limit === String(LIMIT),
-    saw: `Reply: ${reply.message?.parts[0]?.text}\nThe agent was told amount_max ${limit}. ${delivered()}`,
-  });
-  const isSame = Bun.deepEquals(await order(), reply);
-  show({
-    title: "An identical retry delivers nothing",
-    ok: isSame && calls.length === 1,
-    saw: `It got ${isSame ? "the same" : "another"} reply. ${delivered()}`,
-  });
-  const widened = await refusalOf(buyer.send("seller", "First class instead", { predicates: { amount_max: 9500 } }));
-  show({
-    title: "A widened authority is refused",
-    ok: widened.includes("widen") && calls.length === 1,
-    saw: `${widened}\n${delivered()}`,
-  });
-  const unknown = await refusalOf(stranger.send("seller", "Let me in"));
-  show({
-    title: "A stranger is refused",
-    ok: unknown.includes("ERR_UNKNOWN_TENANT_KEY") && calls.length === 1,
-    saw: `${unknown}\n${delivered()}`,
-  });
-  agent.stop();
+  const buy = (): Promise<SendResult> => buyer.send("procurement", "Two laptops, please", { dispatchId });
+  const reply = await buy();
+  const [limit] = limitsAtSupplier;
+  step(
+    `A grant of ${GRANT} passes through three companies`,
+    limit === String(PRICE),
+    `Procurement passed on ${limit}, and the supplier said: ${reply.message?.parts[0]?.text}`,
+  );
+  step(
+    `A second order of ${PRICE} under the same grant is refused`,
+    secondOrder.startsWith("ERR_BUDGET_EXCEEDED"),
+    secondOrder,
+  );
+  step(
+    "The buyer gets a signed receipt, and the rest back",
+    reply.spent === String(PRICE),
+    `The receipt says that ${reply.spent} of ${GRANT} was spent.`,
+  );
+  const isSame = Bun.deepEquals(await buy(), reply);
+  step("An identical retry delivers nothing", isSame, `It got ${isSame ? "the same" : "another"} reply.`);
+  const widened = await refusalOf(buyer.send("procurement", "Ten laptops", { predicates: { amount_max: 10 * PRICE } }));
+  step("A widened authority is refused", widened.includes("widen"), widened);
+  const unknown = await refusalOf(stranger.send("supplier", "Let me in"));
+  step("A stranger is refused", unknown.includes("ERR_UNKNOWN_TENANT_KEY"), unknown);
+  await Promise.all(agents.map((agent) => agent.stop(true)));
 }
 
 export const demo: Command = {
@@ -125,7 +176,9 @@ export const demo: Command = {
     const say = input.has("json") ? (): void => {} : print;
     const scenes: Step[] = [];
     const sites = new DemoSites();
-    say("A buyer, a seller and a stranger each get their own keys and sidecar, and talk over TLS on this host.");
+    say(
+      "A buyer, a procurement firm, a supplier and a stranger each get keys and a sidecar, and talk over TLS on this host.",
+    );
     try {
       const finished = runSteps(sites, (step) => {
         scenes.push(step);

@@ -1,6 +1,7 @@
 import { randomUUID } from "node:crypto";
 import { RpcError, rpcIdOf } from "../a2a/rpc.ts";
 import { type CallContext, PairingError, verifyCall } from "../client/context.ts";
+import { spent } from "../client/sidecar.ts";
 import type { Message } from "../client/types.ts";
 import { type Config, readConfig } from "../config/load.ts";
 import { jsonResponse } from "../http/responses.ts";
@@ -14,20 +15,27 @@ function answerA2a(request: { method?: string; params?: { message?: Message } },
   if (!sent) return new RpcError("TASK_NOT_FOUND", "The echo agent keeps no tasks").body(id);
   const said = sent.parts.flatMap((part) => part.text ?? []).join(" ");
   const parts = [{ text: `Echo for ${caller}: ${said}` }];
-  const message = { messageId: randomUUID(), contextId: sent.contextId || randomUUID(), role: "ROLE_AGENT", parts };
+  const message = {
+    messageId: randomUUID(),
+    contextId: sent.contextId || randomUUID(),
+    role: "ROLE_AGENT",
+    parts,
+    metadata: spent(0),
+  };
   return JSON.stringify({ jsonrpc: "2.0", id, result: { message } });
 }
 
 function answerNative(): string {
   return JSON.stringify({
     action: "settle",
+    spent: "0",
     settlement_id: `echo-${randomUUID()}`,
     action_summary: "The echo agent did nothing.",
   });
 }
 
 /** Serves the configured handlers. It answers only calls that carry the sidecar's pairing signature. */
-export function startEcho(config: Config, onCall: (context: CallContext) => void): { urls: string[]; stop(): void } {
+function startEcho(config: Config, onCall: (context: CallContext) => void): { urls: string[]; stop(): void } {
   const secret = config.sidecar.agent_invoke_auth?.secret_file.content;
   const handlers = [
     { url: URL.parse(config.a2a?.local_handler_url ?? ""), answer: answerA2a },

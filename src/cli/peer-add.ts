@@ -27,6 +27,10 @@ function readPeerJson(path: string): unknown {
   }
 }
 
+function ownAuthorityOption(input: Input): true | undefined {
+  return input.has("own-authority") || undefined;
+}
+
 async function addSidecar(input: Input): Promise<{ name: string; id: string }> {
   const misplaced = CARD_OPTIONS.find((option) => input.has(option));
   if (misplaced) throw new UsageError(`--${misplaced} goes with a card URL, not with a peer file.`);
@@ -40,7 +44,10 @@ async function addSidecar(input: Input): Promise<{ name: string; id: string }> {
     );
   const name = nameOption(input) ?? peer.name;
   const options = { name, replace: input.has("replace"), nowMs };
-  await updatePolicy(stateDir, (policy) => addPeer(policy, configuredOf(config, trust), peer, options));
+  await updatePolicy(stateDir, (policy) => {
+    addPeer(policy, configuredOf(config, trust), peer, options);
+    for (const added of policy.peers) if (added.name === name) added.own_authority = ownAuthorityOption(input);
+  });
   return { name, id: peer.spiffe_id };
 }
 
@@ -63,6 +70,7 @@ async function addExternal(input: Input): Promise<{ name: string; id: string }> 
   const agent = {
     name: nameOption(input) ?? "",
     added_at: new Date().toISOString(),
+    own_authority: ownAuthorityOption(input),
     card_url: cardUrlOf(input.arg(0)),
     api_key_file: keyFile && resolve(keyFile),
     card_key: cardKeyFile && publicPem(readNamedFile(cardKeyFile, readCardKey)),
@@ -93,6 +101,7 @@ export const peerAdd: Command = {
   options: {
     name: { value: "NAME", help: "The peer's name here (default: the name that it gives itself)" },
     replace: { help: "Replace the peer that --name names" },
+    "own-authority": { help: "Call it on the agent's own authority, even while serving a caller who set limits" },
     "api-key-file": { value: "FILE", help: "With a card URL: the key to present, which stays in that file" },
     "card-key-file": { value: "FILE", help: "With a card URL: the public key that must have signed the card" },
     "ca-file": { value: "FILE", help: "With a card URL: its TLS roots, if they are private" },

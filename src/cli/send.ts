@@ -95,6 +95,7 @@ export const send: Command = {
         : error;
     });
     input.result(result, replyText(result));
+    if (result.spent !== undefined) tell(`Spent: ${result.spent}, by the signed receipt of ${input.arg(0)}.`);
     const { id, status } = result.task ?? {};
     if (!status || status.state === "TASK_STATE_COMPLETED") return 0;
     const needsAnswer = status.state === "TASK_STATE_INPUT_REQUIRED";

@@ -24,10 +24,10 @@ export interface SidecarOptions {
 
 export interface SendOptions {
   /**
-   * Sends onward under the authority of a call that was received. Without it, a new chain starts. Giving it as
-   * undefined, which an API key's `chain` is, throws: the message must not go out under the agent's own authority unasked.
+   * Sends onward for the caller of a call that was received, within that caller's limits. Give the call's context, or its
+   * `chain`. Without it, a new chain starts. Undefined throws, because a message must not drop its limits unasked.
    */
-  continue?: Pick<ChainContext, "presenterTokenId" | "taskRef">;
+  continue?: Pick<CallContext, "chain" | "callId"> | Pick<ChainContext, "presenterTokenId" | "taskRef">;
   /** For a new chain. Defaults to the destination's class. */
   classOfAction?: string;
   /** For a new chain: the person who asked. Defaults to the agent itself. */
@@ -44,6 +44,17 @@ export interface SendOptions {
 export interface MessageOptions extends SendOptions {
   taskId?: string;
   contextId?: string;
+}
+
+/** The metadata with which a final message or task reports what the agent itself spent, in minor units. */
+export function spent(amount: bigint | number | string): { "aac/spent": string } {
+  return { "aac/spent": String(amount) };
+}
+
+/** The id under which the sidecar keeps a caller, and its chain's task reference. */
+function callerOf(given: SendOptions["continue"]): { id?: string; taskRef?: string } {
+  if (given && "presenterTokenId" in given) return { id: given.presenterTokenId, taskRef: given.taskRef };
+  return given?.chain ? callerOf(given.chain) : { id: given?.callId };
 }
 
 /** The peer's agent answered with a JSON-RPC error. */
@@ -110,7 +121,7 @@ export class Sidecar {
       schema_version: ENVELOPE_SCHEMA,
       dispatch_id: dispatchId,
       destination_profile: destination,
-      task_ref: options.continue?.taskRef ?? options.taskRef ?? `a2a-${derivedId(dispatchId, "task")}`,
+      task_ref: callerOf(options.continue).taskRef ?? options.taskRef ?? `a2a-${derivedId(dispatchId, "task")}`,
       authority: await this.#authority(destination, options),
       additional_predicates: options.predicates ?? {},
       a2a_request: { jsonrpc: "2.0", id: request.id ?? 1, method: request.method, params: request.params },
@@ -118,7 +129,8 @@ export class Sidecar {
     const headers = { "x-aac-envelope-schema": ENVELOPE_SCHEMA, ...(traceparent && { traceparent }) };
     try {
       const answer = await this.#safely({ path: "/v1/agent/a2a/dispatch", body, headers, signal });
-      return (answer as { a2a_response: RpcResponse<Result> }).a2a_response;
+      const { a2a_response: response, spent } = answer as { a2a_response: RpcResponse<Result>; spent?: string };
+      return { ...response, spent } as RpcResponse<Result>;
     } catch (error) {
       if (error instanceof SidecarError) error.dispatchId = dispatchId;
       throw error;
@@ -145,6 +157,24 @@ export class Sidecar {
 
   async getTask(destination: string, id: string, options: SendOptions = {}): Promise<Task> {
     return resultOf(await this.dispatch<Task>(destination, { method: "GetTask", params: { id } }, options));
+  }
+
+  /**
+   * Records a payment against the budget of a call, before the agent makes it. Resolves to what is left, or throws
+   * `ERR_BUDGET_EXCEEDED`. Calls with the same `id` count once, so give one that survives a crash, such as an order number.
+   */
+  async spend(
+    context: Pick<CallContext, "chain" | "callId">,
+    amount: bigint | number | string,
+    id: string = randomUUID(),
+  ): Promise<bigint> {
+    const callerId = callerOf(context).id;
+    if (!callerId) throw new SidecarError("ERR_BUDGET_EXCEEDED", "The caller granted no amount.", 409);
+    const answer = await this.#safely({
+      path: "/v1/agent/spend",
+      body: { presenter_token_id: callerId, id, amount: String(amount) },
+    });
+    return BigInt((answer as { left: string }).left);
   }
 
   /** Answers a hosted task. It is repeated only if the sidecar cannot have received it. */
@@ -191,18 +221,15 @@ export class Sidecar {
     const { dispatchId = randomUUID(), taskId, contextId } = options;
     const parts = typeof content === "string" ? [{ text: content }] : content;
     const message = { messageId: derivedId(dispatchId, "message"), role: "ROLE_USER", taskId, contextId, parts };
-    return resultOf(
-      await this.dispatch(
-        destination,
-        { method: "SendMessage", params: { message, configuration } },
-        { ...options, dispatchId },
-      ),
-    );
+    const request = { method: "SendMessage", params: { message, configuration } };
+    const response = await this.dispatch(destination, request, { ...options, dispatchId });
+    return { ...resultOf(response), spent: response.spent };
   }
 
   async #authority(destination: string, options: SendOptions): Promise<unknown> {
     if ("continue" in options) {
-      if (options.continue) return { mode: "continue", presenter_token_id: options.continue.presenterTokenId };
+      const { id } = callerOf(options.continue);
+      if (id) return { mode: "continue", presenter_token_id: id };
       throw new TypeError(
         "There is no chain to continue, as with an API key's call. Leave `continue` out to start one.",
       );

@@ -30,6 +30,8 @@ export interface Task {
 }
 
 export interface SendResult {
+  /** What the work cost by the peer's verified receipt, as a decimal string. Absent without one. */
+  spent?: string;
   message?: Message;
   task?: Task;
 }
@@ -38,6 +40,8 @@ export interface RpcResponse<Result = SendResult> {
   jsonrpc: "2.0";
   id: string | number | null;
   result?: Result;
+  /** As in `SendResult`. The sidecar adds it; it is not part of the peer's response. */
+  spent?: string;
   error?: { code: number; message: string; data?: unknown[] };
 }
 
@@ -59,6 +63,8 @@ export interface WorkerReply {
   /** With `ask_caller`: asks for a verdict instead of an answer. */
   approval?: boolean;
   deadline_seconds?: number;
+  /** With `complete` or `fail`: what the agent itself spent on the task. The rest of its budget is released. */
+  spent?: string | number;
 }
 
 interface TaskFacts {
@@ -97,4 +103,4 @@ export type SidecarEvent =
   | EventOf<"a2a.task.created", Heard & { context: CallContext; history: Message[] }>
   | EventOf<"a2a.task.message", Heard & { settled?: Settlement }>
   | EventOf<"a2a.task.canceled", TaskFacts & { caller: string; reason: string }>
-  | EventOf<"a2a.sent_task.updated", TaskFacts & { destination: string; task?: Task; reason?: string }>;
+  | EventOf<"a2a.sent_task.updated", TaskFacts & { destination: string; task?: Task; reason?: string; spent?: string }>;

@@ -118,12 +118,13 @@ function configuredDestination(config: Config, name: string, given: DestinationS
   };
 }
 
-function peerDestination(config: Config, { name, peer }: Policy["peers"][number]): Destination {
+function peerDestination(config: Config, { name, peer, own_authority }: Policy["peers"][number]): Destination {
   return {
     kind: "aac",
     name,
     connect: { ca: peer.tls_cas ?? config.sidecar.tls_ca_file?.content },
     public: false,
+    ownAuthority: own_authority,
     url: peer.url + A2A_PATH,
     receiveUrl: peer.url + RECEIVE_PATH,
     // A hop never outlives its parent, so the class of action or the incoming chain sets the real expiry.
@@ -153,6 +154,7 @@ export function externalDestination(
     name,
     connect,
     public: false,
+    ownAuthority: agent.own_authority,
     cardUrl,
     apiKey,
     cardKey: cardKey ? createPublicKey(cardKey) : undefined,

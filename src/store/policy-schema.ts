@@ -91,7 +91,7 @@ export type Peer = z.output<typeof peerSchema>;
 /** Version 2 only adds optional fields, so a file of version 1 is read as it is, and is written back as version 2. */
 export const POLICY_VERSION = 2;
 const time = z.iso.datetime();
-const named = { name: z.string().regex(DESTINATION_NAME), added_at: time };
+const named = { name: z.string().regex(DESTINATION_NAME), added_at: time, own_authority: z.literal(true).optional() };
 
 export const policySchema = z.strictObject({
   version: z.literal([1, POLICY_VERSION]).transform(() => POLICY_VERSION),

@@ -42,6 +42,9 @@ test("only the originator's own second caveat may replace a value", async () => 
 });
 
 test("the names that a relay adds are told apart from the originator's", () => {
-  expect([...limitsAfter("action:pay||action:pay,amount_max:5,purpose:gift").relayed]).toEqual(["purpose"]);
+  expect([...limitsAfter("action:pay||action:pay,amount_max:5,purpose:gift").relayed]).toEqual([
+    "amount_max",
+    "purpose",
+  ]);
   expect(limitsAfter("action:pay|purpose:gift").relayed.size).toBe(0);
 });

@@ -39,8 +39,8 @@ test("an agent's integers keep all 63 bits", () => {
 });
 
 test.each([
-  ['{"amount_max":1.5}', "amount_max must be a string or an integer"],
-  ['{"amount_max":1e30}', "amount_max must be a string or an integer"],
+  ['{"amount_max":1.5}', "amount_max must be a whole number"],
+  ['{"amount_max":1e30}', "amount_max must be a whole number"],
   ['{"action":true}', "action must be a string or an integer"],
   ['{"amount_max":-1}', "amount_max must be a whole number"],
   ['{"action":"pay,amount_max:9"}', "action must be text without a comma"],

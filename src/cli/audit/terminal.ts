@@ -45,6 +45,10 @@ function hopLines(hop: Hop, chain: Chain, names: Names): string[] {
   const notes = notesOf(hop).map(({ text, isWarning }) => (isWarning ? `! ${text}` : text));
   const details = [
     hop.limits?.map(limitText).join("  "),
+    hop.budget?.spent !== undefined &&
+      Object.entries(hop.budget)
+        .flatMap(([name, amount]) => (amount === undefined ? [] : `${name.replace("_", " ")} ${amount}`))
+        .join(", "),
     ...outcomes.map((one) => [one.code, reasonOf(one)].filter(Boolean).join(": ")),
     notes.length > 0 && `(${notes.join("; ")})`,
   ];

@@ -1,5 +1,7 @@
+import { parseAmount } from "../../authority/amounts.ts";
 import { isEnforced, widens } from "../../authority/predicates.ts";
 import { MAX_CAVEATS } from "../../authority/token.ts";
+import { sum } from "../../store/budget.ts";
 import type { RecordedEvent } from "./event.ts";
 import { isTrouble, type Outcome, outcomeOf } from "./outcome.ts";
 
@@ -20,6 +22,8 @@ export interface Hop {
   to?: string;
   /** Absent where no token was made. */
   limits?: Limit[];
+  /** Present where the hop's token sets an amount. */
+  budget?: HopBudget;
   outcome: Outcome;
   /** The other distinct outcomes of calls under the same token. */
   also: Outcome[];
@@ -36,6 +40,15 @@ export interface Hop {
   /** The hop before it is in none of the files. */
   orphaned?: true;
   children: Hop[];
+}
+
+/** Decimal strings. Only `granted` is known until the work ends, and `passed_on` only from the receiver's file. */
+export interface HopBudget {
+  granted: string;
+  passed_on?: string;
+  /** What the receiver itself spent. Without `passed_on`, it includes what the receiver passed on. */
+  spent?: string;
+  returned?: string;
 }
 
 export interface Chain {
@@ -133,7 +146,7 @@ function sortEvents(events: readonly RecordedEvent[]): {
   const dispatched = new Set(events.filter(({ type }) => type === "dispatch").map(sendKey));
   const ofTokens: RecordedEvent[] = [];
   const attempts: [string | undefined, RecordedEvent][] = [];
-  for (const event of events) {
+  for (const event of events.filter(({ type }) => type !== "budget")) {
     const tokenId = event.text("token_id");
     if (tokenId === undefined) attempts.push([event.text("parent_token_id"), event]);
     else if (event.type !== "a2a_egress") ofTokens.push(event);
@@ -141,6 +154,23 @@ function sortEvents(events: readonly RecordedEvent[]): {
     else if (event.isA2aError) ofTokens.push(event);
   }
   return { tokens: Map.groupBy(ofTokens, (event) => event.text("token_id") ?? ""), attempts };
+}
+
+/** The receiver's record counts where there is one, because the sender may never have got the receipt. */
+function budgetOf(caveat: string | undefined, settlements: readonly RecordedEvent[]): HopBudget | undefined {
+  const granted = parseAmount(/(?:^|,)amount_max:(\d+)/.exec(caveat ?? "")?.[1]);
+  if (granted === undefined) return undefined;
+  const received = settlements.filter((event) => event.text("side") === "receiver");
+  const records = received.length > 0 ? received : settlements.slice(0, 1);
+  if (records.length === 0) return { granted: String(granted) };
+  const total = (name: string): bigint => sum(records, (event) => parseAmount(event.text(name)) ?? 0n);
+  const [cost, passedOn] = [total("amount_spent"), total("amount_passed_on")];
+  return {
+    granted: String(granted),
+    passed_on: received.length > 0 ? String(passedOn) : undefined,
+    spent: String(cost - passedOn),
+    returned: String(granted - cost),
+  };
 }
 
 /** Puts together the events of one chain, from any number of sidecars. */
@@ -164,11 +194,16 @@ export function buildChain(events: readonly RecordedEvent[]): Chain {
     (hops.get(same[0]?.[0] ?? "")?.children ?? tops).push(hop);
   }
 
+  const settlements = Map.groupBy(
+    events.filter(({ type }) => type === "budget"),
+    (event) => event.text("token_id"),
+  );
   const fillLimits = (siblings: Hop[], before: InForce): void => {
     siblings.sort((a, b) => a.time_unix_seconds - b.time_unix_seconds);
     for (const hop of siblings) {
       const caveat = field(tokens.get(hop.token_id ?? "") ?? [], "caveat_predicates");
       hop.limits = caveat === undefined ? undefined : limitsAfter(before, caveat);
+      hop.budget = budgetOf(caveat, settlements.get(hop.token_id) ?? []);
       fillLimits(hop.children, hop.limits ? new Map(hop.limits.map(({ name, value }) => [name, value])) : before);
     }
   };

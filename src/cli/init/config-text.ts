@@ -79,8 +79,8 @@ timeouts:
 # The authority that this agent's messages carry.
 classes_of_action:
   default:
-    valid_for: 1h
-    predicates: {} # such as {action: request_quote, amount_max: 5000}
+    valid_for: 24h # as long as an approval may wait
+    predicates: {} # such as {action: request_quote, amount_max: 5000}${isUnary ? "" : "\n    # budget: 10000/d # the most that this agent may grant under the class in a day"}
 
 access:
   filter_mode: whitelist # another organization needs an allow rule, which \`peer add\` makes

@@ -68,12 +68,12 @@ describe("at a peer's sidecar", () => {
     expect(await eventsAbout(alice, id)).toHaveLength(2);
   });
 
-  test("the end of the send's authority is the last event", async () => {
+  test("an originator goes on following a task after its token has expired", async () => {
     const { id } = await alice.client.sendTask("bob", "slow", { classOfAction: "brief" });
-    expect(await update(id, ({ reason }) => reason)).toMatchObject({
-      reason: "authority_expired",
-      state: "TASK_STATE_SUBMITTED",
-    });
+    const [{ payload }] = await eventsAbout(bob, id);
+    await eventually(() => Date.now() / 1000 > Number(payload.context.predicates.valid_until));
+    await reply(bob, id, "complete");
+    expect((await inState(id, "COMPLETED")).reason).toBeUndefined();
   });
 
   test.each(["worker", "requester"])("a block by the %s is the last event", async (side) => {

@@ -77,7 +77,7 @@ test("of a caller's headers, only traceparent and A2A-Extensions reach the agent
   expect(JSON.stringify(agent.requests.at(-1))).not.toContain("forged");
 
   await send(sendMessage(), { traceparent: "00-forged" });
-  expect(agent.requests.at(-1).traceparent).toBeUndefined();
+  expect(agent.requests.at(-1).traceparent).toMatch(/^00-[0-9a-f]{32}-[0-9a-f]{16}-01$/);
 });
 
 const push = { url: "https://hooks.example/" };
