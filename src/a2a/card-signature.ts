@@ -30,12 +30,14 @@ export async function cardJwk(key: KeyObject): Promise<JWK> {
   return { ...jwk, alg: "ES256", use: "sig", kid: await calculateJwkThumbprint(jwk) };
 }
 
-export async function signCard(card: JsonObject, key: KeyObject, jku: string): Promise<JsonObject> {
-  const header = { alg: "ES256", typ: "JOSE", kid: (await cardJwk(key)).kid, jku };
+export async function signCard(card: JsonObject, keys: readonly KeyObject[], jku: string): Promise<JsonObject> {
   const signatures: CardSignature[] = [];
-  for (const payload of payloadsOf(card)) {
-    const signed = await new FlattenedSign(Buffer.from(payload)).setProtectedHeader(header).sign(key);
-    signatures.push({ protected: signed.protected ?? "", signature: signed.signature });
+  for (const key of keys) {
+    const header = { alg: "ES256", typ: "JOSE", kid: (await cardJwk(key)).kid, jku };
+    for (const payload of payloadsOf(card)) {
+      const signed = await new FlattenedSign(Buffer.from(payload)).setProtectedHeader(header).sign(key);
+      signatures.push({ protected: signed.protected ?? "", signature: signed.signature });
+    }
   }
   return { ...card, signatures };
 }

@@ -8,7 +8,8 @@ import type { Agent } from "./agent.ts";
 
 /** Undefined if push is off, as it is until an origin is allowed. */
 export function pushSettingsOf({ a2a, sidecar }: Config): PushSettings | undefined {
-  const key = a2a?.card_signing_key_file?.content.object;
+  // During a rotation the old key comes last. It signs until it is retired, as a webhook may have cached our keys.
+  const key = a2a?.card_signing_key_file?.content.at(-1)?.object;
   if (!a2a || !key || a2a.push.allowed_origins.length === 0) return undefined;
   return {
     allowedOrigins: new Set(a2a.push.allowed_origins),

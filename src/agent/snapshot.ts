@@ -118,7 +118,10 @@ function a2aApi(
     backend,
     slots: agent.slots.a2a,
     maxConcurrent: a2a.max_concurrent_requests,
-    card: new PublishedCard({ card, baseUrl, signingKey: a2a.card_signing_key_file?.content.object }, clock),
+    card: new PublishedCard(
+      { card, baseUrl, signingKeys: a2a.card_signing_key_file?.content.map((key) => key.object) ?? [] },
+      clock,
+    ),
     directory: new Directory(context, agent.host.external, loopbackUrlOf(config)),
     events,
     hostedTasks: hosted?.tasks,

@@ -67,7 +67,7 @@ function checkKeys({ sidecar = {}, tenant = {}, agent = {}, a2a }: PartialSettin
     `does not fit tenant.signing_key_file; give ${algorithm}`,
   );
   refuse(
-    a2a?.card_signing_key_file?.content.algorithm === "EdDSA",
+    a2a?.card_signing_key_file?.content.some((key) => key.algorithm === "EdDSA"),
     "a2a.card_signing_key_file",
     "is not a P-256 key; supply one",
   );

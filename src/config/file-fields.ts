@@ -1,9 +1,9 @@
 import { createPublicKey, type KeyObject } from "node:crypto";
-import { readFileSync } from "node:fs";
 import type { JSONWebKeySet } from "jose";
 import * as z from "zod";
-import { pairingSecret } from "../client/pairing.ts";
+import { overlapPath, readPairingSecret } from "../http/pairing-secret.ts";
 import { type Certificate, parseCertificates } from "../identity/certificate.ts";
+import { parsePrivateKeys, parseRootKey } from "../identity/key-files.ts";
 import { Key, parsePrivateKey } from "../identity/keys.ts";
 import { codeOf, messageOf } from "../lib/errors.ts";
 import { readText } from "../lib/json/text.ts";
@@ -95,7 +95,12 @@ export function fileFields(source: ConfigSource, onFile: (path: string) => void)
     cardKey: file(readCardKey),
     apiKey: file(readApiKey),
     keySet: file(readKeySet),
-    secret: file((at) => pairingSecret(readFileSync(at))),
+    rootKey: file((at) => parseRootKey(readText(at))),
+    signingKeys: file((at) => parsePrivateKeys(readText(at))),
+    secret: file((at) => {
+      onFile(overlapPath(at));
+      return readPairingSecret(at);
+    }),
   };
 }
 

@@ -79,6 +79,8 @@ export function loadConfig(source: ConfigSource, { isStarting = false } = {}): C
   if (isStarting || problems.length > 0) checkFolders(readable, refuse);
   if (!parsed.success || problems.length > 0) throw new ConfigError(source.path, problems);
 
+  const { tenant } = parsed.data;
+  tenant.key_id = tenant.signing_key_file?.content.id ?? tenant.key_id;
   const { telemetry } = parsed.data.sidecar;
   const egress = parsed.data.a2a?.egress_idempotency;
   if (!["stdout", "none"].includes(telemetry.sink)) telemetry.sink = source.resolve(telemetry.sink);

@@ -2,6 +2,7 @@ import type * as z from "zod";
 import { parseAmount } from "../authority/amounts.ts";
 import type { PeriodBudget } from "../authority/issuer.ts";
 import { parsePointer } from "../authz/amount-pointer.ts";
+import { ROOT_KEY_ID } from "../identity/key-files.ts";
 import { isIssuerText, PROVIDER_NAME } from "../identity/provider-names.ts";
 import { isSpiffeId, isSpiffePattern, isTenantId, isTrustDomain } from "../identity/spiffe.ts";
 import { parseDuration } from "../lib/clock.ts";
@@ -110,6 +111,8 @@ function sidecar(files: FileFields) {
     log_level: oneOf(LOG_LEVELS).default("info"),
     telemetry: block({
       sink: text("stdout, none or the path of a file").default("stdout"),
+      otlp_endpoint: httpUrl.optional(),
+      otlp_ca_file: files.roots.optional(),
       central_forward: block({ control_plane_url: httpUrl, api_key_file: files.path }).optional(),
     }).prefault({}),
     state_dir: files.path.optional(),
@@ -129,7 +132,7 @@ function a2a(files: FileFields) {
     max_json_nesting_depth: whole(1, 32),
     max_json_nodes: whole(1, 1_000_000),
     max_delegation_depth: whole(1, 127).default(8),
-    card_signing_key_file: files.signingKey.optional(),
+    card_signing_key_file: files.signingKeys.optional(),
     agent_card: cardSchema.default({}),
     amount_pointer: parsedText("a JSON Pointer, such as /order/total", parsePointer).optional(),
     ai_label: field("a sentence, or false", (value) =>
@@ -202,8 +205,8 @@ export function settingsSchema(files: FileFields) {
     sidecar: sidecar(files),
     tenant: block({
       id: tenantId,
-      key_id: text("the root key's id", (value) => /^[!-~]{1,256}$/.test(value)).optional(),
-      signing_key_file: files.signingKey.optional(),
+      key_id: text("the root key's id", (value) => ROOT_KEY_ID.test(value)).optional(),
+      signing_key_file: files.rootKey.optional(),
       signing_key_algorithm: oneOf(["ed25519", "es256"]).optional(),
     }),
     agent: block({

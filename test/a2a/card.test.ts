@@ -15,7 +15,7 @@ const card: Json = buildCard(
   { name: "Zoë", description: "" },
   { url, capabilities: capabilitiesOf("full"), security: inboundSecurity(true) },
 );
-const signed: Json = await signCard(card, key, "https://a.example/.well-known/jwks.json");
+const signed: Json = await signCard(card, [key], "https://a.example/.well-known/jwks.json");
 const verifies = (given: Json, signer = key): Promise<boolean> => verifyCard(given, () => createPublicKey(signer));
 
 describe("a card's signature", () => {
@@ -28,7 +28,7 @@ describe("a card's signature", () => {
   test("comes twice only where escaping changes the signed bytes, and either holds alone", async () => {
     expect(signed.signatures).toHaveLength(2);
     for (const one of signed.signatures) expect(await verifies({ ...card, signatures: [one] })).toBe(true);
-    expect((await signCard({ ...card, name: "Zoe" }, key, url)).signatures).toHaveLength(1);
+    expect((await signCard({ ...card, name: "Zoe" }, [key], url)).signatures).toHaveLength(1);
   });
 
   test("survives reordering and empty members", async () => {

@@ -12,7 +12,8 @@ export interface CardContent {
   card: JsonObject;
   /** The origin that the card names, where its keys are too. */
   baseUrl: string;
-  signingKey: KeyObject | undefined;
+  /** Each one signs the card. There are two while the key is being rotated. */
+  signingKeys: readonly KeyObject[];
 }
 
 interface Served {
@@ -35,7 +36,7 @@ export class PublishedCard {
     private readonly content: CardContent,
     clock: Clock,
   ) {
-    this.#identity = JSON.stringify([content.card, content.signingKey && keyFingerprint(content.signingKey)]);
+    this.#identity = JSON.stringify([content.card, content.signingKeys.map((key) => keyFingerprint(key))]);
     this.#modifiedAt = unixSeconds(clock) * 1000;
   }
 
@@ -64,10 +65,10 @@ export class PublishedCard {
   }
 
   async #build(): Promise<{ card: Served; keys: Served }> {
-    const { card, baseUrl, signingKey } = this.content;
+    const { card, baseUrl, signingKeys } = this.content;
     return {
-      card: served(signingKey ? await signCard(card, signingKey, baseUrl + JWKS_PATH) : card),
-      keys: served({ keys: signingKey ? [await cardJwk(signingKey)] : [] }),
+      card: served(signingKeys.length > 0 ? await signCard(card, signingKeys, baseUrl + JWKS_PATH) : card),
+      keys: served({ keys: await Promise.all(signingKeys.map(cardJwk)) }),
     };
   }
 }
