@@ -15,7 +15,7 @@ import type { InboundFacts } from "./audit-events.ts";
 import type { AgentContext } from "./context.ts";
 import { InboundAuthority } from "./inbound-authority.ts";
 import { allowWait, checkA2aOperation, checkBodyHash, enforceAccess } from "./inbound-checks.ts";
-import { takeWebhook } from "./push.ts";
+import { runWithPush, takeWebhook } from "./push.ts";
 
 /** What differs between the ways in. Everything else about a call is the same for all of them. */
 export interface InboundRoute<Op extends Operation> {
@@ -91,7 +91,7 @@ export async function receive<Op extends Operation>(
   // Run the backend, and settle the money by its answer.
   const answer = await authority.run((headers) => {
     Object.assign(work.headers, headers);
-    return answerAgain ? answerAgain() : backend.run(work);
+    return runWithPush(agent, work, answerAgain ?? (() => backend.run(work)));
   });
   facts.answer = answer;
 

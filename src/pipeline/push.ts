@@ -64,7 +64,8 @@ export async function runWithPush<Op extends Operation>(
     const { id, contextId, status } = reported;
     const news = snapshotNews(result.task ?? { id, contextId, status });
     if (pending) await push.register({ owner, taskId: id, webhook: pending, first: news.task }, status.state);
-    else await watches.wake(owner, id, result.task && isTerminal(status.state) ? news : undefined);
+    // The agent has acted, and the watch reads the task in any case, so a failure here must not fail the call.
+    else await watches.wake(owner, id, result.task && isTerminal(status.state) ? news : undefined).catch(() => {});
     pending = undefined;
   };
   const answer = await runBackend();
