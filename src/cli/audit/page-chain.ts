@@ -1,9 +1,9 @@
 import { html } from "hono/html";
 import { counted, oneLine, predicateValue } from "../wording.ts";
-import { badge, type Markup, type Tone, text, time } from "./markup.ts";
+import { badge, type Markup, number, type Tone, text, time } from "./markup.ts";
 import { isTrouble, type Outcome } from "./outcome.ts";
 import { isStart, type Namer, notesOf, onBehalf, reasonOf, verdictOf } from "./phrases.ts";
-import { allHops, type Chain, type Hop, hasTrouble, type Limit } from "./tree.ts";
+import { allHops, type Chain, type Hop, type HopBudget, hasTrouble, type Limit } from "./tree.ts";
 
 // Draws a chain as a tree of hops, for the report and for the console.
 
@@ -18,6 +18,24 @@ function toneOf(outcome: Outcome): Tone {
 function limitChip({ name, value, change, was }: Limit): Markup {
   const earlier = was !== undefined && html`<s>${text(predicateValue(name, was))}</s> → `;
   return html`<span class="limit ${change}">${text(name)} ${earlier}<b>${text(predicateValue(name, value))}</b></span>`;
+}
+
+/** What became of a hop's amount. The bar's parts are shares of what was granted. */
+function budgetMeter({ granted, passed_on, spent, returned }: HopBudget): Markup {
+  const parts = Object.entries({ "passed on": passed_on, spent, returned }).flatMap(([label, amount]) =>
+    amount === undefined ? [] : [{ label, kind: label.replace(" ", "-"), amount: BigInt(amount) }],
+  );
+  let x = 0;
+  const bars = parts.map(({ kind, amount }) => {
+    const [start, width] = [x, amount > 0n ? (100 * Number(amount)) / (Number(granted) || 1) : 0];
+    x += width;
+    return html`<rect class="${kind}" x="${start}%" width="${width}%" height="100%"/>`;
+  });
+  const figures = parts.map(
+    ({ label, kind, amount }) => html` <span><i class="${kind}"></i>${label} <b>${number(amount)}</b></span>`,
+  );
+  return html`<div class="budget">${parts.length > 0 && html`<svg class="meter" aria-hidden="true">${bars}</svg>`}
+<p class="legend"><span>granted <b>${number(BigInt(granted))}</b></span>${parts.length > 0 ? figures : html` <span>no spending is recorded yet</span>`}</p></div>`;
 }
 
 function hopItem(hop: Hop, chain: Chain, names: Namer): Markup {
@@ -36,6 +54,7 @@ ${outcomes.map((one) => badge(toneOf(one), verdictOf(one, hop, names)))}
 ${notes.map((note) => note.isWarning && badge("warn", note.text))}
 ${time(hop.time_unix_seconds, (whole) => whole.split(" ")[1] ?? whole)}</div>
 ${hop.limits && html`<div class="row limits">${hop.limits.map(limitChip)}</div>`}
+${hop.budget && (!isStart(hop) || hop.budget.spent !== undefined) && budgetMeter(hop.budget)}
 ${outcomes.map((one) => (one.code ?? one.detail) && html`<p class="reason"><code>${text(one.code ?? "")}</code> ${text(reasonOf(one))}</p>`)}
 ${remarks.length > 0 && html`<p class="notes">${text(remarks.join(" · "))}</p>`}
 </div>${hop.children.length > 0 && html`<ul>${hop.children.map((child) => hopItem(child, chain, names))}</ul>`}</li>`;

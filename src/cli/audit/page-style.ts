@@ -42,6 +42,8 @@ li li:not(:last-child)::after { height: 100%; border-left-width: 2px; }
 .meter { display: block; width: 100%; height: 6px; border-radius: 3px; background: var(--chip); } rect { fill: var(--ink); }
 .legend { font-size: .85em; color: var(--dim); } .legend i:not(:first-child) { margin-left: .5rem; }
 .legend i { display: inline-block; width: .6rem; height: .6rem; margin-right: .3rem; border-radius: 2px; background: var(--ink); }
+.budget .legend { display: flex; flex-wrap: wrap; gap: 0 1.1rem; margin: .3rem 0 0; } .budget b { color: var(--text); }
+.spent { --ink: var(--accent); } .passed-on { --ink: var(--accent-soft); } .returned { --ink: light-dark(#58b982, #3f9e69); }
 .reason code { color: var(--tone); font-weight: 700; } .notes { font-size: .85em; color: var(--dim); }
 table { width: 100%; border-spacing: 0; } th, td { padding: .4rem 1rem; text-align: left; }
 th { font-size: .8em; white-space: nowrap; } td { border-top: 1px solid var(--line); } td:first-child { min-width: 8rem; }

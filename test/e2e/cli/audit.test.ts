@@ -104,6 +104,18 @@ test("from the sender's file alone, an A2A error is still a fault", async () => 
   expect(await audit(file, "--failed", "--tree")).toMatch(/orders → billing {2}✗ failed at billing\n.*an A2A error/);
 });
 
+test("the page shows what each hop was granted, passed on, spent and returned", async () => {
+  const hop = { root_token_id: "r", token_id: "t", hop_index: 2, actor_spiffe_id: "spiffe://shop.example/orders" };
+  const amounts = { amount_reserved: "5000", amount_passed_on: "1200", amount_spent: "1500", amount_returned: "3500" };
+  const received = { ...hop, event_type: "receive", caveat_predicates: "amount_max:5000" };
+  const figures = async (...events: Json[]): Promise<string | undefined> =>
+    /<p class="legend">(.*?)<\/p>/.exec(await audit(saved(lines(events)), "--html"))?.[1]?.replace(/<.*?>/g, "");
+  expect(await figures(received)).toBe("granted 5,000 no spending is recorded yet");
+  expect(await figures(received, { ...hop, ...amounts, event_type: "budget", side: "receiver" })).toBe(
+    "granted 5,000 passed on 1,200 spent 300 returned 3,500",
+  );
+});
+
 test("others' text stays text in every field and view", async () => {
   const names =
     "event_type root_token_id token_id task_ref actor_spiffe_id presenter_spiffe_id caveat_audience destination failure_code failure_detail originator_issuer terminal_attestation_verification subject";
@@ -125,7 +137,7 @@ test("others' text stays text in every field and view", async () => {
   });
   const html = rewriter.transform(await audit(...files, "--html"));
   const allowed =
-    "html lang head meta charset http-equiv content name title style body h1 h2 p class div b span bdi s details open summary code time ul li table tr th td br footer";
+    "html lang head meta charset http-equiv content name title style body h1 h2 p class div b span bdi s details open summary code time ul li table tr th td br footer svg aria-hidden rect x width height i";
   expect([...markup].filter((name) => !allowed.split(" ").includes(name))).toEqual([]);
   expect(html).toContain("&lt;img src=x onerror=&quot;alert(1)&quot;&gt;");
   expect(html).toContain("default-src &#39;none&#39;");
