@@ -1,10 +1,7 @@
-import { createParser } from "eventsource-parser";
 import { Refusal } from "../lib/errors.ts";
-import { admitJson, isPlainJson, isUncompressed, readJson } from "../lib/json/admit.ts";
-import { JsonFault, type JsonLimits } from "../lib/json/counter.ts";
+import type { JsonLimits } from "../lib/json/counter.ts";
 import type { Capabilities } from "./capabilities.ts";
-import { checkReply, InvalidReply, type Reply, reportedTask } from "./reply.ts";
-import { type A2aRequest, isStreaming } from "./request.ts";
+import type { Reply } from "./reply.ts";
 
 /** The profile and the size limits that both requests and replies must satisfy. */
 export interface BodyRules {
@@ -22,83 +19,6 @@ export type Answer = { extensions?: string | null } & (
 export function onOneLine(json: Uint8Array): Uint8Array {
   if (!json.includes(0x0a) && !json.includes(0x0d)) return json;
   return json.map((byte) => (byte === 0x0a || byte === 0x0d ? 0x20 : byte));
-}
-
-function asInvalid(error: unknown): unknown {
-  return error instanceof JsonFault ? new InvalidReply(error.message) : error;
-}
-
-/** The `data` of each event. Only the event that is being read is held in memory. */
-async function* eventData(body: ReadableStream<Uint8Array>, maxBytes: number): AsyncGenerator<string> {
-  const ready: string[] = [];
-  const utf8 = new TextDecoder("utf-8", { fatal: true });
-  let overflowed = false;
-  const parser = createParser({
-    maxBufferSize: maxBytes + 1024,
-    onEvent: ({ data }) => void (data && ready.push(data)),
-    onError: ({ type }) => {
-      overflowed ||= type === "max-buffer-size-exceeded";
-    },
-  });
-  const decode = (chunk?: Uint8Array): string => {
-    try {
-      return utf8.decode(chunk, { stream: chunk !== undefined });
-    } catch {
-      throw new JsonFault("encoding");
-    }
-  };
-  for await (const chunk of body) {
-    parser.feed(decode(chunk));
-    yield* ready.splice(0);
-    if (overflowed) throw new JsonFault("size");
-  }
-  // An event that the stream left unfinished is checked too, so that one cut short fails visibly.
-  parser.feed(`${decode()}\n\n`);
-  yield* ready;
-}
-
-async function* checkedEvents(
-  body: ReadableStream<Uint8Array>,
-  request: A2aRequest,
-  rules: BodyRules,
-): AsyncGenerator<Reply> {
-  let taskId: string | undefined;
-  let count = 0;
-  try {
-    for await (const data of eventData(body, rules.limits.maxBytes)) {
-      const reply = checkReply(admitJson(Buffer.from(data), rules.limits), request, rules.capabilities);
-      const named = reportedTask(reply.result)?.id ?? reply.result.artifactUpdate?.taskId;
-      taskId ??= named;
-      if (named !== undefined && named !== taskId) throw new InvalidReply("an event is about another task");
-      count++;
-      yield reply;
-      if (reply.errorCode !== undefined) return;
-    }
-  } catch (error) {
-    throw asInvalid(error);
-  }
-  if (count === 0) throw new InvalidReply("the stream ended without an event");
-}
-
-/** Reads a 200 response as the answer to `request`. It, or its stream, throws `InvalidReply` or a network error. */
-export async function readAnswer(response: Response, request: A2aRequest, rules: BodyRules): Promise<Answer> {
-  const { headers } = response;
-  const extensions = rules.capabilities.vendorContract ? null : headers.get("a2a-extensions");
-  if (!isPlainJson(headers)) {
-    const isStream = /^text\/event-stream(\s*;\s*charset="?utf-?8"?)?$/i.test(headers.get("content-type") ?? "");
-    if (!isStream || !isUncompressed(headers) || !isStreaming(request) || !response.body) {
-      throw new InvalidReply("it is compressed, or its Content-Type is not application/json");
-    }
-    return { extensions, events: checkedEvents(response.body, request, rules) };
-  }
-  try {
-    const reply = checkReply(await readJson(response, rules.limits), request, rules.capabilities);
-    return isStreaming(request) && reply.errorCode === undefined
-      ? { extensions, events: [reply] }
-      : { extensions, reply };
-  } catch (error) {
-    throw asInvalid(error);
-  }
 }
 
 /** Runs `inspect` on the reply, or on each event before it is passed on. `explain` may replace what either throws. */

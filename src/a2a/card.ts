@@ -4,6 +4,7 @@ import type { Capabilities } from "./capabilities.ts";
 export const CARD_PATH = "/.well-known/agent-card.json";
 export const JWKS_PATH = "/.well-known/jwks.json";
 export const A2A_PATH = "/a2a/v1";
+export const REST_PATH = "/a2a/rest";
 
 export interface Skill {
   id: string;

@@ -1,20 +1,16 @@
 import { decodeToken } from "../authority/token.ts";
 import { decodeSegment } from "../identity/jws.ts";
 import { isObject } from "../lib/json/admit.ts";
+import type { Capabilities } from "./capabilities.ts";
 
-const SCHEME = /^(?:aac-macaroon |bearer [\w.~+/-]{16,}=*$)/i;
-const JWS = /^([\w-]{20,})\.[\w-]+\.[\w-]+$/;
-const PROOF_TYPES: readonly unknown[] = ["dpop+jwt", "aac-dpop+jwt"];
 const MAX_CREDENTIAL_CHARS = 65_536;
 const SHORTEST_TOKEN_CHARS = 300;
 /** The base64url of a token's version bytes and of the high byte of its tenant id's length. */
 const TOKEN_START = "AQAA";
-
-function isCredentialName(name: string): boolean {
-  if (!/c/i.test(name) || !/a[^a-z0-9]*a/i.test(name)) return false;
-  const reduced = name.replace(/[^a-z0-9]/gi, "").toLowerCase();
-  return reduced === "aacmacaroon" || reduced.startsWith("xaac");
-}
+const API_KEY = /aac_[0-9a-f]{16}_[0-9a-f]{64}/;
+/** The header of a JWS, wherever one stands in a text. */
+const JWS_HEADERS = /(?<![\w-])eyJ[\w-]{17,}(?=\.[\w-]+\.[\w-])/g;
+const PROOF_TYPE = "aac-dpop+jwt";
 
 function isToken(word: string): boolean {
   if (word.length < SHORTEST_TOKEN_CHARS || word.length > MAX_CREDENTIAL_CHARS) return false;
@@ -32,18 +28,83 @@ function holdsToken(text: string): boolean {
   return false;
 }
 
-function isCredentialText(text: string): boolean {
-  if (text.length < 13) return false;
-  if (SCHEME.test(text.length > MAX_CREDENTIAL_CHARS ? text.slice(0, 13) : text)) return true;
-  const header = text.length <= MAX_CREDENTIAL_CHARS && text.includes(".") && JWS.exec(text)?.[1];
-  return (header && PROOF_TYPES.includes(decodeSegment(header)?.typ)) || holdsToken(text);
+function holdsProof(text: string): boolean {
+  if (!text.includes("eyJ")) return false;
+  for (const [header] of text.matchAll(JWS_HEADERS))
+    if (header.length <= MAX_CREDENTIAL_CHARS && decodeSegment(header)?.typ === PROOF_TYPE) return true;
+  return false;
 }
 
-/** Whether a JSON value has, at any depth, a name or a string shaped like a credential. */
-export function holdsCredential(value: unknown): boolean {
-  if (typeof value === "string") return isCredentialText(value);
-  if (Array.isArray(value)) return value.some(holdsCredential);
-  if (isObject(value))
-    for (const name in value) if (isCredentialName(name) || holdsCredential(value[name])) return true;
-  return false;
+/** Each function names the credential that a member's name or a string holds, if it holds one. */
+interface Scan {
+  name(name: string): string | undefined;
+  text(text: string): string | undefined;
+}
+
+function realCredential(text: string): string | undefined {
+  if (text.length < 32) return undefined;
+  if (API_KEY.test(text)) return "a sidecar's API key";
+  if (holdsProof(text)) return "an AAC proof";
+  return holdsToken(text) ? "an AAC token" : undefined;
+}
+
+/** Only what a sidecar would accept, so that ordinary text and the tool calls of an agent pass. */
+const REAL: Scan = { name: realCredential, text: realCredential };
+
+const SHAPED = "something shaped like a credential";
+const SCHEME = /^(?:aac-macaroon |bearer [\w.~+/-]{16,}=*$)/i;
+const JWS = /^([\w-]{20,})\.[\w-]+\.[\w-]+$/;
+const PROOF_TYPES: readonly unknown[] = ["dpop+jwt", PROOF_TYPE];
+
+/** The vendor's contract also refuses whatever merely looks like a credential. */
+const LOOKALIKES: Scan = {
+  name(name) {
+    if (!/c/i.test(name) || !/a[^a-z0-9]*a/i.test(name)) return undefined;
+    const reduced = name.replace(/[^a-z0-9]/gi, "").toLowerCase();
+    return reduced === "aacmacaroon" || reduced.startsWith("xaac") ? SHAPED : undefined;
+  },
+  text(text) {
+    if (text.length < 13) return undefined;
+    if (SCHEME.test(text.length > MAX_CREDENTIAL_CHARS ? text.slice(0, 13) : text)) return SHAPED;
+    const header = text.length <= MAX_CREDENTIAL_CHARS && text.includes(".") && JWS.exec(text)?.[1];
+    return (header && PROOF_TYPES.includes(decodeSegment(header)?.typ)) || holdsToken(text) ? SHAPED : undefined;
+  },
+};
+
+interface Found {
+  what: string;
+  path: string[];
+}
+
+/** The names inside `data` and `metadata` are a user's text, and so are never repeated. */
+function under(name: string, { what, path }: Found): Found {
+  if (!/^\w{1,32}$/.test(name)) return { what, path: [] };
+  return { what, path: name === "data" || name === "metadata" ? [name] : [name, ...path] };
+}
+
+function search(value: unknown, scan: Scan): Found | undefined {
+  if (typeof value === "string") {
+    const what = scan.text(value);
+    return what ? { what, path: [] } : undefined;
+  }
+  if (Array.isArray(value)) {
+    for (let index = 0; index < value.length; index++) {
+      const found = search(value[index], scan);
+      if (found) return under(String(index), found);
+    }
+  } else if (isObject(value)) {
+    for (const name in value) {
+      const what = scan.name(name);
+      if (what) return { what, path: [] };
+      const found = search(value[name], scan);
+      if (found) return under(name, found);
+    }
+  }
+  return undefined;
+}
+
+/** Says which credential a JSON value holds and where, as in "an AAC token at params.message.parts.0.text". */
+export function findCredential(value: unknown, { vendorContract }: Capabilities): string | undefined {
+  const found = search(value, vendorContract ? LOOKALIKES : REAL);
+  return found && (found.path.length > 0 ? `${found.what} at ${found.path.join(".")}` : found.what);
 }

@@ -1,5 +1,5 @@
 import * as z from "zod";
-import { hasExactlyOne, protoEnum, protoList, protoObject, protoStruct } from "./proto.ts";
+import { protoEnum, protoList, protoObject, protoStruct } from "./proto.ts";
 
 export const TASK_STATES = [
   "TASK_STATE_UNSPECIFIED",
@@ -42,7 +42,17 @@ export const optionalId = z
   .refine(isPlainId, `must be at most ${MAX_ID_LENGTH} characters, without control characters or surrounding spaces`);
 export const requiredId = optionalId.refine((text) => text !== "", "must not be empty");
 
-export const part = protoObject({
+/** ProtoJSON reads `"data": null` as a value. Beside other content it can only mean that `data` is not set. */
+export function withoutUnsetData<Value extends { data?: unknown }>(value: Value): Value {
+  if (value.data === null && contentCount(value) > 1) delete value.data;
+  return value;
+}
+
+export function contentCount(value: object): number {
+  return +("text" in value) + +("raw" in value) + +("url" in value) + +("data" in value);
+}
+
+export const partMembers = {
   text: z.string().optional(),
   raw: z
     .string()
@@ -53,58 +63,62 @@ export const part = protoObject({
   mediaType: z.string().optional(),
   filename: z.string().optional(),
   metadata: protoStruct.optional(),
-}).refine(
-  (value) => hasExactlyOne(value, ["text", "raw", "url", "data"]),
-  "needs exactly one of text, raw, url and data",
-);
+};
+
+export const part = protoObject(partMembers)
+  .transform(withoutUnsetData)
+  .refine((value) => contentCount(value) === 1, "needs exactly one of text, raw, url and data");
 
 export const parts = protoList(part).refine((list) => list.length > 0, "needs at least one part");
 
-export const message = protoObject({
+export const role = protoEnum(["ROLE_UNSPECIFIED", "ROLE_USER", "ROLE_AGENT"]);
+
+export const messageMembers = {
   messageId: requiredId,
   contextId: optionalId.optional(),
   taskId: optionalId.optional(),
-  role: protoEnum(["ROLE_UNSPECIFIED", "ROLE_USER", "ROLE_AGENT"]).refine(
-    (role) => role !== "ROLE_UNSPECIFIED",
-    "must be ROLE_USER or ROLE_AGENT",
-  ),
+  role: role.refine((name): boolean => name !== "ROLE_UNSPECIFIED", "must be ROLE_USER or ROLE_AGENT"),
   parts,
   referenceTaskIds: protoList(optionalId)
     .refine((ids) => ids.length <= 100, "may name at most 100 tasks")
     .optional(),
   extensions: protoList(z.string()).optional(),
   metadata: protoStruct.optional(),
-});
+};
+export const message = protoObject(messageMembers);
 
 export const taskState = protoEnum(TASK_STATES);
 
 const status = protoObject({
-  state: taskState.refine((state) => state !== "TASK_STATE_UNSPECIFIED", "must be set"),
+  state: taskState.refine((state): boolean => state !== "TASK_STATE_UNSPECIFIED", "must be set"),
   message: message.optional(),
   timestamp: z.string().optional(),
 });
 
-const artifact = protoObject({
+export const artifactMembers = {
   artifactId: z.string().min(1),
   name: z.string().optional(),
   description: z.string().optional(),
   parts,
+  extensions: protoList(z.string()).optional(),
   metadata: protoStruct.optional(),
-});
+};
+const artifact = protoObject(artifactMembers);
 
-export const task = protoObject({
+export const taskMembers = {
   id: requiredId,
   contextId: optionalId.optional(),
   status,
   artifacts: protoList(artifact).optional(),
   history: protoList(message).optional(),
   metadata: protoStruct.optional(),
-});
+};
+export const task = protoObject(taskMembers);
 
-const update = { taskId: requiredId, contextId: optionalId.optional(), metadata: protoStruct.optional() };
-export const statusUpdate = protoObject({ ...update, status });
+export const updateMembers = { taskId: requiredId, contextId: optionalId.optional(), metadata: protoStruct.optional() };
+export const statusUpdate = protoObject({ ...updateMembers, status });
 export const artifactUpdate = protoObject({
-  ...update,
+  ...updateMembers,
   artifact,
   append: z.boolean().optional(),
   lastChunk: z.boolean().optional(),

@@ -1,6 +1,6 @@
 import type { Message } from "./objects.ts";
 import type { Protocol } from "./protocol.ts";
-import { type A2aRequest, type AboutTasks, isSend, isStreaming } from "./request.ts";
+import { type A2aRequest, type AboutTasks, isSend } from "./request.ts";
 
 /** An A2A request, whichever binding it came by. */
 export interface A2aOperation<Request extends A2aRequest = A2aRequest> {
@@ -10,6 +10,9 @@ export interface A2aOperation<Request extends A2aRequest = A2aRequest> {
   bytes: Uint8Array;
   /** The value of `A2A-Extensions`. */
   extensions?: string | null;
+
+  /** Set on a `GetTask` of the sidecar's own, whose reply may be of any size because only its outline is kept. */
+  wantsOutline?: boolean;
   /** What the caller spoke, if that was not 1.0 JSON-RPC. */
   protocol?: Protocol;
 }
@@ -46,12 +49,4 @@ export function taskOperation(
 ): A2aOperation {
   const request = { id, method, params } as AboutTasks;
   return { kind: "a2a", request, bytes: Buffer.from(JSON.stringify({ jsonrpc: "2.0", ...request })) };
-}
-
-/** The HTTP headers that go with an operation's bytes. */
-export function protocolHeaders({ request, extensions }: A2aOperation): Record<string, string> {
-  const headers: Record<string, string> = { "a2a-version": "1.0" };
-  if (extensions) headers["a2a-extensions"] = extensions;
-  if (isStreaming(request)) headers.accept = "text/event-stream";
-  return headers;
 }

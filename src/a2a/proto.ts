@@ -6,7 +6,7 @@ export function foldName(name: string): string {
   return name.toUpperCase().toLowerCase().replace(/[_-]/g, "");
 }
 
-function snakeCase(name: string): string {
+export function snakeCase(name: string): string {
   return name.replace(/[A-Z]/g, (letter) => `_${letter.toLowerCase()}`);
 }
 

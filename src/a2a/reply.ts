@@ -1,8 +1,9 @@
 import * as z from "zod";
 import { type AdmittedJson, isObject } from "../lib/json/admit.ts";
-import { firstIssue } from "../lib/json/text.ts";
+import { parseExact } from "../lib/json/exact.ts";
+import { firstIssue, jsonBytes } from "../lib/json/text.ts";
 import type { Capabilities } from "./capabilities.ts";
-import { holdsCredential } from "./credential-scan.ts";
+import { findCredential } from "./credential-scan.ts";
 import {
   type Artifact,
   type ArtifactUpdate,
@@ -15,11 +16,14 @@ import {
   type Task,
   type TaskStatus,
   task,
+  taskMembers,
+  taskState,
   unaryPartProblem,
 } from "./objects.ts";
 import { hasExactlyOne, protoList, protoObject } from "./proto.ts";
 import { type A2aRequest, isStreaming, taskIdOf } from "./request.ts";
-import type { RpcId } from "./rpc.ts";
+import type { RpcErrorObject, RpcId } from "./rpc.ts";
+import { tolerant } from "./tolerant-objects.ts";
 
 /** A reply breaks A2A or the profile. The message says how, and never quotes the reply. */
 export class InvalidReply extends Error {}
@@ -43,35 +47,48 @@ export interface Reply {
   errorCode?: number;
 }
 
-const envelope = protoObject({
-  jsonrpc: z.literal("2.0"),
-  id: z.unknown().optional(),
-  result: z.unknown().optional(),
-  error: z
-    .object({
-      code: z.int(),
-      message: z.string().min(1),
-      // A2A §9.5: `data` is an array of objects that each have an `@type`.
-      data: z.array(z.object({ "@type": z.string().min(1) })).optional(),
-    })
-    .optional(),
-}).refine((value) => hasExactlyOne(value, ["result", "error"]), "needs exactly one of result and error");
+const IS_OLD = `it is A2A 0.3 where 1.0 was expected; behind a sidecar, such an agent needs a2a.agent_protocol: "0.3"`;
 
-const payloads = protoObject({
-  task: task.optional(),
-  message: message.optional(),
-  statusUpdate: statusUpdate.optional(),
-  artifactUpdate: artifactUpdate.optional(),
-});
-const event = payloads.refine((value) => Object.keys(value).length === 1, "needs exactly one task, message or update");
-const sendResult = event.refine((value) => value.task ?? value.message, "needs a task or a message");
-const bareTask = task.transform((value) => ({ task: value }));
-const page = protoObject({ tasks: protoList(task).default([]) });
+const typedDetails = z.array(z.looseObject({ "@type": z.string().min(1) }));
 
-function resultSchema(request: A2aRequest): z.ZodType<Result> {
-  if (isStreaming(request)) return event;
-  if (request.method === "SendMessage") return sendResult;
-  return request.method === "ListTasks" ? page : bareTask;
+/** The schemas of a response, and of its result for each kind of request. */
+function replySchemas(objects: typeof tolerant | typeof strict, error: z.ZodType<GivenError>) {
+  const event = protoObject({
+    task: objects.task.optional(),
+    message: objects.message.optional(),
+    statusUpdate: objects.statusUpdate.optional(),
+    artifactUpdate: objects.artifactUpdate.optional(),
+  }).refine((value) => Object.keys(value).length === 1, "needs exactly one task, message or update");
+  return {
+    envelope: protoObject({
+      jsonrpc: z.literal("2.0"),
+      id: z.unknown().optional(),
+      result: z.unknown().optional(),
+      error: error.optional(),
+    }).refine((value) => hasExactlyOne(value, ["result", "error"]), "needs exactly one of result and error"),
+    event,
+    send: event.refine((value) => value.task ?? value.message, "needs a task or a message"),
+    task: objects.task.transform((value) => ({ task: value })),
+    page: protoObject({ tasks: protoList(objects.task).default([]) }),
+  };
+}
+
+type GivenError = { code: number; message?: string | null; data?: unknown };
+
+const strict = { task, message, statusUpdate, artifactUpdate };
+const STRICT = replySchemas(
+  strict,
+  z.object({ code: z.int(), message: z.string().min(1), data: typedDetails.optional() }),
+);
+const TOLERANT = replySchemas(
+  tolerant,
+  z.object({ code: z.int(), message: z.string().nullish(), data: z.unknown().optional() }),
+);
+
+function resultSchema(schemas: typeof TOLERANT, request: A2aRequest): z.ZodType<Result> {
+  if (isStreaming(request)) return schemas.event;
+  if (request.method === "SendMessage") return schemas.send;
+  return request.method === "ListTasks" ? schemas.page : schemas.task;
 }
 
 /** The task that a result reports on, if it does. */
@@ -100,6 +117,21 @@ export function ownReply(id: RpcId, result: Result, written: unknown = result): 
   return { bytes: Buffer.from(JSON.stringify({ jsonrpc: "2.0", id, result: written })), result, written };
 }
 
+export function errorReply(id: RpcId, error: RpcErrorObject): Reply {
+  return { bytes: jsonBytes({ jsonrpc: "2.0", id, error }), result: {}, errorCode: error.code };
+}
+
+/** The `error` member of a checked reply that has an `errorCode`. */
+export function errorOf({ bytes }: Reply): RpcErrorObject {
+  return (parseExact(Buffer.from(bytes).toString()) as { error: RpcErrorObject }).error;
+}
+
+/** Stands for a task that is too large to pass on, or that fails a check. Its metadata says that it is not whole. */
+export function taskSummary({ id, contextId, status }: Pick<Task, "id" | "contextId" | "status">): Task {
+  const { state, timestamp } = status;
+  return { id, contextId, status: { state, timestamp }, metadata: { "aac/summary": true } };
+}
+
 function unaryProblem(result: Result): string | undefined {
   const messages = messagesIn(result);
   if (result.task && !isTerminal(result.task.status.state)) return "the task is not in a terminal state";
@@ -111,7 +143,7 @@ function unaryProblem(result: Result): string | undefined {
 
 function checkResult(result: Result, request: A2aRequest, capabilities: Capabilities): void {
   const spoken = [result.message, reportedTask(result)?.status.message];
-  if (spoken.some((one) => one && one.role !== "ROLE_AGENT"))
+  if (capabilities.vendorContract && spoken.some((one) => one && one.role !== "ROLE_AGENT"))
     throw new InvalidReply("its message's role is not ROLE_AGENT");
   const [asked, named] = [taskIdOf(request), reportedTask(result)?.id ?? result.artifactUpdate?.taskId];
   if (asked && named && asked !== named) throw new InvalidReply("it is about another task");
@@ -119,24 +151,73 @@ function checkResult(result: Result, request: A2aRequest, capabilities: Capabili
   if (problem) throw new InvalidReply(`${problem}, which needs a2a.profile: full`);
 }
 
-/** Checks admitted JSON as an answer to `request`. Throws `InvalidReply`. */
-export function checkReply({ bytes, value }: AdmittedJson, request: A2aRequest, capabilities: Capabilities): Reply {
-  const reply = envelope.safeParse(value);
-  if (!reply.success) throw new InvalidReply(firstIssue(reply.error));
-  const { id, error, result: written } = reply.data;
-  // JSON-RPC 2.0 §5: an error has a null id if the request could not be read. The unary profile forbids that.
-  const unread = error && !capabilities.vendorContract && id === undefined;
-  if (id !== request.id && !unread) throw new InvalidReply("its id is not the request's");
-  if (holdsCredential(value)) throw new InvalidReply("it holds something shaped like a credential");
-  if (error) return { bytes, result: {}, errorCode: error.code };
+function assertNoCredential(value: unknown, capabilities: Capabilities): void {
+  const credential = findCredential(value, capabilities);
+  if (credential) throw new InvalidReply(`it holds ${credential}`);
+}
 
-  const result = resultSchema(request).safeParse(written);
+/** A2A §9.5 allows only typed details in `data`. Anything else is dropped, as some servers put a stack trace there. */
+function checkError(
+  given: GivenError,
+  unchanged: AdmittedJson | undefined,
+  id: RpcId,
+  capabilities: Capabilities,
+): Reply {
+  const { code, message } = given;
+  const data = typedDetails.safeParse(given.data).data;
+  if (unchanged && message && (data || given.data === undefined)) {
+    assertNoCredential(unchanged.value, capabilities);
+    return { bytes: unchanged.bytes, result: {}, errorCode: code };
+  }
+  const error = { code, message: message || "The agent gave no reason", data };
+  assertNoCredential({ error }, capabilities);
+  return errorReply(id, error);
+}
+
+/** In a page of tasks, one that cannot be passed on is replaced by its summary, or left out if it has not even that. */
+function withReadableTasks(page: unknown, capabilities: Capabilities): unknown {
+  if (!isObject(page) || !Array.isArray(page.tasks)) return page;
+  const isReadable = (one: unknown): boolean =>
+    tolerant.task.safeParse(one).success && !findCredential(one, capabilities);
+  if (page.tasks.every(isReadable)) return page;
+  const tasks = page.tasks.flatMap((one: unknown) => {
+    if (isReadable(one)) return [one];
+    const { data } = summarized.safeParse(one);
+    return data ? [taskSummary(data)] : [];
+  });
+  return { ...page, tasks };
+}
+
+const summarized = protoObject({
+  id: taskMembers.id,
+  contextId: taskMembers.contextId,
+  status: protoObject({ state: taskState, timestamp: z.string().optional() }),
+});
+
+/**
+ * Checks admitted JSON as an answer to `request`. The reply keeps its bytes, unless something in them had to be
+ * repaired. Throws `InvalidReply`.
+ */
+export function checkReply({ bytes, value }: AdmittedJson, request: A2aRequest, capabilities: Capabilities): Reply {
+  const { vendorContract } = capabilities;
+  const schemas = vendorContract ? STRICT : TOLERANT;
+  const reply = schemas.envelope.safeParse(value);
+  if (!reply.success) throw new InvalidReply(firstIssue(reply.error));
+  const { id, error, result: given } = reply.data;
+  // JSON-RPC 2.0 §5: an error has a null id if the request could not be read. Some servers also change an id's type.
+  const isTolerated =
+    !vendorContract && (id === undefined ? error : typeof id !== "object" && `${id}` === `${request.id}`);
+  if (id !== request.id && !isTolerated) throw new InvalidReply("its id is not the request's");
+  if (error) return checkError(error, id === request.id ? { bytes, value } : undefined, request.id, capabilities);
+
+  const written = request.method === "ListTasks" ? withReadableTasks(given, capabilities) : given;
+  const isUnchanged = id === request.id && written === given;
+  assertNoCredential(isUnchanged ? value : { result: written }, capabilities);
+  const result = resultSchema(schemas, request).safeParse(written);
   if (!result.success) {
     const isOld = isObject(written) && typeof written.kind === "string";
-    throw new InvalidReply(
-      isOld ? "it is A2A 0.3; upgrade the agent's SDK to 1.0 or later" : firstIssue(result.error, ["result"]),
-    );
+    throw new InvalidReply(isOld ? IS_OLD : firstIssue(result.error, ["result"]));
   }
   checkResult(result.data, request, capabilities);
-  return { bytes, result: result.data, written };
+  return isUnchanged ? { bytes, result: result.data, written } : ownReply(request.id, result.data, written);
 }

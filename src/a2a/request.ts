@@ -1,7 +1,7 @@
 import * as z from "zod";
 import { firstIssue } from "../lib/json/text.ts";
 import type { Capabilities } from "./capabilities.ts";
-import { holdsCredential } from "./credential-scan.ts";
+import { findCredential } from "./credential-scan.ts";
 import { message, optionalId, requiredId, taskState, unaryPartProblem } from "./objects.ts";
 import { protoCount, protoList, protoObject, protoStruct } from "./proto.ts";
 import { type PushConfig, pushConfig, pushConfigShape, pushUnsupported } from "./push-config.ts";
@@ -90,7 +90,7 @@ const PUSH_PARAMS = new Map<string, z.ZodType>([
   ["DeleteTaskPushNotificationConfig", onePushParams],
   ["ListTaskPushNotificationConfigs", listPushParams],
 ]);
-const UPGRADE = "An A2A 0.3 client must be upgraded: @a2a-js/sdk or a2a-sdk 1.0 or later";
+const UPGRADE = "A2A 0.3 needs a2a.profile: full or hosted, and a request whose A2A-Version is absent or 0.3";
 const UNARY_MODES = ["text/plain", "application/json"];
 
 /** What the HTTP headers of a request say about its protocol. */
@@ -182,26 +182,31 @@ function paramsSchema(method: string, capabilities: Capabilities): z.ZodType {
   );
 }
 
+/** Reads the JSON-RPC envelope, which is the same in A2A 0.3 and 1.0. Throws `RpcError`. */
+export function readRpcEnvelope(value: unknown): { id: string | number; method: string; params: unknown } {
+  if (Array.isArray(value)) throw new RpcError("INVALID_REQUEST", "Batches are not supported; send one request");
+  const { data, error } = envelope.safeParse(value);
+  if (error) throw new RpcError("INVALID_REQUEST", firstIssue(error));
+  const id = rpcIdOf(value);
+  if (id === null) throw new RpcError("INVALID_REQUEST", "id: must be a string, or an integer below 2^53");
+  return { id, method: data.method, params: data.params ?? {} };
+}
+
 /** Checks admitted JSON against A2A 1.0 and the profile. Throws `RpcError`. */
 export function checkRequest(
   value: unknown,
   capabilities: Capabilities,
   { version, extensions }: Negotiation,
 ): A2aRequest {
-  if (Array.isArray(value)) throw new RpcError("INVALID_REQUEST", "Batches are not supported; send one request");
-  const call = envelope.safeParse(value);
-  if (!call.success) throw new RpcError("INVALID_REQUEST", firstIssue(call.error));
-  const id = rpcIdOf(value);
-  if (id === null) throw new RpcError("INVALID_REQUEST", "id: must be a string, or an integer below 2^53");
+  const { id, method, params: given } = readRpcEnvelope(value);
   // A2A §3.6: only the major and minor version count.
   if (!/^1\.0(\.\d{1,9})?$/.test(version ?? "")) {
     throw new RpcError("VERSION_NOT_SUPPORTED", `Send exactly one A2A-Version: 1.0 header. ${UPGRADE}`);
   }
-  const { method } = call.data;
-  const params = paramsSchema(method, capabilities).safeParse(call.data.params ?? {});
+  const params = paramsSchema(method, capabilities).safeParse(given);
   if (!params.success) throw new RpcError("INVALID_PARAMS", firstIssue(params.error, ["params"]));
-  if (holdsCredential(value))
-    throw new RpcError("INVALID_PARAMS", "The request holds something shaped like a credential; remove it");
+  const credential = findCredential(value, capabilities);
+  if (credential) throw new RpcError("INVALID_PARAMS", `The request holds ${credential}; remove it`);
   if (extensions && capabilities.vendorContract)
     throw unsupported("In the unary profile, extensions are not supported");
   const request = { id, method, params: params.data } as A2aRequest;

@@ -1,5 +1,5 @@
 import type { Refusal } from "../lib/errors.ts";
-import { isObject } from "../lib/json/admit.ts";
+import { isObject, type JsonObject } from "../lib/json/admit.ts";
 import type { JsonFault } from "../lib/json/counter.ts";
 
 export type RpcId = string | number | null;
@@ -10,22 +10,37 @@ export const RPC_CODES = {
   INVALID_REQUEST: -32600,
   METHOD_NOT_FOUND: -32601,
   INVALID_PARAMS: -32602,
+  INTERNAL_ERROR: -32603,
   TASK_NOT_FOUND: -32001,
   TASK_NOT_CANCELABLE: -32002,
   PUSH_NOTIFICATION_NOT_SUPPORTED: -32003,
   UNSUPPORTED_OPERATION: -32004,
+  CONTENT_TYPE_NOT_SUPPORTED: -32005,
   INVALID_AGENT_RESPONSE: -32006,
+  EXTENDED_AGENT_CARD_NOT_CONFIGURED: -32007,
+  EXTENSION_SUPPORT_REQUIRED: -32008,
   VERSION_NOT_SUPPORTED: -32009,
 } as const;
 
-const INTERNAL_ERROR = -32603;
+export type RpcReason = keyof typeof RPC_CODES;
+
+/** The `error` member of a response. Each item of `data` has an `@type` (A2A §9.5). */
+export interface RpcErrorObject {
+  code: number;
+  message: string;
+  data?: JsonObject[];
+}
 const ERROR_INFO = "type.googleapis.com/google.rpc.ErrorInfo";
 const A2A_DOMAIN = "a2a-protocol.org";
+
+export function errorInfo(reason: RpcReason): JsonObject {
+  return { "@type": ERROR_INFO, reason, domain: A2A_DOMAIN };
+}
 
 /** An A2A protocol error that the sidecar answers itself. The message never quotes the request. */
 export class RpcError extends Error {
   constructor(
-    readonly reason: keyof typeof RPC_CODES,
+    readonly reason: RpcReason,
     message: string,
   ) {
     super(message);
@@ -35,10 +50,13 @@ export class RpcError extends Error {
     return new RpcError(kind === "syntax" || kind === "encoding" ? "PARSE_ERROR" : "INVALID_REQUEST", message);
   }
 
-  body(id: RpcId): string {
+  get object(): RpcErrorObject {
     const code = RPC_CODES[this.reason];
-    const data = code > -32100 ? [{ "@type": ERROR_INFO, reason: this.reason, domain: A2A_DOMAIN }] : undefined;
-    return JSON.stringify({ jsonrpc: "2.0", id, error: { code, message: this.message, data } });
+    return { code, message: this.message, data: code > -32100 ? [errorInfo(this.reason)] : undefined };
+  }
+
+  body(id: RpcId): string {
+    return JSON.stringify({ jsonrpc: "2.0", id, error: this.object });
   }
 }
 
@@ -47,8 +65,8 @@ export function taskNotFound(): RpcError {
   return new RpcError("TASK_NOT_FOUND", "Task not found");
 }
 
-/** Encodes a refusal as a stream event, for use after the HTTP status has already been sent. */
-export function refusalAsRpcError(refusal: Refusal, id: RpcId, requestId: string): string {
+/** A refusal for where the error envelope cannot be used, such as a stream whose HTTP status has already been sent. */
+export function refusalAsRpcError(refusal: Refusal, requestId: string): RpcErrorObject {
   const invalid = refusal.code === "ERR_INVALID_AGENT_RESPONSE";
   const info = {
     "@type": ERROR_INFO,
@@ -56,8 +74,8 @@ export function refusalAsRpcError(refusal: Refusal, id: RpcId, requestId: string
     domain: invalid ? A2A_DOMAIN : "aac-sidecar",
     metadata: { code: refusal.code, detail: refusal.detail ?? undefined, requestId, taskId: refusal.taskId },
   };
-  const code = invalid ? RPC_CODES.INVALID_AGENT_RESPONSE : INTERNAL_ERROR;
-  return JSON.stringify({ jsonrpc: "2.0", id, error: { code, message: refusal.message, data: [info] } });
+  const code = invalid ? RPC_CODES.INVALID_AGENT_RESPONSE : RPC_CODES.INTERNAL_ERROR;
+  return { code, message: refusal.message, data: [info] };
 }
 
 /** The id for the response: the request's own if every JSON parser reads it the same way, and otherwise null. */

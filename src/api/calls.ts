@@ -9,13 +9,15 @@ import { failureCode } from "../pipeline/audit-events.ts";
 import type { InboundAnswer } from "../pipeline/inbound.ts";
 import type { Log } from "../telemetry/log.ts";
 import type { Metrics } from "../telemetry/metrics.ts";
-import { failureResponse, replyResponse, streamResponse } from "./jsonrpc/responses.ts";
+import type { Binding } from "./binding.ts";
+import { JSON_RPC } from "./jsonrpc/binding.ts";
+import { failureResponse, replyResponse, streamResponse } from "./responses.ts";
 import type { RouterEnv } from "./router.ts";
 
 /** Longer than the 60 s for which load balancers keep an idle connection, so that they are the ones to close it. */
 export const IDLE_SECONDS = 75;
 
-type Steps = (call: HttpCall, context: Context<RouterEnv>) => Promise<Response | InboundAnswer>;
+type Steps = (call: HttpCall, context: Context<RouterEnv>, binding: Binding) => Promise<Response | InboundAnswer>;
 
 function withHeaders(response: Response, { responseHeaders }: HttpCall): Response {
   for (const [name, value] of Object.entries(responseHeaders)) response.headers.set(name, value);
@@ -33,21 +35,27 @@ export class Calls {
     private readonly clock: Clock,
   ) {}
 
-  /** Makes a route's handler. */
-  handler(route: CallRoute, steps: Steps): HonoHandler<RouterEnv> {
+  /** Makes a route's handler. `bindingOf` chooses the dialect that a request is read and answered in. */
+  handler(
+    route: CallRoute,
+    steps: Steps,
+    bindingOf: (request: Request) => Binding = () => JSON_RPC,
+  ): HonoHandler<RouterEnv> {
     return async (context) => {
       const { raw: request } = context.req;
       const call = new HttpCall(route, this.clock, request);
+      const binding = bindingOf(request);
       context.env.timeout(request, 0);
-      const answer = await this.#run(call, () => steps(call, context));
+      const answer = await this.#run(call, () => steps(call, context, binding));
       context.env.timeout(request, IDLE_SECONDS);
       if (answer instanceof Error || answer instanceof Response || answer.reply) {
-        const response = answer instanceof Error ? failureResponse(call, answer) : replyResponse(call, answer);
+        const response =
+          answer instanceof Error ? failureResponse(call, binding, answer) : replyResponse(call, binding, answer);
         this.#finish(call, !(answer instanceof Error));
         return withHeaders(response, call);
       }
       call.isOpenEnded = true;
-      const stream = streamResponse(call, answer, async (error) => {
+      const stream = streamResponse(call, binding, answer, async (error) => {
         const failure = error === undefined || error instanceof CallerGone ? undefined : this.explain(call, error);
         if (failure) await this.#record(call, failure);
         this.#finish(call, false);

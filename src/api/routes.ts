@@ -6,10 +6,10 @@ import type { ConcurrencyLimit } from "../limits/concurrency.ts";
 import type { PreAuthBodyLimit } from "../limits/pre-auth-bodies.ts";
 import type { AgentContext } from "../pipeline/context.ts";
 import type { EventLog } from "../store/events.ts";
+import { callerRoutes } from "./caller-routes.ts";
 import type { Calls } from "./calls.ts";
 import type { PublishedCard } from "./card/published-card.ts";
 import { type Inviter, invitationRoutes } from "./invitations/route.ts";
-import { jsonRpcRoutes } from "./jsonrpc/routes.ts";
 import { agentRoutes } from "./local/agent-routes.ts";
 import type { Directory } from "./local/directory.ts";
 import { mirrorRoutes } from "./local/mirror.ts";
@@ -49,7 +49,7 @@ export function externalRoutes(api: Api): Router {
   if (inviter) router.route("/", invitationRoutes(api, inviter));
   if (!a2a) return router;
   return router
-    .route("/", jsonRpcRoutes(api, a2a))
+    .route("/", callerRoutes(api, a2a))
     .get(CARD_PATH, (c) => a2a.card.respond("card", c.req.raw))
     .get(JWKS_PATH, (c) => a2a.card.respond("keys", c.req.raw));
 }

@@ -1,7 +1,9 @@
-import { type Answer, type BodyRules, inspectAnswer, readAnswer } from "../a2a/answer.ts";
-import { type A2aOperation, protocolHeaders } from "../a2a/operation.ts";
+import { type Answer, type BodyRules, inspectAnswer } from "../a2a/answer.ts";
+import { type EncodedRequest, encodeRequest } from "../a2a/dialects/client.ts";
+import type { A2aOperation } from "../a2a/operation.ts";
+import type { Protocol } from "../a2a/protocol.ts";
+import { isSuccess, readAnswer, readErrorAnswer } from "../a2a/read-answer.ts";
 import { InvalidReply } from "../a2a/reply.ts";
-import type { A2aRequest } from "../a2a/request.ts";
 import { signPairing } from "../client/pairing.ts";
 import { type ConnectOptions, type HttpClient, networkErrorName, provesNothingSent } from "../http/client.ts";
 import type { Clock } from "../lib/clock.ts";
@@ -27,6 +29,8 @@ export interface HandlerCall {
   memory?: MemoryReservation;
 }
 
+const NO_BODY = new Uint8Array();
+
 const STATUS_HINTS: Record<number, string> = {
   401: "; check that the agent has this sidecar's pairing secret",
   404: "; check the path of the handler's URL",
@@ -49,48 +53,50 @@ export function agentFault(error: unknown, lifetime: Lifetime): Error {
 
 /** One endpoint of the paired agent. */
 export class Handler {
-  readonly #path: string;
-
   constructor(
     private readonly url: string,
     private readonly connection: AgentConnection,
-  ) {
-    this.#path = new URL(url).pathname;
+    /** The dialect of A2A that the agent speaks there. */
+    private readonly protocol: Protocol = "1.0",
+  ) {}
+
+  post(body: Uint8Array, call: HandlerCall): Promise<Response> {
+    return this.#request({ url: this.url, headers: { "content-type": "application/json" }, body }, call);
   }
 
-  async post(body: Uint8Array, { headers: context, lifetime }: HandlerCall): Promise<Response> {
+  /** Sends an operation in the agent's dialect. Throws `RpcError` if that dialect cannot express it. */
+  send(operation: A2aOperation, call: HandlerCall): Promise<Response> {
+    return this.#request(encodeRequest(operation, { url: this.url, protocol: this.protocol }), call);
+  }
+
+  async #request({ url, headers: own, body }: EncodedRequest, call: HandlerCall): Promise<Response> {
     const { secret, connect, http, clock } = this.connection;
-    const headers = secret
-      ? signPairing(secret, { path: this.#path, headers: context, body }, clock.now())
-      : { ...context };
-    headers["content-type"] = "application/json";
+    const { lifetime } = call;
+    const unsigned = { ...call.headers, ...own };
+    const signing = { method: body ? "POST" : "GET", path: new URL(url).pathname, body: body ?? NO_BODY };
+    const headers = secret ? signPairing(secret, { ...signing, headers: unsigned }, clock.now()) : unsigned;
     try {
-      return await http.request(this.url, connect, { headers, body }, lifetime);
+      return await http.request(url, connect, { headers, body }, lifetime);
     } catch (error) {
       throw agentFault(error, lifetime);
     }
   }
 
   async answer(operation: A2aOperation, rules: BodyRules, call: HandlerCall): Promise<Answer> {
-    const headers = { ...call.headers, ...protocolHeaders(operation) };
-    return this.read(
-      await this.post(operation.bytes, { headers, lifetime: call.lifetime }),
-      operation.request,
-      rules,
-      call,
-    );
+    return this.read(await this.send(operation, call), operation, rules, call);
   }
 
   async read(
     given: Response,
-    request: A2aRequest,
+    { request, wantsOutline }: A2aOperation,
     rules: BodyRules,
     { lifetime, memory }: HandlerCall,
   ): Promise<Answer> {
-    const response = memory ? await meteredResponse(given, memory, lifetime) : given;
+    const response = memory && !wantsOutline ? await meteredResponse(given, memory, lifetime) : given;
+    const asked = { request, wantsOutline, protocol: this.protocol };
     try {
-      if (response.status !== 200) throw new InvalidReply(describeStatus(response.status));
-      const answer = await readAnswer(response, request, rules);
+      const answer = await (isSuccess(response, rules) ? readAnswer : readErrorAnswer)(response, asked, rules);
+      if (!answer) throw new InvalidReply(describeStatus(response.status));
       return answer.events
         ? inspectAnswer(
             answer,

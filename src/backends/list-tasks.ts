@@ -1,6 +1,7 @@
-import { ownReply, type Reply } from "../a2a/reply.ts";
+import { ownReply, type Reply, taskSummary } from "../a2a/reply.ts";
 import type { ListRequest } from "../a2a/request.ts";
 import { RpcError } from "../a2a/rpc.ts";
+import { tolerant } from "../a2a/tolerant-objects.ts";
 import { decodeSegment, encodeSegment } from "../identity/jws.ts";
 import { sha256 } from "../identity/keys.ts";
 import type { JsonObject } from "../lib/json/admit.ts";
@@ -56,7 +57,10 @@ export async function listTasks(
   let [passed, gone] = [0, 0];
   for (let full = false; passed < candidates.length && !full; ) {
     for (const found of await Promise.all(candidates.slice(passed, passed + atOnce).map(read))) {
-      const task = found && (params.includeArtifacts ? found : { ...found, artifacts: undefined });
+      let task = found && (params.includeArtifacts ? found : { ...found, artifacts: undefined });
+      // A task that only just fits a reply of its own does not fit inside a page.
+      if (task && tasks.length === 0 && !new JsonBudget(limits).take(JSON.stringify(task), 3))
+        task = taskSummary(tolerant.task.parse(task));
       full = task !== undefined && !budget.take(JSON.stringify(task), 3) && tasks.length > 0;
       if (full) break;
       passed++;

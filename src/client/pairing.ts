@@ -49,14 +49,19 @@ function signature(
   return `${SCHEME} ${createHmac("sha256", secret).update(message).digest("hex")}`;
 }
 
-/** Returns `headers`, whose names must be lower case, with the two pairing headers of a POST added. */
+/** Returns `headers`, whose names must be lower case, with the two pairing headers added. */
 export function signPairing(
   secret: Uint8Array,
-  { path, headers, body }: { path: string; headers: Record<string, string>; body: Uint8Array },
+  {
+    method = "POST",
+    path,
+    headers,
+    body,
+  }: { method?: string; path: string; headers: Record<string, string>; body: Uint8Array },
   nowMs: number,
 ): Record<string, string> {
   const timestamp = String(Math.floor(nowMs / 1000));
-  const signed = signature(secret, { method: "POST", path, body }, timestamp, headers);
+  const signed = signature(secret, { method, path, body }, timestamp, headers);
   return { ...headers, [TIMESTAMP]: timestamp, [SIGNATURE]: signed };
 }
 

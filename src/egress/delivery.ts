@@ -59,6 +59,20 @@ export type PeerAnswer = Answer & {
   spent?: bigint;
 };
 
+/** An external agent gives these HTTP statuses before it has looked at the message. */
+const BEFORE_THE_MESSAGE = [401, 429];
+
+/** For an HTTP status that came without an error that we can read. */
+export function statusFailure(status: number, undelivered = false): DeliveryFailure {
+  const fromProxy = status === 502 || status === 504;
+  return new DeliveryFailure(
+    fromProxy ? "uncertain" : "rejected",
+    `the peer answered HTTP ${status}`,
+    undelivered,
+    status,
+  );
+}
+
 async function rejection(response: Response, isSidecar: boolean): Promise<DeliveryFailure> {
   const { status } = response;
   const body = await readJson(response, ERROR_LIMITS).then(
@@ -69,14 +83,7 @@ async function rejection(response: Response, isSidecar: boolean): Promise<Delive
   const error = isSidecar && isObject(body) && isObject(body.error) ? body.error : {};
   const code = typeof error.code === "string" && /^ERR_[A-Z0-9_]{1,60}$/.test(error.code) ? error.code : undefined;
   if (code === undefined) {
-    const fromProxy = status === 502 || status === 504;
-    const undelivered = !isSidecar && (status === 429 || status === 401);
-    return new DeliveryFailure(
-      fromProxy ? "uncertain" : "rejected",
-      `the peer answered HTTP ${status}`,
-      undelivered,
-      status,
-    );
+    return statusFailure(status, !isSidecar && BEFORE_THE_MESSAGE.includes(status));
   }
   const detail = typeof error.detail === "string" && REPEATABLE_DETAIL.test(error.detail) ? ` (${error.detail})` : "";
   const advice = code in ERRORS ? `: ${ERRORS[code as ErrorCode][1]}` : "";
@@ -104,18 +111,21 @@ export interface Delivery {
   /** Called for each attempt, since a proof is good for one. */
   headers(): Record<string, string>;
 
-  body: Uint8Array;
+  /** Without a body, the request is a GET. */
+  body: Uint8Array | undefined;
   isSidecar: boolean;
+  /** Returns the response under most HTTP error statuses too, for an A2A server that may have put an error there. */
+  readsErrors?: boolean;
   lifetime: Lifetime;
 }
 
 /**
- * The one way that anything is sent to a peer. Returns a 200 response or throws `DeliveryFailure`. It sends again only
+ * The one way that anything is sent to a peer. Returns the response or throws `DeliveryFailure`. It sends again only
  * when told 429, since then nothing ran, and only if the wait fits the lifetime.
  */
 export async function deliver(
   http: HttpClient,
-  { url, connect, headers, body, isSidecar, lifetime }: Delivery,
+  { url, connect, headers, body, isSidecar, readsErrors, lifetime }: Delivery,
 ): Promise<Response> {
   for (;;) {
     if (lifetime.reason) throw new DeliveryFailure("unsent", "the call ended before it could be sent");
@@ -125,7 +135,7 @@ export async function deliver(
     } catch (error) {
       throw deliveryFailure(error, lifetime);
     }
-    if (response.status === 200) return response;
+    if (response.status === 200 || (readsErrors && !BEFORE_THE_MESSAGE.includes(response.status))) return response;
     const failure = await rejection(response, isSidecar);
     const waitMs = retryAfterMs(response);
     if (!(response.status === 429 && failure.undelivered && waitMs < lifetime.remainingMs - 250)) throw failure;

@@ -1,23 +1,26 @@
-import { type BodyRules, inspectAnswer, readAnswer } from "../a2a/answer.ts";
+import { type Answer, type BodyRules, inspectAnswer } from "../a2a/answer.ts";
 import { checkArtifactHashes } from "../a2a/artifact-hash.ts";
-import { type A2aOperation, protocolHeaders } from "../a2a/operation.ts";
-import { InvalidReply, type Reply, reportedTask } from "../a2a/reply.ts";
+import { encodeRequest } from "../a2a/dialects/client.ts";
+import type { A2aOperation } from "../a2a/operation.ts";
+import { isSuccess, readAnswer, readErrorAnswer } from "../a2a/read-answer.ts";
+import { errorReply, InvalidReply } from "../a2a/reply.ts";
+import { RpcError } from "../a2a/rpc.ts";
+import { askOrConfirmCancel } from "../a2a/task-summary.ts";
 import type { Grant } from "../authority/grant.ts";
 import type { Issuer } from "../authority/issuer.ts";
 import { RECEIPT_HEADER } from "../authority/spend-receipt.ts";
 import type { HttpClient } from "../http/client.ts";
 import { type ErrorCode, messageOf, Refusal } from "../lib/errors.ts";
-import { parseExact } from "../lib/json/exact.ts";
 import type { Lifetime } from "../lib/lifetime.ts";
 import type { AacDestination, Destination, ExternalDestination } from "../peers/destination.ts";
 import {
-  type Delivery,
   DeliveryFailure,
   deliver,
   deliveryFailure,
   type FailureKind,
   type PeerAnswer,
   statesUndelivered,
+  statusFailure,
 } from "./delivery.ts";
 import type { ExternalAgents } from "./external-agents.ts";
 
@@ -50,13 +53,6 @@ function peerFault(error: unknown, lifetime: Lifetime): Refusal {
   return new Refusal(CODES[failure.kind], failure.message, { cause: failure, undelivered: failure.undelivered });
 }
 
-function checkExternalReply(reply: Reply): void {
-  if (reportedTask(reply.result)?.status.state === "TASK_STATE_AUTH_REQUIRED") {
-    throw new InvalidReply("it asks for credentials (TASK_STATE_AUTH_REQUIRED), which are never passed on");
-  }
-  checkArtifactHashes(reply);
-}
-
 /** Calls a destination over A2A. Whatever goes wrong is a `Refusal` that says whether the message may have arrived. */
 export class PeerClient {
   constructor(
@@ -66,64 +62,60 @@ export class PeerClient {
     private readonly rules: BodyRules,
   ) {}
 
-  async call(call: PeerCall): Promise<PeerAnswer> {
-    const { destination, operation, lifetime } = call;
-    const headers = {
-      ...call.headers,
-      "content-type": "application/json",
-      accept: "application/json",
-      ...protocolHeaders(operation),
-    };
+  call(call: PeerCall): Promise<PeerAnswer> {
+    const { destination, operation } = call;
+    if (destination.kind === "aac") return this.#answer(call, this.#askSidecar(destination, call));
+    return askOrConfirmCancel(operation, (asked) =>
+      this.#answer(call, this.#askExternal(destination, { ...call, operation: asked })),
+    );
+  }
+
+  async #answer({ destination, operation, lifetime }: PeerCall, asking: Promise<PeerAnswer>): Promise<PeerAnswer> {
     try {
-      const delivery =
-        destination.kind === "aac"
-          ? this.#toSidecar(destination, call, headers)
-          : await this.#toExternal(destination, call, headers);
-      const response = await deliver(this.http, delivery);
-      const answer: PeerAnswer = await readAnswer(response, operation.request, this.rules);
-      answer.receipt = response.headers.get(RECEIPT_HEADER) ?? undefined;
-      answer.undelivered = answer.reply?.errorCode !== undefined && statesUndelivered(response);
-      const inspect = destination.kind === "aac" ? () => {} : checkExternalReply;
-      return await inspectAnswer(answer, inspect, (error) => peerFault(error, lifetime));
+      const inspect = destination.kind === "aac" ? () => {} : checkArtifactHashes;
+      return await inspectAnswer(await asking, inspect, (error) => peerFault(error, lifetime));
     } catch (error) {
+      // The agent's dialect cannot express the request, so it is answered as the agent's own server would refuse it.
+      if (error instanceof RpcError)
+        return { reply: errorReply(operation.request.id, error.object), undelivered: true };
       throw peerFault(error, lifetime);
     }
   }
 
-  #toSidecar(
-    { url, connect }: AacDestination,
-    { grant, operation: { bytes }, lifetime }: PeerCall,
-    common: Record<string, string>,
-  ): Delivery {
+  /** Between two sidecars the wire is always 1.0 JSON-RPC. */
+  async #askSidecar({ url, connect }: AacDestination, call: PeerCall): Promise<PeerAnswer> {
+    const { grant, operation, lifetime } = call;
     if (!grant) throw new DeliveryFailure("unsent", "there is no authority for this destination");
-    const headers = (): Record<string, string> => ({ ...common, ...this.issuer.present(grant, url, bytes) });
-    return { url, connect, headers, body: bytes, isSidecar: true, lifetime };
+    const { headers: own, body } = encodeRequest(operation, { url, protocol: "1.0" });
+    const headers = (): Record<string, string> => ({
+      ...call.headers,
+      ...own,
+      ...this.issuer.present(grant, url, body),
+    });
+    const response = await deliver(this.http, { url, connect, headers, body, isSidecar: true, lifetime });
+    const answer = await readAnswer(response, { request: operation.request, protocol: "1.0" }, this.rules);
+    const undelivered = answer.reply?.errorCode !== undefined && statesUndelivered(response);
+    return { ...answer, receipt: response.headers.get(RECEIPT_HEADER) ?? undefined, undelivered };
   }
 
-  async #toExternal(
-    destination: ExternalDestination,
-    { operation: { bytes }, lifetime }: PeerCall,
-    common: Record<string, string>,
-  ): Promise<Delivery> {
-    try {
-      const { url, tenant, credentials } = await lifetime.race(this.external.find(destination));
-      const body = tenant ? withTenant(bytes, tenant) : bytes;
-      return {
-        url,
-        connect: destination.connect,
-        headers: () => ({ ...common, ...credentials }),
-        body,
-        isSidecar: false,
-        lifetime,
-      };
-    } catch (error) {
+  async #askExternal(destination: ExternalDestination, call: PeerCall): Promise<Answer> {
+    const { operation, lifetime } = call;
+    const agent = await lifetime.race(this.external.find(destination)).catch((error: unknown) => {
       throw new DeliveryFailure("unsent", `the Agent Card cannot be used: ${messageOf(error)}`);
-    }
+    });
+    const { url, headers, body } = encodeRequest(operation, agent);
+    const response = await deliver(this.http, {
+      url,
+      connect: destination.connect,
+      headers: () => ({ ...call.headers, ...headers, ...agent.credentials }),
+      body,
+      isSidecar: false,
+      readsErrors: true,
+      lifetime,
+    });
+    const read = isSuccess(response, this.rules) ? readAnswer : readErrorAnswer;
+    const answer = await read(response, { ...operation, protocol: agent.protocol }, this.rules);
+    if (!answer) throw statusFailure(response.status);
+    return answer;
   }
-}
-
-/** A client must repeat the `tenant` that the chosen interface declares (A2A 1.0 §8.3.2). */
-function withTenant(bytes: Uint8Array, tenant: string): Uint8Array {
-  const request = parseExact(Buffer.from(bytes).toString()) as { params?: object };
-  return Buffer.from(JSON.stringify({ ...request, params: { ...request.params, tenant } }));
 }

@@ -11,6 +11,8 @@ export interface BodyPolicy {
   /** Names the limit, for the refusal. */
   limit: string;
   mediaTypeCode: ErrorCode;
+  /** A media type that is accepted beside `application/json`. */
+  otherMediaType?: string;
 }
 
 export function slowBody(): Refusal {
@@ -27,7 +29,7 @@ export async function readBody<T>(
   const tooLarge = (): Refusal =>
     new Refusal("ERR_REQUEST_TOO_LARGE", `the body is over ${policy.limit} (${policy.maxBytes} bytes)`);
   if (Number(request.headers.get("content-length")) > policy.maxBytes) throw tooLarge();
-  if (!isPlainJson(request.headers)) {
+  if (!isPlainJson(request.headers, policy.otherMediaType)) {
     throw new Refusal(policy.mediaTypeCode, "the body must be application/json, uncompressed", { status: 415 });
   }
   try {

@@ -17,10 +17,14 @@ export function jsonResponse(
   return new Response(body, { status, headers: { "content-type": "application/json", ...headers } });
 }
 
-export function refusalResponse(refusal: Refusal, requestId: string = newRequestId()): Response {
+export function refusalHeaders(refusal: Refusal): Record<string, string> {
   const headers: Record<string, string> = {};
   if (refusal.retryAfterSeconds !== undefined) headers["retry-after"] = String(refusal.retryAfterSeconds);
   const challenge = refusal.challenge ?? CHALLENGES[refusal.code];
   if (challenge) headers["www-authenticate"] = challenge;
-  return jsonResponse(refusal.envelope(requestId), refusal.status, headers);
+  return headers;
+}
+
+export function refusalResponse(refusal: Refusal, requestId: string = newRequestId()): Response {
+  return jsonResponse(refusal.envelope(requestId), refusal.status, refusalHeaders(refusal));
 }

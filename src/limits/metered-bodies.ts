@@ -1,4 +1,4 @@
-import { isPlainJson } from "../lib/json/admit.ts";
+import { isEventStream } from "../lib/json/admit.ts";
 import type { Lifetime } from "../lib/lifetime.ts";
 import { FREE_BYTES, type MemoryReservation } from "./memory.ts";
 
@@ -59,7 +59,7 @@ export async function meteredResponse(
     if (Number(declared) > FREE_BYTES && Number(declared) <= memory.bodyBytes) await reserve(Number(declared));
     return response;
   }
-  const isStream = !isPlainJson(response.headers);
+  const isStream = isEventStream(response.headers);
   let uncounted = 0;
   const body = metered(response.body, async (chunk) => {
     uncounted += chunk.length;

@@ -1,7 +1,7 @@
 import { describe, expect, test } from "bun:test";
-import { readAnswer } from "../../src/a2a/answer.ts";
 import { checkArtifactHashes, hashParts } from "../../src/a2a/artifact-hash.ts";
 import { capabilitiesOf, type Profile } from "../../src/a2a/capabilities.ts";
+import { readAnswer } from "../../src/a2a/read-answer.ts";
 import { InvalidReply, ownReply, type Reply } from "../../src/a2a/reply.ts";
 import { checkRequest } from "../../src/a2a/request.ts";
 import { RULES, readEvents, statusEvent } from "../support/answers.ts";
@@ -14,7 +14,8 @@ const send = sendMessage();
 async function read(body: Json, profile: Profile, asked = send, type = "application/json"): Promise<Reply | undefined> {
   const request = checkRequest(asked, capabilitiesOf(profile), { version: "1.0", extensions: null });
   const response = new Response(asBytes(body), { headers: { "content-type": type } });
-  return (await readAnswer(response, request, { ...RULES, capabilities: capabilitiesOf(profile) })).reply;
+  return (await readAnswer(response, { request, protocol: "1.0" }, { ...RULES, capabilities: capabilitiesOf(profile) }))
+    .reply;
 }
 
 async function reason(work: () => unknown): Promise<string> {
@@ -46,24 +47,35 @@ describe.each(["unary", "full"] as const)("in %s", (profile) => {
     ["not JSON", "SECRET"],
     ["the same member twice", `{"id":2,${JSON.stringify(said()).slice(1)}`],
     ["max_request_body_bytes", said({ metadata: { pad: "x".repeat(4096) } })],
-    ["its id is not the request's", { ...said(), id: "1" }],
+    ["its id is not the request's", { ...said(), id: 2 }],
     ["exactly one of result and error", { ...said(), ...error() }],
-    ["error.message", error({ message: "" })],
-    ["error.data", error({ data: { why: "SECRET" } })],
+
     ["exactly one task, message or update", resultFor(send, { ...said().result, task: task() })],
     ["needs a task or a message", statusEvent("SECRET")],
-    ["not ROLE_AGENT", said({ role: "ROLE_USER" })],
+
     ["result.task.status.state", tasked({ status: { state: "completed" } })],
     ["spelled once", said({ contextId: "a", context_id: "SECRET" })],
-    ["shaped like a credential", error({ message: "AAC-Macaroon SECRET" })],
+
     ["A2A 0.3", resultFor(send, { kind: "message" })],
   ])("a reply is refused: %s", async (expected, body) => {
     expect(await reason(() => read(body, profile))).toContain(expected);
   });
 
-  test.each(["text/html", "text/event-stream"])("%s does not answer SendMessage", async (type) => {
-    expect(await reason(() => read(said(), profile, send, type))).toContain("Content-Type");
+  test("an event stream does not answer SendMessage", async () => {
+    expect(await reason(() => read(said(), profile, send, "text/event-stream"))).toContain("Content-Type");
   });
+});
+
+test.each([
+  ["its id is not the request's", { ...said(), id: "1" }],
+  ["error.message", error({ message: "" })],
+  ["error.data", error({ data: { why: "SECRET" } })],
+  ["not ROLE_AGENT", said({ role: "ROLE_USER" })],
+  ["needs at least one part", said({ parts: [] })],
+  ["shaped like a credential", error({ message: "AAC-Macaroon SECRET" })],
+])("only the unary profile refuses a reply for this: %s", async (expected, body) => {
+  expect(await reason(() => read(body, "unary"))).toContain(expected);
+  expect(JSON.parse(Buffer.from((await read(body, "full"))?.bytes ?? []).toString()).id).toBe(1);
 });
 
 test.each([

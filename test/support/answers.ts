@@ -1,6 +1,7 @@
-import { type BodyRules, readAnswer } from "../../src/a2a/answer.ts";
+import type { BodyRules } from "../../src/a2a/answer.ts";
 import { capabilitiesOf } from "../../src/a2a/capabilities.ts";
 import { taskOperation } from "../../src/a2a/operation.ts";
+import { readAnswer } from "../../src/a2a/read-answer.ts";
 import type { Reply } from "../../src/a2a/reply.ts";
 
 export const RULES: BodyRules = {
@@ -26,7 +27,11 @@ function streamOf(chunks: readonly (Uint8Array | string)[]): ReadableStream<Uint
 /** Reads an event stream as the answer to a subscription to task `t1`. Events go into `seen` as they are released. */
 export async function readEvents(chunks: readonly (Uint8Array | string)[], seen: Reply[] = []): Promise<Reply[]> {
   const response = new Response(streamOf(chunks), { headers: { "content-type": "text/event-stream" } });
-  const { events = [] } = await readAnswer(response, taskOperation("SubscribeToTask", { id: "t1" }, 1).request, RULES);
+  const { events = [] } = await readAnswer(
+    response,
+    { ...taskOperation("SubscribeToTask", { id: "t1" }, 1), protocol: "1.0" },
+    RULES,
+  );
   for await (const event of events) seen.push(event);
   return seen;
 }

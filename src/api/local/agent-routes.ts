@@ -1,6 +1,6 @@
 import * as z from "zod";
 import type { BodyRules } from "../../a2a/answer.ts";
-import { holdsCredential } from "../../a2a/credential-scan.ts";
+import { findCredential } from "../../a2a/credential-scan.ts";
 import { parts, requiredId } from "../../a2a/objects.ts";
 import { AMOUNT_RULE, parseAmount } from "../../authority/amounts.ts";
 import type { WorkerReply } from "../../backends/hosted/task-change.ts";
@@ -143,10 +143,10 @@ async function replyToTask(
   tasks: HostedTasks,
   id: string,
   reply: z.output<typeof replySchema>,
-  { limits }: BodyRules,
+  { limits, capabilities }: BodyRules,
 ): Promise<Response> {
-  if (holdsCredential(reply.parts))
-    throw new Refusal("ERR_INVALID_REQUEST", "parts: hold something shaped like a credential");
+  const credential = findCredential({ parts: reply.parts }, capabilities);
+  if (credential) throw new Refusal("ERR_INVALID_REQUEST", `the reply holds ${credential}; remove it`);
   if (!new JsonBudget(limits).take(JSON.stringify(reply.parts), PARTS_DEPTH)) {
     const settings = "a2a.max_request_body_bytes, max_json_nodes or max_json_nesting_depth";
     throw new Refusal("ERR_REQUEST_TOO_LARGE", `a task with these parts would pass ${settings}`);

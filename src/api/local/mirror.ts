@@ -1,5 +1,5 @@
 import type { Answer } from "../../a2a/answer.ts";
-import { A2A_PATH, CARD_PATH } from "../../a2a/card.ts";
+import { CARD_PATH } from "../../a2a/card.ts";
 import { answerDuplicate, firstReply, idempotencyKey } from "../../a2a/duplicate.ts";
 import type { A2aOperation } from "../../a2a/operation.ts";
 import type { Reply } from "../../a2a/reply.ts";
@@ -10,12 +10,13 @@ import { equalSecrets, localToken } from "../../client/pairing.ts";
 import { authorizationToken } from "../../http/authorization.ts";
 import { slowBody } from "../../http/body.ts";
 import type { HttpCall } from "../../http/call.ts";
-import { jsonResponse } from "../../http/responses.ts";
 import { Refusal } from "../../lib/errors.ts";
 import { findDestination } from "../../peers/destination.ts";
 import type { AgentContext } from "../../pipeline/context.ts";
 import { type Once, Outbound, type Sent } from "../../pipeline/outbound.ts";
-import { decodeJsonRpc } from "../jsonrpc/decode.ts";
+import { a2aRoutes } from "../a2a-routes.ts";
+import type { Binding } from "../binding.ts";
+import { retainedRefusalResponse } from "../responses.ts";
 import { newRouter, type Router, refuseOtherHosts } from "../router.ts";
 import type { A2aApi, Api } from "../routes.ts";
 import { mirrorAuthority, mirrorPredicates, scopeOfMessage } from "./mirror-authority.ts";
@@ -25,9 +26,11 @@ export function mirrorRoutes({ agent, calls }: Api, { secret, directory }: A2aAp
   const token = localToken(secret);
   return newRouter()
     .get(`/:name${CARD_PATH}`, refuseOtherHosts, async (c) => Response.json(await directory.card(c.req.param("name"))))
-    .post(
-      `/:name${A2A_PATH}`,
-      calls.handler("mirror", (call, c) => mirror(agent, token, call, c.req.param("name") ?? "")),
+    .route(
+      "/:name",
+      a2aRoutes(calls, "mirror", agent.rules.capabilities, (call, c, binding) =>
+        mirror(agent, token, call, binding, c.req.param("name") ?? ""),
+      ),
     );
 }
 
@@ -35,6 +38,7 @@ async function mirror(
   agent: AgentContext,
   token: string,
   call: HttpCall,
+  binding: Binding,
   destination: string,
 ): Promise<Answer | Response> {
   const outbound = new Outbound(agent, call);
@@ -49,7 +53,7 @@ async function mirror(
   const stated = await mirrorAuthority(agent, headers, target);
   const { authority, taskRef } = stated;
   const predicates = agent.rules.capabilities.budgets ? mirrorPredicates(headers) : NO_LIMITS.predicates;
-  const operation = await decodeJsonRpc(call, agent.rules);
+  const operation = await binding.decode(call, agent.rules);
 
   const send = (asked: A2aOperation, once?: Once): Promise<Sent> =>
     outbound.send({ destination, authority, taskRef, predicates, operation: asked, once });
@@ -69,7 +73,7 @@ async function mirror(
   if (answer?.events) call.endWithCaller();
   if (answer) return answer;
   return outcome.status >= 400
-    ? jsonResponse(outcome.body, outcome.status)
+    ? retainedRefusalResponse(call, binding, outcome)
     : answerDuplicate(outcome, request, agent.rules, read);
 }
 

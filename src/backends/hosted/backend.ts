@@ -1,7 +1,7 @@
 import type { Answer, BodyRules } from "../../a2a/answer.ts";
 import { idempotencyKey } from "../../a2a/duplicate.ts";
 import { isActive, isOpen, type Message, type Task } from "../../a2a/objects.ts";
-import { type A2aOperation, protocolHeaders, sentMessage } from "../../a2a/operation.ts";
+import { type A2aOperation, sentMessage } from "../../a2a/operation.ts";
 import { pushUnsupported } from "../../a2a/push-config.ts";
 import { ownReply, type Reply } from "../../a2a/reply.ts";
 import {
@@ -117,7 +117,7 @@ export class HostedBackend implements A2aBackend {
   async #accept(sending: A2aCall, request: SendRequest): Promise<Watched> {
     const { memory, principal, caller, operation } = sending;
     const { tasks, runs, handler, rules, maxWaitMs } = this.parts;
-    const headers = { ...sending.headers, ...protocolHeaders(operation) };
+    const headers = { ...sending.headers };
     let run: Run | undefined;
     const onOpen =
       handler &&
@@ -129,6 +129,7 @@ export class HostedBackend implements A2aBackend {
           opening,
           handler,
           request,
+          extensions: operation.extensions,
           headers,
           rules,
           timeoutMs: maxWaitMs,

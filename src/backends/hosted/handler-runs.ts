@@ -1,10 +1,12 @@
 import type { BodyRules } from "../../a2a/answer.ts";
 import { isTerminal } from "../../a2a/objects.ts";
+import type { A2aOperation } from "../../a2a/operation.ts";
 import type { Reply } from "../../a2a/reply.ts";
 import type { SendRequest } from "../../a2a/request.ts";
 import { spentInMetadata } from "../../authz/budgets.ts";
 import { type Clock, sleep } from "../../lib/clock.ts";
 import { messageOf, newRequestId, Refusal } from "../../lib/errors.ts";
+import { jsonBytes } from "../../lib/json/text.ts";
 import { Lifetime } from "../../lib/lifetime.ts";
 import type { MemoryReservation } from "../../limits/memory.ts";
 import type { Log } from "../../telemetry/log.ts";
@@ -21,6 +23,8 @@ export interface Run {
   opening: Opening;
   handler: Handler;
   request: SendRequest;
+  /** The caller's `A2A-Extensions`. */
+  extensions: A2aOperation["extensions"];
   /** Released when the run ends. */
   memory: MemoryReservation;
   headers: Record<string, string>;
@@ -69,22 +73,28 @@ export class HandlerRuns {
   }
 
   async #call(
-    { taskId, opening, handler, request, memory, headers, rules }: Run,
+    { taskId, opening, handler, request, extensions, memory, headers, rules }: Run,
     lifetime: Lifetime,
   ): Promise<Conclusion> {
     const { id, params } = request;
     const configuration = { acceptedOutputModes: params.configuration?.acceptedOutputModes };
     const metadata = { ...params.metadata, [HISTORY_KEY]: opening.history };
-    const body = {
-      jsonrpc: "2.0",
+    const send: SendRequest = {
       id,
       method: "SendMessage",
       params: { message: opening.message, configuration, metadata },
     };
+    const operation: A2aOperation = {
+      kind: "a2a",
+      request: send,
+      bytes: jsonBytes({ jsonrpc: "2.0", ...send }),
+      extensions,
+    };
     const call = { headers: { ...headers, "x-aac-task-id": taskId }, lifetime, memory };
-    const response = await handler.post(Buffer.from(JSON.stringify(body)), call);
+    const response = await handler.send(operation, call);
     if (response.status === 202) return void (await response.body?.cancel().catch(() => {}));
-    const { reply } = await handler.read(response, { id, method: "SendMessage", params }, rules, call);
+    // The handler's reply may name a task of its own, so it is read as an answer to the caller's message.
+    const { reply } = await handler.read(response, { ...operation, request: { ...send, params } }, rules, call);
     return reply && conclusionOf(reply);
   }
 
@@ -132,13 +142,16 @@ function conclusionOf({ errorCode, result }: Reply): Conclusion {
   const { message, task } = result;
   const report = { spentInMetadata: spentInMetadata(result) };
   if (errorCode !== undefined) return { type: "agent_failed", text: `The agent answered with error ${errorCode}.` };
-  const parts = (message ?? task?.status.message)?.parts;
+  // A reply may have empty lists of parts, which a task that the sidecar writes must not have.
+  const said = (message ?? task?.status.message)?.parts;
+  const parts = said?.length ? said : undefined;
+  const artifacts = task?.artifacts?.filter((artifact) => artifact.parts.length > 0);
   const state = task?.status.state ?? "TASK_STATE_COMPLETED";
   if (state === "TASK_STATE_COMPLETED")
     return {
       report,
       intent: "complete",
-      artifacts: task?.artifacts?.length ? task.artifacts : parts ? [{ parts }] : [],
+      artifacts: artifacts?.length ? artifacts : parts ? [{ parts }] : [],
     };
   if (isTerminal(state))
     return { type: "agent_failed", text: "The agent did not complete the task.", parts, state, report };

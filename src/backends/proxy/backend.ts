@@ -3,7 +3,7 @@ import { answerDuplicate, firstReply, idempotencyKey } from "../../a2a/duplicate
 import { isActive, isOpen, isTerminal } from "../../a2a/objects.ts";
 import { type A2aOperation, taskOperation } from "../../a2a/operation.ts";
 import { pushUnsupported } from "../../a2a/push-config.ts";
-import { type Reply, reportedTask } from "../../a2a/reply.ts";
+import { type Reply, reportedTask, taskSummary } from "../../a2a/reply.ts";
 import {
   type A2aRequest,
   isPush,
@@ -14,11 +14,12 @@ import {
   taskIdOf,
 } from "../../a2a/request.ts";
 import { RPC_CODES, taskNotFound } from "../../a2a/rpc.ts";
+import { askForSummary, askOrConfirmCancel, isUnreadable } from "../../a2a/task-summary.ts";
 import type { Audit } from "../../audit/audit.ts";
 import { spentInMetadata } from "../../authz/budgets.ts";
 import { openTasks } from "../../authz/ownership.ts";
 import type { Clock } from "../../lib/clock.ts";
-import { Refusal } from "../../lib/errors.ts";
+import { messageOf, Refusal } from "../../lib/errors.ts";
 import type { JsonObject } from "../../lib/json/admit.ts";
 import { Lifetime } from "../../lib/lifetime.ts";
 import type { Ledger } from "../../store/ledger.ts";
@@ -82,7 +83,7 @@ export class ProxyBackend implements A2aBackend {
     if (isSend(request)) return this.#send(call, request);
     if (isPush(request)) throw pushUnsupported();
     const recorder = new ReplyRecorder(ownership, principal.owner, undefined, await ownership.task(request.params.id));
-    const answer = await handler.answer(operation, rules, handlerCall(call));
+    const answer = await askOrConfirmCancel(operation, (asked) => handler.answer(asked, rules, handlerCall(call)));
     return inspectAnswer(answer, (reply) => this.#check(request, recorder, reply));
   }
 
@@ -137,7 +138,7 @@ export class ProxyBackend implements A2aBackend {
       errorCode === RPC_CODES.VERSION_NOT_SUPPORTED ||
       (errorCode === RPC_CODES.METHOD_NOT_FOUND && isSend(request))
     ) {
-      this.parts.log.warn("the agent does not speak A2A 1.0; upgrade it to @a2a-js/sdk or a2a-sdk 1.0 or later");
+      this.parts.log.warn("the agent speaks another version of A2A; set a2a.agent_protocol to the one on its card");
     }
     await this.#record(recorder, reply);
   }
@@ -151,7 +152,8 @@ export class ProxyBackend implements A2aBackend {
   }
 
   async #request(operation: A2aOperation, call: HandlerCall): Promise<Reply> {
-    const { reply } = await this.parts.handler.answer(operation, this.parts.rules, call);
+    const { handler, rules } = this.parts;
+    const { reply } = await askOrConfirmCancel(operation, (asked) => handler.answer(asked, rules, call));
     if (!reply) throw new Refusal("ERR_INVALID_AGENT_RESPONSE");
     return reply;
   }
@@ -173,20 +175,35 @@ export class ProxyBackend implements A2aBackend {
     return reply;
   }
 
+  /** A listed task as the agent writes it, or its summary if that cannot be passed on. Undefined if the task is gone. */
+  async #listed(
+    task: TaskRecord,
+    historyLength: number | undefined,
+    call: HandlerCall,
+  ): Promise<JsonObject | undefined> {
+    const { handler, ownership, rules, log, clock } = this.parts;
+    let cause: unknown;
+    try {
+      const { written, errorCode } = await this.#ask("GetTask", task, historyLength, call);
+      if (errorCode === undefined || errorCode === RPC_CODES.TASK_NOT_FOUND) return written as JsonObject | undefined;
+      cause = `the agent answered GetTask with error ${errorCode}`;
+    } catch (error) {
+      if (!isUnreadable(error)) throw error;
+      cause = error.cause;
+    }
+    log.warn("a task is listed by its summary", { task_id: task.id, cause: messageOf(cause) });
+    const summary = await askForSummary(task.id, (asked) => handler.answer(asked, rules, call));
+    const recorder = new ReplyRecorder(ownership, task.owner, undefined, task);
+    if (summary && (await recorder.record({ task: summary }, clock.now()))) return summary;
+    return taskSummary({ id: task.id, contextId: task.contextId, status: { state: task.state } });
+  }
+
   async #list(listing: A2aCall, request: ListRequest): Promise<Reply> {
     const { ownership, rules } = this.parts;
     const { memory, principal } = listing;
     const call = handlerCall(listing);
-    const read = async (
-      task: TaskRecord,
-      historyLength = request.params.historyLength,
-    ): Promise<JsonObject | undefined> => {
-      const { written, errorCode } = await this.#ask("GetTask", task, historyLength, call);
-      if (errorCode === undefined || errorCode === RPC_CODES.TASK_NOT_FOUND) return written as JsonObject | undefined;
-      throw new Refusal("ERR_INVALID_AGENT_RESPONSE", null, {
-        cause: `the agent answered GetTask with error ${errorCode}`,
-      });
-    };
+    const read = (task: TaskRecord, historyLength = request.params.historyLength): Promise<JsonObject | undefined> =>
+      this.#listed(task, historyLength, call);
     // A task may have moved on since we last saw it, which changes its place and whether it matches.
     const moving = request.params.pageToken ? [] : await openTasks(ownership, principal.owner, MAX_REFRESHED_TASKS);
     for (let at = 0; at < moving.length; at += READS_AT_ONCE) {

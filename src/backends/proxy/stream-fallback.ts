@@ -1,18 +1,19 @@
 import type { Answer, BodyRules } from "../../a2a/answer.ts";
 import type { A2aOperation } from "../../a2a/operation.ts";
-import type { Reply } from "../../a2a/reply.ts";
+import { errorOf, type Reply } from "../../a2a/reply.ts";
 import { RPC_CODES } from "../../a2a/rpc.ts";
 import { replaceMember } from "../../lib/json/member.ts";
 import type { Handler, HandlerCall } from "../handler.ts";
 
 /** The whole message, as the official SDKs word it. One that merely quotes it may come from an agent that has acted. */
 const NO_STREAMING =
-  /^(?:Streaming is not supported(?: by the agent)?|Method SendStreamingMessage requires streaming capability)\.?$/;
+  /^(?:Unsupported operation: )?(?:Streaming is not supported(?: by the agent)?|Method (?:SendStreamingMessage|message\/stream) requires streaming capability)\.?$/;
 
 /** Whether the agent refused a stream as such, and so has not seen the message. -32004 also has other meanings. */
-function cannotStream({ errorCode, bytes }: Reply): boolean {
+function cannotStream(reply: Reply): boolean {
+  const { errorCode } = reply;
   if (errorCode !== RPC_CODES.UNSUPPORTED_OPERATION) return errorCode === RPC_CODES.METHOD_NOT_FOUND;
-  return NO_STREAMING.test(JSON.parse(Buffer.from(bytes).toString()).error.message);
+  return NO_STREAMING.test(errorOf(reply).message);
 }
 
 /** Our card offers streams, so an agent that has none gets a blocking send, whose reply is the only event. */

@@ -19,10 +19,14 @@ export function isObject(value: unknown): value is JsonObject {
   return typeof value === "object" && value !== null && !Array.isArray(value) && !isExactNumber(value);
 }
 
-/** True for `application/json`, alone or with a UTF-8 charset, and without compression. */
-export function isPlainJson(headers: Headers): boolean {
-  const type = headers.get("content-type") ?? "";
-  return /^application\/json(\s*;\s*charset="?utf-?8"?)?$/i.test(type) && isUncompressed(headers);
+/** True for `application/json` or `otherType`, alone or with a UTF-8 charset, and without compression. */
+export function isPlainJson(headers: Headers, otherType?: string): boolean {
+  const type = (headers.get("content-type") ?? "").replace(/\s*;\s*charset="?utf-?8"?$/i, "").toLowerCase();
+  return (type === "application/json" || type === otherType) && isUncompressed(headers);
+}
+
+export function isEventStream(headers: Headers): boolean {
+  return /^text\/event-stream\s*(;|$)/i.test(headers.get("content-type") ?? "");
 }
 
 export function isUncompressed(headers: Headers): boolean {

@@ -15,6 +15,10 @@ export function sortedJson(value: unknown): string {
   );
 }
 
+export function jsonBytes(value: unknown): Buffer {
+  return Buffer.from(JSON.stringify(value));
+}
+
 /** Rewrites JSON text in printable ASCII alone, as a header value needs. */
 export function asciiJson(json: string): string {
   return json.replace(/[\x7f-\uffff]/g, (char) => `\\u${char.charCodeAt(0).toString(16).padStart(4, "0")}`);

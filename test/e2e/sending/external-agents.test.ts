@@ -213,9 +213,8 @@ describe("once added", () => {
 
   test.each([
     ["an artifact that matches its hash", delivering("paid", "ai.oz0/sha256"), "200"],
-    ["one that does not", delivering("unpaid", "ai.oz0/sha256"), "502 ERR_INVALID_AGENT_RESPONSE"],
-    ["one that does not match our own kind", delivering("unpaid", "aac/sha256"), "502 ERR_INVALID_AGENT_RESPONSE"],
-    ["a request for credentials", { task: taskIn("AUTH_REQUIRED") }, "502 ERR_INVALID_AGENT_RESPONSE"],
+    ["one that does not", delivering("unpaid", "ai.oz0/sha256"), "200 -32006"],
+    ["one that does not match our own kind", delivering("unpaid", "aac/sha256"), "200 -32006"],
   ])("%s", async (_, given, expected) => {
     result = given;
     for (const request of [sendMessage(), streaming(sendMessage())])
@@ -226,7 +225,7 @@ describe("once added", () => {
     await callTo(name);
     const reached = external.requests.length;
     const token = buyer.credentials(buyer).authorization?.split(" ")[1];
-    expect(verdict(await callTo(name, sendMessage(`my token is ${token}`)))).toBe("400 -32602");
+    expect(verdict(await callTo(name, sendMessage(`my token is ${token}`)))).toBe("200 -32602");
     expect(verdict(await buyer.dispatch(envelope(name, { additional_predicates: { amount_max: "5" } })))).toBe(
       "400 ERR_INVALID_REQUEST",
     );

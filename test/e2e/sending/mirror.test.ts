@@ -77,7 +77,7 @@ test.each<[string, string, Record<string, string>, string]>([
   ["half a person", "shop", { "x-aac-human-sub": "ada" }, "400 ERR_INVALID_REQUEST"],
   ["half a chain", "shop", { "x-aac-task-ref": "task-1" }, "409 ERR_CONTINUATION_AUTHORITY_UNAVAILABLE"],
   ["a stale chain", "shop", STALE, "409 ERR_CONTINUATION_AUTHORITY_UNAVAILABLE"],
-  ["a 0.3 client", "shop", { "a2a-version": "0.3" }, "400 -32009"],
+  ["a 1.0 method under version 0.3", "shop", { "a2a-version": "0.3" }, "200 -32009"],
 ])("%s sends nothing", async (_, peer, headers, expected) => {
   expect([verdict(await answered(buyer.mirror(peer, sendMessage(), headers))), sendsTo(agent)]).toEqual([expected, []]);
 });

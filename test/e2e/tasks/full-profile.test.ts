@@ -108,15 +108,6 @@ test.each<[string, Json, number, string]>([
   ]);
 });
 
-test.each([
-  ["", -32009],
-  ["0.3", -32009],
-  ["1.0", -32601],
-])("a 0.3 client that sends A2A-Version %p is told what to upgrade", async (version, code) => {
-  const { json } = await send({ ...sendMessage(), method: "message/send" }, { "a2a-version": version });
-  expect(json.error).toMatchObject({ code, message: expect.stringContaining("a2a-sdk 1.0 or later") });
-});
-
 test("a client may stream from an agent that cannot, which hears the message once", async () => {
   // The SDK's server prints its refusal.
   using _ = spyOn(console, "error").mockImplementation(() => {});
@@ -126,13 +117,13 @@ test("a client may stream from an agent that cannot, which hears the message onc
   expect(verdict(await send(rpc("GetTask", { id: events[0].task.id })))).toBe("200");
 });
 
-test("the operator of a 0.3 agent is told what to upgrade", async () => {
+test("the operator of a 0.3 agent is told what to set", async () => {
   const old = await Site.init("old");
   const caller = keyPrincipal(old, await old.must("key", "create", "app"));
   old.agent(({ json }) => ({ jsonrpc: "2.0", id: json.id, error: { code: -32601, message: "Method not found" } }));
   await old.start();
   expect((await caller(streaming(sendMessage()))).text).toContain('"code":-32601');
-  expect(await eventually(() => /WARN.*upgrade.*/.exec(old.log)?.[0])).toContain("a2a-sdk 1.0 or later");
+  expect(await eventually(() => /WARN.*another version.*/.exec(old.log)?.[0])).toContain("a2a.agent_protocol");
 });
 
 test.each([

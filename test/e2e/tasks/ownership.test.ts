@@ -192,7 +192,7 @@ test.each<[string, () => Json]>([
     ({ json }) => resultFor(json, result()),
     async () => {
       const [unary, stream] = [await callers.bob(sendMessage()), await callers.bob(streaming(sendMessage()))];
-      expect([unary.status, unary.code]).toEqual([502, "ERR_INVALID_AGENT_RESPONSE"]);
+      expect([unary.status, unary.code]).toEqual([200, -32006]);
       expect(stream.text).toContain('"code":-32006');
       for (const id of [hers.id, hers.contextId]) expect(unary.text + stream.text).not.toContain(id);
       expect((await callers.bob(rpc("GetTask", { id: hers.id }))).code).toBe(-32001);

@@ -98,7 +98,10 @@ describe.each(["key", "mirror"] as const)("by %s", (way) => {
     ["is not A2A", (source) => source.send({ PRIVATE: true })],
     ["is about another task", (source) => source.send(updateOf({ id: "PRIVATE" }, "WORKING"))],
     ["has no end", (source) => source.write(`data: "PRIVATE${"x".repeat(2 * MAX_BYTES)}`)],
-    ["holds a credential", (source) => source.send({ message: agentMessage("AAC-Macaroon PRIVATE") })],
+    [
+      "holds a credential",
+      (source) => source.send({ message: agentMessage(`PRIVATE ${buyer.credentials(shop).authorization}`) }),
+    ],
   ])("an event that %s ends the stream with -32006", async (_, spoil) => {
     const { task, source, events } = await begin(callers[way]);
     spoil(source, task);

@@ -1,9 +1,9 @@
-import { onOneLine } from "../../a2a/answer.ts";
-import type { Reply } from "../../a2a/reply.ts";
-import { CallerGone } from "../../lib/errors.ts";
-import type { Lifetime } from "../../lib/lifetime.ts";
-import type { MemoryReservation } from "../../limits/memory.ts";
-import { PIECE_BYTES } from "../../limits/metered-bodies.ts";
+import { onOneLine } from "../a2a/answer.ts";
+import type { Reply } from "../a2a/reply.ts";
+import { CallerGone } from "../lib/errors.ts";
+import type { Lifetime } from "../lib/lifetime.ts";
+import type { MemoryReservation } from "../limits/memory.ts";
+import { PIECE_BYTES } from "../limits/metered-bodies.ts";
 
 /** Below the five seconds of silence after which Python's default HTTP client gives up. */
 const KEEP_ALIVE_MS = 3000;
@@ -18,18 +18,22 @@ export const SSE_HEADERS = {
   "x-accel-buffering": "no",
 };
 
-function frame(json: Uint8Array, isError: boolean): Buffer {
+export function sseFrame(json: Uint8Array, isError: boolean): Buffer {
   return Buffer.concat([isError ? ERROR_DATA : DATA, onOneLine(json), END]);
 }
 
 /**
  * Sends each event as one `data` line, taking the next only when the reader has room. `finish` is called exactly once,
- * with the error that ended the stream if one did, and may return JSON to send as a last, error event.
+ * with the error that ended the stream if one did, and may return an error to send as the last event.
  */
 export function eventStream(
   events: AsyncIterable<Reply> | Iterable<Reply>,
-  { lifetime, memory }: { lifetime: Lifetime; memory: MemoryReservation | undefined },
-  finish: (error: unknown) => Promise<string | undefined>,
+  {
+    encode,
+    lifetime,
+    memory,
+  }: { encode: (reply: Reply) => Uint8Array; lifetime: Lifetime; memory: MemoryReservation | undefined },
+  finish: (error: unknown) => Promise<Reply | undefined>,
 ): ReadableStream<Uint8Array> {
   let wake: (() => void) | undefined;
   let canceled = false;
@@ -40,10 +44,11 @@ export function eventStream(
     const keepAlive = setInterval(() => hasRoom() && !isInEvent && output.enqueue(KEEP_ALIVE), KEEP_ALIVE_MS);
     let failure: unknown;
     try {
-      for await (const { bytes, errorCode } of events) {
+      for await (const reply of events) {
         lifetime.throwIfEnded();
+        const bytes = encode(reply);
         memory?.reply(bytes.length);
-        const event = frame(bytes, errorCode !== undefined);
+        const event = sseFrame(bytes, reply.errorCode !== undefined);
         for (let at = 0; at < event.length; at += PIECE_BYTES) {
           output.enqueue(event.subarray(at, at + PIECE_BYTES));
           isInEvent = at + PIECE_BYTES < event.length;
@@ -59,7 +64,7 @@ export function eventStream(
     if (canceled) return;
     // The rest of an event is not kept for a reader that may never come, and half of one must not pass as whole.
     if (isInEvent) return output.error();
-    if (last) output.enqueue(frame(Buffer.from(last), true));
+    if (last) output.enqueue(sseFrame(encode(last), true));
     output.close();
   }
 
