@@ -17,6 +17,7 @@ export const COMMANDS: ReadonlyMap<string, Entry> = new Map([
   ["init", entry("Make keys, certificates and a configuration", () => import("./init.ts"), "init")],
   ["echo", entry("Run a sample agent at the handler's address", () => import("./echo.ts"), "echo")],
   ["send", entry("Send a message through the running sidecar", () => import("./send.ts"), "send")],
+  ["mcp", entry("Let a model call the destinations, as an MCP server", () => import("./mcp.ts"), "mcp")],
   ["check", entry("Validate the configuration without starting", () => import("./check.ts"), "check")],
   ["peer export", entry("Print this agent's public peer file", () => import("./peer.ts"), "peerExport")],
   ["peer add", entry("Trust and call a peer, from its file or card URL", () => import("./peer-add.ts"), "peerAdd")],

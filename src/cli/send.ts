@@ -1,9 +1,8 @@
 import { DISPATCH_ID } from "../api/local/envelope.ts";
 import { predicateProblem } from "../authority/predicates.ts";
 import { SidecarError } from "../client/loopback.ts";
-import { A2aError, Sidecar } from "../client/sidecar.ts";
+import { A2aError } from "../client/sidecar.ts";
 import type { Part, SendResult } from "../client/types.ts";
-import { loopbackUrlOf } from "../config/derive.ts";
 import { readConfig } from "../config/load.ts";
 import { OperatorError } from "../lib/errors.ts";
 import { parseExact } from "../lib/json/exact.ts";
@@ -11,9 +10,8 @@ import { readText } from "../lib/json/text.ts";
 import { DESTINATION_NAME, DESTINATION_NAME_RULE } from "../store/policy-schema.ts";
 import { type Command, type Input, tell, UsageError } from "./command.ts";
 import { readNamedFile } from "./context.ts";
+import { sendingSidecar } from "./running-sidecar.ts";
 
-/** Long enough for a sidecar that was started a moment ago. */
-const RETRY_MS = 3000;
 const ANSWER_HINT = ` Answer it with --task, and an approval with --data '{"approve": true}' too.`;
 
 function textOf(parts: readonly Part[]): string[] {
@@ -71,14 +69,7 @@ export const send: Command = {
       throw new UsageError(`DESTINATION takes a name from \`aac-sidecar peer list\`: ${DESTINATION_NAME_RULE}.`);
     const [parts, predicates] = [partsOf(input), predicatesOf(input)];
     const dispatchId = input.parsed("dispatch-id", "a lower-case UUID version 4", (id) => DISPATCH_ID.exec(id)?.[0]);
-    const config = readConfig(input.configPath);
-    if (!config.a2a?.egress_idempotency) {
-      throw new OperatorError(
-        "This sidecar only receives. Add a2a.continuation_authority and a2a.egress_idempotency to send.",
-      );
-    }
-    const secret = config.sidecar.agent_invoke_auth?.secret_file.content;
-    const sidecar = new Sidecar({ url: loopbackUrlOf(config), secret, retryForMs: RETRY_MS });
+    const sidecar = sendingSidecar(readConfig(input.configPath));
     const options = {
       classOfAction: input.option("class"),
       predicates,

@@ -53,6 +53,8 @@ export interface DirectoryEntry {
   mirror_url: string;
   /** The class that the mirror originates under. */
   class_of_action?: string;
+  /** Whether it is known to take `returnImmediately`, and to let a task be read while it is open. */
+  open_tasks: boolean;
   description?: string;
   skills?: { id: string; name: string; description: string; tags: string[] }[];
 }

@@ -59,6 +59,7 @@ export class Directory {
       spiffe_id: aac?.terms.audience,
       mirror_url: `${this.#mirrorUrl(destination.name)}/`,
       class_of_action: aac?.classOfAction,
+      open_tasks: this.agent.rules.capabilities.openTasks && (aac?.streaming ?? true),
       description: known?.agent?.description,
       skills: known?.agent?.skills,
     };
