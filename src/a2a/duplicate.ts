@@ -74,8 +74,8 @@ export function firstReply({ bytes }: Reply, { events }: Answer): Outcome {
 }
 
 /** Waits until no other copy of a message is in progress. Returns the function that lets the next copy go on. */
-export async function waitForCopies(copies: KeyedLock, key: Buffer, call: Call): Promise<() => void> {
-  const release = await copies.acquire(key.toString("latin1"), call.lifetime);
+export async function waitForCopies(copies: Pick<KeyedLock, "acquire">, key: Buffer, call: Call): Promise<() => void> {
+  const release = await copies.acquire(`message ${key.toString("hex")}`, call.lifetime);
   call.defer(release);
   return release;
 }

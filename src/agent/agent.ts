@@ -11,12 +11,13 @@ import type { LeasedJobs } from "../egress/leased-jobs.ts";
 import type { HttpClient } from "../http/client.ts";
 import type { Trust } from "../identity/trust.ts";
 import type { Clock } from "../lib/clock.ts";
-import { KeyedLock } from "../lib/keyed-lock.ts";
 import { ConcurrencyLimit } from "../limits/concurrency.ts";
 import type { PendingForwards } from "../limits/forwards.ts";
 import type { MemoryLimit } from "../limits/memory.ts";
 import type { PreAuthBodyLimit } from "../limits/pre-auth-bodies.ts";
+import type { Release } from "../store/leases.ts";
 import type { Policy } from "../store/policy-schema.ts";
+import type { SiteDatabase } from "../store/postgres/site.ts";
 import type { Log } from "../telemetry/log.ts";
 import { pushJobsOf } from "./push.ts";
 import { type AgentSnapshot, buildSnapshot } from "./snapshot.ts";
@@ -37,6 +38,8 @@ export interface HostServices {
   memory: MemoryLimit;
   preAuthBodies: PreAuthBodyLimit;
   forwards: PendingForwards;
+  /** Undefined for a site that keeps its state in SQLite. */
+  database: SiteDatabase | undefined;
   /** From `--trusted-relay`. */
   trustedRelays: readonly string[];
 }
@@ -44,7 +47,7 @@ export interface HostServices {
 /** One agent: its stores, the counters that outlast a reload, and its current snapshot. */
 export class Agent {
   readonly revocation = new Revocation();
-  readonly copies = new KeyedLock();
+
   readonly slots = { a2a: new ConcurrencyLimit(), native: new ConcurrencyLimit() };
   readonly recentReplies: RecentReplies;
   snapshot: AgentSnapshot;
@@ -71,7 +74,7 @@ export class Agent {
       config: () => agent?.snapshot.config ?? config,
       context: () => (agent as Agent).snapshot.api.agent,
     };
-    agent = new Agent(host, await openState(current, paths, host.log, host.clock), config, policy);
+    agent = new Agent(host, await openState(current, paths, host), config, policy);
     await Promise.all([agent.state.hosted?.tasks.recover(), agent.state.valkey?.start()]);
     return agent;
   }
@@ -111,10 +114,17 @@ export class Agent {
     } = this.snapshot.api;
     if (!a2a || !rules.capabilities.openTasks || !authorizer.hasPolicy || clock.elapsed() < this.#cancelAt) return;
     this.#cancelAt = clock.elapsed() + RETRY_CANCEL_MS;
-    const report = await cancelRevokedTasks(authorizer, ownership, a2a.backend).catch((error: unknown) => {
-      this.#cancelAt = Math.min(this.#cancelAt, clock.elapsed() + 1000);
-      throw error;
-    });
-    if (report.length > 0) await audit.record(...report);
+    let release: Release | undefined;
+    let isDone = false;
+    try {
+      // One replica at a time, so that the agent is asked to cancel each task once.
+      release = await this.state.leases.tryAcquire("revoked tasks");
+      const report = release ? await cancelRevokedTasks(authorizer, ownership, a2a.backend) : [];
+      isDone = release !== undefined;
+      if (report.length > 0) await audit.record(...report);
+    } finally {
+      release?.();
+      if (!isDone) this.#cancelAt = Math.min(this.#cancelAt, clock.elapsed() + 1000);
+    }
   }
 }

@@ -30,7 +30,7 @@ import { pushSettingsOf } from "./push.ts";
 
 /** Wires the parts that the pipelines use. */
 export function buildContext(
-  { host, state, revocation, copies }: Agent,
+  { host, state, revocation }: Agent,
   config: Config,
   policy: Policy | undefined,
 ): AgentContext {
@@ -77,7 +77,7 @@ export function buildContext(
     authorizer,
     revocation,
     ownership: state.ownership,
-    copies,
+    copies: state.leases,
     memory: host.memory,
     rateCounts: state.rateCounts,
     rateLimits: config.access?.rate_limits,

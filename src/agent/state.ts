@@ -9,11 +9,8 @@ import { HostedTasks } from "../backends/hosted/tasks.ts";
 import { bodyRulesOf } from "../config/derive.ts";
 import type { Config } from "../config/load.ts";
 import type { A2aSettings } from "../config/schema.ts";
-import { type StatePaths, stateFolderProblem } from "../config/state-paths.ts";
+import type { StatePaths } from "../config/state-paths.ts";
 import { RemoteTaskPoller } from "../egress/task-poller.ts";
-import { systemRoots } from "../http/client.ts";
-import { type Clock, unixSeconds } from "../lib/clock.ts";
-import { OperatorError } from "../lib/errors.ts";
 import type { AgentContext, SendingState } from "../pipeline/context.ts";
 import { pollerContext } from "../pipeline/polling.ts";
 import { CALLERS_SCHEMA } from "../store/callers.ts";
@@ -21,28 +18,22 @@ import { Continuations } from "../store/continuations.ts";
 import { EVENTS_SCHEMA, EventLog, type HistoryReader } from "../store/events.ts";
 import { HOSTED_TASKS_SCHEMA, HostedTaskRows } from "../store/hosted-tasks.ts";
 import { IdempotencyStore, type OutcomeLimits } from "../store/idempotency.ts";
+import type { Leases } from "../store/leases.ts";
 import { Ledger } from "../store/ledger.ts";
 import { LEDGER_SCHEMA } from "../store/ledger-rows.ts";
 import type { OwnershipStore, Retention } from "../store/ownership.ts";
 import { OWNERSHIP_SCHEMA, SqlOwnershipStore } from "../store/ownership-sql.ts";
-import { createStateDir } from "../store/policy.ts";
 import { PushStore } from "../store/push.ts";
 import { PUSH_SCHEMA } from "../store/push-schema.ts";
-import { MemoryRateCounts, type RateCounts } from "../store/rate-counts.ts";
-import { bootId, ReplayJournal } from "../store/replay-journal.ts";
-import { MemoryReplay } from "../store/replay-memory.ts";
+import type { RateCounts } from "../store/rate-counts.ts";
 import { RetentionClock } from "../store/retention-clock.ts";
 import { SENT_TASKS_SCHEMA, SentTaskStore } from "../store/sent-tasks.ts";
-import { SqliteDatabase } from "../store/sqlite/database.ts";
-import { stateFileProblem } from "../store/sqlite/open.ts";
-import { Valkey } from "../store/valkey/client.ts";
+import type { Valkey } from "../store/valkey/client.ts";
 import { ValkeyOwnershipStore } from "../store/valkey/ownership.ts";
-import { ValkeyRateCounts } from "../store/valkey/rate-counts.ts";
-import { ValkeyReplay } from "../store/valkey/replay.ts";
 import { withSharedContexts } from "../store/valkey/shared-contexts.ts";
-import type { Log } from "../telemetry/log.ts";
+import type { HostServices } from "./agent.ts";
+import { openPostgres, openSqlite } from "./engines.ts";
 
-const MEMORY_STATE_BYTES = 64 * 1024 * 1024;
 const MAX_TASKS_PER_CALLER = { onDisk: 1_000_000, inMemory: 10_000 };
 /** How long a stepped clock is distrusted when deciding what may be forgotten: the longest retention of outcomes. */
 const DISTRUST_MS = 86_400_000;
@@ -51,7 +42,10 @@ const DISTRUST_MS = 86_400_000;
 export interface AgentState {
   /** Whether it is on disk, as opposed to in memory. */
   isDurable: boolean;
+  /** Whether other replicas have the same stores. */
+  isShared: boolean;
   valkey: Valkey | undefined;
+  leases: Leases;
   replay: ReplayGuard;
   rateCounts: RateCounts;
   ownership: OwnershipStore;
@@ -72,13 +66,21 @@ export interface Current {
   context(): AgentContext;
 }
 
-export async function openState(current: Current, paths: StatePaths, log: Log, clock: Clock): Promise<AgentState> {
-  const { sidecar, a2a, replay_protection: replaySettings } = current.config();
+export async function openState(
+  current: Current,
+  paths: StatePaths,
+  host: Pick<HostServices, "log" | "clock" | "database">,
+): Promise<AgentState> {
+  const { log, clock } = host;
+  const { a2a } = current.config();
   const { openTasks, hostsTasks } = capabilitiesOf(a2a?.profile);
   const time = new RetentionClock(clock, DISTRUST_MS);
-  prepareFolder(paths, sidecar.state_dir);
-  const outcomes = paths.outcomes ? SqliteDatabase.open(paths.outcomes) : undefined;
-  const database = paths.working ? SqliteDatabase.open(paths.working) : SqliteDatabase.inMemory(MEMORY_STATE_BYTES);
+  const surroundings = { config: current.config, log, clock };
+  const engines = await (host.database
+    ? openPostgres(host.database.agent(undefined), surroundings)
+    : openSqlite(paths, surroundings));
+  const { database, outcomes, leases, feed, valkey, replay, rateCounts } = engines;
+  const { isShared } = database;
   const schemas = [
     OWNERSHIP_SCHEMA,
     LEDGER_SCHEMA,
@@ -90,18 +92,6 @@ export async function openState(current: Current, paths: StatePaths, log: Log, c
   ];
   for (const schema of schemas) if (schema) await database.migrate(schema);
 
-  const valkey = openValkey(current.config, log);
-  const journal =
-    paths.working && !valkey ? await ReplayJournal.open(database, bootId(), unixSeconds(clock)) : undefined;
-  const replay = valkey
-    ? new ValkeyReplay(valkey, { quarantineMs: replaySettings.cold_start_quarantine_seconds * 1000, clock })
-    : new MemoryReplay({
-        maxEntries: replaySettings.memory_max_entries,
-        isShared: () => current.config().access !== undefined,
-        journal,
-        clock,
-      });
-
   // A reload never adds or removes the a2a block, so every store that asks for it has it.
   const settings = (): A2aSettings => current.config().a2a as A2aSettings;
   const retention = (): Retention => ({
@@ -109,8 +99,8 @@ export async function openState(current: Current, paths: StatePaths, log: Log, c
     maxPerOwner:
       settings().tasks.max_per_caller ?? MAX_TASKS_PER_CALLER[paths.working || valkey ? "onDisk" : "inMemory"],
   });
-  const local = new SqlOwnershipStore(database, retention, time);
-  const shared = valkey && new ValkeyOwnershipStore(valkey, retention);
+  const local = new SqlOwnershipStore(database, retention, time, leases);
+  const shared = valkey && !isShared ? new ValkeyOwnershipStore(valkey, retention) : undefined;
   const historyOf: HistoryReader = (tx, ids) => turnsOf(new HostedTaskRows(tx), ids, bodyRulesOf(settings()).limits);
   const events = openTasks ? new EventLog(database, time, historyOf) : undefined;
   const push = openTasks ? new PushStore(database, hostsTasks, clock) : undefined;
@@ -126,11 +116,13 @@ export async function openState(current: Current, paths: StatePaths, log: Log, c
       void audit.record(...settlements.map((settlement) => auditEvents.budget(settlement)));
     },
   );
-  const scratch = outcomes && new Continuations(join(paths.folder as string, "continuations.tmp"), clock);
+  // Replicas keep every chain in the ledger, so that the agent can continue it through any of them.
+  const scratch =
+    outcomes && !isShared ? new Continuations(join(paths.folder as string, "continuations.tmp"), clock) : undefined;
   const tasks =
     events && hostsTasks
       ? new HostedTasks(
-          database,
+          { database, feed, leases },
           local,
           events,
           ledger,
@@ -145,14 +137,22 @@ export async function openState(current: Current, paths: StatePaths, log: Log, c
 
     poller:
       events &&
-      new RemoteTaskPoller(new SentTaskStore(database, events), () => pollerContext(current.context()), clock, log),
+      new RemoteTaskPoller(
+        new SentTaskStore(database, events),
+        leases,
+        () => pollerContext(current.context()),
+        clock,
+        log,
+      ),
   };
 
   return {
     isDurable: paths.folder !== undefined,
+    isShared,
     valkey,
+    leases,
     replay,
-    rateCounts: valkey ? new ValkeyRateCounts(valkey) : new MemoryRateCounts(clock),
+    rateCounts,
     ownership: shared && hostsTasks ? withSharedContexts(local, shared) : (shared ?? local),
     ledger,
     callers: new Callers(ledger, scratch),
@@ -165,6 +165,7 @@ export async function openState(current: Current, paths: StatePaths, log: Log, c
       await sending?.idempotency.sweep();
       if (a2a) await local.sweep();
       await ledger.sweep();
+      await engines.sweep();
       await events?.sweep(retention().retentionMs);
     },
     async close() {
@@ -189,25 +190,4 @@ function outcomeLimits(a2a: A2aSettings): OutcomeLimits {
     maxBodyBytes: egress.max_cached_response_body_bytes,
     maxReservedBytes: egress.max_reserved_cached_bytes_per_pair,
   };
-}
-
-function prepareFolder({ folder, outcomes }: StatePaths, stateDir: string | undefined): void {
-  if (stateDir) createStateDir(stateDir);
-  const problem = (outcomes && stateFileProblem(outcomes)) || (folder && stateFolderProblem(folder));
-  if (problem) throw new OperatorError(problem);
-  if (folder) createStateDir(folder);
-}
-
-function openValkey(newest: () => Config, log: Log): Valkey | undefined {
-  const { replay_protection: settings, agent } = newest();
-  if (settings.backend !== "valkey" || !settings.url) return undefined;
-  const options = {
-    url: settings.url,
-    ca: () => newest().sidecar.tls_ca_file?.content ?? systemRoots(),
-    connectTimeoutMs: settings.connect_timeout_ms,
-    operationTimeoutMs: settings.operation_timeout_ms,
-    maxConnections: settings.max_connections,
-    namespace: agent.spiffe_id,
-  };
-  return new Valkey(options, log);
 }

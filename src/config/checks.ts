@@ -9,6 +9,7 @@ import { isSpiffeId, isTrustDomain, matchesPattern } from "../identity/spiffe.ts
 import { misdirectedKind } from "../peers/peers.ts";
 import { DESTINATION_NAME, DESTINATION_NAME_RULE } from "../store/policy-schema.ts";
 import { valkeyUrlProblem } from "../store/valkey/client.ts";
+import { databaseOf } from "./database.ts";
 import type { Chain, Loaded } from "./file-fields.ts";
 import type { A2aSettings, DestinationSettings, Settings } from "./schema.ts";
 import type { KeyPath } from "./source.ts";
@@ -88,6 +89,16 @@ function checkSidecar({ sidecar = {}, a2a }: PartialSettings, refuse: Refuse): v
     !sidecar.agent_invoke_auth && (a2a || !sidecar.dev_mode),
     "sidecar.agent_invoke_auth.secret_file",
     "is missing; name a file of at least 32 bytes that the agent also has",
+  );
+  refuse(
+    sidecar.database_url && sidecar.database_url_file,
+    "sidecar.database_url_file",
+    "is given beside sidecar.database_url; keep one",
+  );
+  refuse(
+    databaseOf(sidecar) && !sidecar.state_dir,
+    "sidecar.state_dir",
+    "is missing; with a database, each replica still needs a folder of its own",
   );
   const sink = sidecar.telemetry?.sink ?? "stdout";
   refuse(

@@ -7,6 +7,7 @@ import { parsePrivateKeys, parseRootKey } from "../identity/key-files.ts";
 import { Key, parsePrivateKey } from "../identity/keys.ts";
 import { codeOf, messageOf } from "../lib/errors.ts";
 import { readText } from "../lib/json/text.ts";
+import { type DatabaseAddress, parseDatabaseUrl } from "../store/postgres/url.ts";
 import { text } from "./fields.ts";
 import type { ConfigSource } from "./source.ts";
 
@@ -32,6 +33,12 @@ export function readApiKey(path: string): string {
   const key = readText(path).trim();
   if (!/^[!-~]+$/.test(key)) throw new Error("it must hold one key and nothing else; remove the rest");
   return key;
+}
+
+function readDatabaseUrl(path: string): DatabaseAddress {
+  const address = parseDatabaseUrl(readText(path).trim());
+  if (typeof address === "string") throw new Error(`its URL ${address}`);
+  return address;
 }
 
 export function readCertificates(path: string): Chain {
@@ -94,6 +101,7 @@ export function fileFields(source: ConfigSource, onFile: (path: string) => void)
     signingKey: file((at) => new Key(readPrivateKey(at))),
     cardKey: file(readCardKey),
     apiKey: file(readApiKey),
+    databaseUrl: file(readDatabaseUrl),
     keySet: file(readKeySet),
     rootKey: file((at) => parseRootKey(readText(at))),
     signingKeys: file((at) => parsePrivateKeys(readText(at))),

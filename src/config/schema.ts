@@ -7,6 +7,7 @@ import { isIssuerText, PROVIDER_NAME } from "../identity/provider-names.ts";
 import { isSpiffeId, isSpiffePattern, isTenantId, isTrustDomain } from "../identity/spiffe.ts";
 import { parseDuration } from "../lib/clock.ts";
 import { isSubject, SUBJECT_RULE } from "../store/policy-schema.ts";
+import { type DatabaseAddress, parseDatabaseUrl } from "../store/postgres/url.ts";
 import { parseRate, RATE_HINT } from "../store/rate-counts.ts";
 import { LOG_LEVELS } from "../telemetry/log.ts";
 import { cardSchema } from "./card-schema.ts";
@@ -95,6 +96,12 @@ const replayProtection = block({
   cold_start_quarantine_seconds: whole(0, DAY_SECONDS).default(120),
 });
 
+export const databaseUrl = text("a postgres:// URL").transform((given, context) => {
+  const address = parseDatabaseUrl(given);
+  if (typeof address === "string") context.addIssue({ code: "custom", message: address });
+  return address as DatabaseAddress;
+});
+
 function sidecar(files: FileFields) {
   return block({
     loopback_port: port.default(8080),
@@ -116,6 +123,8 @@ function sidecar(files: FileFields) {
       central_forward: block({ control_plane_url: httpUrl, api_key_file: files.path }).optional(),
     }).prefault({}),
     state_dir: files.path.optional(),
+    database_url: databaseUrl.optional(),
+    database_url_file: files.databaseUrl.optional(),
   });
 }
 

@@ -12,6 +12,8 @@ import { isObject } from "../lib/json/admit.ts";
 import { sortedJson } from "../lib/json/text.ts";
 import { Lifetime } from "../lib/lifetime.ts";
 import type { Destination } from "../peers/destination.ts";
+import type { Leases } from "../store/leases.ts";
+import { retryWhileAway } from "../store/retry.ts";
 import type { SentTask, SentTaskChange, SentTaskStore } from "../store/sent-tasks.ts";
 import type { Log } from "../telemetry/log.ts";
 import { type PeerAnswer, timedOut } from "./delivery.ts";
@@ -66,13 +68,14 @@ export class RemoteTaskPoller {
 
   constructor(
     private readonly tasks: SentTaskStore,
+    private readonly leases: Leases,
     private readonly current: () => PollerContext,
     private readonly clock: Clock,
     private readonly log: Log,
   ) {}
 
   /** Follows the task that a send's result names, while it is open. It never rejects, as the send has succeeded. */
-  async follow(destination: Destination, grant: Grant | undefined, result: Result): Promise<void> {
+  async follow(destination: Destination, grant: Grant | undefined, result: Result, lifetime: Lifetime): Promise<void> {
     const reported = reportedTask(result);
     if (!reported) return;
     const now = this.clock.now();
@@ -90,7 +93,9 @@ export class RemoteTaskPoller {
       delayMs: FIRST_DELAY_MS,
       bytes: 0,
     };
-    await (isOpen(reported.status.state) ? this.tasks.follow(task) : this.tasks.forget(task)).catch(this.#warn);
+    const write = (): Promise<void> =>
+      isOpen(reported.status.state) ? this.tasks.follow(task) : this.tasks.forget(task);
+    await retryWhileAway(lifetime, write).catch(this.#warn);
   }
 
   /** The agent is answering this task, so its deadline cancels it only if a later poll finds it still waiting. */
@@ -117,14 +122,26 @@ export class RemoteTaskPoller {
       if (polls.size >= POLLS_AT_ONCE || polls.has(task.taskId)) continue;
       const lifetime = new Lifetime(this.clock).endAfter(POLL_TIMEOUT_MS, () => timedOut("the time for a poll"));
       polls.set(task.taskId, lifetime);
-      void this.#poll(task, lifetime)
-        .then((change) => (this.#stopped ? undefined : this.tasks.update(task, change)))
+      void this.#pollUnderLease(task, lifetime)
         .finally(() => {
           lifetime.release();
           polls.delete(task.taskId);
         })
-        .then(() => this.#pollDue(destination))
+        .then((wasPolled) => (wasPolled ? this.#pollDue(destination) : undefined))
         .catch(this.#warn);
+    }
+  }
+
+  /** Resolves to false if another replica is polling the task, or has just done so. */
+  async #pollUnderLease(task: SentTask, lifetime: Lifetime): Promise<boolean> {
+    const release = await this.leases.tryAcquire(`poll ${task.destination} ${task.taskId}`);
+    try {
+      if (!release || !(await this.tasks.isCurrent(task))) return false;
+      const change = await this.#poll(task, lifetime);
+      if (!this.#stopped) await this.tasks.update(task, change);
+      return true;
+    } finally {
+      release?.();
     }
   }
 

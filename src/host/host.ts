@@ -7,6 +7,7 @@ import { type Connection, newRouter, type Router } from "../api/router.ts";
 import { Audit } from "../audit/audit.ts";
 import { LineSink } from "../audit/sink.ts";
 import { ProviderKeys } from "../authn/provider-keys.ts";
+import { databaseOf } from "../config/database.ts";
 import { loopbackUrlOf } from "../config/derive.ts";
 import { type Config, readConfig } from "../config/load.ts";
 import { statePathsOf } from "../config/state-paths.ts";
@@ -20,6 +21,8 @@ import { PendingForwards } from "../limits/forwards.ts";
 import { MemoryLimit } from "../limits/memory.ts";
 import { PreAuthBodyLimit } from "../limits/pre-auth-bodies.ts";
 import { createStateDir, POLICY_FRESH_MS } from "../store/policy.ts";
+import { SiteDatabase } from "../store/postgres/site.ts";
+import type { DatabaseAddress } from "../store/postgres/url.ts";
 import type { Log } from "../telemetry/log.ts";
 import { Metrics } from "../telemetry/metrics.ts";
 import { Expiries } from "./certificate-expiry.ts";
@@ -60,6 +63,7 @@ export class Host {
   private constructor(
     private config: Config,
     { trustedRelays, log, clock }: HostOptions,
+    database: SiteDatabase | undefined,
   ) {
     const { telemetry, state_dir: stateDir } = config.sidecar;
     const http = new HttpClient();
@@ -83,6 +87,7 @@ export class Host {
       memory: new MemoryLimit(() => Math.max(this.config.a2a?.max_request_body_bytes ?? 0, NATIVE_LIMITS.maxBytes)),
       preAuthBodies: new PreAuthBodyLimit(),
       forwards: new PendingForwards(),
+      database,
       trustedRelays,
     };
   }
@@ -91,7 +96,10 @@ export class Host {
   static async open(config: Config, options: HostOptions): Promise<Host> {
     const paths = statePathsOf(config, options.clock.now());
     if (paths.vendorRetries && !options.forgetVendorRetries) throw new OperatorError(paths.vendorRetries);
-    const host = new Host(config, options);
+    let host: Host | undefined;
+    const address = (): DatabaseAddress => databaseOf((host?.config ?? config).sidecar) as DatabaseAddress;
+    const database = databaseOf(config.sidecar) && (await SiteDatabase.open(address, config.agent.spiffe_id));
+    host = new Host(config, options, database);
     host.#agent = await Agent.open(host.#services, config, host.#policy.policy, paths);
     host.#policy.adopt();
     host.#serve(host.#agent.snapshot);
@@ -168,6 +176,7 @@ export class Host {
     await this.#agent.stopPushJobs();
     await Promise.all(Object.values(this.#listeners ?? {}).map((listener) => listener.close(FLUSH_MS)));
     await Promise.all([this.#agent.state.close(), this.#sink?.close()]);
+    await this.#services.database?.close();
   }
 
   #readPolicy(): void {
@@ -225,11 +234,14 @@ export class Host {
     scheduler.every(5000, "forgetting expired state", () => agent.state.sweep());
     scheduler.every(100, "sending push notifications", () => agent.runPushJobs(() => this.#readPolicy()));
     if (hosted) scheduler.every(200, "denying overdue questions", () => hosted.tasks.expire());
+    if (hosted && agent.state.isShared)
+      scheduler.every(1000, "looking after handler calls", () => hosted.runs.reconcile());
     if (sending?.poller) scheduler.every(100, "following sent tasks", () => sending.poller?.tick());
   }
 }
 
-function replayGuarantee({ valkey, isDurable }: AgentState): string {
+function replayGuarantee({ valkey, isDurable, isShared }: AgentState): string {
+  if (isShared && !valkey) return "each proof is accepted once across the replicas that share this database";
   if (valkey) return "each proof is accepted once across the replicas that share this Valkey";
   return isDurable
     ? "each proof is accepted once by this sidecar, across restarts; replicas do not share that record"

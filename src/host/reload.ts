@@ -1,4 +1,5 @@
 import { credentialFaults } from "../config/credentials.ts";
+import { databaseOf } from "../config/database.ts";
 import { ownCertificates } from "../config/expiry.ts";
 import type { Config } from "../config/load.ts";
 import type { Trust } from "../identity/trust.ts";
@@ -16,6 +17,10 @@ const RESTART_ONLY: Record<string, (config: Config) => unknown> = {
   ],
   "whether the external listener has TLS": ({ sidecar }) => sidecar.tls_cert_file !== undefined,
   "sidecar.state_dir": ({ sidecar }) => sidecar.state_dir,
+  "the server or the name of the database": ({ sidecar }) => {
+    const address = databaseOf(sidecar);
+    return address && [address.hostname, address.port, address.database];
+  },
   "sidecar.telemetry.sink": ({ sidecar }) => sidecar.telemetry.sink,
   "agent.spiffe_id": ({ agent }) => agent.spiffe_id,
   replay_protection: (config) => config.replay_protection,

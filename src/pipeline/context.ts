@@ -14,11 +14,11 @@ import type { RemoteTaskPoller } from "../egress/task-poller.ts";
 import type { JwsSigner, JwsVerifier } from "../identity/jws.ts";
 import type { SpiffeId } from "../identity/spiffe.ts";
 import type { Clock } from "../lib/clock.ts";
-import type { KeyedLock } from "../lib/keyed-lock.ts";
 import type { MemoryLimit } from "../limits/memory.ts";
 import type { RateLimits } from "../limits/rates.ts";
 import type { Destination } from "../peers/destination.ts";
 import type { IdempotencyStore } from "../store/idempotency.ts";
+import type { Leases } from "../store/leases.ts";
 import type { Ledger } from "../store/ledger.ts";
 import type { OwnershipStore } from "../store/ownership.ts";
 import type { PushStore } from "../store/push.ts";
@@ -40,7 +40,7 @@ export interface AgentContext {
   revocation: Revocation;
   ownership: OwnershipStore;
   /** Makes copies of one message, which arrive together, take turns. */
-  copies: KeyedLock;
+  copies: Leases;
   memory: MemoryLimit;
   rateCounts: RateCounts;
   /** Present with an `access` block, which also keeps one caller from taking every slot. */

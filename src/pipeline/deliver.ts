@@ -81,7 +81,7 @@ export async function deliverRequest(
   const inspect = async (reply: Reply): Promise<void> => {
     if (answer.events) restartWait();
     await settleStream?.(reply);
-    await poller?.follow(destination, grant, reply.result);
+    await poller?.follow(destination, grant, reply.result, call.lifetime);
   };
   return inspectAnswer(answer, inspect, (error) => (lifetime.reason instanceof Refusal ? lifetime.reason : error));
 }

@@ -20,6 +20,7 @@ import { Refusal } from "../lib/errors.ts";
 import type { Budget, Ending } from "../store/budget.ts";
 import type { KeptCaller } from "../store/callers.ts";
 import { type Admitted, type Funding, MAX_RESERVATIONS } from "../store/ledger-change.ts";
+import { retryWhileAway } from "../store/retry.ts";
 import type { AgentContext } from "./context.ts";
 
 /** The stages of an inbound call that concern its caller's authority: reserving its money, keeping it, and settling. */
@@ -53,6 +54,7 @@ export class InboundAuthority {
     if (!funding && !taskId) {
       if (!sending || isTransient(caller.handle) || (!budgets && !message)) return undefined;
       if (callers.scratch && principal.grant) return void callers.scratch.keep(caller, principal.organization);
+      if (principal.grant && !caller.isLimited) return void (await ledger.keep(caller));
     }
     const mentions = operation.kind === "a2a" && isSend(operation.request) && mentionsSpending(operation.request);
     const openUntil = taskId ? caller.expiresAt : caller.isLimited ? clock.now() + timeouts.maxWaitMs : 0;
@@ -132,9 +134,11 @@ export class InboundAuthority {
       operation,
     } = this;
     const task = reportedTask(result);
+    const record = <T>(write: () => Promise<T>): Promise<T> => retryWhileAway(this.call.lifetime, write);
     const isUnplaced = this.#isNewMessage && !this.#isPlaced;
     if (task && isOpen(task.status.state)) {
-      if (isUnplaced && (this.admitted || (sending && caller.chain))) await ledger.bindTask(caller, task.id);
+      if (isUnplaced && (this.admitted || (sending && caller.chain)))
+        await record(() => ledger.bindTask(caller, task.id));
       this.#isPlaced = true;
       return [];
     }
@@ -143,13 +147,15 @@ export class InboundAuthority {
     const ending = handled ? nativeEnding(handled.decision) : { state, spentInMetadata: spentInMetadata(result) };
     this.#isPlaced = true;
     if (isUnplaced)
-      return this.admitted && (caller.budgetId || caller.isLimited) ? ledger.endCall(caller, ending, task?.id) : [];
+      return this.admitted && (caller.budgetId || caller.isLimited)
+        ? record(() => ledger.endCall(caller, ending, task?.id))
+        : [];
     const isSettledByTask =
       this.agent.rules.capabilities.hostsTasks &&
       !caller.budgetId &&
       operation.kind === "a2a" &&
       !taskIdOf(operation.request);
-    return task && !isSettledByTask ? ledger.endTask(task.id, ending) : [];
+    return task && !isSettledByTask ? record(() => ledger.endTask(task.id, ending)) : [];
   }
 
   #attachReceipt(budgets: readonly Budget[], bytes: Uint8Array, { result }: Reply): void {

@@ -1,6 +1,7 @@
 import type { Grant } from "../authority/grant.ts";
 import { limitsOf } from "../authority/limits.ts";
 import { decodeToken, tokenId } from "../authority/token.ts";
+import { rowMarks } from "./batch.ts";
 import type { Schema, Transaction } from "./database.ts";
 
 /** A caller's row lasts while its call or task is open (`open_until`), or while it may be continued (`keep_until`). */
@@ -70,6 +71,14 @@ export class CallerRows {
       keepUntil,
       JSON.stringify(caller),
     );
+  }
+
+  /** Keeps new callers that have no limits, in one statement. Gives their handles. */
+  async addClosed(callers: readonly KeptCaller[]): Promise<string[]> {
+    const rows = callers.map((caller) => [caller.handle, caller.id, 0, 0, caller.keepUntil, JSON.stringify(caller)]);
+    const columns = "handle, id, limited, open_until, keep_until, content";
+    await this.tx.run(`INSERT INTO callers (${columns}) VALUES ${rowMarks(rows)}`, ...rows.flat());
+    return callers.map((caller) => caller.handle);
   }
 
   byHandle(handle: string): Promise<KeptCaller | undefined> {

@@ -1,5 +1,6 @@
 import { MAX_CHAIN_SECONDS } from "../authority/limits.ts";
 import type { Clock } from "../lib/clock.ts";
+import { batched } from "./batch.ts";
 import type { Budget, Ending } from "./budget.ts";
 import { CallerRows, type KeptCaller } from "./callers.ts";
 import type { Database, Transaction } from "./database.ts";
@@ -22,6 +23,11 @@ export interface ReceiptEntry {
  * may act for. A change that lets anyone spend, or that a receipt states, is on disk before it is reported.
  */
 export class Ledger {
+  /** Keeps a caller that has neither money nor other limits, so that the agent can continue its chain. */
+  readonly keep = batched(
+    (work) => this.database.commit(work),
+    (tx, callers: KeptCaller[]) => this.within(tx).callers.addClosed(callers),
+  );
   constructor(
     private readonly database: Database,
     private readonly time: RetentionClock,

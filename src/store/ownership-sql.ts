@@ -1,7 +1,7 @@
 import { OPEN_STATES, TASK_STATES } from "../a2a/objects.ts";
-import { KeyedLock } from "../lib/keyed-lock.ts";
 import { batched, marks, rowMarks } from "./batch.ts";
 import type { Database, Schema, Transaction } from "./database.ts";
+import { type Leases, LocalLeases, type Release } from "./leases.ts";
 import type { OwnershipStore, Retention, TaskPage, TaskQuery, TaskRecord } from "./ownership.ts";
 import type { RetentionClock } from "./retention-clock.ts";
 
@@ -68,6 +68,8 @@ const OPEN = OPEN_STATES.map((state) => TASK_STATES.indexOf(state));
 const TOUCH_MS = 60_000;
 const SWEEP_ROWS = 500;
 const SWEEP_OWNERS = 100;
+const LOCK_RETRIES = 5;
+const LOCK_RETRY_MS = 40;
 
 interface ContextClaim {
   owner: string;
@@ -221,7 +223,6 @@ export class OwnershipRows {
 
 /** Ownership in the agent's database. */
 export class SqlOwnershipStore implements OwnershipStore {
-  readonly #locks = new KeyedLock();
   readonly #claimContext = batched(
     (work) => this.database.commit(work),
     (tx, claims: ContextClaim[]) => this.within(tx).claimContexts(claims),
@@ -231,6 +232,7 @@ export class SqlOwnershipStore implements OwnershipStore {
     private readonly database: Database,
     private readonly retention: () => Retention,
     private readonly time: RetentionClock,
+    private readonly leases: Leases = new LocalLeases(),
   ) {}
 
   within(tx: Transaction): OwnershipRows {
@@ -263,8 +265,13 @@ export class SqlOwnershipStore implements OwnershipStore {
     return (await this.database.read((tx) => tx.all<{ name: string }>(sql))).map((row) => row.name);
   }
 
-  async lockTask(id: string): Promise<(() => void) | undefined> {
-    return this.#locks.tryAcquire(id);
+  /** A replica answers before its release is committed, so a caller's next message gets a moment for that. */
+  async lockTask(id: string): Promise<Release | undefined> {
+    for (let retries = this.database.isShared ? LOCK_RETRIES : 0; ; retries--) {
+      const release = await this.leases.tryAcquire(`task ${id}`);
+      if (release || retries === 0) return release;
+      await Bun.sleep(LOCK_RETRY_MS);
+    }
   }
 
   /** Forgets expired records, in transactions that are small enough to leave room for calls between them. */

@@ -23,7 +23,11 @@ async function seed(site: Site, count: number, addOne: (state: AgentState) => Pr
     throw new Error("Seeding sends nothing.");
   };
   const [paths, log] = [statePathsOf(config, Date.now()), new Log("error", systemClock)];
-  const state = await openState({ config: () => config, context }, paths, log, systemClock);
+  const state = await openState({ config: () => config, context }, paths, {
+    log,
+    clock: systemClock,
+    database: undefined,
+  });
   await inParallel(
     IN_ONE_COMMIT,
     (index) => index < count,

@@ -3,6 +3,7 @@ import { RemoteTaskPoller } from "../../src/egress/task-poller.ts";
 import { Lifetime } from "../../src/lib/lifetime.ts";
 import type { Destination } from "../../src/peers/destination.ts";
 import { EVENTS_SCHEMA, EventLog } from "../../src/store/events.ts";
+import { LocalLeases } from "../../src/store/leases.ts";
 import { RetentionClock } from "../../src/store/retention-clock.ts";
 import { SENT_TASKS_SCHEMA, SentTaskStore } from "../../src/store/sent-tasks.ts";
 import { SqliteDatabase } from "../../src/store/sqlite/database.ts";
@@ -16,13 +17,14 @@ test("the task after the 10,000th is reported as not followed", async () => {
   const events = new EventLog(store, new RetentionClock(clock, 0), async () => []);
   const poller = new RemoteTaskPoller(
     new SentTaskStore(store, events),
+    new LocalLeases(),
     () => expect.unreachable(),
     clock,
     new Log("warn", clock, console.error),
   );
   const destination = { name: "shop", kind: "outside" } as Destination;
   const tasks = Array.from({ length: 10_001 }, () => taskIn("WORKING"));
-  await Promise.all(tasks.map((task) => poller.follow(destination, undefined, { task })));
+  await Promise.all(tasks.map((task) => poller.follow(destination, undefined, { task }, new Lifetime())));
   expect(JSON.parse(await events.read(undefined, new Lifetime())).events).toMatchObject([
     { payload: { taskId: tasks.at(-1).id, reason: "too_many_followed" } },
   ]);

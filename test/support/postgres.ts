@@ -136,7 +136,7 @@ export function sharedPostgres(): Promise<PostgresServer> {
 
 /** The engine as one replica has it, with connections of its own. */
 export function openEngine(url: string, schema: string): PostgresDatabase {
-  const pool = new Pool(parseDatabaseUrl(url) as DatabaseAddress);
+  const pool = new Pool(() => parseDatabaseUrl(url) as DatabaseAddress);
   onCleanUp(() => pool.close());
   return new PostgresDatabase(pool, schema);
 }

@@ -14,6 +14,7 @@ import { systemClock } from "../../src/lib/clock.ts";
 import { BINARY, background, eventually, onCleanUp, type Ran, run, tempFolder } from "./binary.ts";
 import { type Answered, agentMessage, answered, asBytes, type Json, resultFor, sendMessage } from "./messages.ts";
 import { portFlags } from "./ports.ts";
+import { type PostgresServer, sharedPostgres } from "./postgres.ts";
 
 /** One call that reached the agent with a valid pairing signature. */
 export interface AgentCall {
@@ -88,7 +89,14 @@ export class Site {
     const folder = join(tempFolder(), name);
     const { code, stdout, stderr } = await run([binary, "init", folder, "--name", name, "--json", ...flags, ...ports]);
     if (code !== 0) throw new Error(stderr);
-    return Object.assign(new Site(name, folder, JSON.parse(stdout)), { binary });
+    const site = Object.assign(new Site(name, folder, JSON.parse(stdout)), { binary });
+    return process.env.AAC_TEST_ENGINE === "postgres" && binary === BINARY ? site.usePostgres() : site;
+  }
+
+  /** Gives it an empty database of its own. `AAC_TEST_ENGINE=postgres` does this for every site. */
+  async usePostgres(server?: PostgresServer): Promise<this> {
+    const url = await (server ?? (await sharedPostgres())).createDatabase();
+    return this.edit(({ sidecar }) => Object.assign(sidecar, { database_url: url }));
   }
 
   get id(): string {

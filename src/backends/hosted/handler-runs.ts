@@ -43,7 +43,7 @@ export class HandlerRuns {
   ) {}
 
   start(run: Run): void {
-    const { taskId, timeoutMs, memory } = run;
+    const { taskId, timeoutMs, memory, opening } = run;
     const lifetime = new Lifetime(this.clock).endAfter(
       timeoutMs,
       () => new Refusal("ERR_AGENT_TIMEOUT", "a2a.max_wait_seconds"),
@@ -55,17 +55,24 @@ export class HandlerRuns {
       .finally(() => {
         lifetime.release();
         memory.release();
+        opening.release();
         this.active.delete(taskId);
       });
   }
 
   /** For a task that may have been stored although its caller was told otherwise, and whose handler was not called. */
-  abandon({ taskId, memory }: Run, cause: unknown): void {
+  abandon({ taskId, memory, opening }: Run, cause: unknown): void {
     memory.release();
     void this.#conclude(
       taskId,
       this.#failure(taskId, new Refusal("ERR_AGENT_UNREACHABLE", null, { cause, undelivered: true })),
-    );
+    ).finally(opening.release);
+  }
+
+  /** For replicas: fails the runs of one that has died, and stops the runs here whose tasks another has canceled. */
+  async reconcile(): Promise<void> {
+    await this.tasks.recover();
+    if (this.active.size > 0) for (const id of await this.tasks.canceledOf([...this.active.keys()])) this.stop(id);
   }
 
   stop(taskId: string): void {

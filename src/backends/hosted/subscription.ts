@@ -16,6 +16,12 @@ export class Subscription {
     this.#wake?.();
   }
 
+  /** Makes the reader fail once it has read what is queued, because later updates are no longer known. */
+  fallBehind(): void {
+    this.#overflowed = true;
+    this.#wake?.();
+  }
+
   async next(lifetime: Lifetime): Promise<Result> {
     for (;;) {
       const update = this.#queue.shift();

@@ -79,7 +79,7 @@ export class TaskChange {
     private readonly settings: HostedSettings,
     private readonly nowMs: number,
     /** Told of each update that the task's streams are to carry. */
-    private readonly onUpdate: (taskId: string, updates: Result[]) => void,
+    private readonly onUpdate: (taskId: string, updates: Result[]) => unknown,
   ) {
     this.rows = tables.rows;
     this.#author = new Author(settings.label);
@@ -287,7 +287,7 @@ export class TaskChange {
     const { tx, push } = this.tables;
     if (updates.length > 0)
       await push?.outbox.append(tx, owner, id, async () => ({ updates, task: await this.view(task, 0) }));
-    this.onUpdate(id, updates);
+    if (updates.length > 0) await this.onUpdate(id, updates);
     return ownsContext;
   }
 

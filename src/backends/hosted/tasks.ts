@@ -8,11 +8,12 @@ import type { MemoryReservation } from "../../limits/memory.ts";
 import type { Database, Transaction } from "../../store/database.ts";
 import type { EventLog } from "../../store/events.ts";
 import { type HostedTask, HostedTaskRows } from "../../store/hosted-tasks.ts";
+import type { Leases, Release } from "../../store/leases.ts";
 import type { Ledger } from "../../store/ledger.ts";
 import type { SqlOwnershipStore } from "../../store/ownership-sql.ts";
 import type { PushStore } from "../../store/push.ts";
 import { turnsOf } from "./earlier-turns.ts";
-import { type Subscription, Subscriptions } from "./subscription.ts";
+import type { Subscription } from "./subscription.ts";
 import {
   type CancelReason,
   type HostedSettings,
@@ -21,6 +22,7 @@ import {
   type TaskFailure,
   type WorkerReply,
 } from "./task-change.ts";
+import type { TaskFeed } from "./task-feed.ts";
 import { isOverdue } from "./waiting.ts";
 
 /** A task as it stood at one moment, and everything that happens to it afterwards. */
@@ -41,6 +43,12 @@ export interface Opening {
   message: Message;
   history: Message[];
   bytes: number;
+  /** Ends the lease on the handler call. Without a holder, a task that is still in its handler is failed. */
+  release: Release;
+}
+
+function handlerLease(taskId: string): string {
+  return `handler ${taskId}`;
 }
 
 /** How a handler's call ended: with a reply, with a failure, or with 202, after which it uses the reply route. */
@@ -48,10 +56,12 @@ export type Conclusion = WorkerReply | TaskFailure | undefined;
 
 /** The operations on hosted tasks. Each is atomic, and is on disk before any caller or stream hears of it. */
 export class HostedTasks {
-  readonly #subscriptions = new Subscriptions();
+  private readonly database: Database;
+  readonly #feed: TaskFeed;
+  readonly #leases: Leases;
 
   constructor(
-    private readonly database: Database,
+    { database, feed, leases }: { database: Database; feed: TaskFeed; leases: Leases },
     readonly ownership: SqlOwnershipStore,
     private readonly events: EventLog,
     private readonly ledger: Ledger,
@@ -59,7 +69,11 @@ export class HostedTasks {
     private readonly clock: Clock,
     /** Gives nothing while push is off. */
     private readonly push: () => PushStore | undefined,
-  ) {}
+  ) {
+    this.database = database;
+    this.#feed = feed;
+    this.#leases = leases;
+  }
 
   /** The id of the task that a message with this key went to. */
   taskOf(idempotencyKey: Buffer): Promise<string | undefined> {
@@ -79,7 +93,14 @@ export class HostedTasks {
       if (opened && onOpen) {
         change.rows.bytesRead = 0;
         const history = await turnsOf(change.rows, opened.earlier, this.settings().limits);
-        onOpen(task.id, { message: opened.message, history, bytes: change.rows.bytesRead });
+        // The task's id is new, so nobody has its lease.
+        const release = (await this.#leases.tryAcquireWithin(change.tables.tx, handlerLease(task.id))) as Release;
+        try {
+          onOpen(task.id, { message: opened.message, history, bytes: change.rows.bytesRead, release });
+        } catch (error) {
+          release();
+          throw error;
+        }
       }
       return watched;
     });
@@ -152,38 +173,51 @@ export class HostedTasks {
     }
   }
 
-  /** Fails the tasks whose handler call the last run of the sidecar did not see to its end. They never run again. */
-  recover(): Promise<void> {
+  /** Fails the tasks whose handler was called by a process that is gone. They never run again. */
+  async recover(): Promise<void> {
     const text = "The sidecar stopped while the agent was working, so the outcome is unknown. It was not run again.";
-    return this.#change(async (change) => {
-      for (const { id } of await change.rows.inHandler())
+    const orphaned = async (tx: Transaction): Promise<string[]> => {
+      const ids = (await new HostedTaskRows(tx).inHandler()).map(({ id }) => id);
+      const held = await Promise.all(ids.map((id) => this.#leases.isHeld(tx, handlerLease(id))));
+      return ids.filter((_, index) => !held[index]);
+    };
+    if ((await this.database.read(orphaned)).length === 0) return;
+    await this.#change(async (change) => {
+      for (const id of await orphaned(change.tables.tx))
         await change.fail(await change.get(id), { type: "outcome_unknown", text });
     });
   }
 
-  /** A subscription that is added inside a transaction hears every later change, and no earlier one. */
+  /** Those of the tasks that have been canceled. */
+  canceledOf(ids: readonly string[]): Promise<string[]> {
+    return this.database.read(async (tx) => {
+      const rows = new HostedTaskRows(tx);
+      const running = new Set((await rows.inHandler()).map(({ id }) => id));
+      const others = await Promise.all(ids.filter((id) => !running.has(id)).map((id) => rows.get(id)));
+      return others.flatMap((task) => (task?.status.state === "TASK_STATE_CANCELED" ? task.id : []));
+    });
+  }
   async #watch(change: TaskChange, task: HostedTask, viewer: Viewer): Promise<Watched> {
     viewer.memory.assertMayReply();
-    const [updates, end] = this.#subscriptions.add(task.id);
+    const [updates, end] = await this.#feed.subscribe(change.tables.tx, task.id);
     viewer.call.defer(end);
     return { task: await view(change, task, viewer), updates };
   }
 
   async #change<T>(work: (change: TaskChange) => Promise<T>): Promise<T> {
-    const unpublished: [Subscription, Result[]][] = [];
-    const onUpdate = (id: string, updates: Result[]): void => {
-      for (const subscription of this.#subscriptions.of(id)) unpublished.push([subscription, updates]);
-    };
+    const deliveries: (() => void)[] = [];
     const [result, { settlements }] = await this.database.commitDurably(async (tx) => {
+      const onUpdate = async (id: string, updates: Result[]): Promise<unknown> =>
+        deliveries.push(await this.#feed.publish(tx, id, updates));
       const change = this.#begin(tx, onUpdate);
       return [await work(change), change.tables.ledger] as const;
     });
     this.ledger.onSettled(settlements);
-    for (const [subscription, updates] of unpublished) subscription.push(updates);
+    for (const deliver of deliveries) deliver();
     return result;
   }
 
-  #begin(tx: Transaction, onUpdate: (taskId: string, updates: Result[]) => void): TaskChange {
+  #begin(tx: Transaction, onUpdate: (taskId: string, updates: Result[]) => unknown): TaskChange {
     const tables = {
       tx,
       rows: new HostedTaskRows(tx),

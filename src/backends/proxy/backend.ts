@@ -24,6 +24,7 @@ import type { JsonObject } from "../../lib/json/admit.ts";
 import { Lifetime } from "../../lib/lifetime.ts";
 import type { Ledger } from "../../store/ledger.ts";
 import type { OwnershipStore, TaskRecord } from "../../store/ownership.ts";
+import { retryWhileAway } from "../../store/retry.ts";
 import type { Log } from "../../telemetry/log.ts";
 import type { A2aBackend, BackendCall } from "../backend.ts";
 import { pushHeaders, revocationHeaders } from "../context-headers.ts";
@@ -82,7 +83,13 @@ export class ProxyBackend implements A2aBackend {
     if (request.method === "ListTasks") return { reply: await this.#list(call, request) };
     if (isSend(request)) return this.#send(call, request);
     if (isPush(request)) throw pushUnsupported();
-    const recorder = new ReplyRecorder(ownership, principal.owner, undefined, await ownership.task(request.params.id));
+    const recorder = new ReplyRecorder(
+      ownership,
+      principal.owner,
+      call.call.lifetime,
+      undefined,
+      await ownership.task(request.params.id),
+    );
     const answer = await askOrConfirmCancel(operation, (asked) => handler.answer(asked, rules, handlerCall(call)));
     return inspectAnswer(answer, (reply) => this.#check(request, recorder, reply));
   }
@@ -99,7 +106,7 @@ export class ProxyBackend implements A2aBackend {
     const { ownership, handler, rules } = this.parts;
     const operation = taskOperation(method, { id: task.id, historyLength: method === "GetTask" ? 0 : undefined });
     const answer = await handler.answer(operation, rules, { headers: pushHeaders(task.owner), lifetime });
-    const recorder = new ReplyRecorder(ownership, task.owner, undefined, task);
+    const recorder = new ReplyRecorder(ownership, task.owner, lifetime, undefined, task);
     return inspectAnswer(answer, (reply) => this.#record(recorder, reply));
   }
 
@@ -115,14 +122,15 @@ export class ProxyBackend implements A2aBackend {
       if (isUnnamed && isWithdrawal(call.lifetime.reason)) this.#unnamed.cancelTaskOf(principal.owner, sent);
     });
     const answer = await answerWithFallback(handler, operation, rules, handlerCall(sending));
-    const recorder = new ReplyRecorder(ownership, principal.owner, sent.contextId);
+    const recorder = new ReplyRecorder(ownership, principal.owner, call.lifetime, sent.contextId);
     return inspectAnswer(answer, async (reply) => {
       await this.#check(request, recorder, reply);
       const task = reportedTask(reply.result);
       // A continued stream opens with the task as it stood, still waiting for the message that is now in progress.
       const isSnapshot = isFirst && sent.taskId && reply.result.task;
       if (task && !isActive(task.status.state) && !isSnapshot) releaseTask?.();
-      else if (task && isFirst && !sent.taskId && answer.events) releaseTask = await ownership.lockTask(task.id);
+      else if (task && isFirst && !sent.taskId && answer.events)
+        releaseTask = await retryWhileAway(call.lifetime, () => ownership.lockTask(task.id));
       if (isFirst && key && reply.errorCode === undefined)
         recentReplies?.add(key.toString("base64"), firstReply(reply, answer));
       sending.releaseCopies?.();
@@ -168,7 +176,7 @@ export class ProxyBackend implements A2aBackend {
     const { ownership } = this.parts;
     const reply = await this.#request(taskOperation(method, { id: task.id, historyLength }), call);
     if (reply.errorCode === RPC_CODES.TASK_NOT_FOUND) await ownership.forgetTask(task.id);
-    else await this.#record(new ReplyRecorder(ownership, task.owner, undefined, task), reply);
+    else await this.#record(new ReplyRecorder(ownership, task.owner, call.lifetime, undefined, task), reply);
     const state = reply.result.task?.status.state;
     if (state && isTerminal(state) && isOpen(task.state))
       await this.parts.ledger.endTask(task.id, { state, spentInMetadata: spentInMetadata(reply.result) });
@@ -193,7 +201,7 @@ export class ProxyBackend implements A2aBackend {
     }
     log.warn("a task is listed by its summary", { task_id: task.id, cause: messageOf(cause) });
     const summary = await askForSummary(task.id, (asked) => handler.answer(asked, rules, call));
-    const recorder = new ReplyRecorder(ownership, task.owner, undefined, task);
+    const recorder = new ReplyRecorder(ownership, task.owner, call.lifetime, undefined, task);
     if (summary && (await recorder.record({ task: summary }, clock.now()))) return summary;
     return taskSummary({ id: task.id, contextId: task.contextId, status: { state: task.state } });
   }

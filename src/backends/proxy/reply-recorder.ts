@@ -1,7 +1,9 @@
 import type { TaskState } from "../../a2a/objects.ts";
 import { messagesIn, type Result, reportedTask } from "../../a2a/reply.ts";
 import { contextKey } from "../../authz/context-key.ts";
+import type { Lifetime } from "../../lib/lifetime.ts";
 import type { OwnershipStore, TaskRecord } from "../../store/ownership.ts";
+import { retryWhileAway } from "../../store/retry.ts";
 
 /** Gives one caller the ids that the replies to one call name. */
 export class ReplyRecorder {
@@ -12,6 +14,8 @@ export class ReplyRecorder {
   constructor(
     private readonly records: OwnershipStore,
     private readonly owner: string,
+    /** While the store is away, a write is tried again for this long. */
+    private readonly lifetime: Lifetime,
     /** A context that the request has already claimed. */
     claimed?: string,
     /** The task that a read is about. Without a timestamp from the agent, reading it must not move it in the list. */
@@ -22,11 +26,11 @@ export class ReplyRecorder {
 
   /** False if the result names something that is another caller's. */
   async record(result: Result, nowMs: number): Promise<boolean> {
-    const { records, owner } = this;
+    const { records, owner, lifetime } = this;
     const writes: Promise<boolean>[] = [];
     const context = (id: string | undefined): void => {
       if (id && !this.#contexts.has(id) && this.#contexts.add(id))
-        writes.push(records.claimContext(owner, contextKey(id)));
+        writes.push(retryWhileAway(lifetime, () => records.claimContext(owner, contextKey(id))));
     };
     const task = (
       id: string | undefined,
@@ -37,7 +41,7 @@ export class ReplyRecorder {
       const written = this.#tasks.get(id ?? "");
       if (!id || (written && (state === written || state === "TASK_STATE_UNSPECIFIED"))) return;
       this.#tasks.set(id, state);
-      writes.push(records.recordTask({ id, owner, contextId, state, updatedAt }));
+      writes.push(retryWhileAway(lifetime, () => records.recordTask({ id, owner, contextId, state, updatedAt })));
     };
     const reported = reportedTask(result);
     const named = [...messagesIn(result), ...(result.artifactUpdate ? [result.artifactUpdate] : [])];

@@ -12,7 +12,7 @@ export class Pool {
   #isClosed = false;
 
   constructor(
-    readonly address: DatabaseAddress,
+    readonly address: () => DatabaseAddress,
     private readonly size: number = MAX_CONNECTIONS,
   ) {}
 
@@ -58,7 +58,7 @@ export class Pool {
   async #open(): Promise<Connection> {
     try {
       if (this.#isClosed) throw new PostgresFault("the store is closed", false);
-      return await Connection.open(this.address);
+      return await Connection.open(this.address());
     } catch (error) {
       for (const turn of this.#waiting.splice(0)) turn.reject(error);
       throw error;
