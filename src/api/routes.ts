@@ -2,6 +2,7 @@ import { CARD_PATH, JWKS_PATH } from "../a2a/card.ts";
 import type { A2aBackend } from "../backends/backend.ts";
 import type { HostedTasks } from "../backends/hosted/tasks.ts";
 import type { NativeBackend } from "../backends/native/backend.ts";
+import type { PairingSecret } from "../http/pairing-secret.ts";
 import type { ConcurrencyLimit } from "../limits/concurrency.ts";
 import type { PreAuthBodyLimit } from "../limits/pre-auth-bodies.ts";
 import type { AgentContext } from "../pipeline/context.ts";
@@ -21,7 +22,7 @@ export interface Api {
   agent: AgentContext;
   calls: Calls;
   /** The pairing secret. Absent only in `dev_mode`. */
-  secret: Uint8Array | undefined;
+  secret: PairingSecret | undefined;
   preAuthBodies: PreAuthBodyLimit;
   native: { backend: NativeBackend; slots: ConcurrencyLimit };
   /** Needs an `a2a` block. */
@@ -31,7 +32,7 @@ export interface Api {
 }
 
 export interface A2aApi {
-  secret: Uint8Array;
+  secret: PairingSecret;
   backend: A2aBackend;
   slots: ConcurrencyLimit;
   maxConcurrent: number;

@@ -6,6 +6,7 @@ import { isSuccess, readAnswer, readErrorAnswer } from "../a2a/read-answer.ts";
 import { InvalidReply } from "../a2a/reply.ts";
 import { signPairing } from "../client/pairing.ts";
 import { type ConnectOptions, type HttpClient, networkErrorName, provesNothingSent } from "../http/client.ts";
+import { acceptedSecrets, type PairingSecret } from "../http/pairing-secret.ts";
 import type { Clock } from "../lib/clock.ts";
 import { Refusal, UNDELIVERED_DETAIL } from "../lib/errors.ts";
 import type { Lifetime } from "../lib/lifetime.ts";
@@ -15,7 +16,7 @@ import { meteredResponse } from "../limits/metered-bodies.ts";
 /** How to call the paired agent. */
 export interface AgentConnection {
   /** Absent only in `dev_mode`, where native calls then go unsigned. */
-  secret: Uint8Array | undefined;
+  secret: PairingSecret | undefined;
   connect: ConnectOptions;
   http: HttpClient;
   clock: Clock;
@@ -53,12 +54,17 @@ export function agentFault(error: unknown, lifetime: Lifetime): Error {
 
 /** One endpoint of the paired agent. */
 export class Handler {
+  /** The pairing secrets, of which there are two during a rotation. The one that the agent last accepted is first. */
+  #secrets: Uint8Array[];
+
   constructor(
     private readonly url: string,
     private readonly connection: AgentConnection,
     /** The dialect of A2A that the agent speaks there. */
     private readonly protocol: Protocol = "1.0",
-  ) {}
+  ) {
+    this.#secrets = connection.secret ? acceptedSecrets(connection.secret) : [];
+  }
 
   post(body: Uint8Array, call: HandlerCall): Promise<Response> {
     return this.#request({ url: this.url, headers: { "content-type": "application/json" }, body }, call);
@@ -69,8 +75,22 @@ export class Handler {
     return this.#request(encodeRequest(operation, { url: this.url, protocol: this.protocol }), call);
   }
 
-  async #request({ url, headers: own, body }: EncodedRequest, call: HandlerCall): Promise<Response> {
-    const { secret, connect, http, clock } = this.connection;
+  async #request(request: EncodedRequest, call: HandlerCall): Promise<Response> {
+    const [first, other] = this.#secrets;
+    const response = await this.#signedRequest(first, request, call);
+    if (response.status !== 401 || !first || !other) return response;
+    // The agent refused the signature, and so did not act. It has the other secret.
+    await response.body?.cancel().catch(() => {});
+    this.#secrets = [other, first];
+    return this.#signedRequest(other, request, call);
+  }
+
+  async #signedRequest(
+    secret: Uint8Array | undefined,
+    { url, headers: own, body }: EncodedRequest,
+    call: HandlerCall,
+  ): Promise<Response> {
+    const { connect, http, clock } = this.connection;
     const { lifetime } = call;
     const unsigned = { ...call.headers, ...own };
     const signing = { method: body ? "POST" : "GET", path: new URL(url).pathname, body: body ?? NO_BODY };

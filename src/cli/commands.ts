@@ -40,6 +40,7 @@ export const COMMANDS: ReadonlyMap<string, Entry> = new Map([
   ["invite revoke", entry("Revoke a pending invitation", () => import("./invite.ts"), "inviteRevoke")],
   ["doctor", entry("Find what would fail calls, and how to fix it", () => import("./doctor.ts"), "doctor")],
   ["renew", entry("Reissue init's certificates before they expire", () => import("./renew.ts"), "renew")],
+  ["rotate", entry("Replace a key, or withdraw one that leaked", () => import("./rotate.ts"), "rotate")],
   ["audit", entry("Filter audit files, or draw who delegated what", () => import("./audit.ts"), "audit")],
   ["inspect", entry("Explain and verify a token, a proof or a receipt", () => import("./inspect.ts"), "inspect")],
 ]);

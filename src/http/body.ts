@@ -4,6 +4,7 @@ import { CallerGone, type ErrorCode, Refusal } from "../lib/errors.ts";
 import { isPlainJson, readBytes } from "../lib/json/admit.ts";
 import { JsonFault } from "../lib/json/counter.ts";
 import type { HttpCall } from "./call.ts";
+import { acceptedSecrets, type PairingSecret } from "./pairing-secret.ts";
 
 /** How one route refuses a body before it looks inside. The vendor's codes differ between A2A and native routes. */
 export interface BodyPolicy {
@@ -44,12 +45,13 @@ export async function readBody<T>(
 export async function readPairedBody(
   call: HttpCall,
   policy: BodyPolicy,
-  { secret, clock }: { secret: Uint8Array; clock: Clock },
+  { secret, clock }: { secret: PairingSecret; clock: Clock },
   refuse: () => Refusal = () => new Refusal("ERR_PAIRING_AUTH_FAILED"),
 ): Promise<Uint8Array> {
   const body = await readBody(call, policy, (request) => readBytes(request, policy.maxBytes));
   const { method, url, headers } = call.request;
-  if (!verifyPairing(secret, { method, path: pathOf(url), headers, body }, clock.now())) throw refuse();
+  const request = { method, path: pathOf(url), headers, body };
+  if (!acceptedSecrets(secret).some((one) => verifyPairing(one, request, clock.now()))) throw refuse();
   return body;
 }
 

@@ -22,7 +22,12 @@ export function syncDirectory(path: string): void {
 }
 
 /** Readers see the old content or the new, whatever is killed when. */
-export function replaceFile(path: string, content: string, mode: number, owner?: { uid: number; gid: number }): void {
+export function replaceFile(
+  path: string,
+  content: string | Uint8Array,
+  mode: number,
+  owner?: { uid: number; gid: number },
+): void {
   const draft = `${path}.${randomUUID()}.tmp`;
   const fd = openSync(draft, "wx", 0o600);
   try {

@@ -4,6 +4,7 @@ import type { Reply } from "../../a2a/reply.ts";
 import type { PeerAnswer } from "../../egress/delivery.ts";
 import { readPairedBody, slowBody } from "../../http/body.ts";
 import type { HttpCall } from "../../http/call.ts";
+import type { PairingSecret } from "../../http/pairing-secret.ts";
 import { jsonResponse } from "../../http/responses.ts";
 import { Refusal } from "../../lib/errors.ts";
 import type { AgentContext } from "../../pipeline/context.ts";
@@ -24,7 +25,7 @@ function unpaired(): Refusal {
 }
 
 /** Sends the request in an agent's envelope. It goes on if the agent hangs up, so that a retry finds the outcome. */
-export async function dispatch(agent: AgentContext, secret: Uint8Array, call: HttpCall): Promise<Response> {
+export async function dispatch(agent: AgentContext, secret: PairingSecret, call: HttpCall): Promise<Response> {
   const { rules, clock } = agent;
   const outbound = new Outbound(agent, call);
   call.lifetime.endAfter(agent.timeouts.deadlineMs, slowBody);

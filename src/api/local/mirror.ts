@@ -10,6 +10,7 @@ import { equalSecrets, localToken } from "../../client/pairing.ts";
 import { authorizationToken } from "../../http/authorization.ts";
 import { slowBody } from "../../http/body.ts";
 import type { HttpCall } from "../../http/call.ts";
+import { acceptedSecrets } from "../../http/pairing-secret.ts";
 import { Refusal } from "../../lib/errors.ts";
 import { findDestination } from "../../peers/destination.ts";
 import type { AgentContext } from "../../pipeline/context.ts";
@@ -23,27 +24,28 @@ import { mirrorAuthority, mirrorPredicates, scopeOfMessage } from "./mirror-auth
 
 /** The mirror lets a stock A2A client call each destination as if it were a local agent. */
 export function mirrorRoutes({ agent, calls }: Api, { secret, directory }: A2aApi): Router {
-  const token = localToken(secret);
+  const tokens = acceptedSecrets(secret).map(localToken);
   return newRouter()
     .get(`/:name${CARD_PATH}`, refuseOtherHosts, async (c) => Response.json(await directory.card(c.req.param("name"))))
     .route(
       "/:name",
       a2aRoutes(calls, "mirror", agent.rules.capabilities, (call, c, binding) =>
-        mirror(agent, token, call, binding, c.req.param("name") ?? ""),
+        mirror(agent, tokens, call, binding, c.req.param("name") ?? ""),
       ),
     );
 }
 
 async function mirror(
   agent: AgentContext,
-  token: string,
+  tokens: readonly string[],
   call: HttpCall,
   binding: Binding,
   destination: string,
 ): Promise<Answer | Response> {
   const outbound = new Outbound(agent, call);
   call.lifetime.endAfter(agent.timeouts.deadlineMs, slowBody);
-  if (!equalSecrets(authorizationToken(call.request.headers, "Bearer") ?? "", token)) {
+  const given = authorizationToken(call.request.headers, "Bearer") ?? "";
+  if (!tokens.some((token) => equalSecrets(given, token))) {
     throw new Refusal("ERR_PAIRING_AUTH_FAILED", "send `Authorization: Bearer` with the local token");
   }
   // These refusals come before the body is read, and hold for a duplicate too.

@@ -24,7 +24,7 @@ import { hostOf } from "../init/plan.ts";
 import { SITE_FILES } from "../site-files.ts";
 
 const DUE_AT_LIFE_GONE = 2 / 3;
-const PEM_CERTIFICATE = /-----BEGIN CERTIFICATE-----[^-]*-----END CERTIFICATE-----/g;
+export const PEM_CERTIFICATE = /-----BEGIN CERTIFICATE-----[^-]*-----END CERTIFICATE-----/g;
 
 export type CertificateKind = "ca" | "tls" | "workload" | "receipt";
 
@@ -97,7 +97,7 @@ function authoritiesOf(
 }
 
 /** The names that the TLS certificate has, and the one at which peers now call. */
-function hostsOf({ x509 }: Certificate, { a2a }: Config): string[] {
+export function hostsOf({ x509 }: Certificate, { a2a }: Config): string[] {
   const hosts = [...(x509.subjectAltName ?? "").matchAll(/(?:^|, )(?:DNS|IP Address):([^,]+)/g)].map(([, host = ""]) =>
     host.includes(":") ? hostOf(`https://[${host}]`) : host,
   );
@@ -108,7 +108,7 @@ function hostsOf({ x509 }: Certificate, { a2a }: Config): string[] {
  * `chown USER` leaves a file in root's group, which USER cannot give to a new one. Where the mode treats that group as
  * it does others, the group means nothing, and must not stop a renewal.
  */
-function replacementOwner({ uid, gid, mode }: Stats): Owner {
+export function replacementOwner({ uid, gid, mode }: Stats): Owner {
   if (isRoot()) return { uid, gid };
   const mayChange = !process.getgroups?.().includes(gid) && ((mode >> 3) & 7) === (mode & 7);
   return { uid: process.geteuid?.() ?? uid, gid: mayChange ? (process.getegid?.() ?? gid) : gid };

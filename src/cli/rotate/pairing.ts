@@ -1,0 +1,71 @@
+import { randomBytes } from "node:crypto";
+import { existsSync } from "node:fs";
+import { basename, dirname, join } from "node:path";
+import { localToken, pairingSecret } from "../../client/pairing.ts";
+import { overlapPath, type PairingSecret } from "../../http/pairing-secret.ts";
+import { OperatorError } from "../../lib/errors.ts";
+import { SITE_FILES } from "../site-files.ts";
+import { type Rotated, type Rotation, UPTAKE_MS } from "./rotation.ts";
+import { removeSiteFile, replaceTogether, writeLike } from "./site-writes.ts";
+
+interface Change {
+  path: string;
+  old: PairingSecret;
+  next: string;
+}
+
+/** Writes the new secret, and the local token that derives from it if the agent has a file for that. */
+function writeSecret({ path, next }: Change): string[] {
+  const tokenPath = join(dirname(path), basename(SITE_FILES.localToken));
+  const contents = new Map([[path, next]]);
+  if (existsSync(tokenPath)) contents.set(tokenPath, `${localToken(pairingSecret(next))}\n`);
+  replaceTogether(contents);
+  return [...contents.keys()];
+}
+
+async function start(changes: readonly Change[]): Promise<Rotated> {
+  if (changes.some(({ old }) => old.overlap)) {
+    throw new OperatorError("Two secrets still work. End that first, with `aac-sidecar rotate pairing --retire`.");
+  }
+  // The sidecar must accept the new secret before the agent can read it, so it starts out as the second one.
+  for (const { path, next } of changes) writeLike(overlapPath(path), next, path);
+  await Bun.sleep(UPTAKE_MS);
+  const files = changes.flatMap((change) => {
+    const written = writeSecret(change);
+    writeLike(overlapPath(change.path), change.old, change.path);
+    return written;
+  });
+  return {
+    files,
+    next: "Both secrets work now. Restart the agent with the new files, and then run `aac-sidecar rotate pairing --retire`.",
+  };
+}
+
+function retire(changes: readonly Change[]): Rotated {
+  const files = changes.flatMap(({ path, old }) => (old.overlap ? [overlapPath(path)] : []));
+  if (files.length === 0) throw new OperatorError("No old pairing secret is left to retire.");
+  for (const file of files) removeSiteFile(file);
+  return { files, next: "Only the new secret works now." };
+}
+
+function replaceLeaked(changes: readonly Change[]): Rotated {
+  for (const { path } of changes) removeSiteFile(overlapPath(path));
+  return {
+    files: changes.flatMap(writeSecret),
+    next: "Restart the agent with the new files now. Until then its calls fail, and it still accepts the leaked secret.",
+  };
+}
+
+export async function rotatePairing({ step, agents }: Rotation): Promise<Rotated> {
+  const secrets = agents.flatMap(({ sidecar }) => sidecar.agent_invoke_auth?.secret_file ?? []);
+  if (secrets.length === 0) {
+    throw new OperatorError("There is no pairing secret, as sidecar.agent_invoke_auth.secret_file is not set.");
+  }
+  const changes = secrets.map(({ path, content }) => ({
+    path,
+    old: content,
+    next: `${randomBytes(32).toString("hex")}\n`,
+  }));
+  if (step === "retire") return retire(changes);
+  return step === "leaked" ? replaceLeaked(changes) : start(changes);
+}
