@@ -4,13 +4,16 @@ import type { ProviderKeys } from "../authn/provider-keys.ts";
 import { Revocation } from "../authz/revocation.ts";
 import { RecentReplies } from "../backends/proxy/recent-replies.ts";
 import { cancelRevokedTasks } from "../backends/revoked-tasks.ts";
+import type { Siblings } from "../config/destinations.ts";
 import type { Config } from "../config/load.ts";
 import type { StatePaths } from "../config/state-paths.ts";
 import type { ExternalAgents } from "../egress/external-agents.ts";
 import type { LeasedJobs } from "../egress/leased-jobs.ts";
 import type { HttpClient } from "../http/client.ts";
 import type { Trust } from "../identity/trust.ts";
-import type { Clock } from "../lib/clock.ts";
+import { type Clock, sleep } from "../lib/clock.ts";
+import type { Refusal } from "../lib/errors.ts";
+import type { Lifetime } from "../lib/lifetime.ts";
 import { ConcurrencyLimit } from "../limits/concurrency.ts";
 import type { PendingForwards } from "../limits/forwards.ts";
 import type { MemoryLimit } from "../limits/memory.ts";
@@ -24,6 +27,7 @@ import { type AgentSnapshot, buildSnapshot } from "./snapshot.ts";
 import { type AgentState, openState } from "./state.ts";
 
 const RETRY_CANCEL_MS = 60_000;
+const CLOSE_WAIT_MS = 5000;
 
 /** What the process gives to every agent in it. */
 export interface HostServices {
@@ -42,6 +46,9 @@ export interface HostServices {
   database: SiteDatabase | undefined;
   /** From `--trusted-relay`. */
   trustedRelays: readonly string[];
+  siblings: Siblings;
+  /** When the host took the site's lock, in Unix seconds. Undefined until the first agent is open. */
+  servedSince(): number | undefined;
 }
 
 /** One agent: its stores, the counters that outlast a reload, and its current snapshot. */
@@ -73,6 +80,7 @@ export class Agent {
     const current = {
       config: () => agent?.snapshot.config ?? config,
       context: () => (agent as Agent).snapshot.api.agent,
+      servedSince: host.servedSince(),
     };
     agent = new Agent(host, await openState(current, paths, host), config, policy);
     await Promise.all([agent.state.hosted?.tasks.recover(), agent.state.valkey?.start()]);
@@ -82,6 +90,20 @@ export class Agent {
   /** Builds the snapshot for a new configuration or policy, which may throw. Nothing changes until it is assigned. */
   prepare(config: Config, policy: Policy | undefined): AgentSnapshot {
     return buildSnapshot(this, config, policy, this.snapshot);
+  }
+
+  /** Closes its stores. With `reason`, its calls and handler runs are ended first, and get a moment to record that. */
+  async close(reason?: Refusal): Promise<void> {
+    const { calls, clock } = this.host;
+    const runs = this.state.hosted?.runs.active ?? new Map<string, Lifetime>();
+    const deadline = clock.elapsed() + CLOSE_WAIT_MS;
+    while (reason && calls.active.size + runs.size > 0 && clock.elapsed() < deadline) {
+      for (const call of calls.active) call.lifetime.end(reason);
+      for (const run of runs.values()) run.end(reason);
+      await sleep(clock, 10);
+    }
+    await this.stopPushJobs();
+    await this.state.close();
   }
 
   /** Ends the calls that may no longer go on, if the snapshot or the trust has changed. */

@@ -7,18 +7,13 @@ import { SPEND_RECEIPT_TYPE } from "../authority/spend-receipt.ts";
 import { ReceiptVerifier } from "../authority/terminal-attestation.ts";
 import { Verifier } from "../authority/verifier.ts";
 import { Authorizer } from "../authz/authorizer.ts";
-import {
-  accessOf,
-  bodyRulesOf,
-  classesOf,
-  destinationsOf,
-  identityOf,
-  providersOf,
-  tenantResolver,
-} from "../config/derive.ts";
+import { agentIdOf, siteConfigOf } from "../config/agent-config.ts";
+import { accessOf, bodyRulesOf, classesOf, identityOf, providersOf, tenantResolver } from "../config/derive.ts";
+import { AgentDestinations } from "../config/destinations.ts";
 import type { Config } from "../config/load.ts";
 import { NativeClient } from "../egress/native-client.ts";
 import { PeerClient } from "../egress/peer-client.ts";
+import { basePathOf } from "../http/agent-path.ts";
 import { JwsSigner, JwsVerifier } from "../identity/jws.ts";
 import { trustDomainOf } from "../identity/spiffe.ts";
 import { messageOf } from "../lib/errors.ts";
@@ -44,11 +39,15 @@ export function buildContext(
   if (pushSettings) rules.capabilities = { ...rules.capabilities, push: true };
   const dispatchMs = Math.trunc(config.timeouts.cross_org_dispatch_timeout_seconds * 1000);
 
-  const authorizer = new Authorizer(self, accessOf(config), policy, trust);
+  const authorizer = new Authorizer(self, accessOf(config), policy, trust, agentIdOf(config));
   const trustedRelays = new Set([...config.authority.trusted_relays, ...host.trustedRelays]);
   const isRefused = (id: string): boolean => !authorizer.verdict("inbound", authorizer.workloadParty(id)).allowed;
   const verifier = new Verifier({ self, trust, replay: state.replay, trustedRelays, isRefused, clock });
-  const address = { publicBaseUrl: a2a?.public_base_url, tlsCertificate: sidecar.tls_cert_file?.content[0].x509 };
+  const address = {
+    publicBaseUrl: a2a?.public_base_url,
+    basePath: basePathOf(siteConfigOf(config).a2a?.public_base_url),
+    tlsCertificate: sidecar.tls_cert_file?.content[0].x509,
+  };
   const providers = new IdentityProviders(providersOf(config, host.providerKeys), clock);
   const issuer = new Issuer({
     tenantId: tenant.id,
@@ -91,8 +90,11 @@ export function buildContext(
       dispatchMs,
     },
     classes,
-    destinations: destinationsOf(config, policy, (error) =>
-      log.error("a peer cannot be called", { cause: messageOf(error) }),
+    destinations: new AgentDestinations(
+      config,
+      policy,
+      (error) => log.error("a peer cannot be called", { cause: messageOf(error) }),
+      host.siblings,
     ),
     issuer,
     verifier,

@@ -1,3 +1,4 @@
+import { dirname } from "node:path";
 import type { ReplayGuard } from "../authority/replay.ts";
 import { LocalFeed, SharedFeed, type TaskFeed } from "../backends/hosted/task-feed.ts";
 import type { Config } from "../config/load.ts";
@@ -43,6 +44,7 @@ export interface Engines {
 interface Surroundings {
   /** The agent's newest configuration. */
   config(): Config;
+  servedSince?: number;
   log: Log;
   clock: Clock;
 }
@@ -59,7 +61,9 @@ export async function openSqlite(paths: StatePaths, surroundings: Surroundings):
     replay: new MemoryReplay({
       maxEntries: config().replay_protection.memory_max_entries,
       isShared: () => config().access !== undefined,
-      journal: paths.working ? await ReplayJournal.open(database, bootId(), unixSeconds(clock)) : undefined,
+      journal: paths.working
+        ? await ReplayJournal.open(database, bootId(), unixSeconds(clock), surroundings.servedSince)
+        : undefined,
       clock,
     }),
     rateCounts: new MemoryRateCounts(clock),
@@ -118,6 +122,8 @@ export function valkeyOf(newest: () => Config, log: Log): Valkey | undefined {
 
 function prepareFolder({ folder, outcomes }: StatePaths, stateDir: string | undefined): void {
   if (stateDir) createStateDir(stateDir);
+  // An added agent's folder lies two levels inside the site's.
+  if (stateDir && folder && folder !== stateDir) for (const path of [dirname(folder), folder]) createStateDir(path);
   const problem = (outcomes && stateFileProblem(outcomes)) || (folder && stateFolderProblem(folder));
   if (problem) throw new OperatorError(problem);
   if (folder) createStateDir(folder);

@@ -3,7 +3,7 @@ import { PublishedCard } from "../api/card/published-card.ts";
 import type { Inviter } from "../api/invitations/route.ts";
 import { Directory } from "../api/local/directory.ts";
 import { forward } from "../api/native/forward.ts";
-import type { Router } from "../api/router.ts";
+import { mountAgent, type Router } from "../api/router.ts";
 import { type A2aApi, type Api, externalRoutes, loopbackRoutes } from "../api/routes.ts";
 import { discoveryUrl } from "../authn/provider-keys.ts";
 import { ReceiptSigner } from "../authority/terminal-attestation.ts";
@@ -11,11 +11,13 @@ import { type AgentConnection, Handler } from "../backends/handler.ts";
 import { HostedBackend } from "../backends/hosted/backend.ts";
 import { NativeBackend } from "../backends/native/backend.ts";
 import { ProxyBackend } from "../backends/proxy/backend.ts";
+import { siteConfigOf } from "../config/agent-config.ts";
 import { receiptCredentialOf } from "../config/credentials.ts";
 import { configuredOf, identityOf, loopbackUrlOf } from "../config/derive.ts";
 import type { Config } from "../config/load.ts";
 import { ownPeer } from "../config/own-peer.ts";
 import type { A2aSettings } from "../config/schema.ts";
+import { basePathOf } from "../http/agent-path.ts";
 import { OperatorError } from "../lib/errors.ts";
 import type { JsonObject } from "../lib/json/admit.ts";
 import { writePeerFile } from "../peers/peer-file.ts";
@@ -27,9 +29,11 @@ import { buildContext } from "./context.ts";
 /** An agent under one configuration and one policy. A change builds a new one, and calls in progress keep theirs. */
 export interface AgentSnapshot {
   config: Config;
+  policy: Policy | undefined;
   api: Api;
-  external: Router;
-  loopback: Router;
+  /** The routers are built at their first use, so that a change of policy costs little for each agent. */
+  readonly external: Router;
+  readonly loopback: Router;
 }
 
 export function buildSnapshot(
@@ -53,7 +57,21 @@ export function buildSnapshot(
     inviter: inviter(agent.host, config, policy),
   };
   if (api.a2a) api.a2a.card = api.a2a.card.orUnchanged(earlier?.api.a2a?.card);
-  return { config, api, external: externalRoutes(api), loopback: loopbackRoutes(api) };
+  let external: Router | undefined;
+  let loopback: Router | undefined;
+  return {
+    config,
+    policy,
+    api,
+    get external() {
+      external ??= mountAgent(externalRoutes(api), basePathOf(siteConfigOf(config).a2a?.public_base_url));
+      return external;
+    },
+    get loopback() {
+      loopback ??= mountAgent(loopbackRoutes(api), "");
+      return loopback;
+    },
+  };
 }
 
 function nativeBackend(

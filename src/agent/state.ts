@@ -55,6 +55,8 @@ export interface AgentState {
   hosted: { tasks: HostedTasks; runs: HandlerRuns } | undefined;
   push: PushStore | undefined;
   sending: SendingState | undefined;
+  /** Whether anything must happen without a request. An added agent gets background work only while this is so. */
+  hasPendingWork(): Promise<boolean>;
   /** Forgets whatever has passed its retention. */
   sweep(): Promise<void>;
   close(): Promise<void>;
@@ -64,6 +66,8 @@ export interface AgentState {
 export interface Current {
   config(): Config;
   context(): AgentContext;
+  /** Since when, in Unix seconds, this process alone has served the site. */
+  servedSince?: number;
 }
 
 export async function openState(
@@ -75,9 +79,9 @@ export async function openState(
   const { a2a } = current.config();
   const { openTasks, hostsTasks } = capabilitiesOf(a2a?.profile);
   const time = new RetentionClock(clock, DISTRUST_MS);
-  const surroundings = { config: current.config, log, clock };
+  const surroundings = { config: current.config, servedSince: current.servedSince, log, clock };
   const engines = await (host.database
-    ? openPostgres(host.database.agent(undefined), surroundings)
+    ? openPostgres(host.database.agent(current.config().added?.name), surroundings)
     : openSqlite(paths, surroundings));
   const { database, outcomes, leases, feed, valkey, replay, rateCounts } = engines;
   const { isShared } = database;
@@ -146,6 +150,7 @@ export async function openState(
       ),
   };
 
+  const ownership = shared && hostsTasks ? withSharedContexts(local, shared) : (shared ?? local);
   return {
     isDurable: paths.folder !== undefined,
     isShared,
@@ -153,13 +158,17 @@ export async function openState(
     leases,
     replay,
     rateCounts,
-    ownership: shared && hostsTasks ? withSharedContexts(local, shared) : (shared ?? local),
+    ownership,
     ledger,
     callers: new Callers(ledger, scratch),
     events,
     hosted: tasks && { tasks, runs: new HandlerRuns(tasks, log, clock) },
     push,
     sending,
+    async hasPendingWork() {
+      if (openTasks && (await ownership.ownersWithOpenTasks()).length > 0) return true;
+      return (await push?.hasWork()) || (await sending?.poller?.hasTasks()) || false;
+    },
     async sweep() {
       await push?.webhooks.sweep(isPushOn());
       await sending?.idempotency.sweep();

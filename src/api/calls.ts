@@ -33,7 +33,14 @@ export class Calls {
     private readonly metrics: Metrics,
     private readonly log: Log,
     private readonly clock: Clock,
+    /** The name of the added agent whose calls these are. */
+    private readonly agent?: string,
   ) {}
+
+  /** The calls of one agent, which are listed, counted and ended apart from any other's. */
+  forAgent(name: string | undefined, audit: Audit, log: Log): Calls {
+    return new Calls(audit, this.metrics, log, this.clock, name);
+  }
 
   /** Makes a route's handler. `bindingOf` chooses the dialect that a request is read and answered in. */
   handler(
@@ -97,7 +104,8 @@ export class Calls {
     if (!(await this.#record(call, failure)) && !failure)
       result = new Refusal(call.acted ? "ERR_OUTCOME_WITHHELD" : "ERR_AUDIT_UNAVAILABLE");
     const code = result instanceof Error ? failureCode(result) : (call.code ?? "ok");
-    if (call.route !== "control") this.metrics.observe(call.route, code, this.clock.elapsed() - call.started);
+    if (call.route !== "control")
+      this.metrics.observe(call.route, code, this.clock.elapsed() - call.started, this.agent);
     return result;
   }
 

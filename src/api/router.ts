@@ -1,5 +1,7 @@
 import { isIP } from "node:net";
 import { Hono, type MiddlewareHandler } from "hono";
+import { splitAgentPath } from "../http/agent-path.ts";
+import { pathOf } from "../http/body.ts";
 import { refusalResponse } from "../http/responses.ts";
 import { Refusal } from "../lib/errors.ts";
 
@@ -10,12 +12,23 @@ export interface Connection {
   timeout(request: Request, seconds: number): void;
 }
 
+type HonoOptions<E extends RouterEnv> = NonNullable<ConstructorParameters<typeof Hono<E>>[0]>;
+
 export type RouterEnv = { Bindings: Connection };
 export type Router = Hono<RouterEnv>;
 
+/** One agent's routes, which begin below the site's base path and the agent's own prefix. */
+export function mountAgent(routes: Router, basePath: string): Router {
+  const getPath = (request: Request): string =>
+    splitAgentPath(pathOf(request.url), basePath).route.replace(/(?<=.)\/$/, "");
+  return newRouter({ getPath })
+    .get("/healthz", (c) => c.json({ status: "ok" }))
+    .route("/", routes);
+}
+
 /** Routes that ignore a trailing slash, and answer everything else with the error envelope. */
-export function newRouter(): Router {
-  return new Hono<RouterEnv>({ strict: false })
+export function newRouter(options: HonoOptions<RouterEnv> = { strict: false }): Router {
+  return new Hono<RouterEnv>(options)
     .notFound(() => refusalResponse(new Refusal("ERR_ROUTE_NOT_FOUND")))
     .onError((error) => refusalResponse(Refusal.from(error)));
 }

@@ -9,7 +9,14 @@ export class Audit {
     /** Undefined when the sink is `none`. */
     private readonly sink: LineSink | undefined,
     private readonly clock: Clock,
+    /** The members that every event has, as JSON with a comma after each. */
+    private readonly common: string = "",
   ) {}
+
+  /** An audit whose events name an added agent. */
+  forAgent(name: string | undefined): Audit {
+    return name === undefined ? this : new Audit(this.sink, this.clock, `"agent":${JSON.stringify(name)},`);
+  }
 
   get writable(): boolean {
     return !this.sink?.failing;
@@ -23,7 +30,7 @@ export class Audit {
   /** Resolves to whether the events reached the sink. It never rejects. */
   record(...events: AuditEvent[]): Promise<boolean> {
     if (!this.sink) return Promise.resolve(true);
-    const start = `{"timestamp_unix_seconds":${this.clock.now() / 1000},`;
+    const start = `{"timestamp_unix_seconds":${this.clock.now() / 1000},${this.common}`;
     let lines = "";
     for (const event of events) lines += `${start}${JSON.stringify(event).slice(1)}\n`;
     return this.sink.append(lines);

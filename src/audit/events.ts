@@ -66,6 +66,9 @@ export interface AccessEvent {
   change: string;
   subject: string;
   direction?: string;
+  /** The ids of the agents that it is for, or that it leaves out, with commas between. */
+  agents?: string;
+  except?: string;
   task_ids?: string[];
   still_open_task_ids?: string[];
   sends_without_task_id?: number;

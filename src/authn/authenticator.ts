@@ -13,6 +13,7 @@ import {
 import { authorizationToken, bearerChallenge } from "../http/authorization.ts";
 import type { Clock } from "../lib/clock.ts";
 import { Refusal } from "../lib/errors.ts";
+import { isFor } from "../store/policy-agents.ts";
 import { findKey, keyPrincipal } from "./api-keys.ts";
 import { type IdentityProviders, isJwt } from "./identity-providers.ts";
 import { isOwnUrl, type OwnAddress } from "./own-address.ts";
@@ -38,7 +39,7 @@ export class Authenticator {
 
   constructor(private readonly options: AuthenticatorOptions) {
     const { keysById, callerProviders } = options.authorizer;
-    this.offersKeys = keysById.values().some((key) => !key.revoked_at);
+    this.offersKeys = keysById.values().some((key) => !key.revoked_at && isFor(key, options.authorizer.agent));
     this.#offersBearer = this.offersKeys || callerProviders.length > 0;
   }
 

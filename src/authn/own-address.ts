@@ -1,11 +1,14 @@
 import type { X509Certificate } from "node:crypto";
 import { isIP } from "node:net";
+import { splitAgentPath } from "../http/agent-path.ts";
 import { pathOf } from "../http/body.ts";
 
 /** The addresses by which this sidecar knows itself. */
 export interface OwnAddress {
-  /** An origin, with no trailing slash. */
+  /** The agent's own, with no trailing slash. */
   publicBaseUrl: string | undefined;
+  /** The path of the site's public URL, if that has one. */
+  basePath?: string;
   tlsCertificate: X509Certificate | undefined;
 }
 
@@ -17,12 +20,16 @@ function names(certificate: X509Certificate, hostname: string): boolean {
 }
 
 /** Whether a proof's `htu` names this request. The caller chooses `Host`, so it counts only if we know no address. */
-export function isOwnUrl(htu: string, requestUrl: string, { publicBaseUrl, tlsCertificate }: OwnAddress): boolean {
+export function isOwnUrl(htu: string, requestUrl: string, address: OwnAddress): boolean {
+  const { publicBaseUrl, basePath = "", tlsCertificate } = address;
   const path = pathOf(requestUrl);
-  if (publicBaseUrl && htu === publicBaseUrl + path) return true;
+  const publicUrl = publicBaseUrl && publicBaseUrl + splitAgentPath(path, basePath).route;
+  if (htu === publicUrl) return true;
   const url = URL.parse(htu);
-  if (!url || url.pathname !== path || url.username || url.password) return false;
-  if (url.origin === publicBaseUrl) return true;
+  if (!url || url.username || url.password) return false;
+  // Other sites may share the public origin, so there only the whole public path is ours.
+  if (publicUrl?.startsWith(`${url.origin}/`)) return url.origin + url.pathname === publicUrl;
+  if (url.pathname !== path) return false;
   if (tlsCertificate) return url.protocol === "https:" && names(tlsCertificate, url.hostname);
   return !publicBaseUrl && url.origin === URL.parse(requestUrl)?.origin;
 }

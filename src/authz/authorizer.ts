@@ -4,16 +4,20 @@ import { type SpiffeId, trustDomainOf } from "../identity/spiffe.ts";
 import type { Trust } from "../identity/trust.ts";
 import { Refusal } from "../lib/errors.ts";
 import type { Destination } from "../peers/destination.ts";
-import type { ApiKey, Direction, Policy } from "../store/policy-schema.ts";
+import { FIRST_AGENT, isFor } from "../store/policy-agents.ts";
+import type { ApiKey, Direction, Policy, RuleAction } from "../store/policy-schema.ts";
 import { decide, type FilterMode, type Verdict } from "./decide.ts";
 import { secretExpiry } from "./key-secrets.ts";
+import { PolicyIndex } from "./policy-index.ts";
 import { issuerId, type Principal, splitOwner } from "./principal.ts";
-import { type Rule, RuleIndex } from "./rules.ts";
+import { type Rule, RuleIndex, stricter } from "./rules.ts";
 
 export interface AccessSettings {
   filterMode: FilterMode;
   discoverable: boolean;
   allowPublicEgress: boolean;
+  /** With `rules`, an agent of our own trust domain needs an allow rule too. */
+  sameOrganization: "allow" | "rules";
   rules: readonly Rule[];
   providers?: readonly { name: string; issuer: string }[];
 }
@@ -23,6 +27,7 @@ export const OPEN_ACCESS: AccessSettings = {
   filterMode: "blacklist",
   discoverable: false,
   allowPublicEgress: false,
+  sameOrganization: "allow",
   rules: [],
 };
 
@@ -36,6 +41,8 @@ export interface Party {
   /** A key is allowed by having been created. */
   allowed?: boolean;
   isPublic?: boolean;
+  /** A peer that was added only for other agents of the site. No filter mode admits it here without a rule. */
+  isForOthers?: boolean;
   /** Only an allow rule admits it, however open the other settings are. */
   needsRule?: boolean;
 }
@@ -47,7 +54,9 @@ function denied(side: "requester" | "worker"): Refusal {
 /** Says who may call whom under one state of the policy and the settings. */
 export class Authorizer {
   readonly keysById: ReadonlyMap<string, ApiKey>;
+  /** The rules of the configuration file. */
   readonly #rules: RuleIndex;
+  readonly #index: PolicyIndex | undefined;
   readonly #trustDomain: string;
 
   constructor(
@@ -56,9 +65,12 @@ export class Authorizer {
     /** Undefined while the policy file cannot be read. */
     private readonly policy: Policy | undefined,
     private readonly trust: Trust,
+    /** The id of the agent that it decides for. */
+    readonly agent: string = FIRST_AGENT,
   ) {
-    this.keysById = new Map(policy?.keys.map((key) => [key.id, key]));
-    this.#rules = new RuleIndex([...settings.rules, ...(policy?.rules ?? [])]);
+    this.#index = policy && PolicyIndex.of(policy);
+    this.keysById = this.#index?.keysById ?? new Map();
+    this.#rules = new RuleIndex(settings.rules);
     this.#trustDomain = trustDomainOf(self);
   }
 
@@ -71,16 +83,17 @@ export class Authorizer {
   }
 
   verdict(direction: Direction, party: Party): Verdict {
-    let rule = this.#rules.lookup(direction, party.name) ?? (party.allowed ? "allow" : undefined);
-    for (const alias of party.aliases ?? []) if (rule !== "block") rule = this.#rules.lookup(direction, alias) ?? rule;
+    let rule = this.#rule(direction, party.name) ?? (party.allowed ? "allow" : undefined);
+    for (const alias of party.aliases ?? []) rule = stricter(rule, this.#rule(direction, alias));
     const { filterMode, discoverable, allowPublicEgress } = this.settings;
+    const needsRule = party.needsRule || (party.sameOrganization && this.settings.sameOrganization === "rules");
+    const isPublic = direction === "inbound" ? discoverable : allowPublicEgress && party.isPublic === true;
     return decide({
-      suspended: !this.policy || this.policy.suspended !== undefined,
+      suspended: this.#index?.isSuspended(this.agent) ?? true,
       rule,
-      sameOrganization: party.sameOrganization,
-      isPublic:
-        direction === "inbound" ? discoverable && !party.needsRule : allowPublicEgress && party.isPublic === true,
-      filterMode: party.needsRule ? "whitelist" : filterMode,
+      sameOrganization: party.sameOrganization && !needsRule,
+      isPublic: isPublic && !needsRule,
+      filterMode: needsRule || party.isForOthers ? "whitelist" : filterMode,
     });
   }
 
@@ -91,6 +104,7 @@ export class Authorizer {
       name: id,
       aliases: tenant ? [`tenant:${tenant}`] : undefined,
       sameOrganization: domain === this.#trustDomain,
+      isForOthers: this.settings.filterMode === "blacklist" && this.#isTrustedOnlyForOthers(domain),
     };
   }
 
@@ -102,14 +116,18 @@ export class Authorizer {
     return { name, aliases: subjectsCovering(name).slice(1), sameOrganization: false, needsRule: true };
   }
 
-  /** The class that the rules give a caller from an identity provider. */
+  /** The class of a caller from an identity provider: that of its own rule, or else that of its provider's rule. */
   classOf(caller: string): string | undefined {
-    return this.#rules.classOf(caller);
+    return subjectsCovering(caller).flatMap(
+      (subject) => this.#rules.classOf(subject) ?? this.#index?.rules.classOf(subject, this.agent) ?? [],
+    )[0];
   }
 
   /** The identity providers that have callers, as opposed to those that only name the person behind a chain. */
   get callerProviders(): { name: string; issuer: string }[] {
-    return (this.settings.providers ?? []).filter(({ name }) => this.#rules.allowedProviders.has(name));
+    return (this.settings.providers ?? []).filter(
+      ({ name }) => this.#rules.allowsProvider(name) || this.#index?.rules.allowsProvider(name, this.agent),
+    );
   }
 
   /** When a caller's credential stops working, in Unix milliseconds. A rotation during the call may bring it forward. */
@@ -147,7 +165,8 @@ export class Authorizer {
       return this.verdict("inbound", party).allowed && !this.#isBlocked(`tenant:${tenantOrKeyId}`);
     }
     const key = this.keysById.get(tenantOrKeyId);
-    return key !== undefined && !key.revoked_at && this.verdict("inbound", this.keyParty(key)).allowed;
+    const isLive = key !== undefined && !key.revoked_at && isFor(key, this.agent);
+    return isLive && this.verdict("inbound", this.keyParty(key)).allowed;
   }
 
   mayCall(destination: Destination): boolean {
@@ -173,7 +192,7 @@ export class Authorizer {
 
   assertNotSuspended(): void {
     this.assertPolicyReadable();
-    if (this.policy?.suspended) throw denied("requester");
+    if (this.#index?.isSuspended(this.agent)) throw denied("requester");
   }
 
   #partyOf(principal: Principal): Party {
@@ -192,6 +211,9 @@ export class Authorizer {
   #assertStillTrusted(principal: Principal): void {
     if (principal.kind === "key") {
       if (this.expiryOf(principal) === 0) throw new Refusal("ERR_API_KEY_INVALID");
+      // To a key, an agent that it is not for does not exist.
+      if (!isFor(this.keysById.get(principal.key.id) ?? principal.key, this.agent))
+        throw new Refusal("ERR_ROUTE_NOT_FOUND");
       return;
     }
     if (principal.kind === "token") {
@@ -215,7 +237,7 @@ export class Authorizer {
     return (
       this.#isBlocked(`tenant:${token.root.tenantId}`) ||
       holders.some((holder) => holder !== this.self && this.#isBlockedWorkload(holder)) ||
-      token.caveats.some(({ creatorHash }) => this.#rules.blockedCreators.has(creatorHash))
+      token.caveats.some(({ creatorHash }) => this.#blocksCreator(creatorHash))
     );
   }
 
@@ -224,6 +246,22 @@ export class Authorizer {
   }
 
   #isBlocked(subject: string): boolean {
-    return this.#rules.lookup("inbound", subject) === "block";
+    return this.#rule("inbound", subject) === "block";
+  }
+
+  #blocksCreator(hash: string): boolean {
+    return this.#rules.blocksCreator(hash) || this.#index?.rules.blocksCreator(hash, this.agent) === true;
+  }
+
+  /** A removed agent counts as blocked, because its certificate stays valid for a while. */
+  #rule(direction: Direction, subject: string): RuleAction | undefined {
+    if (this.#index?.removedIds.has(subject)) return "block";
+    return stricter(this.#rules.lookup(direction, subject), this.#index?.rules.lookup(direction, subject, this.agent));
+  }
+
+  #isTrustedOnlyForOthers(trustDomain: string): boolean {
+    const peers = this.#index?.peersByTrustDomain.get(trustDomain);
+    if (!peers || peers.some((peer) => isFor(peer, this.agent))) return false;
+    return !this.trust.configuredNames().has(trustDomain);
   }
 }

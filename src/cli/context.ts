@@ -1,4 +1,5 @@
 import { Authorizer } from "../authz/authorizer.ts";
+import { agentIdOf } from "../config/agent-config.ts";
 import { accessOf } from "../config/derive.ts";
 import { fileProblem } from "../config/file-fields.ts";
 import { type Config, type PolicyHome, readConfig, readPolicyHome } from "../config/load.ts";
@@ -70,7 +71,7 @@ export async function openSite(configPath: string, { offline = false } = {}): Pr
 }
 
 export function authorizerOf({ config, policy, trust }: Site): Authorizer {
-  return new Authorizer(config.agent.spiffe_id, accessOf(config), policy, trust);
+  return new Authorizer(config.agent.spiffe_id, accessOf(config), policy, trust, agentIdOf(config));
 }
 
 /** Reads a file that the command line names. Any error is rethrown with the file's name. */

@@ -1,4 +1,4 @@
-import { destinationsOf } from "../config/derive.ts";
+import { destinationsOf } from "../config/destinations.ts";
 import { messageOf, OperatorError } from "../lib/errors.ts";
 import { findDestination } from "../peers/destination.ts";
 import type { Command, Input } from "./command.ts";

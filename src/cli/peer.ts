@@ -1,5 +1,6 @@
 import type { Verdict } from "../authz/decide.ts";
-import { destinationsOf, identityOf } from "../config/derive.ts";
+import { identityOf } from "../config/derive.ts";
+import { destinationsOf } from "../config/destinations.ts";
 import { ownPeer } from "../config/own-peer.ts";
 import { messageOf } from "../lib/errors.ts";
 import { writePeerFile } from "../peers/peer-file.ts";

@@ -56,7 +56,12 @@ export async function post(
   { path, body: value, headers = {}, signal }: Post,
 ): Promise<unknown> {
   const body = Buffer.from(JSON.stringify(value));
-  const signed = { ...signPairing(secret, { path, headers, body }, Date.now()), "content-type": "application/json" };
+  // An added agent's base URL has a path, which the signature covers too.
+  const url = new URL(new URL(base).pathname.replace(/\/$/, "") + path, base);
+  const signed = {
+    ...signPairing(secret, { path: url.pathname, headers, body }, Date.now()),
+    "content-type": "application/json",
+  };
   const [status, text] = await new Promise<[number, string]>((resolve, reject) => {
     const fail = (error: Error & { code?: string }): void =>
       reject(
@@ -65,7 +70,7 @@ export async function post(
           : new SidecarError(error.code ?? "ERR_NETWORK", `No answer from ${base}. Check that the sidecar is running.`),
       );
     request(
-      new URL(path, base),
+      url,
       { method: "POST", headers: { ...signed, "content-length": body.length }, agent, signal },
       (response) => {
         const chunks: Buffer[] = [];

@@ -10,13 +10,13 @@ import type { ActionClass } from "../authority/issuer.ts";
 import { MAX_CHAIN_SECONDS } from "../authority/limits.ts";
 import type { Predicates } from "../authority/predicates.ts";
 import { type AccessSettings, OPEN_ACCESS } from "../authz/authorizer.ts";
+import { agentPrefix } from "../http/agent-path.ts";
 import type { Credential } from "../identity/jws.ts";
 import { type SpiffeId, trustDomainOf } from "../identity/spiffe.ts";
 import type { Trust } from "../identity/trust.ts";
-import type { Destination } from "../peers/destination.ts";
+import type { AacDestination, Destination } from "../peers/destination.ts";
 import type { Configured } from "../peers/peers.ts";
-import { withdrawnByPeers } from "../peers/withdrawals.ts";
-import type { Policy } from "../store/policy-schema.ts";
+import type { Peer, Policy } from "../store/policy-schema.ts";
 import { fileProblem, readApiKey } from "./file-fields.ts";
 import type { Config } from "./load.ts";
 import type { A2aSettings, DestinationSettings } from "./schema.ts";
@@ -32,9 +32,9 @@ export function attestationOf({ agent }: Config): Credential | undefined {
   return key && chain && { id, key: key.content, chain: chain.content };
 }
 
-export function loopbackUrlOf({ sidecar }: Config): string {
+export function loopbackUrlOf({ sidecar, added }: Config): string {
   const host = sidecar.loopback_bind_address.replace(/^(0\.0\.0\.0|::)$/, "127.0.0.1");
-  return `http://${host.includes(":") ? `[${host}]` : host}:${sidecar.loopback_port}`;
+  return `http://${host.includes(":") ? `[${host}]` : host}:${sidecar.loopback_port}${agentPrefix(added?.name)}`;
 }
 
 export function bodyRulesOf(a2a: A2aSettings): BodyRules {
@@ -48,7 +48,7 @@ export function bodyRulesOf(a2a: A2aSettings): BodyRules {
 export function accessOf({ access, identity_providers: providers }: Config): AccessSettings {
   if (!access) return { ...OPEN_ACCESS, providers };
   const { filter_mode: filterMode, discoverable, allow_public_egress: allowPublicEgress, rules } = access;
-  return { filterMode, discoverable, allowPublicEgress, rules, providers };
+  return { filterMode, discoverable, allowPublicEgress, sameOrganization: access.same_organization, rules, providers };
 }
 
 export function providersOf({ identity_providers, sidecar }: Config, remoteKeys: ProviderKeys): IdentityProvider[] {
@@ -88,7 +88,7 @@ function defaultClassOf({ classes_of_action }: Config): string | undefined {
   return names.length === 1 ? names[0] : names.find((name) => name === DEFAULT_CLASS);
 }
 
-function configuredDestination(config: Config, name: string, given: DestinationSettings): Destination {
+export function configuredDestination(config: Config, name: string, given: DestinationSettings): Destination {
   const connect = { ca: (given.ca_file ?? config.sidecar.tls_ca_file)?.content, proxy: given.proxy };
   const common = {
     name,
@@ -118,7 +118,14 @@ function configuredDestination(config: Config, name: string, given: DestinationS
   };
 }
 
-function peerDestination(config: Config, { name, peer, own_authority }: Policy["peers"][number]): Destination {
+export function peerDestination(
+  config: Config,
+  {
+    name,
+    peer,
+    own_authority,
+  }: { name: string; peer: Omit<Peer, "name" | "root_keys" | "identity_cas">; own_authority?: true },
+): AacDestination {
   return {
     kind: "aac",
     name,
@@ -159,29 +166,6 @@ export function externalDestination(
     apiKey,
     cardKey: cardKey ? createPublicKey(cardKey) : undefined,
   };
-}
-
-/** Every destination by name. The configuration file wins over the policy. One that cannot be used is left out. */
-export function destinationsOf(
-  config: Config,
-  policy: Policy | undefined,
-  onProblem: (error: unknown) => void,
-): Map<string, Destination> {
-  const all = policy?.peers.map((peer) => peerDestination(config, peer)) ?? [];
-  for (const agent of policy?.outside_agents ?? []) {
-    try {
-      all.push(externalDestination(config, agent));
-    } catch (error) {
-      onProblem(error);
-    }
-  }
-  for (const [name, given] of Object.entries(config.destinations)) all.push(configuredDestination(config, name, given));
-  const withdrawn = policy && withdrawnByPeers(policy);
-  for (const destination of all) {
-    const withdrawnKeys = destination.kind === "aac" && withdrawn?.get(trustDomainOf(destination.terms.audience));
-    if (withdrawnKeys) destination.connect = { ...destination.connect, withdrawnKeys };
-  }
-  return new Map(all.map((destination) => [destination.name, destination]));
 }
 
 /** Every SPIFFE ID, pattern, tenant and trust domain that the file names. */

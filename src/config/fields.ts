@@ -58,11 +58,6 @@ export function isSecureUrl(value: string): boolean {
 
 export const secureUrl = text("an https:// URL, without credentials or a fragment", isSecureUrl);
 
-export function httpsOriginOf(value: string): string | undefined {
-  const url = plainUrl(value);
-  return url?.protocol === "https:" && url.href === `${url.origin}/` ? url.origin : undefined;
-}
-
 export function block<Shape extends z.ZodRawShape>(shape: Shape): z.ZodObject<Shape, z.core.$strict> {
   const known = Object.keys(shape).join(", ");
   return z.strictObject(shape, {

@@ -81,7 +81,7 @@ export function readKeySet(path: string): JSONWebKeySet {
 }
 
 /** Schemas for settings that name files. Parsing one calls `onFile` with the path, and then reads the file. */
-export function fileFields(source: ConfigSource, onFile: (path: string) => void) {
+export function fileFields(source: Pick<ConfigSource, "resolve">, onFile: (path: string) => void) {
   const path = text("a path").transform((given) => source.resolve(given));
   const file = <T>(read: (path: string) => T): z.ZodType<Loaded<T>> =>
     path.transform((resolved, context) => {

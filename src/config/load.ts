@@ -15,12 +15,14 @@ const MAY_BE_BLANK =
 
 /** Valid settings, with the content of every file that they name. */
 export interface Config extends Settings {
+  /** Present for an agent that `agent add` made, whose `source` and `files` are then those of its `agent.yaml`. */
+  added?: { name: string; site: Config };
   source: ConfigSource;
   /** The path of each of those files, and its `fileStamp` from just before it was read. */
   files: ReadonlyMap<string, string>;
 }
 
-function withoutBlanks(value: unknown, path = ""): unknown {
+export function withoutBlanks(value: unknown, path = ""): unknown {
   if (Array.isArray(value)) return value.map((item) => withoutBlanks(item, path));
   if (!isObject(value) || value instanceof Date) return value;
   const members = Object.entries(value).map(([name, item]) => [name, path ? `${path}.${name}` : name, item] as const);
@@ -48,7 +50,7 @@ function validParts(schema: z.ZodType, value: unknown): unknown {
   return "innerType" in schema.def ? validParts(schema.def.innerType as z.ZodType, value) : undefined;
 }
 
-function problemsOf(source: ConfigSource, error: z.ZodError | undefined): Problem[] {
+export function problemsOf(source: ConfigSource, error: z.ZodError | undefined): Problem[] {
   return (error?.issues ?? []).flatMap((issue) => {
     const paths: KeyPath[] =
       issue.code === "unrecognized_keys" ? issue.keys.map((key) => [...issue.path, key]) : [issue.path];

@@ -6,6 +6,7 @@ import { verifySvid } from "../identity/svid.ts";
 import type { Trust } from "../identity/trust.ts";
 import { messageOf, OperatorError } from "../lib/errors.ts";
 import type { OwnPeer } from "../peers/peer-file.ts";
+import { agentNameOf } from "./agent-config.ts";
 import { identityOf } from "./derive.ts";
 import type { Config } from "./load.ts";
 
@@ -22,12 +23,6 @@ function tlsRootsOf({ sidecar, a2a }: Config, identityCas: readonly Certificate[
   if (identityCas.some((ca) => top.isIssuedBy(ca))) return pems(identityCas);
   const outbound = sidecar.tls_ca_file ? parseCertificates(sidecar.tls_ca_file.content) : [];
   return pems([top, ...outbound].filter((candidate) => top.isIssuedBy(candidate)));
-}
-
-/** The last segment of our SPIFFE ID, as a destination name. */
-function nameOf(spiffeId: string): string {
-  const segment = spiffeId.slice(spiffeId.lastIndexOf("/") + 1).toLowerCase();
-  return (/^[a-z]/.test(segment) ? segment : `agent-${segment}`).slice(0, 128);
 }
 
 /** Everything public that another sidecar needs in order to trust and call this one. */
@@ -49,7 +44,7 @@ export function ownPeer(config: Config, trust: Trust, nowMs: number): OwnPeer {
   const withdrawals = trust.withdrawals(trustDomainOf(id)).flatMap(({ signed }) => signed ?? []);
   return {
     ...(withdrawals.length > 0 && { withdrawals }),
-    name: nameOf(id),
+    name: agentNameOf(config),
     spiffe_id: id,
     tenant_id: tenant.id,
     url: a2a.public_base_url,

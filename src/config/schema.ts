@@ -2,6 +2,7 @@ import type * as z from "zod";
 import { parseAmount } from "../authority/amounts.ts";
 import type { PeriodBudget } from "../authority/issuer.ts";
 import { parsePointer } from "../authz/amount-pointer.ts";
+import { BASE_URL_RULE, baseUrlOf } from "../http/agent-path.ts";
 import { ROOT_KEY_ID } from "../identity/key-files.ts";
 import { isIssuerText, PROVIDER_NAME } from "../identity/provider-names.ts";
 import { isSpiffeId, isSpiffePattern, isTenantId, isTrustDomain } from "../identity/spiffe.ts";
@@ -16,7 +17,6 @@ import {
   duration,
   field,
   flag,
-  httpsOriginOf,
   httpUrl,
   isSecureUrl,
   list,
@@ -70,6 +70,7 @@ const access = block({
   filter_mode: oneOf(["whitelist", "blacklist"]).default("whitelist"),
   discoverable: flag.default(false),
   allow_public_egress: flag.default(false),
+  same_organization: oneOf(["allow", "rules"]).default("allow"),
   rules: list(
     block({
       peer: text(SUBJECT_RULE, isSubject),
@@ -84,6 +85,9 @@ const access = block({
     per_organization: rate.optional(),
   }).default({}),
 });
+
+/** What an `access` block that sets nothing amounts to. */
+export const ACCESS_DEFAULTS = access.parse({});
 
 const replayProtection = block({
   backend: oneOf(["memory", "valkey"]),
@@ -131,7 +135,7 @@ function sidecar(files: FileFields) {
 function a2a(files: FileFields) {
   return block({
     profile: oneOf(["unary", "full", "hosted"]).default("unary"),
-    public_base_url: parsedText("an https:// URL with a host and no path, query or credentials", httpsOriginOf),
+    public_base_url: parsedText(BASE_URL_RULE, baseUrlOf),
     public_tls_ca_file: files.roots.optional(),
     local_handler_url: httpUrl.optional(),
     max_request_body_bytes: whole(1, 2 ** 28),
@@ -143,6 +147,7 @@ function a2a(files: FileFields) {
     max_delegation_depth: whole(1, 127).default(8),
     card_signing_key_file: files.signingKeys.optional(),
     agent_card: cardSchema.default({}),
+    card_access: oneOf(["public", "callers"]).default("public"),
     amount_pointer: parsedText("a JSON Pointer, such as /order/total", parsePointer).optional(),
     ai_label: field("a sentence, or false", (value) =>
       value === false || (typeof value === "string" && value.trim() !== "" && value.length <= 1024) ? value : undefined,

@@ -41,8 +41,17 @@ function vendorRetries(theirs: string, ours: string, retentionMs: number, nowMs:
   return `${theirs} is the vendor's state file, which cannot be read here, so a dispatch id that it remembers would be sent again if retried. Start after ${new Date(written + retentionMs).toISOString()}, or pass ${FORGET_FLAG} once no agent will retry an earlier dispatch.`;
 }
 
-export function statePathsOf({ sidecar, a2a }: Config, nowMs: number): StatePaths {
+export function agentStateFolder(stateDir: string, name: string): string {
+  return join(stateDir, "agents", name);
+}
+
+export function statePathsOf({ sidecar, a2a, added }: Config, nowMs: number): StatePaths {
   const egress = a2a?.egress_idempotency;
+  if (added && sidecar.state_dir) {
+    // The files are not opened here, because the agent may be open already and would lose its locks.
+    const folder = agentStateFolder(sidecar.state_dir, added.name);
+    return { folder, working: join(folder, "working.sqlite"), outcomes: egress?.state_file, vendorRetries: undefined };
+  }
   const folder = sidecar.state_dir ?? (egress && `${egress.state_file}.d`);
   const paths = { folder, working: folder && join(folder, "working.sqlite") };
   if (!egress) return { ...paths, outcomes: undefined, vendorRetries: undefined };

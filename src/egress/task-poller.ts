@@ -11,7 +11,7 @@ import { messageOf, Refusal } from "../lib/errors.ts";
 import { isObject } from "../lib/json/admit.ts";
 import { sortedJson } from "../lib/json/text.ts";
 import { Lifetime } from "../lib/lifetime.ts";
-import type { Destination } from "../peers/destination.ts";
+import type { Destination, Destinations } from "../peers/destination.ts";
 import type { Leases } from "../store/leases.ts";
 import { retryWhileAway } from "../store/retry.ts";
 import type { SentTask, SentTaskChange, SentTaskStore } from "../store/sent-tasks.ts";
@@ -32,7 +32,7 @@ const MAX_EVENT_BYTES_PER_SEND = 32 * 1024 * 1024;
 
 /** What the poller needs of the current configuration and policy. */
 export interface PollerContext {
-  destinations: ReadonlyMap<string, Destination>;
+  destinations: Destinations;
   authorizer: Authorizer;
   peers: PeerClient;
   /** Releases what a finished task did not spend, and gives what it did. */
@@ -101,6 +101,10 @@ export class RemoteTaskPoller {
   /** The agent is answering this task, so its deadline cancels it only if a later poll finds it still waiting. */
   answering({ name }: Destination, taskId: string): void {
     this.tasks.postponeCancel({ destination: name, taskId }, this.clock.now() + ANSWER_MS).catch(this.#warn);
+  }
+
+  async hasTasks(): Promise<boolean> {
+    return (await this.tasks.destinations()).length > 0;
   }
 
   /** Starts the polls that are due. */

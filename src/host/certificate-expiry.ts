@@ -1,8 +1,9 @@
 import type { HostServices } from "../agent/agent.ts";
 import { expiryOfCertificate, ownCertificates } from "../config/expiry.ts";
 import type { Config } from "../config/load.ts";
-import { type Certificate, longestLived, parseCertificates } from "../identity/certificate.ts";
+import { type Certificate, longestLived } from "../identity/certificate.ts";
 import { trustDomainOf } from "../identity/spiffe.ts";
+import { trustOf } from "../peers/peer-file.ts";
 import type { Policy } from "../store/policy-schema.ts";
 
 const DAY_MS = 86_400_000;
@@ -13,21 +14,21 @@ interface Watched {
   /** `peers` for a peer's CA. */
   setting: string;
   peer?: string;
+  /** The name of the added agent whose certificate it is. */
+  agent?: string;
   certificate: Certificate;
 }
 
 /** Watches the certificates whose end would stop calls: our own, our trust domain's CA, and those of peer files. */
 export class Expiries {
   readonly #quietUntil = new Map<string, number>();
-  /** Each set of peers' CAs by its PEM text, so that a change of policy parses only what is new. */
-  #parsed = new Map<string, Certificate | undefined>();
 
   constructor(
     private readonly host: Pick<HostServices, "trust" | "log" | "clock">,
-    private readonly current: () => { config: Config; policy: Policy | undefined },
+    private readonly current: () => { config: Config; added: Config[]; policy: Policy | undefined },
   ) {}
 
-  /** By setting. All peers share one, which holds the soonest. */
+  /** By setting. All peers share one, as do all agents, and it holds the soonest. */
   daysLeft(): Record<string, number> {
     const days: Record<string, number> = {};
     for (const { setting, certificate } of this.#watched()) {
@@ -40,9 +41,9 @@ export class Expiries {
   /** Logs each that is near or past its end, at a pace that fits its lifetime. */
   warn(): void {
     const { log, clock } = this.host;
-    for (const { setting, peer, certificate } of this.#watched()) {
+    for (const { setting, peer, agent, certificate } of this.#watched()) {
       const { state, text } = expiryOfCertificate(certificate, clock.now());
-      const key = `${setting} ${peer} ${state}`;
+      const key = `${setting} ${peer} ${agent} ${state}`;
       if (state === "valid" || clock.elapsed() < (this.#quietUntil.get(key) ?? 0)) continue;
       const pause = Math.min((certificate.notAfter - certificate.notBefore) / WARNINGS_PER_LIFETIME, DAY_MS);
       this.#quietUntil.set(key, clock.elapsed() + pause);
@@ -52,26 +53,27 @@ export class Expiries {
         log[level](`a peer's CA ${when}; get a new peer file, and run \`peer add FILE --name ${peer} --replace\``, {
           peer,
         });
-      else log[level](`a certificate ${text}`, { setting });
+      else log[level](`a certificate ${text}`, { setting, agent });
     }
   }
 
   #watched(): Watched[] {
-    const { config, policy } = this.current();
+    const { config, added, policy } = this.current();
     const ownCas = this.host.trust.authorities(trustDomainOf(config.agent.spiffe_id));
     const watched: Watched[] = [...ownCertificates(config)].map(([setting, certificate]) => ({ setting, certificate }));
     const ownCa = longestLived(ownCas);
     if (ownCa) watched.push({ setting: "spiffe_bundles", certificate: ownCa });
-    const parsed = new Map<string, Certificate | undefined>();
+    for (const one of added) {
+      for (const [setting, certificate] of ownCertificates(one))
+        if (setting.startsWith("agent.")) watched.push({ setting, agent: one.added?.name, certificate });
+    }
     for (const { name, peer } of policy?.peers ?? []) {
-      for (const pem of [peer.identity_cas, peer.tls_cas]) {
-        if (!pem) continue;
-        const last = parsed.get(pem) ?? this.#parsed.get(pem) ?? longestLived(parseCertificates(pem));
-        parsed.set(pem, last);
+      const { authorities, tlsRoots } = trustOf(peer);
+      for (const certificates of [authorities.map(({ certificate }) => certificate), tlsRoots]) {
+        const last = longestLived(certificates);
         if (last) watched.push({ setting: "peers", peer: name, certificate: last });
       }
     }
-    this.#parsed = parsed;
     return watched;
   }
 }

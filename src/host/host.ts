@@ -1,9 +1,7 @@
-import { NATIVE_LIMITS } from "../a2a/native.ts";
-import { Agent, type HostServices } from "../agent/agent.ts";
-import type { AgentSnapshot } from "../agent/snapshot.ts";
+import type { Agent } from "../agent/agent.ts";
 import type { AgentState } from "../agent/state.ts";
 import { Calls } from "../api/calls.ts";
-import { type Connection, newRouter, type Router } from "../api/router.ts";
+import type { Connection } from "../api/router.ts";
 import { Audit } from "../audit/audit.ts";
 import { LineSink } from "../audit/sink.ts";
 import { ProviderKeys } from "../authn/provider-keys.ts";
@@ -14,11 +12,9 @@ import { statePathsOf } from "../config/state-paths.ts";
 import { warningsOf } from "../config/warnings.ts";
 import { ExternalAgents, fetchDocument } from "../egress/external-agents.ts";
 import { HttpClient } from "../http/client.ts";
-import { type Clock, sleep } from "../lib/clock.ts";
+import { type Clock, sleep, unixSeconds } from "../lib/clock.ts";
 import { messageOf, OperatorError, Refusal } from "../lib/errors.ts";
 import { VERSION } from "../lib/version.ts";
-import { PendingForwards } from "../limits/forwards.ts";
-import { MemoryLimit } from "../limits/memory.ts";
 import { PreAuthBodyLimit } from "../limits/pre-auth-bodies.ts";
 import { createStateDir, POLICY_FRESH_MS } from "../store/policy.ts";
 import { SiteDatabase } from "../store/postgres/site.ts";
@@ -30,12 +26,17 @@ import { FileWatch } from "./file-watch.ts";
 import { Listener, type TlsFiles, tlsOf } from "./listener.ts";
 import { monitoringRoutes, registerGauges, replayProfileOf } from "./monitoring.ts";
 import { PolicyWatch } from "./policy-watch.ts";
+import type { SiteServices } from "./registered-agent.ts";
+import { AgentRegistry } from "./registry.ts";
 import { checkTakeover } from "./reload.ts";
 import { Scheduler } from "./scheduler.ts";
+import { SiteRoutes } from "./site-routes.ts";
 import { TrustSources } from "./trust-sources.ts";
 
 const DRAIN_MS = 60_000;
 const FLUSH_MS = 1000;
+/** A call from one of the site's agents to another has no socket that could time out. */
+const IN_PROCESS: Connection = { timeout: () => {} };
 
 export interface HostOptions {
   trustedRelays: readonly string[];
@@ -46,19 +47,22 @@ export interface HostOptions {
 
 export type Side = "external" | "loopback";
 
-/** The process: it opens the agent, listens for it, keeps its settings current, and stops it. */
+/** The process: it holds the site's agents, listens for them, keeps their settings current, and stops them. */
 export class Host {
+  readonly agents: AgentRegistry;
   readonly #metrics = new Metrics();
-  readonly #services: HostServices;
+  readonly #services: SiteServices;
   readonly #trustSources: TrustSources;
   readonly #policy: PolicyWatch;
   readonly #scheduler: Scheduler;
   #sink: LineSink | undefined;
   #listeners: Record<Side, Listener> | undefined;
   #policyReadAt = 0;
-  // `open` sets these two before anyone else has the host.
-  #agent!: Agent;
-  #routers!: Record<Side, Router>;
+  /** The generation of the trust against which the calls in progress were last checked. */
+  #trustChecked = 0;
+  #servedSince: number | undefined;
+  // `open` sets this before anyone else has the host.
+  #routes!: SiteRoutes;
 
   private constructor(
     private config: Config,
@@ -84,12 +88,26 @@ export class Host {
       trust,
       external: new ExternalAgents(http, clock),
       providerKeys: new ProviderKeys((url, connect) => fetchDocument(http, url, connect), clock),
-      memory: new MemoryLimit(() => Math.max(this.config.a2a?.max_request_body_bytes ?? 0, NATIVE_LIMITS.maxBytes)),
+
       preAuthBodies: new PreAuthBodyLimit(),
-      forwards: new PendingForwards(),
       database,
       trustedRelays,
+      siblings: {
+        configOf: (id) => this.agents.get(id)?.config,
+        connect: { local: (request) => this.fetch("external", request, IN_PROCESS) },
+      },
+      servedSince: () => this.#servedSince,
     };
+    this.agents = new AgentRegistry({
+      services: this.#services,
+      config: () => this.config,
+      policy: () => this.#policy.policy,
+    });
+  }
+
+  /** The first agent, which is always open. */
+  get #agent(): Agent {
+    return this.agents.first.agent as Agent;
   }
 
   /** Opens the state, and binds no port yet. Throws `OperatorError`. */
@@ -100,9 +118,11 @@ export class Host {
     const address = (): DatabaseAddress => databaseOf((host?.config ?? config).sidecar) as DatabaseAddress;
     const database = databaseOf(config.sidecar) && (await SiteDatabase.open(address, config.agent.spiffe_id));
     host = new Host(config, options, database);
-    host.#agent = await Agent.open(host.#services, config, host.#policy.policy, paths);
+    await host.agents.first.openAsFirst(paths);
+    host.#servedSince = unixSeconds(options.clock);
     host.#policy.adopt();
-    host.#serve(host.#agent.snapshot);
+    host.#routes = new SiteRoutes(host.agents, monitoringRoutes(host.#agent, host.#metrics));
+    host.agents.update();
     return host;
   }
 
@@ -132,19 +152,21 @@ export class Host {
       profile: a2a?.profile,
       url: a2a?.public_base_url,
       loopback: loopbackUrlOf(config),
+      agents: this.agents.list().length,
     });
   }
 
   /** Answers one request to a listener. */
   fetch(side: Side, request: Request, connection: Connection): Response | Promise<Response> {
     if (this.#services.clock.elapsed() - this.#policyReadAt >= POLICY_FRESH_MS) this.#readPolicy();
-    return this.#routers[side].fetch(request, connection);
+    return this.#routes.fetch(side, request, connection);
   }
 
   /** Reads the configuration file again and reopens the audit file. A bad file leaves the old one serving. */
   reload(): void {
     const { log } = this.#services;
     this.#sink?.reopen();
+    this.agents.reread();
     try {
       const known = warningsOf(this.config);
       this.#adopt(readConfig(this.config.source.path));
@@ -157,32 +179,34 @@ export class Host {
 
   /** Lets calls in flight finish, for up to a minute. The loopback listener goes last, as they may need it. */
   async stop(): Promise<void> {
-    const { calls, memory, clock } = this.#services;
-    const runs = this.#agent.state.hosted?.runs.active;
+    const { clock } = this.#services;
     this.#listeners?.external.stopAccepting();
-    // A large reply still holds memory while it is written, after its call has ended.
-    const isBusy = (): boolean => calls.active.size + memory.used + (runs?.size ?? 0) > 0;
+    const isBusy = (): boolean => this.agents.list().some((entry) => entry.isBusy);
     for (const deadline = clock.elapsed() + DRAIN_MS; isBusy() && clock.elapsed() < deadline + FLUSH_MS; ) {
-      for (const call of calls.active) {
+      const agents = this.agents.opened();
+      const calls = agents.flatMap(({ host }) => [...host.calls.active]);
+      for (const call of calls) {
         if (call.isOpenEnded || clock.elapsed() >= deadline) call.lifetime.end(new Refusal("ERR_SHUTTING_DOWN"));
       }
       // Once only the agent's own calls are left, new ones would keep us running for ever.
-      const isServing = [...calls.active].some(({ route }) => ["a2a", "receive", "chain_start"].includes(route));
-      if (!isServing && !runs?.size) this.#listeners?.loopback.stopAccepting();
+      const isServing = calls.some(({ route }) => ["a2a", "receive", "chain_start"].includes(route));
+      if (!isServing && !agents.some(({ state }) => state.hosted?.runs.active.size))
+        this.#listeners?.loopback.stopAccepting();
       await sleep(clock, 10);
     }
     this.#scheduler.stop();
     this.#trustSources.stop();
-    await this.#agent.stopPushJobs();
+    await Promise.all(this.agents.opened().map((agent) => agent.stopPushJobs()));
     await Promise.all(Object.values(this.#listeners ?? {}).map((listener) => listener.close(FLUSH_MS)));
-    await Promise.all([this.#agent.state.close(), this.#sink?.close()]);
+    await Promise.all([this.agents.close(), this.#sink?.close()]);
     await this.#services.database?.close();
   }
 
   #readPolicy(): void {
     this.#policyReadAt = this.#services.clock.elapsed();
-    if (this.#policy.poll()) this.#serve(this.#agent.prepare(this.config, this.#policy.policy));
-    this.#agent.endRevokedCalls();
+    if (this.#policy.poll()) this.agents.update();
+    else if (this.#trustChecked !== this.#services.trust.generation) this.agents.refreshActive();
+    this.#trustChecked = this.#services.trust.generation;
   }
 
   /** Everything that can fail comes before the swap. */
@@ -194,26 +218,14 @@ export class Host {
     this.#listeners?.external.setTls(tlsOf(config));
     this.config = config;
     log.level = config.sidecar.log_level;
-    this.#serve(snapshot);
-  }
-
-  #serve(snapshot: AgentSnapshot): void {
-    const mount = (routes: Router): Router =>
-      newRouter()
-        .get("/healthz", (c) => c.json({ status: "ok" }))
-        .route("/", routes);
     this.#agent.snapshot = snapshot;
-    this.#routers = {
-      external: mount(snapshot.external),
-      loopback: mount(snapshot.loopback).route("/", monitoringRoutes(this.#agent, this.#metrics)),
-    };
-    this.#agent.endRevokedCalls();
+    this.agents.update();
   }
 
   #schedule(): void {
-    const [agent, scheduler] = [this.#agent, this.#scheduler];
+    const scheduler = this.#scheduler;
     const { trust, log, clock } = this.#services;
-    const { hosted, sending } = agent.state;
+
     const files = new FileWatch({
       config: () => this.config,
       adopt: (config) => this.#adopt(config),
@@ -221,22 +233,21 @@ export class Host {
       log,
       clock,
     });
-    const expiries = new Expiries(this.#services, () => ({ config: this.config, policy: this.#policy.policy }));
-    registerGauges(agent, this.#metrics, expiries);
+    const expiries = new Expiries(this.#services, () => ({
+      config: this.config,
+      added: this.agents.loadedConfigs(),
+      policy: this.#policy.policy,
+    }));
+    registerGauges(this.agents, this.#metrics, expiries);
     expiries.warn();
 
     scheduler.every(200, "reading the policy", () => this.#readPolicy());
     scheduler.every(10_000, "reading the policy", () => this.#policy.retry());
-    scheduler.every(200, "canceling the tasks of callers that lost access", () => agent.cancelRevokedTasks());
+
     scheduler.every(250, "reading the trust folders", () => this.#trustSources.scan());
     scheduler.every(250, "taking up changed certificates and keys", () => files.poll());
     scheduler.every(10_000, "checking expiry", () => expiries.warn());
-    scheduler.every(5000, "forgetting expired state", () => agent.state.sweep());
-    scheduler.every(100, "sending push notifications", () => agent.runPushJobs(() => this.#readPolicy()));
-    if (hosted) scheduler.every(200, "denying overdue questions", () => hosted.tasks.expire());
-    if (hosted && agent.state.isShared)
-      scheduler.every(1000, "looking after handler calls", () => hosted.runs.reconcile());
-    if (sending?.poller) scheduler.every(100, "following sent tasks", () => sending.poller?.tick());
+    this.agents.schedule(scheduler, () => this.#readPolicy());
   }
 }
 

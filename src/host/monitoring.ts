@@ -3,6 +3,7 @@ import { newRouter, type Router, refuseOtherHosts } from "../api/router.ts";
 import type { Config } from "../config/load.ts";
 import type { Metrics } from "../telemetry/metrics.ts";
 import type { Expiries } from "./certificate-expiry.ts";
+import type { AgentRegistry } from "./registry.ts";
 
 export function replayProfileOf({ replay_protection }: Config): string {
   return replay_protection.deployment_profile ?? "development-memory";
@@ -20,9 +21,15 @@ export function monitoringRoutes(agent: Agent, metrics: Metrics): Router {
     });
 }
 
-export function registerGauges({ host, slots, state }: Agent, metrics: Metrics, expiries: Expiries): void {
-  const inProgress = (): Record<string, number> => ({ a2a: slots.a2a.used, receive: slots.native.used });
+export function registerGauges(agents: AgentRegistry, metrics: Metrics, expiries: Expiries): void {
+  const { host, state } = agents.first.agent as Agent;
+  const total = (count: (agent: Agent) => number): number => agents.opened().reduce((sum, one) => sum + count(one), 0);
+  const inProgress = (): Record<string, number> => ({
+    a2a: total(({ slots }) => slots.a2a.used),
+    receive: total(({ slots }) => slots.native.used),
+  });
   const outcomes = state.sending?.idempotency;
+  metrics.gauge("aac_agents", "Agents of the site, by state", () => agents.counts(), "state");
   metrics.gauge(
     "aac_certificate_expiry_days",
     "Days until each certificate expires",
@@ -30,9 +37,13 @@ export function registerGauges({ host, slots, state }: Agent, metrics: Metrics, 
     "setting",
   );
   metrics.gauge("aac_calls_in_progress", "Inbound calls that hold a slot", inProgress, "route");
-  metrics.gauge("aac_forwards_in_progress", "Native forwards that have not ended", () => host.forwards.count);
+  metrics.gauge("aac_forwards_in_progress", "Native forwards that have not ended", () =>
+    total((agent) => agent.host.forwards.count),
+  );
   metrics.gauge("aac_audit_writable", "1 while audit events reach their sink", () => Number(host.audit.writable));
   metrics.gauge("process_resident_memory_bytes", "Resident memory", () => process.memoryUsage.rss());
   if (outcomes)
-    metrics.gauge("aac_retained_outcomes", "Dispatch outcomes within their retention", () => outcomes.entries);
+    metrics.gauge("aac_retained_outcomes", "Dispatch outcomes within their retention", () =>
+      total((agent) => agent.state.sending?.idempotency.entries ?? 0),
+    );
 }

@@ -1,13 +1,15 @@
 import * as z from "zod";
 import type { AuditEvent } from "../audit/events.ts";
 import { sha256 } from "../identity/keys.ts";
-import type { Policy } from "../store/policy-schema.ts";
+import type { Peer, Policy } from "../store/policy-schema.ts";
 
 export const factSchema = z.object({
   kind: z.string(),
   subject: z.string(),
   state: z.string(),
   direction: z.string().optional(),
+  agents: z.string().optional(),
+  except: z.string().optional(),
   /** Differs when the thing is replaced under the same subject. */
   content: z.string().optional(),
 });
@@ -15,28 +17,41 @@ export const factSchema = z.object({
 /** One thing that a policy says, with the state that it is in. */
 export type Fact = z.output<typeof factSchema>;
 
+const peerDigests = new WeakMap<Peer, string>();
+
 export function factsOf(policy: Policy): Fact[] {
   return [
+    ...policy.agents.map(({ name, removed_at }) => ({
+      kind: "agent",
+      subject: name,
+      state: removed_at ? "removed" : "added",
+    })),
+    ...policy.suspended_agents.map(({ agent }) => ({ kind: "sidecar", subject: `agent:${agent}`, state: "suspended" })),
     ...(policy.suspended ? [{ kind: "sidecar", subject: "self", state: "suspended" }] : []),
     ...policy.keys.map((key) => ({
       kind: "key",
       subject: `key:${key.name}`,
       state: key.revoked_at ? "revoked" : "issued",
       content: key.sha256,
+      agents: key.agents?.join(),
     })),
-    ...policy.peers.map(({ name, peer }) => ({
+    ...policy.peers.map(({ name, peer, agents }) => ({
       kind: "peer",
       subject: `${name} ${peer.spiffe_id}`,
       state: "added",
-      content: sha256(JSON.stringify(peer)),
+      content: peerDigests.getOrInsertComputed(peer, () => sha256(JSON.stringify(peer))),
+      agents: agents?.join(),
     })),
-    ...policy.outside_agents.map(({ name, card_url }) => ({
+    ...policy.outside_agents.map(({ name, card_url, agents }) => ({
+      agents: agents?.join(),
       kind: "peer",
       subject: name,
       state: "added",
       content: card_url,
     })),
-    ...policy.rules.map(({ peer, action, direction, class: content }) => ({
+    ...policy.rules.map(({ peer, action, direction, class: content, agents, except }) => ({
+      agents: agents?.join(),
+      except: except?.join(),
       kind: "rule",
       subject: peer,
       state: action,
@@ -56,24 +71,26 @@ export function factsOf(policy: Policy): Fact[] {
 }
 
 function byId(facts: readonly Fact[]): Map<string, Fact> {
-  return new Map(facts.map((fact) => [`${fact.kind} ${fact.subject} ${fact.direction ?? ""}`, fact]));
+  // A subject can be allowed for some agents and blocked for others, and those are two facts.
+  const isNarrowBlock = ({ state, agents, except }: Fact): boolean => state === "block" && Boolean(agents ?? except);
+  return new Map(facts.map((fact) => [`${fact.kind} ${fact.subject} ${fact.direction} ${isNarrowBlock(fact)}`, fact]));
 }
 
 /** One audit event for each difference between two policies. */
 export function policyChanges(before: readonly Fact[], after: readonly Fact[]): AuditEvent[] {
   const [old, current] = [byId(before), byId(after)];
-  const changed = [...current].filter(
-    ([id, fact]) => old.get(id)?.state !== fact.state || old.get(id)?.content !== fact.content,
-  );
+  const changed = [...current].filter(([id, fact]) => !Bun.deepEquals(old.get(id), fact));
   const gone = [...old].filter(([id]) => !current.has(id));
   return [
     ...changed.map(([, fact]) => fact),
     ...gone.map(([, fact]) => ({ ...fact, state: fact.kind === "sidecar" ? "resumed" : "removed" })),
-  ].map(({ kind, state, subject, direction }) => ({
+  ].map(({ kind, state, subject, direction, agents, except }) => ({
     event_type: "access",
     result: "success",
     change: `${kind}.${state}`,
     subject,
     direction,
+    agents,
+    except,
   }));
 }

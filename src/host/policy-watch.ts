@@ -1,7 +1,8 @@
 import type { Audit } from "../audit/audit.ts";
 import type { Trust } from "../identity/trust.ts";
-import { messageOf } from "../lib/errors.ts";
+import { messageOf, OperatorError } from "../lib/errors.ts";
 import { fileStamp } from "../lib/files.ts";
+import { trustOf } from "../peers/peer-file.ts";
 import { peersTrust } from "../peers/peers.ts";
 import { markPolicy, policyPath, readPolicy } from "../store/policy.ts";
 import { emptyPolicy, type Policy } from "../store/policy-schema.ts";
@@ -64,7 +65,16 @@ export class PolicyWatch {
 
   /** A replica's policy is copied in, so no command has marked it. */
   #read(stateDir: string): Policy | undefined {
-    const policy = readPolicy(stateDir);
+    const policy = readPolicy(stateDir, this.policy);
+    for (const { name, peer } of policy?.peers ?? []) {
+      try {
+        trustOf(peer);
+      } catch {
+        throw new OperatorError(
+          `${policyPath(stateDir)} has damaged keys for the peer ${name}. Restore it from a backup.`,
+        );
+      }
+    }
     try {
       if (policy) markPolicy(stateDir);
     } catch (error) {

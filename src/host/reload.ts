@@ -28,13 +28,26 @@ const RESTART_ONLY: Record<string, (config: Config) => unknown> = {
   "a2a.egress_idempotency.state_file": ({ a2a }) => a2a?.egress_idempotency?.state_file,
 };
 
+/** The settings that differ, of those that cannot change under open sockets and stores. */
+export function restartOnlyChanges(running: Config, next: Config): string[] {
+  if (running === next) return [];
+  return Object.entries(RESTART_ONLY).flatMap(([name, read]) =>
+    Bun.deepEquals(read(running), read(next)) ? [] : name,
+  );
+}
+
 /**
  * Throws unless `next` can take over from `running` in the same process, and would serve no worse. `trust` is that of
  * `running`.
  */
 export function checkTakeover(running: Config, next: Config, trust: Trust, nowMs: number): void {
-  const fixed = Object.entries(RESTART_ONLY).filter(([, read]) => !Bun.deepEquals(read(running), read(next)));
-  if (fixed.length > 0) throw new OperatorError(`Changing ${fixed.map(([name]) => name).join(", ")} needs a restart.`);
+  const fixed = restartOnlyChanges(running, next);
+  if (fixed.length > 0) throw new OperatorError(`Changing ${fixed.join(", ")} needs a restart.`);
+  checkCredentials(running, next, trust, nowMs);
+}
+
+/** Throws if a certificate or key of `next` would be refused where that of `running` is not. */
+export function checkCredentials(running: Config, next: Config, trust: Trust, nowMs: number): void {
   const serving = ownCertificates(running);
   for (const [setting, { pem, notBefore, notAfter }] of ownCertificates(next)) {
     if (pem === serving.get(setting)?.pem || (notBefore <= nowMs && nowMs <= notAfter)) continue;

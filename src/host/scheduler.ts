@@ -18,22 +18,50 @@ export class Scheduler {
     void this.#repeat(ms, name, work);
   }
 
+  /**
+   * Runs `work` for each item that `items` holds at the time, on one timer. Items do not wait for each other, so one
+   * whose work hangs delays no other.
+   */
+  everyFor<T extends { services: { log: Log } }>(
+    ms: number,
+    name: string,
+    items: ReadonlySet<T>,
+    work: (item: T) => unknown,
+  ): void {
+    const running = new Set<T>();
+    const lastFailures = new WeakMap<T, string | undefined>();
+    const runFor = async (item: T): Promise<void> => {
+      running.add(item);
+      lastFailures.set(item, await this.#attempt(name, () => work(item), item.services.log, lastFailures.get(item)));
+      running.delete(item);
+    };
+    this.every(ms, name, () => {
+      for (const item of items) if (!running.has(item)) void runFor(item);
+    });
+  }
+
   stop(): void {
     this.#lifetime.end(new Error("the scheduler has stopped"));
   }
 
   async #repeat(ms: number, name: string, work: () => unknown): Promise<void> {
-    for (let lastFailure: string | undefined; ; ) {
-      try {
-        await this.#lifetime.sleep(ms);
-        await work();
-        lastFailure = undefined;
-      } catch (error) {
-        if (this.#lifetime.reason) return;
-        const cause = messageOf(error instanceof Refusal ? (error.cause ?? error) : error);
-        if (cause !== lastFailure) this.log.error(`${name} failed, and will be tried again`, { cause });
-        lastFailure = cause;
-      }
+    const tick = async (): Promise<void> => {
+      await this.#lifetime.sleep(ms);
+      await work();
+    };
+    let lastFailure: string | undefined;
+    while (!this.#lifetime.reason) lastFailure = await this.#attempt(name, tick, this.log, lastFailure);
+  }
+
+  /** Resolves to why `work` failed, if it did. That is logged unless it is the same as last time. */
+  async #attempt(name: string, work: () => unknown, log: Log, last: string | undefined): Promise<string | undefined> {
+    try {
+      await work();
+      return undefined;
+    } catch (error) {
+      const cause = messageOf(error instanceof Refusal ? (error.cause ?? error) : error);
+      if (cause !== last && !this.#lifetime.reason) log.error(`${name} failed, and will be tried again`, { cause });
+      return cause;
     }
   }
 }

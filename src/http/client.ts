@@ -25,6 +25,8 @@ export function networkErrorName(error: unknown): string {
 export interface ConnectOptions {
   ca?: string;
   proxy?: string;
+  /** Answers in place of the network, for a server that runs in this process. */
+  local?(request: Request): Response | Promise<Response>;
   /** The fingerprints of server keys to refuse, although their certificates verify. */
   withdrawnKeys?: readonly string[];
 }
@@ -66,6 +68,12 @@ export class HttpClient {
     { headers, body }: HttpRequest,
     lifetime: Lifetime,
   ): Promise<Response> {
+    if (connect.local) {
+      lifetime.throwIfEnded();
+      const all = { ...headers, "content-length": String(body?.length ?? 0) };
+      const request = new Request(url, { method: body ? "POST" : "GET", headers: all, body, signal: lifetime.signal });
+      return lifetime.race(Promise.resolve(connect.local(request)));
+    }
     const isSecure = url.startsWith("https:");
     const session = (isSecure ? this.#byReach.get(connect) : undefined) ?? (await this.#session(connect, isSecure));
     lifetime.throwIfEnded();

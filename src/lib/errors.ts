@@ -31,6 +31,10 @@ export const ERRORS = {
     504,
     "The agent did not answer in time and may have acted. Check its state before sending again.",
   ],
+  ERR_AGENT_UNAVAILABLE: [
+    503,
+    "This agent's settings or state cannot be used, so nothing ran. Its operator should run `aac-sidecar check`.",
+  ],
   ERR_AGENT_UNREACHABLE: [502, "The agent could not be reached. Its operator should check that it is running."],
   ERR_API_KEY_INVALID: [401, "The API key is unknown, expired or revoked. Ask the operator for a new one."],
   ERR_API_KEY_SCOPE: [403, "The API key lacks the scope for this call. Ask the operator for a key that has it."],

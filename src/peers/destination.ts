@@ -38,7 +38,13 @@ export interface ExternalDestination extends Common {
 
 export type Destination = AacDestination | ExternalDestination;
 
-export function findDestination(destinations: ReadonlyMap<string, Destination>, name: string): Destination {
+/** One agent's destinations, by name. */
+export interface Destinations {
+  get(name: string): Destination | undefined;
+  values(): Iterable<Destination>;
+}
+
+export function findDestination(destinations: Destinations, name: string): Destination {
   const destination = destinations.get(name);
   if (!destination) throw new Refusal("ERR_DESTINATION_NOT_FOUND");
   return destination;

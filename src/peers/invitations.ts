@@ -1,12 +1,13 @@
 import { randomBytes } from "node:crypto";
 import * as z from "zod";
 import { equalSecrets } from "../client/pairing.ts";
+import { isBaseUrl } from "../http/agent-path.ts";
 import { decodeSegment, encodeSegment } from "../identity/jws.ts";
 import { sha256 } from "../identity/keys.ts";
 import { trustDomainOf } from "../identity/spiffe.ts";
 import { OperatorError, Refusal } from "../lib/errors.ts";
 import type { JsonObject } from "../lib/json/admit.ts";
-import { type Invitation, isHttpsOrigin, type Peer, type Policy } from "../store/policy-schema.ts";
+import type { Invitation, Peer, Policy } from "../store/policy-schema.ts";
 import { hasDerivedNames } from "./peer-file.ts";
 import { addPeer, type Configured, isNameTaken, removePeer, subjectsOf } from "./peers.ts";
 
@@ -31,7 +32,7 @@ const tokenSchema = z.strictObject({
   /** The agents' TLS roots. An agent without `tls` has a certificate from a public CA. */
   tls_cas: z.array(z.string()),
   agents: z
-    .array(z.strictObject({ url: z.string().refine(isHttpsOrigin), tls: z.int().min(0).optional() }))
+    .array(z.strictObject({ url: z.string().refine(isBaseUrl), tls: z.int().min(0).optional() }))
     .min(1)
     .max(MAX_BUNDLED_AGENTS),
 });

@@ -1,5 +1,5 @@
 import * as z from "zod";
-import { parseCertificates } from "../identity/certificate.ts";
+import { type Certificate, parseCertificates } from "../identity/certificate.ts";
 import { derivedNames, looksDerived, looksDerivedTenant } from "../identity/derived-names.ts";
 import { type Credential, decodeSegment, headerChain, JwsSigner, JwsVerifier, splitJws } from "../identity/jws.ts";
 import { parsePublicKey, sha256 } from "../identity/keys.ts";
@@ -26,8 +26,16 @@ export type OwnPeer = Peer & { withdrawals?: string[] };
 /** A peer as its file gave it. `file` holds the fingerprint of the key that signed the file, and its withdrawals. */
 export type ReceivedPeer = Peer & { file?: { signer: string; withdrawals: Withdrawal[] } };
 
-export function trustOf(peer: Peer): TrustMaterial {
+/** A peer's keys and certificates, parsed. */
+export interface PeerTrust extends TrustMaterial {
+  tlsRoots: readonly Certificate[];
+}
+
+const parsedTrust = new WeakMap<Peer, PeerTrust>();
+
+function parseTrust(peer: Peer): PeerTrust {
   const [tenantId, trustDomain] = [peer.tenant_id, trustDomainOf(peer.spiffe_id)];
+  const identityCas = parseCertificates(peer.identity_cas);
   return {
     rootKeys: peer.root_keys.map(({ key_id, public_key }) => ({
       tenantId,
@@ -35,8 +43,14 @@ export function trustOf(peer: Peer): TrustMaterial {
       keyId: key_id,
       key: parsePublicKey(public_key),
     })),
-    authorities: parseCertificates(peer.identity_cas).map((certificate) => ({ trustDomain, certificate, tenantId })),
+    authorities: identityCas.map((certificate) => ({ trustDomain, certificate, tenantId })),
+    tlsRoots: peer.tls_cas === peer.identity_cas ? identityCas : peer.tls_cas ? parseCertificates(peer.tls_cas) : [],
   };
+}
+
+/** Each peer is parsed once, so it must not be changed in place. Throws if a key or a certificate is damaged. */
+export function trustOf(peer: Peer): PeerTrust {
+  return parsedTrust.getOrInsertComputed(peer, parseTrust);
 }
 
 /** Whether the peer's trust domain and tenant id both derive from its one CA key, so nobody else can claim them. */

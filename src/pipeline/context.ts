@@ -16,7 +16,7 @@ import type { SpiffeId } from "../identity/spiffe.ts";
 import type { Clock } from "../lib/clock.ts";
 import type { MemoryLimit } from "../limits/memory.ts";
 import type { RateLimits } from "../limits/rates.ts";
-import type { Destination } from "../peers/destination.ts";
+import type { Destinations } from "../peers/destination.ts";
 import type { IdempotencyStore } from "../store/idempotency.ts";
 import type { Leases } from "../store/leases.ts";
 import type { Ledger } from "../store/ledger.ts";
@@ -54,7 +54,7 @@ export interface AgentContext {
   timeouts: { deadlineMs: number; maxWaitMs: number; dispatchMs: number };
 
   classes: ReadonlyMap<string, ActionClass>;
-  destinations: ReadonlyMap<string, Destination>;
+  destinations: Destinations;
   issuer: Issuer;
   verifier: Verifier;
   peers: PeerClient;

@@ -1,5 +1,6 @@
 import * as z from "zod";
 import { skillSchema } from "../a2a/external-card.ts";
+import { isBaseUrl } from "../http/agent-path.ts";
 import { parseCertificates } from "../identity/certificate.ts";
 import { parsePublicKey } from "../identity/keys.ts";
 import { providerOf } from "../identity/provider-names.ts";
@@ -25,6 +26,12 @@ export function isSubject(text: string): boolean {
   return kind === "destination" ? DESTINATION_NAME.test(name) : isSpiffePattern(text);
 }
 
+export const AGENT_NAME = /^[a-z][a-z0-9_-]{0,62}$/;
+export const AGENT_NAME_RULE = "1 to 63 of a-z, 0-9, _ and -, starting with a letter";
+
+/** Ids of the site's agents. `policy-agents.ts` says what an absent list means. */
+const agents = z.array(z.string()).optional();
+
 export const SCOPES = ["send", "read", "approve"] as const;
 export type Scope = (typeof SCOPES)[number];
 
@@ -36,6 +43,7 @@ export const apiKeySchema = z.strictObject({
   /** The secret that a rotation replaced, and when it stops working. */
   previous: z.strictObject({ sha256: z.string().length(64), expires_at: z.iso.datetime() }).optional(),
   scopes: z.array(z.enum(SCOPES)),
+  agents,
   /** Such as `60/m`. It takes the place of `access.rate_limits.per_caller`. */
   rate: z
     .string()
@@ -62,15 +70,11 @@ function pem(parse: (text: string) => unknown, length: number): z.ZodString {
   return z.string().max(length).refine(parses, "is not valid PEM");
 }
 
-export function isHttpsOrigin(text: string): boolean {
-  return text.startsWith("https://") && URL.parse(text)?.origin === text;
-}
-
 export const peerSchema = z.strictObject({
   name: z.string().regex(DESTINATION_NAME),
   spiffe_id: z.string().refine(isSpiffeId, "is not a SPIFFE ID"),
   tenant_id: z.string().refine(isTenantId, "is not a tenant id"),
-  url: z.string().max(2048).refine(isHttpsOrigin, "must be an https origin"),
+  url: z.string().max(2048).refine(isBaseUrl, "must be an https URL with no trailing slash, query or credentials"),
   root_keys: z
     .array(z.strictObject({ key_id: z.string().min(1).max(256), public_key: pem(parsePublicKey, 1024) }))
     .max(16),
@@ -91,13 +95,39 @@ export type Peer = z.output<typeof peerSchema>;
 /** Version 2 only adds optional fields, so a file of version 1 is read as it is, and is written back as version 2. */
 export const POLICY_VERSION = 2;
 const time = z.iso.datetime();
-const named = { name: z.string().regex(DESTINATION_NAME), added_at: time, own_authority: z.literal(true).optional() };
+const named = {
+  name: z.string().regex(DESTINATION_NAME),
+  added_at: time,
+  own_authority: z.literal(true).optional(),
+  agents,
+};
+
+/** Keys and certificates are slow to parse, and were checked when the peer was added. `trustOf` parses them once. */
+const storedPeerSchema = peerSchema.extend({
+  root_keys: z.array(z.strictObject({ key_id: z.string(), public_key: z.string() })),
+  identity_cas: z.string(),
+  tls_cas: z.string().optional(),
+});
 
 export const policySchema = z.strictObject({
   version: z.literal([1, POLICY_VERSION]).transform(() => POLICY_VERSION),
   suspended: z.strictObject({ at: time, reason: z.string().optional() }).optional(),
   keys: z.array(apiKeySchema),
-  peers: z.array(z.strictObject({ ...named, peer: peerSchema })),
+  /** The agents that `agent add` made. A removed one stays listed, so that its name is never given out again. */
+  agents: z
+    .array(
+      z.strictObject({
+        name: z.string().regex(AGENT_NAME),
+        spiffe_id: z.string().refine(isSpiffeId),
+        added_at: time,
+        removed_at: time.optional(),
+      }),
+    )
+    .default(() => []),
+  suspended_agents: z
+    .array(z.strictObject({ agent: z.string(), at: time, reason: z.string().optional() }))
+    .default(() => []),
+  peers: z.array(z.strictObject({ ...named, peer: storedPeerSchema })),
   outside_agents: z.array(
     z.strictObject({
       ...named,
@@ -112,6 +142,9 @@ export const policySchema = z.strictObject({
       peer: z.string().refine(isSubject),
       action: z.enum(["allow", "block"]),
       direction: z.enum(["inbound", "outbound"]),
+      agents,
+      /** For a block without `agents`: the agents for which it was lifted. */
+      except: agents,
       class: z.string().optional(),
     }),
   ),
@@ -128,6 +161,7 @@ export const policySchema = z.strictObject({
       email: z.string().optional(),
       /** The state folders of the other agents that the same token opens. */
       bundled: z.array(z.string()),
+      agents,
       revoked_at: time.optional(),
       accepted: z
         .strictObject({
@@ -136,6 +170,8 @@ export const policySchema = z.strictObject({
           peer_name: z.string(),
           /** The invitee was a peer already, so a withdrawal leaves it one. */
           was_known: z.literal(true).optional(),
+          /** For each of the invitee's agents: its name here, and the agents of ours that the acceptance opened to it. */
+          opened: z.array(z.strictObject({ peer_name: z.string(), agents: z.array(z.string()) })).optional(),
         })
         .optional(),
     }),
@@ -147,5 +183,14 @@ export type Policy = z.output<typeof policySchema>;
 export type Invitation = Policy["invitations"][number];
 
 export function emptyPolicy(): Policy {
-  return { version: POLICY_VERSION, keys: [], peers: [], outside_agents: [], rules: [], invitations: [] };
+  return {
+    version: POLICY_VERSION,
+    agents: [],
+    suspended_agents: [],
+    keys: [],
+    peers: [],
+    outside_agents: [],
+    rules: [],
+    invitations: [],
+  };
 }

@@ -1,5 +1,6 @@
 import { existsSync, mkdirSync } from "node:fs";
 import { join } from "node:path";
+import type { z } from "zod";
 import { codeOf, messageOf, OperatorError } from "../lib/errors.ts";
 import { replaceFile } from "../lib/files.ts";
 import { isObject } from "../lib/json/admit.ts";
@@ -37,8 +38,27 @@ export function markPolicy(stateDir: string): void {
   if (!existsSync(markerPath(stateDir))) replaceFile(markerPath(stateDir), "", 0o600);
 }
 
+/**
+ * Validates a stored policy. Peers are most of a large one, so an entry that `earlier` already has is not checked again
+ * and stays the same object. Whatever was derived from it, such as its parsed keys, then stays valid too.
+ */
+export function parsePolicy(value: unknown, earlier?: Policy): z.ZodSafeParseResult<Policy> {
+  if (!earlier || !isObject(value) || !Array.isArray(value.peers)) return policySchema.safeParse(value);
+  const known = new Map<unknown, Policy["peers"][number]>(earlier.peers.map((entry) => [entry.name, entry]));
+  const unchanged = value.peers.map((entry: unknown) => {
+    const same = isObject(entry) ? known.get(entry.name) : undefined;
+    return same && Bun.deepEquals(same, entry) ? same : undefined;
+  });
+  const parsed = policySchema.safeParse({ ...value, peers: value.peers.filter((_, at) => !unchanged[at]) });
+  // Parsing it whole makes the error name the right entry.
+  if (!parsed.success) return policySchema.safeParse(value);
+  const changed = parsed.data.peers.values();
+  parsed.data.peers = unchanged.flatMap((entry) => entry ?? changed.next().value ?? []);
+  return parsed;
+}
+
 /** Undefined if there never was a policy file. One that is lost or cannot be read throws, since it may hold blocks. */
-export function readPolicy(stateDir: string): Policy | undefined {
+export function readPolicy(stateDir: string, earlier?: Policy): Policy | undefined {
   const path = policyPath(stateDir);
   const unreadable = (cause: string): OperatorError =>
     new OperatorError(`${path} cannot be read: ${cause}. Restore it from a backup or a replica.`);
@@ -58,7 +78,7 @@ export function readPolicy(stateDir: string): Policy | undefined {
   if (isObject(value) && typeof value.version === "number" && value.version > POLICY_VERSION) {
     throw new OperatorError(`${path} is in format ${value.version}, from a newer release. Run that release.`);
   }
-  const parsed = policySchema.safeParse(value);
+  const parsed = parsePolicy(value, earlier);
   if (!parsed.success) throw unreadable(firstIssue(parsed.error));
   return parsed.data;
 }

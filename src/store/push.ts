@@ -25,6 +25,12 @@ export class PushStore {
     this.watches = hostsTasks ? undefined : new PushWatches(database, this.outbox, clock);
   }
 
+  /** Whether a notification waits to be delivered, or a task is being watched. */
+  async hasWork(): Promise<boolean> {
+    const sql = "SELECT 1 AS found FROM push_outbox UNION ALL SELECT 1 AS found FROM push_watches LIMIT 1";
+    return (await this.database.read((tx) => tx.get(sql))) !== undefined;
+  }
+
   assertRoom(owner: string, taskId: string | undefined, webhook: Webhook): Promise<void> {
     return this.database.read((tx) => this.webhooks.assertRoom(tx, owner, taskId, webhook));
   }

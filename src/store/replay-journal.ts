@@ -38,11 +38,17 @@ export class ReplayJournal {
     readonly recovered: Recovered,
   ) {}
 
-  static async open(database: Database, boot: string, nowSeconds: number): Promise<ReplayJournal> {
+  /** No other process has taken proofs for this journal since `ownedSince`, which may be before it is first opened. */
+  static async open(
+    database: Database,
+    boot: string,
+    nowSeconds: number,
+    ownedSince: number = nowSeconds,
+  ): Promise<ReplayJournal> {
     await database.migrate(REPLAY_SCHEMA);
     return database.commit(async (tx) => {
       const epoch = await tx.get<{ known_since: number }>("SELECT known_since FROM replay_epoch WHERE boot = ?", boot);
-      const knownSince = Math.min(epoch?.known_since ?? nowSeconds, nowSeconds);
+      const knownSince = Math.min(epoch?.known_since ?? ownedSince, nowSeconds);
       await tx.run("REPLACE INTO replay_epoch VALUES (1, ?, ?)", boot, knownSince);
       const claims = { keys: new Set<number>(), latestExpiry: 0, lastEntry: 0 };
       let forgottenThrough = 0;

@@ -8,7 +8,7 @@ export class Metrics {
   readonly #calls = new Counter({
     name: "aac_calls_total",
     help: "Calls answered, by route and by error code or ok",
-    labelNames: ["route", "code"],
+    labelNames: ["route", "code", "agent"],
     registers: [this.#registry],
   });
   readonly #latency = new Histogram({
@@ -19,8 +19,9 @@ export class Metrics {
     registers: [this.#registry],
   });
 
-  observe(route: Route, code: string, latencyMs: number): void {
-    this.#calls.inc({ route, code });
+  /** The calls of the site's first agent have no `agent` label. */
+  observe(route: Route, code: string, latencyMs: number, agent?: string): void {
+    this.#calls.inc(agent === undefined ? { route, code } : { route, code, agent });
     this.#latency.observe({ route }, latencyMs / 1000);
   }
 

@@ -55,11 +55,12 @@ describe("rules", () => {
     const near = ["spiffe://a.example/pay", `${agent}/*`, "spiffe://a.example/pa/*", "spiffe://a.exampl/*", "key:v1"];
     const index = new RuleIndex([...near.map((peer) => rule("allow", peer)), rule("block", agent, "outbound")]);
     expect([index.lookup("inbound", agent), index.lookup("outbound", agent)]).toEqual([undefined, "block"]);
-    expect(index.blockedCreators.size).toBe(0);
+    expect(index.blocksCreator(sha256(agent))).toBe(false);
   });
 
   test("a blocked caller can be recognized among a chain's creators", () => {
-    expect([...new RuleIndex([rule("block", agent)]).blockedCreators]).toEqual([sha256(agent)]);
+    const blocks = new RuleIndex([rule("block", agent)]);
+    expect([agent, `${agent}s`].map((id) => blocks.blocksCreator(sha256(id)))).toEqual([true, false]);
   });
 
   test("a subject that could never match is not accepted", () => {

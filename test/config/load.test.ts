@@ -159,7 +159,7 @@ describe("one mistake gives one problem, at its key, with a fix:", () => {
     ["destinations.partner.url", "https://user:hunter2@partner.example/a2a/v1", "without credentials"],
     ["destinations.partner.timeout_ms", 60_001, "a2a.deadline_seconds"],
     ["destinations.partner.class_of_action", "other", "not in classes_of_action"],
-    ["a2a.public_base_url", "https://orders.example/a2a/v1", "no path"],
+    ["a2a.public_base_url", "https://orders.example/a2a/v1", "without /a2a/v1"],
     ["a2a.public_base_url", "http://orders.example", "https://"],
     ["a2a.local_handler_url", "http://127.0.0.1:8000/", "/a2a/v1"],
     ["a2a.max_request_body_bytes", undefined, "whole number"],

@@ -9,7 +9,7 @@ import { Refusal } from "../../lib/errors.ts";
 import { type JsonObject, readJson } from "../../lib/json/admit.ts";
 import { JsonFault } from "../../lib/json/counter.ts";
 import type { PendingForwards } from "../../limits/forwards.ts";
-import type { Destination } from "../../peers/destination.ts";
+import type { Destinations } from "../../peers/destination.ts";
 import type { Backend, BackendAnswer, BackendCall } from "../backend.ts";
 import { agentFault, describeStatus, type Handler } from "../handler.ts";
 import { type Branch, type Decision, invalidDecision, readDecision } from "./decision.ts";
@@ -25,7 +25,7 @@ export interface NativeBackendParts {
   /** Starts one onward delivery in the background. */
   forward(parent: Grant, branch: Branch, trace: Record<string, string>): void;
   forwards: PendingForwards;
-  destinations: ReadonlyMap<string, Destination>;
+  destinations: Destinations;
   timeoutMs: number;
   clock: Clock;
 }

@@ -7,7 +7,7 @@ import type { NativeSettlement } from "../../authority/terminal-attestation.ts";
 import { Refusal } from "../../lib/errors.ts";
 import { isObject, type JsonObject } from "../../lib/json/admit.ts";
 import { firstIssue } from "../../lib/json/text.ts";
-import type { AacDestination, Destination } from "../../peers/destination.ts";
+import type { AacDestination, Destinations } from "../../peers/destination.ts";
 
 const MAX_ADDITIONAL_FORWARDS = 64;
 /** Leaves room for the certificate within a receipt's 65,536 bytes. */
@@ -60,7 +60,7 @@ export function invalidDecision(cause: string): Refusal {
 function readBranch(
   given: z.output<z.ZodObject<typeof branch>>,
   taskRef: string | undefined,
-  destinations: ReadonlyMap<string, Destination>,
+  destinations: Destinations,
 ): Branch {
   const destination = destinations.get(given.destination);
   if (!destination) {
@@ -86,11 +86,7 @@ function readBranch(
 }
 
 /** Checks a whole decision, every branch included, before any of it is carried out. */
-export function readDecision(
-  value: unknown,
-  taskRef: string | undefined,
-  destinations: ReadonlyMap<string, Destination>,
-): Decision {
+export function readDecision(value: unknown, taskRef: string | undefined, destinations: Destinations): Decision {
   if (isObject(value) && (value.action === "forward_composite" || value.action === "await")) {
     const detail = "composite authority and holds are not supported; decide forward, settle or refuse";
     throw new Refusal("ERR_INVALID_AGENT_DECISION", detail, { cause: detail });

@@ -2,7 +2,8 @@ import { isIP } from "node:net";
 import { resolve } from "node:path";
 import type { Profile } from "../../a2a/capabilities.ts";
 import { A2A_PATH } from "../../a2a/card.ts";
-import { httpsOriginOf, httpUrl } from "../../config/fields.ts";
+import { httpUrl } from "../../config/fields.ts";
+import { BASE_URL_RULE, baseUrlOf } from "../../http/agent-path.ts";
 import { looksDerived } from "../../identity/derived-names.ts";
 import { isTrustDomain } from "../../identity/spiffe.ts";
 import { type Input, type Option, UsageError } from "../command.ts";
@@ -108,7 +109,7 @@ export function readPlan(input: Input): Plan {
   const [svidCert, svidKey, bundle] = together(input, ["svid-cert", "svid-key", "bundle"]) ?? [];
   const [tlsCa] = together(input, ["tls-ca"]) ?? [];
   const isBehindProxy = input.has("behind-proxy");
-  const givenUrl = input.parsed("url", "an https:// URL with no path", httpsOriginOf);
+  const givenUrl = input.parsed("url", BASE_URL_RULE, baseUrlOf);
   if (!givenUrl && (isBehindProxy || cert))
     throw new UsageError("--url is missing. Give the address that peers will call.");
   if (tlsCa && !isBehindProxy && !cert) throw new UsageError("--tls-ca goes with --tls-cert or --behind-proxy.");

@@ -1,0 +1,22 @@
+import type { Agent } from "./agent.ts";
+
+/** Work that repeats in the background for one agent. */
+export interface AgentJob {
+  everyMs: number;
+  /** What the log calls it if it fails. */
+  name: string;
+  /** `readPolicy` brings every active agent up to date with the stored policy. */
+  run(agent: Agent, readPolicy: () => unknown): unknown;
+}
+
+/**
+ * The host runs these for each agent that has had a request lately or that has pending work. A job that must go on
+ * without requests, as after a restart, needs `AgentState.hasPendingWork` to report its work.
+ */
+export const AGENT_JOBS: readonly AgentJob[] = [
+  { everyMs: 200, name: "canceling the tasks of callers that lost access", run: (agent) => agent.cancelRevokedTasks() },
+  { everyMs: 100, name: "sending push notifications", run: (agent, readPolicy) => agent.runPushJobs(readPolicy) },
+  { everyMs: 5000, name: "forgetting expired state", run: ({ state }) => state.sweep() },
+  { everyMs: 200, name: "denying overdue questions", run: ({ state }) => state.hosted?.tasks.expire() },
+  { everyMs: 100, name: "following sent tasks", run: ({ state }) => state.sending?.poller?.tick() },
+];

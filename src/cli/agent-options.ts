@@ -1,0 +1,74 @@
+import { existsSync } from "node:fs";
+import { agentFolder, agentNameOf, nameFromId, readAgentConfig, siteConfigOf } from "../config/agent-config.ts";
+import { type Config, readConfig } from "../config/load.ts";
+import { OperatorError } from "../lib/errors.ts";
+import { addedAgents, agentIds, FIRST_AGENT } from "../store/policy-agents.ts";
+import { AGENT_NAME, type Policy } from "../store/policy-schema.ts";
+import { type Input, type Option, UsageError } from "./command.ts";
+import { openSite, type Site } from "./context.ts";
+
+/** For a command that acts as one agent. Read it with `actingConfig` or `actingSite`. */
+export const AS_OPTION = {
+  as: { value: "NAME", help: "The agent to act as (default: the one that init made)" },
+} satisfies Record<string, Option>;
+
+/** For a command that grants access. Read it with `grantedAgents`. */
+export const FOR_OPTION = {
+  for: { value: "NAMES", help: "The agents that this is for, with commas between, or all" },
+} satisfies Record<string, Option>;
+
+/** The id of the agent that has this name. `self` is the first agent's SPIFFE ID. */
+export function findAgent(name: string, policy: Policy, self: string): string {
+  const added = policy.agents.find((agent) => agent.name === name);
+  if (added?.removed_at) throw new OperatorError(`The agent ${name} was removed. See \`aac-sidecar agent list\`.`);
+  if (added) return name;
+  if (name === nameFromId(self)) return FIRST_AGENT;
+  throw new OperatorError(`There is no agent called ${name}. See \`aac-sidecar agent list\`.`);
+}
+
+/** The ids of the agents in a list such as `a,b`. `all` stands for the agents that the site has now. */
+export function findAgents(names: string, policy: Policy, self: string): string[] {
+  if (names === "all") return agentIds(policy);
+  const given = names.split(",").map((name) => name.trim());
+  if (given.includes("")) throw new UsageError("Give agents' names with one comma between them, or all.");
+  return [...new Set(given.map((name) => findAgent(name, policy, self)))];
+}
+
+/** The ids of the agents that `--for` names. It may be left out only while the site has one agent. */
+export function grantedAgents(input: Input, policy: Policy, self: string): string[] {
+  const names = input.option("for");
+  if (names === undefined && addedAgents(policy).length > 0) {
+    throw new UsageError("This site has several agents. Say which this is for, with --for NAME,NAME or --for all.");
+  }
+  return findAgents(names ?? "all", policy, self);
+}
+
+/** Agents' ids as the names that people know. */
+export function agentNames(ids: readonly string[], self: string): string[] {
+  return ids.map((id) => (id === FIRST_AGENT ? nameFromId(self) : id));
+}
+
+export function configOfAgent(site: Config, id: string): Config {
+  return id === FIRST_AGENT ? site : readAgentConfig(site, id);
+}
+
+/** The site as one of its agents sees it. */
+export function asAgent(site: Site, id: string): Site {
+  return { ...site, config: configOfAgent(siteConfigOf(site.config), id) };
+}
+
+/** The configuration of the agent that `--as` names. It reads no policy, so it works where that is out of reach. */
+export function actingConfig(input: Input, site: Config = readConfig(input.configPath)): Config {
+  const name = input.option("as");
+  if (name === undefined) return site;
+  if (AGENT_NAME.test(name) && existsSync(agentFolder(site.source.path, name))) return readAgentConfig(site, name);
+  if (name === agentNameOf(site)) return site;
+  throw new OperatorError(`There is no agent called ${name}. See \`aac-sidecar agent list\`.`);
+}
+
+/** Like `openSite`, with the configuration of the agent that `--as` names. */
+export async function actingSite(input: Input, options?: { offline?: boolean }): Promise<Site> {
+  const site = await openSite(input.configPath, options);
+  const name = input.option("as");
+  return name === undefined ? site : asAgent(site, findAgent(name, site.policy, site.config.agent.spiffe_id));
+}

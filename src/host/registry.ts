@@ -1,0 +1,150 @@
+import { existsSync } from "node:fs";
+import type { Agent } from "../agent/agent.ts";
+import { AGENT_JOBS } from "../agent/jobs.ts";
+import { PolicyIndex } from "../authz/policy-index.ts";
+import { agentIdOf } from "../config/agent-config.ts";
+import type { Config } from "../config/load.ts";
+import { agentStateFolder } from "../config/state-paths.ts";
+import { Refusal } from "../lib/errors.ts";
+import { nextLoopIteration } from "../lib/event-loop.ts";
+import { type AddedAgent, FIRST_AGENT } from "../store/policy-agents.ts";
+import { RegisteredAgent, type SiteContext } from "./registered-agent.ts";
+import type { Scheduler } from "./scheduler.ts";
+
+/** An agent without requests is still looked at this often, for work that is due and for state to forget. */
+const VISIT_EVERY_MS = 600_000;
+const VISIT_TICK_MS = 250;
+/** How long one tick may go on visiting agents. Calls are served between any two visits. */
+const VISIT_BUDGET_MS = 100;
+
+/** Every agent of the site, by id. The policy says which there are. */
+export class AgentRegistry {
+  readonly first: RegisteredAgent;
+  readonly #site: SiteContext;
+  readonly #added = new Map<string, RegisteredAgent>();
+  /** The agents that are visited as soon as possible: all of them after a start or a reload, and each new one. */
+  readonly #unvisited = new Set<RegisteredAgent>();
+  readonly #retiring = new Set<Promise<void>>();
+  #round: RegisteredAgent[] = [];
+  #nextVisitAt = 0;
+
+  constructor(site: Pick<SiteContext, "services" | "config" | "policy">) {
+    this.#site = { ...site, active: new Set(), opened: new Set() };
+    this.first = new RegisteredAgent(this.#site, undefined);
+  }
+
+  /** Every agent, with the first one first. Listing them opens none. */
+  list(): RegisteredAgent[] {
+    return [this.first, ...this.#added.values()];
+  }
+
+  /** The agent with this id, or with this name as people give it. */
+  get(idOrName: string): RegisteredAgent | undefined {
+    return this.added(idOrName) ?? (idOrName === FIRST_AGENT || idOrName === this.first.name ? this.first : undefined);
+  }
+
+  /** The agent that is served under `/agents/NAME`. */
+  added(name: string): RegisteredAgent | undefined {
+    return this.#added.get(name);
+  }
+
+  /** The agents whose stores are open. No other has a call in progress. */
+  opened(): Agent[] {
+    return [...this.#site.opened].flatMap((entry) => entry.agent ?? []);
+  }
+
+  /** The configurations of the added agents that have been read so far. */
+  loadedConfigs(): Config[] {
+    return [...this.#added.values()].flatMap((entry) => entry.loadedConfig ?? []);
+  }
+
+  counts(): Record<"open" | "closed" | "unavailable", number> {
+    const [all, open] = [this.list(), this.#site.opened.size];
+    const unavailable = all.filter((entry) => entry.problem && !entry.agent).length;
+    return { open, closed: all.length - open - unavailable, unavailable };
+  }
+
+  /** Takes up a change of the policy or the configuration. An agent with nothing to do does so when it is next used. */
+  update(): void {
+    const policy = this.#site.policy();
+    if (policy) this.#setAgents(PolicyIndex.of(policy).agents);
+    this.refreshActive();
+  }
+
+  /** Ends the calls whose access was withdrawn by the policy or the trust. */
+  refreshActive(): void {
+    for (const entry of this.#site.active) entry.refresh();
+  }
+
+  /** Reads every agent's file again. */
+  reread(): void {
+    for (const entry of this.#added.values()) {
+      entry.reread();
+      this.#unvisited.add(entry);
+    }
+  }
+
+  /** Starts the background work of all agents, with one timer for each job however many agents there are. */
+  schedule(scheduler: Scheduler, readPolicy: () => unknown): void {
+    const { active, opened } = this.#site;
+    for (const { everyMs, name, run } of AGENT_JOBS)
+      scheduler.everyFor(everyMs, name, active, ({ agent }) => agent && run(agent, readPolicy));
+    scheduler.everyFor(1000, "taking up changed certificates and keys", active, (entry) => entry.takeUpChangedFiles());
+    scheduler.everyFor(2000, "closing idle agents", opened, (entry) => entry.rest());
+    scheduler.every(VISIT_TICK_MS, "looking for the work of idle agents", () => this.#visitDue());
+  }
+
+  async close(): Promise<void> {
+    await Promise.all([...this.list().map((entry) => entry.retire()), ...this.#retiring]);
+  }
+
+  #setAgents(agents: ReadonlyMap<string, AddedAgent>): void {
+    for (const [name, entry] of this.#added) {
+      if (agents.has(name)) continue;
+      this.#added.delete(name);
+      this.#unvisited.delete(entry);
+      // Its calls are ended as calls that lost access, before its stores close.
+      entry.refresh();
+      const retired = entry.retire(new Refusal("ERR_ACCESS_DENIED", "worker"));
+      this.#retiring.add(retired);
+      void retired.finally(() => this.#retiring.delete(retired));
+    }
+    for (const [name, added] of agents) {
+      if (this.#added.has(name)) continue;
+      const entry = new RegisteredAgent(this.#site, added);
+      this.#added.set(name, entry);
+      this.#unvisited.add(entry);
+    }
+  }
+
+  /** Visits the agents that wait for it, and otherwise all agents in turn, evenly spread over time. */
+  async #visitDue(): Promise<void> {
+    const { clock } = this.#site.services;
+    const until = clock.elapsed() + VISIT_BUDGET_MS;
+    if (this.#added.size > 0 && clock.elapsed() >= this.#nextVisitAt) {
+      this.#nextVisitAt = clock.elapsed() + VISIT_EVERY_MS / this.#added.size;
+      if (this.#round.length === 0) this.#round = [...this.#added.values()];
+      this.#unvisited.add(this.#round.pop() as RegisteredAgent);
+    }
+    for (const entry of this.#unvisited) {
+      if (clock.elapsed() >= until) return;
+      this.#unvisited.delete(entry);
+      await this.#visit(entry);
+      await nextLoopIteration();
+    }
+  }
+
+  /** Reads an agent's settings, so that a fault is logged, and makes it active if it has work left from earlier. */
+  async #visit(entry: RegisteredAgent): Promise<void> {
+    const { config } = entry;
+    if (!config || !(this.#site.services.database || hasStateFolder(config))) return;
+    const agent = await Promise.resolve(entry.wake()).catch(() => undefined);
+    await agent?.state.sweep();
+    await entry.rest();
+  }
+}
+
+/** On SQLite, an agent without a folder was never opened, and so has no work to resume. */
+function hasStateFolder(config: Config): boolean {
+  return existsSync(agentStateFolder(config.sidecar.state_dir ?? "", agentIdOf(config)));
+}
