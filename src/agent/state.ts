@@ -13,8 +13,10 @@ import type { StatePaths } from "../config/state-paths.ts";
 import { RemoteTaskPoller } from "../egress/task-poller.ts";
 import type { AgentContext, SendingState } from "../pipeline/context.ts";
 import { pollerContext } from "../pipeline/polling.ts";
+import { verdictLog } from "../pipeline/verdict-log.ts";
 import { CALLERS_SCHEMA } from "../store/callers.ts";
 import { Continuations } from "../store/continuations.ts";
+import { DECIDERS_SCHEMA } from "../store/deciders.ts";
 import { EVENTS_SCHEMA, EventLog, type HistoryReader } from "../store/events.ts";
 import { HOSTED_TASKS_SCHEMA, HostedTaskRows } from "../store/hosted-tasks.ts";
 import { IdempotencyStore, type OutcomeLimits } from "../store/idempotency.ts";
@@ -92,6 +94,7 @@ export async function openState(
     openTasks && EVENTS_SCHEMA,
     openTasks && PUSH_SCHEMA,
     hostsTasks && HOSTED_TASKS_SCHEMA,
+    hostsTasks && DECIDERS_SCHEMA,
     openTasks && outcomes && SENT_TASKS_SCHEMA,
   ];
   for (const schema of schemas) if (schema) await database.migrate(schema);
@@ -132,6 +135,7 @@ export async function openState(
           ledger,
           () => hostedSettings(settings(), retention()),
           clock,
+          verdictLog(current.context),
           () => (isPushOn() ? push : undefined),
         )
       : undefined;

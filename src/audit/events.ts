@@ -103,7 +103,20 @@ export interface BudgetEvent extends Actor, Common {
   amount_returned: string;
 }
 
-export type AuditEvent = BudgetEvent | PushEvent | ChainEvent | CallEvent | AccessEvent | InvitationEvent;
+/** How an approval of a hosted task ended. */
+export interface ApprovalEvent extends Actor {
+  event_type: "approval";
+  result: "success";
+  task_id: string;
+  approval_id: string;
+  verdict: "approved" | "denied" | "expired";
+  /** Absent when the deadline passed. */
+  decider?: string;
+  caller: string;
+}
+
+export type AuditEvent =
+  ApprovalEvent | BudgetEvent | PushEvent | ChainEvent | CallEvent | AccessEvent | InvitationEvent;
 
 export function failureFields(failure: Error | undefined): Pick<Common, "failure_code" | "failure_detail"> | undefined {
   return failure instanceof Refusal

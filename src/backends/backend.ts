@@ -29,11 +29,16 @@ export interface BackendCall<Op extends Operation> {
   releaseTask?(): void;
 }
 
+/** An operation whose ownership has not been checked. */
+export type DeciderCall<Op extends Operation> = Pick<BackendCall<Op>, "call" | "principal" | "operation" | "memory">;
+
 /** Native delivery adds what the agent decided, for the audit. */
 export type BackendAnswer = Answer & { handled?: Handled };
 
 /** What does the work behind the inbound pipeline, which calls these methods in this order. */
 export interface Backend<Op extends Operation> {
+  /** Answers a caller that may decide an approval of the task that it names, although it does not own that task. */
+  answerDecider?(call: DeciderCall<Op>): Promise<Answer | undefined>;
   /** What a message and its duplicates have in common. Undefined if duplicates are to be delivered again. */
   idempotencyKey?(owner: string, operation: Op): Buffer | undefined;
   /** If a message with this key was delivered, gives the function that answers without delivering it again. */

@@ -37,7 +37,7 @@ function readPageToken(owner: string, token: string): Position {
  * early rather than pass the body limits, and once a body's worth has been read for it.
  */
 export async function listTasks(
-  records: OwnershipStore,
+  records: Pick<OwnershipStore, "page">,
   owner: string,
   { id, params }: ListRequest,
   limits: JsonLimits,

@@ -2,7 +2,7 @@ import { verifyPairing } from "./pairing.ts";
 
 /** What the sidecar verified about a call. */
 export interface CallContext {
-  /** The caller's SPIFFE ID, or `key:NAME`. */
+  /** The caller's SPIFFE ID, `key:NAME` or `idp:NAME/SUB`. */
   caller: string;
   /** What the originator allowed, with the enforced limits at their narrowest. For a key, its class's predicates. */
   predicates: Record<string, string>;
@@ -12,6 +12,8 @@ export interface CallContext {
   chain?: ChainContext;
   /** For a caller that has limits but no chain: the id under which the agent can spend and send for it. */
   callId?: string;
+  /** The issuer that verified the person behind the call. For a chain, this is the originator's word. */
+  humanIssuer?: string;
   /** The id of a hosted task. */
   taskId?: string;
 }
@@ -60,6 +62,7 @@ export function readContext(headers: Record<string, string>): CallContext {
             provenance: (headers["x-aac-chain"] ?? "vouched") as ChainContext["provenance"],
           },
     callId: headers["x-aac-call-id"],
+    humanIssuer: headers["x-aac-human-issuer"],
     taskId: headers["x-aac-task-id"],
   };
 }

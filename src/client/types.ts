@@ -64,6 +64,8 @@ export interface WorkerReply {
   parts: Part[];
   /** With `ask_caller`: asks for a verdict instead of an answer. */
   approval?: boolean;
+  /** Who may give that verdict: `key:NAME`, `idp:NAME/SUB`, `idp:NAME/*`, a SPIFFE ID or `operator`. Never the requester. */
+  deciders?: string[];
   deadline_seconds?: number;
   /** With `complete` or `fail`: what the agent itself spent on the task. The rest of its budget is released. */
   spent?: string | number;
@@ -78,7 +80,7 @@ interface TaskFacts {
 interface Heard extends TaskFacts {
   caller: string;
   parts: Part[];
-  /** Absent when a deadline passed. */
+  /** Absent when a deadline passed, or a decider gave the verdict. */
   messageId?: string;
   metadata?: Record<string, unknown>;
   context?: CallContext;
@@ -91,6 +93,8 @@ export interface Settlement {
   approve?: boolean;
   comment?: string;
   expired?: true;
+  /** Who gave the verdict on an approval: a caller's name, or `operator`. */
+  by?: string;
 }
 
 interface EventOf<Type extends string, Payload> {

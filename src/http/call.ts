@@ -26,6 +26,8 @@ export class Call {
   isOpenEnded = false;
   /** What the metrics count it as, if it has an answer that is not a plain success. */
   code: string | undefined;
+  /** The caller's task that the call is about, once that is known. An error that ends the call names it. */
+  taskId: string | undefined;
   #id: string | undefined;
   readonly #deferred: (() => void)[] = [];
 
@@ -48,7 +50,11 @@ export class Call {
   refusal(error: unknown): Refusal {
     const refusal = Refusal.from(error);
     const isWithheld = this.acted && !refusal.undelivered && refusal.code === "ERR_STATE_STORE_UNAVAILABLE";
-    return isWithheld ? new Refusal("ERR_OUTCOME_WITHHELD", null, { cause: refusal.cause }) : refusal;
+    const shown = isWithheld ? new Refusal("ERR_OUTCOME_WITHHELD", null, { cause: refusal.cause }) : refusal;
+    // One error may end many calls, such as all those of a failed transaction, so the task goes on a copy.
+    return this.taskId
+      ? Object.assign(new Refusal(shown.code, null, { cause: shown.cause }), shown, { taskId: this.taskId })
+      : shown;
   }
 
   /** Whether the call failed in a way that proves that nothing was done. A write that failed may still be on disk. */

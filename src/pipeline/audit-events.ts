@@ -6,6 +6,7 @@ import { taskIdOf } from "../a2a/request.ts";
 import { RpcError } from "../a2a/rpc.ts";
 import {
   type Actor,
+  type ApprovalEvent,
   type AuditEvent,
   type BudgetEvent,
   type CallEvent,
@@ -17,6 +18,8 @@ import { tokenId } from "../authority/token.ts";
 import { PresenterRefused } from "../authority/verifier.ts";
 import { type Principal, workloadPrincipal } from "../authz/principal.ts";
 import type { BackendAnswer } from "../backends/backend.ts";
+import type { EndedApproval } from "../backends/hosted/task-change.ts";
+import { verdictWord } from "../backends/hosted/waiting.ts";
 import type { Handled } from "../backends/native/backend.ts";
 import type { NativeAnswer } from "../egress/native-client.ts";
 import type { Call, HttpCall } from "../http/call.ts";
@@ -105,6 +108,19 @@ export class AuditEvents {
         side === "receiver" ? String(settlement.reservation.outstanding + settlement.reservation.settled) : undefined,
       amount_spent: String(final),
       amount_returned: String(amount - final),
+    };
+  }
+
+  approval({ taskId, requester, settled }: EndedApproval): ApprovalEvent {
+    return {
+      event_type: "approval",
+      result: "success",
+      ...this.actor,
+      task_id: taskId,
+      approval_id: settled.id,
+      verdict: verdictWord(settled),
+      decider: settled.by,
+      caller: requester,
     };
   }
 

@@ -1,6 +1,7 @@
 import { type Answer, inspectAnswer } from "../a2a/answer.ts";
 import { waitForCopies } from "../a2a/duplicate.ts";
 import { isMessage, type Operation, sentMessage } from "../a2a/operation.ts";
+import { taskIdOf } from "../a2a/request.ts";
 import { taskBusy } from "../a2a/rpc.ts";
 import { assertUnexpired, type Principal } from "../authz/principal.ts";
 import type { Backend, BackendAnswer, BackendCall } from "../backends/backend.ts";
@@ -73,8 +74,12 @@ export async function receive<Op extends Operation>(
   const operation = await route.decode(call, principal);
   facts.operation = operation;
   checkBodyHash(principal, operation);
+  // A decider owns nothing here and brings no work, so the stages below do not apply to it.
+  facts.answer = await backend.answerDecider?.({ call, principal, operation, memory });
+  if (facts.answer) return { ...facts.answer, memory };
   if (operation.kind === "a2a") await checkA2aOperation(agent, principal, operation, memory);
   assertUnexpired(principal, agent.clock.now());
+  if (operation.kind === "a2a" && rules.capabilities.openTasks) call.taskId = taskIdOf(operation.request);
   const restartWait = allowWait(agent, call, principal, operation);
   const authority = new InboundAuthority(agent, call, principal, operation);
   const work: BackendCall<Op> = { caller: authority.caller, headers: {}, call, principal, operation, memory };

@@ -155,7 +155,7 @@ export class HostedTaskRows {
   }
 }
 
-/** Something that a task waits for its owner to settle. */
+/** A question or an approval that a task waits for. */
 export interface Waiting {
   id: string;
   kind: "question" | "approval";
@@ -163,6 +163,8 @@ export interface Waiting {
   prompt: string;
   /** ISO 8601. Then it is denied. */
   deadline: string;
+  /** Who may decide an approval. Without this list, the task's owner does. */
+  deciders?: string[];
 }
 
 /** What a task waits for. */

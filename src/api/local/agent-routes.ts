@@ -3,6 +3,7 @@ import type { BodyRules } from "../../a2a/answer.ts";
 import { findCredential } from "../../a2a/credential-scan.ts";
 import { parts, requiredId } from "../../a2a/objects.ts";
 import { AMOUNT_RULE, parseAmount } from "../../authority/amounts.ts";
+import { DECIDER_RULE, isDecider, MAX_DECIDERS } from "../../authz/deciders.ts";
 import type { WorkerReply } from "../../backends/hosted/task-change.ts";
 import type { HostedTasks } from "../../backends/hosted/tasks.ts";
 import { readPairedBody, slowBody } from "../../http/body.ts";
@@ -52,6 +53,11 @@ const replySchema = z.discriminatedUnion("intent", [
     intent: z.literal("ask_caller"),
     parts,
     approval: z.boolean().default(false),
+    deciders: z
+      .array(z.string().refine(isDecider, `must be ${DECIDER_RULE}`))
+      .min(1)
+      .max(MAX_DECIDERS)
+      .optional(),
     deadline_seconds: z
       .number()
       .min(1)
@@ -145,6 +151,8 @@ async function replyToTask(
   reply: z.output<typeof replySchema>,
   { limits, capabilities }: BodyRules,
 ): Promise<Response> {
+  if (reply.intent === "ask_caller" && reply.deciders && !reply.approval)
+    throw new Refusal("ERR_INVALID_REQUEST", 'deciders: only an approval has them; add "approval": true');
   const credential = findCredential({ parts: reply.parts }, capabilities);
   if (credential) throw new Refusal("ERR_INVALID_REQUEST", `the reply holds ${credential}; remove it`);
   if (!new JsonBudget(limits).take(JSON.stringify(reply.parts), PARTS_DEPTH)) {

@@ -19,9 +19,10 @@ import type { Call } from "../../http/call.ts";
 import { Refusal } from "../../lib/errors.ts";
 import { FREE_BYTES } from "../../limits/memory.ts";
 import type { OwnershipStore, TaskRecord } from "../../store/ownership.ts";
-import type { A2aBackend, BackendCall } from "../backend.ts";
+import type { A2aBackend, BackendCall, DeciderCall } from "../backend.ts";
 import type { Handler } from "../handler.ts";
 import { listTasks } from "../list-tasks.ts";
+import { answerDecider, visibleTasks } from "./deciding.ts";
 import type { HandlerRuns, Run } from "./handler-runs.ts";
 import type { Subscription } from "./subscription.ts";
 import type { HostedTasks, Opening, Viewer, Watched } from "./tasks.ts";
@@ -46,6 +47,10 @@ export class HostedBackend implements A2aBackend {
   idempotencyKey(owner: string, operation: A2aOperation): Buffer | undefined {
     const message = sentMessage(operation);
     return message && idempotencyKey(owner, message);
+  }
+
+  answerDecider(call: DeciderCall<A2aOperation>): Promise<Answer | undefined> {
+    return answerDecider(this.parts.tasks, call).catch(asUndelivered);
   }
 
   /** A duplicate gets the task that the message first went to. */
@@ -80,12 +85,12 @@ export class HostedBackend implements A2aBackend {
     let bytesRead = 0;
     const read = async ({ id }: TaskRecord): Promise<Task | undefined> => {
       memory.assertMayReply();
-      const [task, bytes] = await tasks.listed(id, request.params.historyLength);
+      const [task, bytes] = await tasks.listed(id, principal, request.params.historyLength);
       bytesRead += bytes;
       memory.reply(bytesRead);
       return task;
     };
-    const reply = await listTasks(tasks.ownership, principal.owner, request, rules.limits, {
+    const reply = await listTasks(visibleTasks(tasks, principal), principal.owner, request, rules.limits, {
       read,
       atOnce: 1,
       bytesRead: () => bytesRead,
@@ -167,6 +172,7 @@ export class HostedBackend implements A2aBackend {
   }
 
   async #answer(sending: A2aCall, request: SendRequest, watched: Watched): Promise<Answer> {
+    sending.call.taskId = watched.task.id;
     if (isStreaming(request)) return { events: stream(sending, watched, isActive) };
     let { task } = watched;
     if (isWait(request) && isActive(task.status.state)) {
@@ -203,7 +209,7 @@ function senderView({ call, memory }: A2aCall, request: SendRequest): Viewer {
 
 /** A change that could not be stored has not reached the agent. */
 function asUndelivered(error: unknown): never {
-  if (!(error instanceof Refusal)) throw error;
+  if (!(error instanceof Refusal) || error.challenge) throw error;
   const { code, detail, status, retryAfterSeconds, cause } = error;
   throw new Refusal(code, detail, { status, retryAfterSeconds, cause, undelivered: true });
 }

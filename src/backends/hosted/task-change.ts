@@ -4,6 +4,7 @@ import type { Result } from "../../a2a/reply.ts";
 import { RpcError, taskFinished, taskNotFound } from "../../a2a/rpc.ts";
 import { isTransient } from "../../authz/callers.ts";
 import { contextKey } from "../../authz/context-key.ts";
+import { listsDecider } from "../../authz/deciders.ts";
 import { type Principal, splitOwner } from "../../authz/principal.ts";
 import { Refusal } from "../../lib/errors.ts";
 import type { JsonObject } from "../../lib/json/admit.ts";
@@ -11,6 +12,7 @@ import { JsonBudget, type JsonLimits } from "../../lib/json/counter.ts";
 import type { Ending } from "../../store/budget.ts";
 import type { KeptCaller } from "../../store/callers.ts";
 import type { Transaction } from "../../store/database.ts";
+import { DeciderRows } from "../../store/deciders.ts";
 import type { EventLog, EventType } from "../../store/events.ts";
 import type { HostedTask, HostedTaskRows, Waiting } from "../../store/hosted-tasks.ts";
 import type { LedgerChange } from "../../store/ledger-change.ts";
@@ -18,14 +20,15 @@ import type { OwnershipRows } from "../../store/ownership-sql.ts";
 import type { PushStore } from "../../store/push.ts";
 import { Author, type Output } from "./authoring.ts";
 import { earlierTasks } from "./earlier-turns.ts";
-import { newWaiting, type Settlement, settlementBy, textOf } from "./waiting.ts";
+import { isOverdue, newWaiting, type Settlement, settlementBy, textOf } from "./waiting.ts";
 
 const MAX_MESSAGES_PER_TASK = 1000;
 const TIME_TO_ACT_MS = 60_000;
 
 /** Why a task was canceled, and what its caller then reads. */
 const CANCEL_REASONS = {
-  caller: undefined,
+  caller: "The task was canceled by its caller.",
+  operator: "The task was canceled by the agent's operator.",
   access_withdrawn: "The task was canceled, as its caller's access was withdrawn.",
   abandoned: "The task was canceled, as nothing happened to it for a2a.tasks.retention.",
 };
@@ -55,8 +58,16 @@ export type Report = Pick<Ending, "spent" | "spentInMetadata">;
 
 export type WorkerReply =
   | { intent: "progress" | "fail"; parts: Part[]; report?: Report }
-  | { intent: "ask_caller"; parts: Part[]; approval: boolean; deadlineMs: number }
+  | { intent: "ask_caller"; parts: Part[]; approval: boolean; deciders?: string[]; deadlineMs: number }
   | { intent: "complete"; artifacts: Output[]; report?: Report };
+
+/** How an approval ended. */
+export interface EndedApproval {
+  taskId: string;
+  requester: string;
+  approval: Waiting;
+  settled: Settlement;
+}
 
 /** What a transaction on hosted tasks works with. */
 export interface TaskTables {
@@ -72,6 +83,8 @@ export interface TaskTables {
 /** The state machine of a hosted task, within one transaction. A change and its events are stored together. */
 export class TaskChange {
   readonly rows: HostedTaskRows;
+  /** The approvals that this change has ended. */
+  readonly verdicts: EndedApproval[] = [];
   readonly #author: Author;
 
   constructor(
@@ -118,7 +131,28 @@ export class TaskChange {
     if (task.received >= MAX_MESSAGES_PER_TASK) {
       throw new RpcError("UNSUPPORTED_OPERATION", `A task takes ${MAX_MESSAGES_PER_TASK} messages; start a new one`);
     }
-    return { task, settled: settlementBy(message, task, principal, this.nowMs) };
+    return { task, settled: settlementBy(message, task, principal, this.nowMs, (item) => !item.deciders) };
+  }
+
+  /** The approvals of a task that are waiting for the verdict of this caller, or of the operator. */
+  approvalsFor(task: HostedTask, name: string): Waiting[] {
+    return task.waiting.filter((item) => !isOverdue(item, this.nowMs) && listsDecider(task, item, name));
+  }
+
+  /** Applies the verdict in a decider's message, and drops the rest of that message. */
+  async decideBy(task: HostedTask, principal: Principal, message: Message): Promise<void> {
+    const approvals = this.approvalsFor(task, principal.name);
+    const settled =
+      approvals.length > 0 && settlementBy(message, task, principal, this.nowMs, (item) => approvals.includes(item));
+    if (!settled) throw taskNotFound();
+    await this.decide(task, settled);
+  }
+
+  /** Applies the verdict of someone other than the owner. Its event has no context, as the work is still the owner's. */
+  async decide(task: HostedTask, settled: Settlement): Promise<void> {
+    const text = `The approval was ${settled.approve ? "given" : "denied"} by ${settled.by}.`;
+    await this.#say(task, [{ text }, { data: { settled } }]);
+    await this.#settle(task, settled, { parts: [{ data: { approve: settled.approve } }] });
   }
 
   /** Opens a task, or adds to the one that the message names. `opened` is what a handler needs to begin. */
@@ -189,8 +223,8 @@ export class TaskChange {
   }
 
   async cancel(task: HostedTask, reason: CancelReason): Promise<void> {
-    const text = CANCEL_REASONS[reason];
-    await this.#close(task, "TASK_STATE_CANCELED", text ? await this.#say(task, [{ text }]) : undefined);
+    const parts = [{ text: CANCEL_REASONS[reason] }, { data: { canceled: { reason } } }];
+    await this.#close(task, "TASK_STATE_CANCELED", await this.#say(task, parts));
     await this.#emit("a2a.task.canceled", task, { reason });
   }
 
@@ -221,10 +255,10 @@ export class TaskChange {
 
   async #ask(
     task: HostedTask,
-    { parts, approval, deadlineMs }: WorkerReply & { intent: "ask_caller" },
+    { parts, approval, deciders, deadlineMs }: WorkerReply & { intent: "ask_caller" },
   ): Promise<string> {
     const item = newWaiting(task, approval ? "approval" : "question", parts, await this.#deadline(task, deadlineMs));
-    task.waiting = [...task.waiting, item];
+    task.waiting = [...task.waiting, { ...item, deciders }];
     await this.#move(
       task,
       "TASK_STATE_INPUT_REQUIRED",
@@ -234,7 +268,11 @@ export class TaskChange {
   }
 
   async #settle(task: HostedTask, settled: Settlement | undefined, heard: JsonObject): Promise<void> {
-    task.hadApproval ||= settled?.kind === "approval";
+    const approval = task.waiting.find((item) => item.kind === "approval" && item.id === settled?.id);
+    if (settled && approval) {
+      task.hadApproval = true;
+      this.verdicts.push({ taskId: task.id, requester: splitOwner(task.owner)[0], approval, settled });
+    }
     task.waiting = task.waiting.filter((item) => item.id !== settled?.id);
     const { waiting } = task;
     if (!settled) await this.#save(task, []);
@@ -267,7 +305,9 @@ export class TaskChange {
 
   async #move(task: HostedTask, state: State, message?: Message, before: Result[] = []): Promise<void> {
     const status = { state, message, timestamp: new Date(this.nowMs).toISOString() };
+    const waits = [task.status.state, state].includes("TASK_STATE_INPUT_REQUIRED");
     task.status = status;
+    if (waits) await new DeciderRows(this.tables.tx).put(task, splitOwner(task.owner)[0]);
     await this.#save(task, [...before, { statusUpdate: { taskId: task.id, contextId: task.contextId, status } }]);
   }
 

@@ -1,21 +1,26 @@
 import { isOpen, type Message, type Task, type TaskState } from "../../a2a/objects.ts";
 import type { Result } from "../../a2a/reply.ts";
-import type { Principal } from "../../authz/principal.ts";
+import { taskNotFound } from "../../a2a/rpc.ts";
+import { deciderNames, OPERATOR } from "../../authz/deciders.ts";
+import { type Principal, splitOwner } from "../../authz/principal.ts";
 import type { Call } from "../../http/call.ts";
 import type { Clock } from "../../lib/clock.ts";
 import { Refusal } from "../../lib/errors.ts";
 import type { MemoryReservation } from "../../limits/memory.ts";
 import type { Database, Transaction } from "../../store/database.ts";
+import { DeciderRows } from "../../store/deciders.ts";
 import type { EventLog } from "../../store/events.ts";
-import { type HostedTask, HostedTaskRows } from "../../store/hosted-tasks.ts";
+import { type HostedTask, HostedTaskRows, type Waiting } from "../../store/hosted-tasks.ts";
 import type { Leases, Release } from "../../store/leases.ts";
 import type { Ledger } from "../../store/ledger.ts";
+import type { TaskPage, TaskQuery } from "../../store/ownership.ts";
 import type { SqlOwnershipStore } from "../../store/ownership-sql.ts";
 import type { PushStore } from "../../store/push.ts";
 import { turnsOf } from "./earlier-turns.ts";
 import type { Subscription } from "./subscription.ts";
 import {
   type CancelReason,
+  type EndedApproval,
   type HostedSettings,
   type Incoming,
   TaskChange,
@@ -54,6 +59,18 @@ function handlerLease(taskId: string): string {
 /** How a handler's call ended: with a reply, with a failure, or with 202, after which it uses the reply route. */
 export type Conclusion = WorkerReply | TaskFailure | undefined;
 
+/** An approval that is waiting, as the operator sees it. */
+export interface WaitingApproval extends Waiting {
+  taskId: string;
+  requester: string;
+}
+
+/** Keeps the record of how approvals ended. */
+export interface VerdictLog {
+  /** Runs once the verdicts are on disk. It never rejects. */
+  audit(verdicts: readonly EndedApproval[]): Promise<unknown>;
+}
+
 /** The operations on hosted tasks. Each is atomic, and is on disk before any caller or stream hears of it. */
 export class HostedTasks {
   private readonly database: Database;
@@ -66,7 +83,8 @@ export class HostedTasks {
     private readonly events: EventLog,
     private readonly ledger: Ledger,
     private readonly settings: () => HostedSettings,
-    private readonly clock: Clock,
+    readonly clock: Clock,
+    private readonly verdictLog: VerdictLog,
     /** Gives nothing while push is off. */
     private readonly push: () => PushStore | undefined,
   ) {
@@ -118,11 +136,65 @@ export class HostedTasks {
   }
 
   /** One task of a list, and its size. Call `synced` before it is passed on. */
-  listed(id: string, historyLength: number | undefined): Promise<[Task | undefined, bytes: number]> {
+  listed(id: string, reader: Principal, historyLength: number | undefined): Promise<[Task | undefined, bytes: number]> {
     return this.database.read(async (tx) => {
       const change = this.#begin(tx, () => {});
       const task = await change.rows.get(id);
-      return [task && (await change.view(task, historyLength)), change.rows.bytesRead];
+      const mayRead = task && (task.owner === reader.owner || change.approvalsFor(task, reader.name).length > 0);
+      return [mayRead ? await change.view(task, historyLength) : undefined, change.rows.bytesRead];
+    });
+  }
+
+  /** Whether another caller's task lists this one as a decider. `viewAsDecider` and `decide` check that again. */
+  listsDecider(id: string, { name }: Principal): Promise<boolean> {
+    return this.database.read((tx) => new DeciderRows(tx).lists(deciderNames(name), id));
+  }
+
+  /** The tasks of other callers that list this one as a decider. */
+  awaiting({ name }: Principal, query: TaskQuery): Promise<TaskPage> {
+    return this.database.read((tx) => new DeciderRows(tx).page(deciderNames(name), query));
+  }
+
+  viewAsDecider(id: string, { name }: Principal, viewer: Viewer): Promise<Task> {
+    return this.#change(async (change) => {
+      viewer.memory.assertMayReply();
+      const task = await change.get(id);
+      if (change.approvalsFor(task, name).length === 0) throw taskNotFound();
+      return view(change, task, viewer);
+    });
+  }
+
+  /** Applies the verdict in a decider's message. */
+  decide(id: string, decider: Principal, message: Message): Promise<HostedTask> {
+    return this.#change(async (change) => {
+      const task = await change.get(id);
+      await change.decideBy(task, decider, message);
+      return task;
+    });
+  }
+
+  /** The approvals of up to `maxTasks` waiting tasks, whoever is to decide them. The nearest deadlines come first. */
+  waitingApprovals(maxTasks = 1000): Promise<WaitingApproval[]> {
+    return this.database.read(async (tx) => {
+      const [rows, found]: [HostedTaskRows, WaitingApproval[]] = [new HostedTaskRows(tx), []];
+      for (const taskId of await new DeciderRows(tx).waitingTasks(maxTasks)) {
+        const { waiting = [], owner = "" } = (await rows.get(taskId)) ?? {};
+        const approvals = waiting.filter((item) => item.kind === "approval" && !isOverdue(item, this.clock.now()));
+        found.push(...approvals.map((item) => ({ ...item, taskId, requester: splitOwner(owner)[0] })));
+      }
+      return found;
+    });
+  }
+
+  /** Throws `ERR_TASK_NOT_FOUND` unless that approval is waiting, and `ERR_NOT_A_DECIDER` unless it lists `operator`. */
+  decideAsOperator(taskId: string, approvalId: string, approve: boolean, comment?: string): Promise<void> {
+    return this.#change(async (change) => {
+      const task = await change.rows.get(taskId);
+      const item = task?.waiting.find(({ id, kind }) => id === approvalId && kind === "approval");
+      if (!task || !item || isOverdue(item, this.clock.now()))
+        throw new Refusal("ERR_TASK_NOT_FOUND", "the task is not waiting for that approval");
+      if (!change.approvalsFor(task, OPERATOR).includes(item)) throw new Refusal("ERR_NOT_A_DECIDER");
+      await change.decide(task, { id: approvalId, kind: "approval", approve, comment, by: OPERATOR });
     });
   }
 
@@ -206,13 +278,14 @@ export class HostedTasks {
 
   async #change<T>(work: (change: TaskChange) => Promise<T>): Promise<T> {
     const deliveries: (() => void)[] = [];
-    const [result, { settlements }] = await this.database.commitDurably(async (tx) => {
+    const [result, { tables, verdicts }] = await this.database.commitDurably(async (tx) => {
       const onUpdate = async (id: string, updates: Result[]): Promise<unknown> =>
         deliveries.push(await this.#feed.publish(tx, id, updates));
       const change = this.#begin(tx, onUpdate);
-      return [await work(change), change.tables.ledger] as const;
+      return [await work(change), change] as const;
     });
-    this.ledger.onSettled(settlements);
+    this.ledger.onSettled(tables.ledger.settlements);
+    if (verdicts.length > 0) await this.verdictLog.audit(verdicts);
     for (const deliver of deliveries) deliver();
     return result;
   }

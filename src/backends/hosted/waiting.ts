@@ -18,6 +18,8 @@ export interface Settlement {
   approve?: boolean;
   comment?: string;
   expired?: true;
+  /** Who gave the verdict on an approval: a caller's name, or `operator`. */
+  by?: string;
 }
 
 export function textOf(parts: readonly Part[]): string {
@@ -70,13 +72,14 @@ function decisionIn({ parts }: Message, waiting: readonly Waiting[]): z.output<t
 
 /**
  * What a message to a task settles, if anything. Text never approves, and `approve` never reaches the worker unless
- * it decided an approval that was waiting.
+ * it decided an approval that was waiting. `maySettle` says which items are this sender's to settle.
  */
 export function settlementBy(
   message: Message,
   pending: Pending,
   principal: Principal,
   nowMs: number,
+  maySettle: (item: Waiting) => boolean,
 ): Settlement | undefined {
   const waiting = pending.waiting.filter((item) => !isOverdue(item, nowMs));
   const { id, approve, comment } = decisionIn(message, waiting);
@@ -88,6 +91,7 @@ export function settlementBy(
   }
   const item = id === undefined ? waiting[0] : waiting.find((one) => one.id === id);
   if (!item) throw invalid("The task is not waiting for that; it may have passed its deadline. Read the task");
+  if (!maySettle(item)) throw new Refusal("ERR_NOT_A_DECIDER");
   if (item.kind === "question") {
     if (approve !== undefined) throw invalid("A question takes an answer, not a verdict");
     return { id: item.id, kind: item.kind };
@@ -100,5 +104,10 @@ export function settlementBy(
     throw invalid(
       'The task has asked for something else before, so name the one that you approve: {"id": "…", "approve": true}',
     );
-  return { id: item.id, kind: item.kind, approve, comment };
+  return { id: item.id, kind: item.kind, approve, comment, by: principal.name };
+}
+
+/** The word that the audit and the evidence use for how an approval ended. */
+export function verdictWord({ approve, expired }: Settlement): "approved" | "denied" | "expired" {
+  return expired ? "expired" : approve ? "approved" : "denied";
 }

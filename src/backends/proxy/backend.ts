@@ -126,6 +126,7 @@ export class ProxyBackend implements A2aBackend {
     return inspectAnswer(answer, async (reply) => {
       await this.#check(request, recorder, reply);
       const task = reportedTask(reply.result);
+      if (task && rules.capabilities.openTasks) call.taskId = task.id;
       // A continued stream opens with the task as it stood, still waiting for the message that is now in progress.
       const isSnapshot = isFirst && sent.taskId && reply.result.task;
       if (task && !isActive(task.status.state) && !isSnapshot) releaseTask?.();

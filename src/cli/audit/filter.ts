@@ -15,9 +15,18 @@ const TYPES = Object.keys({
   invitation: true,
   push: true,
   budget: true,
+  approval: true,
 } satisfies Record<AuditEvent["event_type"], true>);
 
-const PARTIES = ["actor_spiffe_id", "presenter_spiffe_id", "caller", "caveat_audience", "destination", "subject"];
+const PARTIES = [
+  "actor_spiffe_id",
+  "presenter_spiffe_id",
+  "caller",
+  "decider",
+  "caveat_audience",
+  "destination",
+  "subject",
+];
 
 export const FILTER_OPTIONS: Record<string, Option> = {
   task: { value: "REF", repeats: true, help: "Draw only the chains with this task_ref or A2A task id" },

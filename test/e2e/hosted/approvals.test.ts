@@ -43,7 +43,7 @@ test("the official client is asked for an approval, gives it after kill -9, and 
     sdkMessage("", { taskId, parts: [{ data: { approve: true, comment: "fine" } }] }),
   );
   const { settled } = await heard(site, "a2a.task.message", (payload) => payload.taskId === taskId);
-  expect(settled).toEqual({ id, kind: "approval", approve: true, comment: "fine" });
+  expect(settled).toEqual({ id, kind: "approval", approve: true, comment: "fine", by: "key:sdk" });
   await reply(site, taskId, "complete", "Refunded 900 EUR.");
   const { status, artifacts } = wireJson(await approving);
   expect(status.state).toBe("TASK_STATE_COMPLETED");
@@ -102,7 +102,7 @@ test("with several waiting, each answer names one", async () => {
   expect((await boss.task(id)).status.state).toBe("TASK_STATE_WORKING");
   expect(await settlements(id)).toEqual([
     { id: question, kind: "question" },
-    { id: approval, kind: "approval", approve: false },
+    { id: approval, kind: "approval", approve: false, by: "key:boss" },
   ]);
 });
 
@@ -127,7 +127,7 @@ test("a deadline denies across a restart, and a late yes does not approve the ne
   expect(await settlements(id)).toEqual([
     denied,
     { id: question, kind: "question" },
-    { id: second, kind: "approval", approve: true },
+    { id: second, kind: "approval", approve: true, by: "key:boss" },
   ]);
 });
 
@@ -141,5 +141,5 @@ test.each([true, false])("after a verdict of %p, and a question, a yes must name
   expect((await boss.answer(id, YES)).code).toBe(-32602);
   expect(await settlements(id)).toHaveLength(2);
   await boss.answer(id, { data: { id: second, approve: true } });
-  expect((await settlements(id)).at(-1)).toEqual({ id: second, kind: "approval", approve: true });
+  expect((await settlements(id)).at(-1)).toEqual({ id: second, kind: "approval", approve: true, by: "key:boss" });
 });
