@@ -2,6 +2,7 @@
 import { cpus } from "node:os";
 import { ensureCleanEnvironment } from "../../src/cli/environment.ts";
 import { cleanUp } from "../support/binary.ts";
+import { budgets } from "./budgets.ts";
 import { footprint } from "./footprint.ts";
 import { bodies, hops, hosted, outcomes } from "./growth.ts";
 import { keys, rules, verified } from "./receiving.ts";
@@ -20,6 +21,7 @@ const SUITES = {
   outcomes,
   hosted,
   footprint,
+  budgets,
   release,
 };
 

@@ -71,10 +71,12 @@ export function inbound(name: string, site: Site, shot: () => Shot, calls = 8000
 }
 
 /** Dispatches through a running sidecar, each with a new id and so a new root, seal and proof. */
-export function dispatches(name: string, site: Site, to: Site, calls = 8000): Contender {
+export function dispatches(name: string, site: Site, to: Site, calls = 8000, additional_predicates = {}): Contender {
   const path = "/v1/agent/a2a/dispatch";
   const shot = (): Shot => {
-    const body = asBytes(envelope(to.name, { dispatch_id: randomUUID(), a2a_request: sendMessage(TEXT) }));
+    const body = asBytes(
+      envelope(to.name, { additional_predicates, dispatch_id: randomUUID(), a2a_request: sendMessage(TEXT) }),
+    );
     const headers = { "content-type": "application/json", "x-aac-envelope-schema": "aac.a2a.egress.v1" };
     return { headers: signPairing(site.secret, { path, headers, body }, Date.now()), body };
   };

@@ -4,7 +4,7 @@ import { writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { signPairing } from "../../src/client/pairing.ts";
 import { background, cleanUp, run, tempFolder, untilListening } from "../support/binary.ts";
-import { example } from "../support/docs.ts";
+import { example, installLibrary } from "../support/docs.ts";
 import { asBytes, sendMessage } from "../support/messages.ts";
 import { MockPeer } from "../support/mock-peer.ts";
 import { connect, post, Site } from "../support/site.ts";
@@ -18,16 +18,7 @@ beforeAll(async () => {
   await connect(alice, bob);
   await Promise.all([alice.start(), bob.start()]);
   cwd = tempFolder();
-  const library = join(cwd, "node_modules", "aac-sidecar");
-  await Bun.build({
-    entrypoints: [join(import.meta.dir, "../../src/client/index.ts")],
-    target: "node",
-    outdir: library,
-  });
-  writeFileSync(
-    join(library, "package.json"),
-    JSON.stringify({ type: "module", exports: { "./agent": "./index.js" } }),
-  );
+  await installLibrary(cwd);
   for (const name of ["handler.ts", "send.ts", "pairing.py", "handler.py", "send.py"]) {
     const code = example("docs/guides/agents.md", name);
     writeFileSync(join(cwd, name), code);

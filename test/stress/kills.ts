@@ -6,6 +6,7 @@ import { answered, envelope, type Json, rpc, sendMessage, verdict } from "../sup
 import type { Site } from "../support/site.ts";
 import { standIn } from "../support/stand-in.ts";
 import { figure } from "../support/table.ts";
+import { budgetKills } from "./budget-kills.ts";
 import { Deliveries } from "./deliveries.ts";
 import { Mutator } from "./mutator.ts";
 import { type Run, type Scenario, siteAndPeer } from "./scenario.ts";
@@ -138,4 +139,4 @@ async function kills({ seed, isShort }: Run): Promise<string> {
   );
 }
 
-export const KILLS: Record<string, Scenario> = { "kill -9": kills };
+export const KILLS: Record<string, Scenario> = { "kill -9": kills, "kill -9 with budgets": budgetKills };

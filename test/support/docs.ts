@@ -1,4 +1,4 @@
-import { readFileSync } from "node:fs";
+import { readFileSync, writeFileSync } from "node:fs";
 import { dirname, join } from "node:path";
 import { BINARY, onCleanUp, type Ran, tempFolder } from "./binary.ts";
 
@@ -50,5 +50,19 @@ export function tableRows(text: string): string[][] {
       .split(/(?<!\\)\|/)
       .slice(1, -1)
       .map((cell) => cell.trim().replaceAll("\\|", "|")),
+  );
+}
+
+/** Makes `aac-sidecar/agent` importable in a folder, as installing the package would. */
+export async function installLibrary(cwd: string): Promise<void> {
+  const library = join(cwd, "node_modules", "aac-sidecar");
+  await Bun.build({
+    entrypoints: [join(import.meta.dir, "../../src/client/index.ts")],
+    target: "node",
+    outdir: library,
+  });
+  writeFileSync(
+    join(library, "package.json"),
+    JSON.stringify({ type: "module", exports: { "./agent": "./index.js" } }),
   );
 }
