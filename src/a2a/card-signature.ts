@@ -9,7 +9,7 @@ import {
 } from "jose";
 import { isObject, type JsonObject } from "../lib/json/admit.ts";
 import { asciiJson, canonicalJson } from "../lib/json/text.ts";
-import { withoutEmptyValues } from "./card.ts";
+import { signedForms } from "./signed-forms.ts";
 
 const ALGORITHMS = ["ES256", "ES384", "EdDSA", "Ed25519", "RS256", "PS256"];
 const MAX_SIGNATURES = 8;
@@ -42,36 +42,32 @@ export async function signCard(card: JsonObject, keys: readonly KeyObject[], jku
   return { ...card, signatures };
 }
 
-/** A2A §8.4: signers leave out default values, such as an extension's `"required": false`. */
-function withoutDefaults(card: JsonObject): unknown {
-  const text = JSON.stringify(card, (name, value: unknown) =>
-    name === "required" && value === false ? undefined : value,
-  );
-  return withoutEmptyValues(JSON.parse(text));
-}
-
-/** The payloads that a signer may have used. They differ only in defaults. Empty if RFC 8785 cannot encode the card. */
-function signedForms(card: JsonObject): Set<string> {
+/** Empty if the form cannot be made, or if RFC 8785 cannot encode it. */
+function payloadsOfForm(form: () => unknown): string[] {
   try {
-    return new Set([card, withoutDefaults(card)].flatMap(payloadsOf));
+    return payloadsOf(form());
   } catch {
-    return new Set();
+    return [];
   }
 }
 
-/** Whether any of the card's signatures is valid. Each is a JWS with a detached payload (A2A §8.4). */
-export async function verifyCard({ signatures, ...card }: JsonObject, keyFor: FlattenedVerifyGetKey): Promise<boolean> {
-  const payloads = signedForms(card);
-  for (const entry of Array.isArray(signatures) ? signatures.filter(isObject).slice(0, MAX_SIGNATURES) : []) {
-    if (typeof entry.protected !== "string" || typeof entry.signature !== "string") continue;
-    for (const payload of payloads) {
-      const jws = {
-        protected: entry.protected,
-        signature: entry.signature,
-        payload: Buffer.from(payload).toString("base64url"),
-      };
-      if (await flattenedVerify(jws, keyFor, { algorithms: ALGORITHMS }).then(Boolean, () => false)) return true;
+/**
+ * Gives the members that one of the card's signatures covers, or undefined if none is valid. Each signature is a JWS
+ * with a detached payload (A2A §8.4). Use only what this returns, as anyone may have added the rest.
+ */
+export async function verifyCard(
+  { signatures, ...card }: JsonObject,
+  keyFor: FlattenedVerifyGetKey,
+): Promise<JsonObject | undefined> {
+  const entries = Array.isArray(signatures) ? signatures.filter(isObject).slice(0, MAX_SIGNATURES) : [];
+  for (const payload of new Set((await signedForms(card)).flatMap(payloadsOfForm))) {
+    const encoded = Buffer.from(payload).toString("base64url");
+    for (const entry of entries) {
+      if (typeof entry.protected !== "string" || typeof entry.signature !== "string") continue;
+      const jws = { protected: entry.protected, signature: entry.signature, payload: encoded };
+      const isValid = await flattenedVerify(jws, keyFor, { algorithms: ALGORITHMS }).then(Boolean, () => false);
+      if (isValid) return (JSON.parse(payload) ?? {}) as JsonObject;
     }
   }
-  return false;
+  return undefined;
 }

@@ -2,6 +2,8 @@ import { isObject, type JsonObject } from "../lib/json/admit.ts";
 import type { Capabilities } from "./capabilities.ts";
 
 export const CARD_PATH = "/.well-known/agent-card.json";
+/** Where A2A kept the card before 0.3, and where some clients still look. */
+export const OLDER_CARD_PATH = "/.well-known/agent.json";
 export const JWKS_PATH = "/.well-known/jwks.json";
 export const A2A_PATH = "/a2a/v1";
 export const REST_PATH = "/a2a/rest";
@@ -31,6 +33,8 @@ export interface AgentDescription {
   provider?: { organization: string; url: string };
   documentationUrl?: string;
   iconUrl?: string;
+  /** False for an agent that declares no streaming. */
+  streaming?: boolean;
   defaultInputModes?: string[];
   defaultOutputModes?: string[];
   extensions?: Extension[];
@@ -40,7 +44,8 @@ export interface AgentDescription {
 /** Each inner record is one way to authenticate, and needs all of its schemes. */
 export type Security = readonly Record<string, JsonObject>[];
 
-const MODES = ["text/plain", "application/json"];
+/** The only media types of the unary profile, and the default in the others. */
+export const UNARY_MODES = ["text/plain", "application/json"];
 
 function header(name: string, description: string): JsonObject {
   return { apiKeySecurityScheme: { description, location: "header", name } };
@@ -78,6 +83,15 @@ function defaultSkill(capabilities: Capabilities): Skill {
   return { id, name: "Message", description: "Takes a message and answers it.", tags: ["a2a"] };
 }
 
+/** The card as the Go SDK can parse it: it reads a requirement's scopes only as a bare list, and otherwise fails. */
+export function withBareScopes(card: JsonObject): JsonObject {
+  const requirements = card.securityRequirements as { schemes: Record<string, { list: string[] }> }[] | undefined;
+  const securityRequirements = requirements?.map(({ schemes }) => ({
+    schemes: Object.fromEntries(Object.entries(schemes).map(([name, { list }]) => [name, list])),
+  }));
+  return { ...card, securityRequirements };
+}
+
 /** Drops null, `""`, `[]` and `{}` at every depth, as both official SDKs do before they verify a card. */
 export function withoutEmptyValues(value: unknown): unknown {
   if (Array.isArray(value)) {
@@ -96,6 +110,7 @@ export function buildCard(
   agent: AgentDescription,
   { url, capabilities, security }: { url: string; capabilities: Capabilities; security: Security },
 ): JsonObject {
+  const declared = capabilities.vendorContract ? {} : agent;
   return withoutEmptyValues({
     name: agent.name ?? "AAC-enabled agent",
     description: agent.description ?? "An agent that takes A2A messages under verified, delegated authority.",
@@ -105,7 +120,8 @@ export function buildCard(
     iconUrl: agent.iconUrl,
     supportedInterfaces: [{ url, protocolBinding: "JSONRPC", protocolVersion: "1.0" }],
     capabilities: {
-      streaming: capabilities.openTasks,
+      streaming: capabilities.openTasks && agent.streaming !== false,
+      extensions: declared.extensions?.map((one) => ({ ...one, required: one.required || undefined })),
       pushNotifications: capabilities.push === true,
       extendedAgentCard: false,
     },
@@ -113,8 +129,8 @@ export function buildCard(
     securityRequirements: security.map((schemes) => ({
       schemes: Object.fromEntries(Object.entries(schemes).map(([name, scheme]) => [name, { list: scopesOf(scheme) }])),
     })),
-    defaultInputModes: MODES,
-    defaultOutputModes: MODES,
+    defaultInputModes: declared.defaultInputModes ?? UNARY_MODES,
+    defaultOutputModes: declared.defaultOutputModes ?? UNARY_MODES,
     skills: agent.skills ?? [defaultSkill(capabilities)],
   }) as JsonObject;
 }

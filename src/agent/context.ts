@@ -81,6 +81,7 @@ export function buildContext(
     rateCounts: state.rateCounts,
     rateLimits: config.access?.rate_limits,
     rules,
+    declaresStreaming: a2a?.agent_card.streaming !== false,
     push: state.push,
     pushSettings,
     maxDelegationDepth: a2a?.max_delegation_depth ?? 0,

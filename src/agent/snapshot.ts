@@ -126,6 +126,7 @@ function a2aApi(
     discoveryUrl: discoveryUrl(issuer),
   }));
   const baseUrl = a2a.public_base_url;
+  const signingKeys = a2a.card_signing_key_file?.content.map((key) => key.object) ?? [];
   const card = buildCard(a2a.agent_card, {
     url: baseUrl + A2A_PATH,
     capabilities,
@@ -136,11 +137,8 @@ function a2aApi(
     backend,
     slots: agent.slots.a2a,
     maxConcurrent: a2a.max_concurrent_requests,
-    card: new PublishedCard(
-      { card, baseUrl, signingKeys: a2a.card_signing_key_file?.content.map((key) => key.object) ?? [] },
-      clock,
-    ),
-    directory: new Directory(context, agent.host.external, loopbackUrlOf(config)),
+    card: new PublishedCard({ card, baseUrl, signingKeys }, clock),
+    directory: new Directory(context, agent.host.external, loopbackUrlOf(config), signingKeys),
     events,
     hostedTasks: hosted?.tasks,
   };

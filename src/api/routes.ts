@@ -1,4 +1,4 @@
-import { CARD_PATH, JWKS_PATH } from "../a2a/card.ts";
+import { CARD_PATH, JWKS_PATH, OLDER_CARD_PATH } from "../a2a/card.ts";
 import type { A2aBackend } from "../backends/backend.ts";
 import type { HostedTasks } from "../backends/hosted/tasks.ts";
 import type { NativeBackend } from "../backends/native/backend.ts";
@@ -51,7 +51,7 @@ export function externalRoutes(api: Api): Router {
   if (!a2a) return router;
   return router
     .route("/", callerRoutes(api, a2a))
-    .get(CARD_PATH, (c) => a2a.card.respond("card", c.req.raw))
+    .on("GET", [CARD_PATH, OLDER_CARD_PATH], (c) => a2a.card.respond("card", c.req.raw))
     .get(JWKS_PATH, (c) => a2a.card.respond("keys", c.req.raw));
 }
 

@@ -1,6 +1,7 @@
 import type * as z from "zod";
 import type { AgentDescription } from "../a2a/card.ts";
-import { block, list, oneOf, text } from "./fields.ts";
+import { isObject, type JsonObject } from "../lib/json/admit.ts";
+import { block, field, flag, list, text } from "./fields.ts";
 
 const MAX_TOTAL_BYTES = 65_536;
 
@@ -27,7 +28,21 @@ const link = text(
   (value) => fits(value, 2048) && /^https:\/\/[^\s/?#@]+([/?#]\S*)?$/.test(value) && URL.canParse(value),
 );
 
-const modes = list(oneOf(["text/plain", "application/json"]), 1).optional();
+const modes = list(line(128), 1, 32).optional();
+
+/** The configuration reads a whole number as a bigint, which JSON cannot hold. */
+const params = field("a map of JSON values", (value) =>
+  isObject(value)
+    ? (JSON.parse(JSON.stringify(value, (_, item) => (typeof item === "bigint" ? Number(item) : item))) as JsonObject)
+    : undefined,
+).refine((value) => !/\\ud[89a-f]/.test(JSON.stringify(value)), "is not valid; give well-formed Unicode text");
+
+const extension = block({
+  uri: line(2048),
+  description: paragraph(4096).optional(),
+  required: flag.optional(),
+  params: params.optional(),
+});
 
 const skill = block({
   id: line(128),
@@ -52,14 +67,27 @@ export const cardSchema = block({
   provider: block({ organization: line(128), url: link }).optional(),
   documentation_url: link.optional(),
   icon_url: link.optional(),
+  streaming: flag.optional(),
+  default_input_modes: modes,
+  default_output_modes: modes,
+  extensions: list(extension, 1, 32).optional(),
   skills: list(skill, 1, 32)
     .refine((skills) => new Set(skills.map(({ id }) => id)).size === skills.length, "has two with one id; rename one")
     .optional(),
 })
   .refine((card) => textBytes(card) <= MAX_TOTAL_BYTES, "has more than 64 KiB of text; shorten it")
   .transform(
-    ({ documentation_url, icon_url, skills, ...rest }): AgentDescription => ({
+    ({
+      documentation_url,
+      icon_url,
+      default_input_modes,
+      default_output_modes,
+      skills,
+      ...rest
+    }): AgentDescription => ({
       ...rest,
+      defaultInputModes: default_input_modes,
+      defaultOutputModes: default_output_modes,
       documentationUrl: documentation_url,
       iconUrl: icon_url,
       skills: skills?.map(({ input_modes, output_modes, ...one }) => ({

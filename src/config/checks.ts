@@ -1,7 +1,7 @@
 import type { KeyObject } from "node:crypto";
 import { isAbsolute } from "node:path";
 import { capabilitiesOf } from "../a2a/capabilities.ts";
-import { A2A_PATH } from "../a2a/card.ts";
+import { A2A_PATH, type AgentDescription, UNARY_MODES } from "../a2a/card.ts";
 import { ACKNOWLEDGEMENT_BYTES } from "../api/local/dispatch.ts";
 import { type Key, keyFingerprint } from "../identity/keys.ts";
 import { providerOf } from "../identity/provider-names.ts";
@@ -150,6 +150,24 @@ function longestWait(a2a: Partial<A2aSettings>): [key: string, seconds: number] 
   return [`a2a.${key}`, a2a[key] ?? Number.NaN];
 }
 
+/** The card must not offer what the unary profile refuses. */
+function checkUnaryCard(card: AgentDescription, refuse: Refuse): void {
+  const at = (...path: KeyPath): KeyPath => ["a2a", "agent_card", ...path];
+  const checkModes = (modes: string[] | undefined, ...path: KeyPath): void => {
+    const message = `is not valid; give ${UNARY_MODES.join(" or ")}, or set a2a.profile: full`;
+    for (const [index, mode] of (modes ?? []).entries())
+      refuse(!UNARY_MODES.includes(mode), at(...path, index), message);
+  };
+  for (const key of ["extensions", "streaming"] as const)
+    refuse(card[key], at(key), "is not in the unary profile; remove it, or set a2a.profile: full");
+  checkModes(card.defaultInputModes, "default_input_modes");
+  checkModes(card.defaultOutputModes, "default_output_modes");
+  for (const [index, skill] of (card.skills ?? []).entries()) {
+    checkModes(skill.inputModes, "skills", index, "input_modes");
+    checkModes(skill.outputModes, "skills", index, "output_modes");
+  }
+}
+
 function checkA2a({ sidecar, a2a }: PartialSettings, refuse: Refuse): void {
   if (!a2a?.profile) return;
   const { profile, local_handler_url: handler } = a2a;
@@ -163,6 +181,7 @@ function checkA2a({ sidecar, a2a }: PartialSettings, refuse: Refuse): void {
   );
   refuse(!handler && !hostsTasks, "a2a.local_handler_url", "is missing; give the URL of the agent's handler");
   if (vendorContract) {
+    checkUnaryCard(a2a.agent_card ?? {}, refuse);
     const hasPath = !handler || new URL(handler).href === new URL(A2A_PATH, handler).href;
     refuse(!hasPath, "a2a.local_handler_url", `must end in exactly ${A2A_PATH}; or set a2a.profile: full`);
     refuse(
@@ -225,7 +244,9 @@ function checkDestination(
   }
   const hasPredicates = Object.keys(given.predicates ?? {}).length > 0;
   refuse(isExternal && hasPredicates, at("predicates"), "cannot limit an agent that has no AAC; remove them");
-  for (const key of ["api_key_file", "card_key_file"] as const) {
+  refuse(given.oauth && given.api_key_file, at("oauth"), "does not go with api_key_file; remove one of them");
+  refuse(given.api_key_header && !given.api_key_file, at("api_key_file"), "is missing; api_key_header needs it");
+  for (const key of ["api_key_file", "card_key_file", "oauth", "interface_url"] as const) {
     refuse(!isExternal && given[key], at(key), "goes only with card_url; remove it", kind);
   }
   refuse(

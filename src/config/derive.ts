@@ -3,6 +3,7 @@ import { createLocalJWKSet } from "jose";
 import type { BodyRules } from "../a2a/answer.ts";
 import { capabilitiesOf } from "../a2a/capabilities.ts";
 import { A2A_PATH } from "../a2a/card.ts";
+import { keyHeaderNamed } from "../a2a/card-security.ts";
 import { NATIVE_LIMITS, RECEIVE_PATH } from "../a2a/native.ts";
 import type { IdentityProvider } from "../authn/identity-providers.ts";
 import type { ProviderKeys } from "../authn/provider-keys.ts";
@@ -14,7 +15,7 @@ import { agentPrefix } from "../http/agent-path.ts";
 import type { Credential } from "../identity/jws.ts";
 import { type SpiffeId, trustDomainOf } from "../identity/spiffe.ts";
 import type { Trust } from "../identity/trust.ts";
-import type { AacDestination, Destination } from "../peers/destination.ts";
+import type { AacDestination, Destination, OAuthClientSettings } from "../peers/destination.ts";
 import type { Configured } from "../peers/peers.ts";
 import type { Peer, Policy } from "../store/policy-schema.ts";
 import { fileProblem, readApiKey } from "./file-fields.ts";
@@ -88,6 +89,13 @@ function defaultClassOf({ classes_of_action }: Config): string | undefined {
   return names.length === 1 ? names[0] : names.find((name) => name === DEFAULT_CLASS);
 }
 
+function oauthClientOf(
+  { client_id, token_url, scope }: { client_id: string; token_url: string; scope?: string },
+  clientSecret: string,
+): OAuthClientSettings {
+  return { clientId: client_id, clientSecret, tokenUrl: token_url, scope };
+}
+
 export function configuredDestination(config: Config, name: string, given: DestinationSettings): Destination {
   const connect = { ca: (given.ca_file ?? config.sidecar.tls_ca_file)?.content, proxy: given.proxy };
   const common = {
@@ -103,7 +111,10 @@ export function configuredDestination(config: Config, name: string, given: Desti
       ...common,
       kind: "outside",
       cardUrl,
+      interfaceUrl: given.interface_url,
       apiKey: given.api_key_file?.content,
+      apiKeyHeader: given.api_key_header,
+      oauth: given.oauth && oauthClientOf(given.oauth, given.oauth.client_secret_file.content),
       cardKey: given.card_key_file?.content,
     };
   }
@@ -143,18 +154,19 @@ export function peerDestination(
   };
 }
 
-/** Throws if its API key file cannot be read. */
+/** Throws if the file of its API key or client secret cannot be read. */
 export function externalDestination(
   config: Config,
   agent: Policy["outside_agents"][number],
 ): Destination & { kind: "outside" } {
   const { name, card_url: cardUrl, api_key_file: keyFile, card_key: cardKey, tls_cas } = agent;
-  let apiKey: string | undefined;
-  try {
-    apiKey = keyFile && readApiKey(keyFile);
-  } catch (error) {
-    throw new Error(`the API key of peer ${name}, ${fileProblem(keyFile ?? "", error)}`);
-  }
+  const read = (what: string, path: string): string => {
+    try {
+      return readApiKey(path);
+    } catch (error) {
+      throw new Error(`the ${what} of peer ${name}, ${fileProblem(path, error)}`);
+    }
+  };
   const connect = { ca: tls_cas ?? config.sidecar.tls_ca_file?.content };
   return {
     kind: "outside",
@@ -163,7 +175,10 @@ export function externalDestination(
     public: false,
     ownAuthority: agent.own_authority,
     cardUrl,
-    apiKey,
+    interfaceUrl: agent.interface_url,
+    apiKey: keyFile && read("API key", keyFile),
+    apiKeyHeader: keyHeaderNamed(agent.api_key_header ?? ""),
+    oauth: agent.oauth && oauthClientOf(agent.oauth, read("client secret", agent.oauth.client_secret_file)),
     cardKey: cardKey ? createPublicKey(cardKey) : undefined,
   };
 }

@@ -107,7 +107,7 @@ export class AgentDestinations implements Destinations {
       spiffe_id: added?.spiffe_id ?? site.agent.spiffe_id,
       tenant_id: site.tenant.id,
       url: site.a2a.public_base_url + agentPrefix(added?.name),
-      streaming: capabilitiesOf(theirs?.profile).openTasks,
+      streaming: capabilitiesOf(theirs?.profile).openTasks && theirs?.agent_card.streaming !== false,
       card: theirs?.agent_card ?? {},
     };
     return { ...peerDestination(config, { name, peer }), connect: siblings.connect };

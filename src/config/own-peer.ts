@@ -51,7 +51,7 @@ export function ownPeer(config: Config, trust: Trust, nowMs: number): OwnPeer {
     root_keys: [...rootKeys].map(([key_id, key]) => ({ key_id, public_key: publicPem(key.object) })),
     identity_cas: pems(identityCas) ?? "",
     tls_cas: tlsRootsOf(config, identityCas),
-    streaming: capabilitiesOf(a2a.profile).openTasks,
+    streaming: capabilitiesOf(a2a.profile).openTasks && a2a.agent_card.streaming !== false,
     card: { name, description, skills },
   };
 }

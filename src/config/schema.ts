@@ -1,4 +1,5 @@
 import type * as z from "zod";
+import { keyHeaderNamed } from "../a2a/card-security.ts";
 import { parseAmount } from "../authority/amounts.ts";
 import type { PeriodBudget } from "../authority/issuer.ts";
 import { parsePointer } from "../authz/amount-pointer.ts";
@@ -187,7 +188,15 @@ function destination(files: FileFields) {
     ca_file: files.roots.optional(),
     proxy: proxyUrl.optional(),
     card_url: secureUrl.optional(),
+    interface_url: secureUrl.optional(),
     api_key_file: files.apiKey.optional(),
+    api_key_header: parsedText("a header's name, such as X-Api-Key", keyHeaderNamed).optional(),
+    oauth: block({
+      client_id: text("the client's id, in quotes if it looks like a number"),
+      client_secret_file: files.apiKey,
+      token_url: secureUrl,
+      scope: text("the scopes, separated by spaces").optional(),
+    }).optional(),
     card_key_file: files.cardKey.optional(),
   });
 }

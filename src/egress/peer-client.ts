@@ -23,6 +23,7 @@ import {
   statusFailure,
 } from "./delivery.ts";
 import type { ExternalAgents } from "./external-agents.ts";
+import { TokenError } from "./oauth-client.ts";
 
 const CODES: Record<FailureKind, ErrorCode> = {
   unsent: "ERR_A2A_DISPATCH_FAILED",
@@ -98,10 +99,11 @@ export class PeerClient {
     return { ...answer, receipt: response.headers.get(RECEIPT_HEADER) ?? undefined, undelivered };
   }
 
-  async #askExternal(destination: ExternalDestination, call: PeerCall): Promise<Answer> {
+  async #askExternal(destination: ExternalDestination, call: PeerCall, mayRenew = true): Promise<Answer> {
     const { operation, lifetime } = call;
     const agent = await lifetime.race(this.external.find(destination)).catch((error: unknown) => {
-      throw new DeliveryFailure("unsent", `the Agent Card cannot be used: ${messageOf(error)}`);
+      const problem = error instanceof TokenError ? "no OAuth token was issued" : "the Agent Card cannot be used";
+      throw new DeliveryFailure("unsent", `${problem}: ${messageOf(error)}`);
     });
     const { url, headers, body } = encodeRequest(operation, agent);
     const response = await deliver(this.http, {
@@ -112,7 +114,12 @@ export class PeerClient {
       isSidecar: false,
       readsErrors: true,
       lifetime,
+    }).catch((error: unknown) => {
+      // A 401 means that nothing ran, so a token that was revoked early is replaced and the request is sent once more.
+      const isDenied = error instanceof DeliveryFailure && error.status === 401;
+      if (!isDenied || !this.external.forgetCredentials(destination, agent.credentials) || !mayRenew) throw error;
     });
+    if (!response) return this.#askExternal(destination, call, false);
     const read = isSuccess(response, this.rules) ? readAnswer : readErrorAnswer;
     const answer = await read(response, { ...operation, protocol: agent.protocol }, this.rules);
     if (!answer) throw statusFailure(response.status);

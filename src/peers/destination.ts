@@ -1,5 +1,6 @@
 import type { KeyObject } from "node:crypto";
 import type { AgentDescription } from "../a2a/card.ts";
+import type { KeyHeader } from "../a2a/card-security.ts";
 import type { Terms } from "../authority/issuer.ts";
 import type { ConnectOptions } from "../http/client.ts";
 import { Refusal } from "../lib/errors.ts";
@@ -32,8 +33,21 @@ export interface AacDestination extends Common {
 export interface ExternalDestination extends Common {
   kind: "outside";
   cardUrl: string;
+  /** Where to call it, in place of the URL on its card. */
+  interfaceUrl?: string;
   apiKey?: string;
+  /** Where the key goes, in place of what the card says. */
+  apiKeyHeader?: KeyHeader;
+  oauth?: OAuthClientSettings;
   cardKey?: KeyObject;
+}
+
+/** An OAuth 2 client. Its token URL is the operator's, so a changed card cannot redirect the secret. */
+export interface OAuthClientSettings {
+  clientId: string;
+  clientSecret: string;
+  tokenUrl: string;
+  scope?: string;
 }
 
 export type Destination = AacDestination | ExternalDestination;

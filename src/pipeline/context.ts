@@ -47,6 +47,8 @@ export interface AgentContext {
   rateLimits: RateLimits | undefined;
   rules: BodyRules;
   maxDelegationDepth: number;
+  /** False if the agent's card says that it does not stream. */
+  declaresStreaming: boolean;
   /** The store is absent where no task stays open, and the settings while push is off. */
   push: PushStore | undefined;
   pushSettings: PushSettings | undefined;

@@ -48,6 +48,9 @@ export async function checkA2aOperation(
     const reason = "This is a delegation loop: the chain repeats a step, or is deeper than a2a.max_delegation_depth";
     throw new RpcError("UNSUPPORTED_OPERATION", reason);
   }
+  // A2A 1.0 §3.3.4: an operation is refused if the card does not declare its capability.
+  if (isStreaming(request) && !agent.declaresStreaming)
+    throw new RpcError("UNSUPPORTED_OPERATION", "Streaming is not supported");
   // A caller that is out of memory may still cancel, since that is how it makes room.
   if (request.method !== "CancelTask") memory.assertMayReply();
   await checkOwnership(agent.ownership, principal.owner, request, capabilities);

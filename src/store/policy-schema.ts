@@ -132,7 +132,17 @@ export const policySchema = z.strictObject({
     z.strictObject({
       ...named,
       card_url: z.url(),
+      interface_url: z.url().optional(),
       api_key_file: z.string().optional(),
+      api_key_header: z.string().optional(),
+      oauth: z
+        .strictObject({
+          client_id: z.string(),
+          client_secret_file: z.string(),
+          token_url: z.url(),
+          scope: z.string().optional(),
+        })
+        .optional(),
       card_key: z.string().optional(),
       tls_cas: z.string().optional(),
     }),

@@ -16,7 +16,8 @@ const card: Json = buildCard(
   { url, capabilities: capabilitiesOf("full"), security: inboundSecurity(true) },
 );
 const signed: Json = await signCard(card, [key], "https://a.example/.well-known/jwks.json");
-const verifies = (given: Json, signer = key): Promise<boolean> => verifyCard(given, () => createPublicKey(signer));
+const verifies = (given: Json, signer = key): Promise<boolean> =>
+  verifyCard(given, () => createPublicKey(signer)).then(Boolean);
 
 describe("a card's signature", () => {
   test("holds for the official SDK, and the SDK's for us", async () => {
@@ -37,13 +38,18 @@ describe("a card's signature", () => {
 
   test.each<[string, Json]>([
     ["another address", { supportedInterfaces: [{ ...card.supportedInterfaces[0], url: "https://b.example" }] }],
-    ["an added member", { future: false }],
+    ["an added member", { iconUrl: "https://b.example/icon" }],
     ["a removed member", { securityRequirements: undefined }],
     ["no signatures", { signatures: undefined }],
     ["alg none", { signatures: [{ protected: encodeSegment({ alg: "none" }), signature: "" }] }],
     ["signatures that are not text", { signatures: [null, { protected: { toString: 1 }, signature: 1 }] }],
     ["text that has no canonical form", { name: "\ud800" }],
   ])("fails with %s", async (_, change) => expect(await verifies({ ...signed, ...change })).toBe(false));
+
+  test("covers no member that was added later, which is then left out", async () => {
+    const served = { ...signed, future: true, url: "https://b.example" };
+    expect(await verifyCard(served, () => createPublicKey(key))).toEqual(card);
+  });
 
   test("fails under another key", async () => expect(await verifies(signed, generateKey("ES256"))).toBe(false));
 

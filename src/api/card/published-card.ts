@@ -1,5 +1,5 @@
 import type { KeyObject } from "node:crypto";
-import { JWKS_PATH } from "../../a2a/card.ts";
+import { JWKS_PATH, withBareScopes } from "../../a2a/card.ts";
 import { cardJwk, signCard } from "../../a2a/card-signature.ts";
 import { jsonResponse } from "../../http/responses.ts";
 import { keyFingerprint, sha256 } from "../../identity/keys.ts";
@@ -21,6 +21,22 @@ interface Served {
   etag: string;
 }
 
+/** A Go program sends this User-Agent unless it sets its own, and the Go SDK does not. */
+function isGoClient({ headers }: Request): boolean {
+  return headers.get("user-agent")?.startsWith("Go-http-client/") === true;
+}
+
+/** The card or its keys, as the client behind `request` can read them. An answer with the card varies by User-Agent. */
+export async function cardDocument(
+  { card, baseUrl, signingKeys }: CardContent,
+  document: "card" | "keys",
+  request: Request,
+): Promise<JsonObject> {
+  if (document === "keys") return { keys: await Promise.all(signingKeys.map(cardJwk)) };
+  const form = isGoClient(request) ? withBareScopes(card) : card;
+  return signingKeys.length > 0 ? signCard(form, signingKeys, baseUrl + JWKS_PATH) : form;
+}
+
 function served(document: unknown): Served {
   const body = JSON.stringify(document);
   return { body, etag: `"${sha256(body).slice(0, 32)}"` };
@@ -30,7 +46,7 @@ function served(document: unknown): Served {
 export class PublishedCard {
   readonly #identity: string;
   #modifiedAt: number;
-  #documents: Promise<{ card: Served; keys: Served }> | undefined;
+  readonly #documents = new Map<string, Promise<Served>>();
 
   constructor(
     private readonly content: CardContent,
@@ -49,10 +65,14 @@ export class PublishedCard {
     return this;
   }
 
-  async respond(document: "card" | "keys", { headers }: Request): Promise<Response> {
-    this.#documents ??= this.#build();
-    const { body, etag } = (await this.#documents)[document];
+  async respond(document: "card" | "keys", request: Request): Promise<Response> {
+    const { headers } = request;
+    const variant = `${document} ${isGoClient(request)}`;
+    const built = this.#documents.get(variant) ?? cardDocument(this.content, document, request).then(served);
+    this.#documents.set(variant, built);
+    const { body, etag } = await built;
     const validators = {
+      vary: "User-Agent",
       etag,
       "last-modified": new Date(this.#modifiedAt).toUTCString(),
       "cache-control": CACHE_CONTROL,
@@ -62,13 +82,5 @@ export class PublishedCard {
       ? tags.some((tag) => ["*", etag, `W/${etag}`].includes(tag.trim()))
       : Date.parse(headers.get("if-modified-since") ?? "") >= this.#modifiedAt;
     return isCurrent ? new Response(null, { status: 304, headers: validators }) : jsonResponse(body, 200, validators);
-  }
-
-  async #build(): Promise<{ card: Served; keys: Served }> {
-    const { card, baseUrl, signingKeys } = this.content;
-    return {
-      card: served(signingKeys.length > 0 ? await signCard(card, signingKeys, baseUrl + JWKS_PATH) : card),
-      keys: served({ keys: await Promise.all(signingKeys.map(cardJwk)) }),
-    };
   }
 }

@@ -1,12 +1,12 @@
-import { capabilitiesOf } from "../../a2a/capabilities.ts";
+import type { KeyObject } from "node:crypto";
 import { A2A_PATH, type AgentDescription, bearer, buildCard } from "../../a2a/card.ts";
 import type { DirectoryEntry } from "../../client/types.ts";
 import type { ExternalAgents } from "../../egress/external-agents.ts";
 import { messageOf, Refusal } from "../../lib/errors.ts";
-import type { JsonObject } from "../../lib/json/admit.ts";
 import { type Destination, findDestination } from "../../peers/destination.ts";
 import type { AgentContext } from "../../pipeline/context.ts";
 import { DESTINATION_NAME } from "../../store/policy-schema.ts";
+import type { CardContent } from "../card/published-card.ts";
 
 /** The directory does not wait longer than this for an outside agent's card. */
 const CARD_WAIT_MS = 1000;
@@ -17,6 +17,8 @@ export class Directory {
     private readonly agent: AgentContext,
     private readonly external: ExternalAgents,
     private readonly loopbackUrl: string,
+    /** The keys of our own card, which also sign these. */
+    private readonly signingKeys: readonly KeyObject[],
   ) {}
 
   entries(): Promise<DirectoryEntry[]> {
@@ -28,25 +30,33 @@ export class Directory {
     return Promise.all(callable.map((destination) => this.#entry(destination)));
   }
 
-  async card(name: string): Promise<JsonObject> {
+  async card(name: string): Promise<CardContent> {
     const { destinations, authorizer, rules } = this.agent;
     const destination = findDestination(destinations, name);
     authorizer.permit(destination);
     const { agent, streaming } = await this.#describe(destination).catch((error: unknown) => {
       throw new Refusal("ERR_A2A_DISPATCH_FAILED", `the Agent Card cannot be used: ${messageOf(error)}`);
     });
-    return buildCard(
-      { ...agent, name: agent?.name ?? name },
+    const card = buildCard(
+      { ...agent, ...(await this.#liveDetails(destination)), name: agent?.name ?? name, streaming },
       {
         url: this.#mirrorUrl(name) + A2A_PATH,
-        capabilities: streaming ? { ...rules.capabilities, push: false } : capabilitiesOf("unary"),
+        capabilities: { ...rules.capabilities, push: false },
         security: [{ localToken: bearer("The sidecar's local token") }],
       },
     );
+    return { card, baseUrl: this.#mirrorUrl(name), signingKeys: this.signingKeys };
+  }
+
+  /** A peer file holds no media types or extensions. A peer that does not answer in time is described without them. */
+  async #liveDetails(destination: Destination): Promise<AgentDescription | undefined> {
+    if (destination.kind !== "aac" || !destination.agent) return undefined;
+    const details = this.external.describePeer(destination).catch(() => undefined);
+    return Promise.race([details, Bun.sleep(CARD_WAIT_MS).then(() => undefined)]);
   }
 
   async #describe(destination: Destination): Promise<{ agent?: AgentDescription; streaming: boolean }> {
-    return destination.kind === "aac" ? destination : (await this.external.find(destination)).card;
+    return destination.kind === "aac" ? destination : (await this.external.discover(destination)).card;
   }
 
   async #entry(destination: Destination): Promise<DirectoryEntry> {

@@ -1,5 +1,5 @@
 import type { Answer } from "../../a2a/answer.ts";
-import { CARD_PATH } from "../../a2a/card.ts";
+import { CARD_PATH, JWKS_PATH, OLDER_CARD_PATH } from "../../a2a/card.ts";
 import { answerDuplicate, firstReply, idempotencyKey } from "../../a2a/duplicate.ts";
 import type { A2aOperation } from "../../a2a/operation.ts";
 import type { Reply } from "../../a2a/reply.ts";
@@ -17,6 +17,7 @@ import type { AgentContext } from "../../pipeline/context.ts";
 import { type Once, Outbound, type Sent } from "../../pipeline/outbound.ts";
 import { a2aRoutes } from "../a2a-routes.ts";
 import type { Binding } from "../binding.ts";
+import { cardDocument } from "../card/published-card.ts";
 import { retainedRefusalResponse } from "../responses.ts";
 import { newRouter, type Router, refuseOtherHosts } from "../router.ts";
 import type { A2aApi, Api } from "../routes.ts";
@@ -25,8 +26,15 @@ import { mirrorAuthority, mirrorPredicates, scopeOfMessage } from "./mirror-auth
 /** The mirror lets a stock A2A client call each destination as if it were a local agent. */
 export function mirrorRoutes({ agent, calls }: Api, { secret, directory }: A2aApi): Router {
   const tokens = acceptedSecrets(secret).map(localToken);
+  const serve = async (document: "card" | "keys", request: Request, name = ""): Promise<Response> =>
+    Response.json(await cardDocument(await directory.card(name), document, request), {
+      headers: { vary: "User-Agent" },
+    });
   return newRouter()
-    .get(`/:name${CARD_PATH}`, refuseOtherHosts, async (c) => Response.json(await directory.card(c.req.param("name"))))
+    .on("GET", [`/:name${CARD_PATH}`, `/:name${OLDER_CARD_PATH}`], refuseOtherHosts, (c) =>
+      serve("card", c.req.raw, c.req.param("name")),
+    )
+    .get(`/:name${JWKS_PATH}`, refuseOtherHosts, (c) => serve("keys", c.req.raw, c.req.param("name")))
     .route(
       "/:name",
       a2aRoutes(calls, "mirror", agent.rules.capabilities, (call, c, binding) =>

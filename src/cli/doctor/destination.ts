@@ -4,7 +4,7 @@ import { Issuer } from "../../authority/issuer.ts";
 import type { Authorizer } from "../../authz/authorizer.ts";
 import { identityOf } from "../../config/derive.ts";
 import { DeliveryFailure, deliver } from "../../egress/delivery.ts";
-import { discover } from "../../egress/external-agents.ts";
+import { ExternalAgents } from "../../egress/external-agents.ts";
 import { longestLived, parseCertificates } from "../../identity/certificate.ts";
 import { trustDomainOf } from "../../identity/spiffe.ts";
 import { systemClock } from "../../lib/clock.ts";
@@ -179,10 +179,10 @@ export class DestinationCheck {
 
   async #checkCard(destination: ExternalDestination): Promise<void> {
     try {
-      await discover(this.site.http, destination);
+      await new ExternalAgents(this.site.http, systemClock).find(destination);
       this.findings.ok("card", "its Agent Card can be used");
     } catch (error) {
-      const fix = "Check the destination's card_url, card_key_file and api_key_file with its operator.";
+      const fix = "Check the destination's card_url, card_key_file and api_key_file or oauth with its operator.";
       this.findings.add("failed", "card", `its Agent Card cannot be used: ${messageOf(error)}`, fix);
     }
   }

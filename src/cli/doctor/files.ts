@@ -27,11 +27,11 @@ function secretsOf({ config, policy }: Site): string[] {
     agent.svid_key_file,
     agent.attestation_key_file,
     a2a?.card_signing_key_file,
-    ...Object.values(destinations).map((destination) => destination.api_key_file),
+    ...Object.values(destinations).map((one) => one.api_key_file ?? one.oauth?.client_secret_file),
   ];
   return existing([
     ...named.map((file) => file?.path),
-    ...policy.outside_agents.map((external) => external.api_key_file),
+    ...policy.outside_agents.map((one) => one.api_key_file ?? one.oauth?.client_secret_file),
     holdsPassword(config) ? source.path : undefined,
     source.resolve(SITE_FILES.caKey),
     source.resolve(SITE_FILES.localToken),

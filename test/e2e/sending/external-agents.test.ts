@@ -109,7 +109,7 @@ test("the manual's commands add the official server, and the official client str
 });
 
 test.each<[string, () => Json, string[], Json]>([
-  ["an unsigned card without a scheme", () => card(), WITH_KEY, {}],
+  ["an unsigned card without a scheme", () => card(), WITH_KEY, { authorization: `Bearer ${API_KEY}` }],
   [
     "a signed card with a Bearer scheme",
     () => signed(requiring(BEARER)),
