@@ -1,6 +1,7 @@
 import type { Context, Handler as HonoHandler } from "hono";
 import { RpcError } from "../a2a/rpc.ts";
 import type { Audit } from "../audit/audit.ts";
+import { spanAttributesOf } from "../audit/span-attributes.ts";
 import { type Call, type CallRoute, HttpCall } from "../http/call.ts";
 import type { Clock } from "../lib/clock.ts";
 import { CallerGone, messageOf, Refusal } from "../lib/errors.ts";
@@ -9,6 +10,7 @@ import { failureCode } from "../pipeline/audit-events.ts";
 import type { InboundAnswer } from "../pipeline/inbound.ts";
 import type { Log } from "../telemetry/log.ts";
 import type { Metrics } from "../telemetry/metrics.ts";
+import { type Tracer, traceIdOf } from "../telemetry/tracer.ts";
 import type { Binding } from "./binding.ts";
 import { JSON_RPC } from "./jsonrpc/binding.ts";
 import { failureResponse, replyResponse, streamResponse } from "./responses.ts";
@@ -33,13 +35,14 @@ export class Calls {
     private readonly metrics: Metrics,
     private readonly log: Log,
     private readonly clock: Clock,
+    private readonly tracer?: Tracer,
     /** The name of the added agent whose calls these are. */
     private readonly agent?: string,
   ) {}
 
   /** The calls of one agent, which are listed, counted and ended apart from any other's. */
   forAgent(name: string | undefined, audit: Audit, log: Log): Calls {
-    return new Calls(audit, this.metrics, log, this.clock, name);
+    return new Calls(audit, this.metrics, log, this.clock, this.tracer, name);
   }
 
   /** Makes a route's handler. `bindingOf` chooses the dialect that a request is read and answered in. */
@@ -65,6 +68,7 @@ export class Calls {
       const stream = streamResponse(call, binding, answer, async (error) => {
         const failure = error === undefined || error instanceof CallerGone ? undefined : this.explain(call, error);
         if (failure) await this.#record(call, failure);
+        if (failure) call.span?.fail(failureCode(failure));
         this.#finish(call, false);
         return failure;
       });
@@ -92,6 +96,7 @@ export class Calls {
   /** Gives the result of `steps`, or why there is none, once the audit has recorded that. */
   async #run<T>(call: Call, steps: () => Promise<T>): Promise<T | Error> {
     this.active.add(call);
+    this.#startSpan(call);
     // Calls that arrive together then take each step together, which keeps the processor's caches warm.
     await nextLoopIteration();
     let result: T | Error;
@@ -106,16 +111,28 @@ export class Calls {
     const code = result instanceof Error ? failureCode(result) : (call.code ?? "ok");
     if (call.route !== "control")
       this.metrics.observe(call.route, code, this.clock.elapsed() - call.started, this.agent);
+    if (result instanceof Error) call.span?.fail(code);
     return result;
+  }
+
+  /** Whatever the call sends then names this span as its parent. */
+  #startSpan(call: Call): void {
+    if (!this.tracer || call.route === "control") return;
+    call.span = this.tracer.start(call.route, call.trace.traceparent);
+    call.trace = { traceparent: call.span.traceparent };
   }
 
   #record(call: Call, failure: Error | undefined): Promise<boolean> | boolean {
     const events = call.events.splice(0).concat(call.report?.(failure) ?? []);
+    const traceId = traceIdOf(call.trace.traceparent);
+    if (traceId) for (const event of events) Object.assign(event, { trace_id: traceId });
+    call.span?.describe(spanAttributesOf(events));
     return events.length === 0 || this.audit.record(...events);
   }
 
   #finish(call: Call, clean: boolean): void {
     call.finish(clean);
+    call.span?.end();
     this.active.delete(call);
   }
 }

@@ -14,6 +14,7 @@ interface Common {
   task_ref?: string;
   destination?: string;
   latency_ms?: number;
+  trace_id?: string;
   request_id?: string;
   failure_code?: ErrorCode;
   failure_detail?: string;

@@ -77,13 +77,20 @@ interface TaskFacts {
   state: string;
 }
 
+/** The W3C trace context of the call that brought a message. Pass both headers on with what you send for it. */
+export interface TraceContext {
+  traceId?: string;
+  traceparent?: string;
+  tracestate?: string;
+}
+
 interface Heard extends TaskFacts {
   caller: string;
   parts: Part[];
   /** Absent when a deadline passed, or a decider gave the verdict. */
   messageId?: string;
   metadata?: Record<string, unknown>;
-  context?: CallContext;
+  context?: CallContext & TraceContext;
 }
 
 /** How a question or an approval ended. The sidecar writes it; a caller cannot. */

@@ -21,6 +21,7 @@ import { SiteDatabase } from "../store/postgres/site.ts";
 import type { DatabaseAddress } from "../store/postgres/url.ts";
 import type { Log } from "../telemetry/log.ts";
 import { Metrics } from "../telemetry/metrics.ts";
+import type { Tracer } from "../telemetry/tracer.ts";
 import { Expiries } from "./certificate-expiry.ts";
 import { FileWatch } from "./file-watch.ts";
 import { Listener, type TlsFiles, tlsOf } from "./listener.ts";
@@ -31,6 +32,7 @@ import { AgentRegistry } from "./registry.ts";
 import { checkTakeover } from "./reload.ts";
 import { Scheduler } from "./scheduler.ts";
 import { SiteRoutes } from "./site-routes.ts";
+import { openTracer } from "./tracing.ts";
 import { TrustSources } from "./trust-sources.ts";
 
 const DRAIN_MS = 60_000;
@@ -68,6 +70,7 @@ export class Host {
     private config: Config,
     { trustedRelays, log, clock }: HostOptions,
     database: SiteDatabase | undefined,
+    private readonly tracer: Tracer | undefined,
   ) {
     const { telemetry, state_dir: stateDir } = config.sidecar;
     const http = new HttpClient();
@@ -83,7 +86,7 @@ export class Host {
       clock,
       log,
       audit,
-      calls: new Calls(audit, this.#metrics, log, clock),
+      calls: new Calls(audit, this.#metrics, log, clock, tracer),
       http,
       trust,
       external: new ExternalAgents(http, clock),
@@ -117,7 +120,7 @@ export class Host {
     let host: Host | undefined;
     const address = (): DatabaseAddress => databaseOf((host?.config ?? config).sidecar) as DatabaseAddress;
     const database = databaseOf(config.sidecar) && (await SiteDatabase.open(address, config.agent.spiffe_id));
-    host = new Host(config, options, database);
+    host = new Host(config, options, database, await openTracer(config, options.log));
     await host.agents.first.openAsFirst(paths);
     host.#servedSince = unixSeconds(options.clock);
     host.#policy.adopt();
@@ -199,7 +202,7 @@ export class Host {
     await Promise.all(this.agents.opened().map((agent) => agent.stopPushJobs()));
     await Promise.all(Object.values(this.#listeners ?? {}).map((listener) => listener.close(FLUSH_MS)));
     await Promise.all([this.agents.close(), this.#sink?.close()]);
-    await this.#services.database?.close();
+    await Promise.all([this.#services.database?.close(), this.tracer?.close()]);
   }
 
   #readPolicy(): void {

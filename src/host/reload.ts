@@ -22,6 +22,10 @@ const RESTART_ONLY: Record<string, (config: Config) => unknown> = {
     return address && [address.hostname, address.port, address.database];
   },
   "sidecar.telemetry.sink": ({ sidecar }) => sidecar.telemetry.sink,
+  "sidecar.telemetry.otlp_endpoint or otlp_ca_file": ({ sidecar: { telemetry } }) => [
+    telemetry.otlp_endpoint,
+    telemetry.otlp_ca_file?.path,
+  ],
   "agent.spiffe_id": ({ agent }) => agent.spiffe_id,
   replay_protection: (config) => config.replay_protection,
   "a2a.profile": ({ a2a }) => a2a?.profile,

@@ -3,6 +3,7 @@ import type { Clock } from "../lib/clock.ts";
 import { CallerGone, newRequestId, Refusal } from "../lib/errors.ts";
 import { Lifetime } from "../lib/lifetime.ts";
 import type { Route } from "../telemetry/metrics.ts";
+import type { CallSpan } from "../telemetry/tracer.ts";
 
 /** W3C Trace Context §3.2. */
 const TRACEPARENT = /^00-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}$/;
@@ -28,6 +29,8 @@ export class Call {
   code: string | undefined;
   /** The caller's task that the call is about, once that is known. An error that ends the call names it. */
   taskId: string | undefined;
+  /** Absent unless spans are exported. */
+  span: CallSpan | undefined;
   #id: string | undefined;
   readonly #deferred: (() => void)[] = [];
 
@@ -35,7 +38,7 @@ export class Call {
     readonly route: CallRoute,
     clock: Clock,
     /** The trace context that is passed from one side to the other, as headers. */
-    readonly trace: Record<string, string>,
+    public trace: Record<string, string>,
   ) {
     this.lifetime = new Lifetime(clock);
     this.started = clock.elapsed();

@@ -82,7 +82,8 @@ export class InboundAuthority {
     if (budgets) {
       agent.callers.serve(call, caller, this.#isNewMessage ? { id: sentMessage(operation)?.messageId } : undefined);
       // OpenTelemetry passes `tracestate` on only beside a `traceparent`.
-      headers.traceparent ??= newTraceparent();
+      call.trace = { traceparent: call.trace.traceparent ?? newTraceparent() };
+      headers.traceparent = call.trace.traceparent as string;
       headers.tracestate = `aac=${caller.handle}`;
       if (admitted && !principal.grant) headers["x-aac-call-id"] = caller.id;
     }

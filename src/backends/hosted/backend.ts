@@ -19,6 +19,7 @@ import type { Call } from "../../http/call.ts";
 import { Refusal } from "../../lib/errors.ts";
 import { FREE_BYTES } from "../../limits/memory.ts";
 import type { OwnershipStore, TaskRecord } from "../../store/ownership.ts";
+import { traceIdOf } from "../../telemetry/tracer.ts";
 import type { A2aBackend, BackendCall, DeciderCall } from "../backend.ts";
 import type { Handler } from "../handler.ts";
 import { listTasks } from "../list-tasks.ts";
@@ -149,7 +150,12 @@ export class HostedBackend implements A2aBackend {
         webhook: sending.webhook,
         idempotencyKey: sending.idempotencyKey as Buffer,
         caller,
-        context: { tracestate: headers.tracestate, ...readContext(headers) },
+        context: {
+          traceId: traceIdOf(headers.traceparent),
+          traceparent: headers.traceparent,
+          tracestate: headers.tracestate,
+          ...readContext(headers),
+        },
       };
       const watched = await tasks.accept(incoming, senderView(sending, request), onOpen);
       if (run) runs.start(run);

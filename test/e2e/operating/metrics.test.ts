@@ -83,7 +83,7 @@ test("a valid traceparent reaches the peer's agent, and any other is dropped", a
   const valid = "00-4bf92f3577b34da6a3ce929d0e0e4736-00f067aa0ba902b7-01";
   for (const traceparent of [valid, `${valid}-more`]) {
     expect((await sender.mirror("billing", sendMessage(), { traceparent })).status).toBe(200);
-    expect(agent.calls.at(-1)?.headers.get("traceparent")).toBe(traceparent === valid ? valid : null);
+    expect(agent.calls.at(-1)?.headers.get("traceparent")?.includes(valid.slice(3, 35))).toBe(traceparent === valid);
   }
 });
 
