@@ -5,6 +5,7 @@ import { taskIdOf } from "../a2a/request.ts";
 import { amountIn, grantedAmount } from "../authority/amounts.ts";
 import type { Grant } from "../authority/grant.ts";
 import type { ActionClass } from "../authority/issuer.ts";
+import { expiryOf } from "../authority/limits.ts";
 import { openSpendReceipt } from "../authority/spend-receipt.ts";
 import { periodAccount } from "../authz/budgets.ts";
 import type { PeerAnswer } from "../egress/delivery.ts";
@@ -65,26 +66,35 @@ export function planDraw(
   return { amount, source: { budgetId: budget.id, index: source.index }, callerId: source.callerId };
 }
 
-/** Reserves the amount that a signed token carries. Resolves to whether there was one. Throws `ERR_BUDGET_EXCEEDED`. */
-export async function reserveSend(
+/**
+ * Signs a send's token with `sign`, and reserves the amount that it carries. Throws `ERR_BUDGET_EXCEEDED`.
+ *
+ * A token has no nonce, so continuing one chain twice with the same limits would give the same token, and the receiver
+ * could not tell the two amounts apart. Each such repeat therefore expires one second earlier than the last.
+ */
+export async function signAndReserve(
   { ledger, clock }: AgentContext,
-  { draw, origination }: Basis,
-  grant: Grant | undefined,
+  basis: Basis,
   operation: Operation,
-): Promise<boolean> {
-  if (!grant || !draw?.amount) return false;
-  const { tokenId, rootTokenId, token } = grant;
-  const audience = token.caveats.at(-1)?.audience ?? "";
-  const send = {
-    tokenId,
-    rootTokenId,
-    audience,
-    requestHash: sha256(operation.bytes, "base64url"),
-    amount: draw.amount,
-    source: draw.source,
-  };
-  await ledger.passOn(send, origination && classPeriod(origination.className, origination.terms, clock.now()));
-  return true;
+  sign: (basis: Basis) => Grant | undefined,
+): Promise<{ grant: Grant | undefined; isFunded: boolean }> {
+  const { draw, origination } = basis;
+  const isRecorded = draw && (draw.amount > 0n || (!origination && sentMessage(operation)?.taskId));
+  const period = origination && classPeriod(origination.className, origination.terms, clock.now());
+  for (let grant = sign(basis); ; ) {
+    if (!grant || !isRecorded) return { grant, isFunded: false };
+    const { tokenId, rootTokenId, token, limits } = grant;
+    const [audience, requestHash] = [token.caveats.at(-1)?.audience ?? "", sha256(operation.bytes, "base64url")];
+    const repeats = await ledger.passOn(
+      { tokenId, rootTokenId, audience, requestHash, amount: draw.amount, source: draw.source },
+      period,
+    );
+    if (repeats === 0) return { grant, isFunded: true };
+    grant = sign({
+      ...basis,
+      predicates: new Map(basis.predicates).set("valid_until", String(expiryOf(limits) - repeats)),
+    });
+  }
 }
 
 export function classPeriod(name: string, { budget }: ActionClass, nowMs: number): Account | undefined {

@@ -15,7 +15,7 @@ import type { OutboundFacts } from "./audit-events.ts";
 import { type AuthorityRequest, type Basis, delegate, findBasis } from "./authority.ts";
 import type { AgentContext } from "./context.ts";
 import { deliverRequest, timeoutOf } from "./deliver.ts";
-import { reserveSend, takeBack } from "./outbound-budget.ts";
+import { signAndReserve, takeBack } from "./outbound-budget.ts";
 import { refuseOutboundPush } from "./push.ts";
 
 /** One request of the agent's to a destination, decoded and valid. */
@@ -89,8 +89,9 @@ export class Outbound {
       const basis = await findBasis(agent, request, destination);
       this.#facts.grant = basis.received;
       if (basis.received || basis.caller) this.authorize(request.destination, basis);
-      const grant = delegate(agent, call, request.operation, destination, basis);
-      if (await reserveSend(agent, basis, grant, request.operation)) funded = grant;
+      const sign = (terms: Basis): Grant | undefined => delegate(agent, call, request.operation, destination, terms);
+      const { grant, isFunded } = await signAndReserve(agent, basis, request.operation, sign);
+      if (isFunded) funded = grant;
       this.#facts.grant = grant ?? basis.received;
 
       // Deliver, and check the reply.

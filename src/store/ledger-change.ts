@@ -70,7 +70,7 @@ export class LedgerChange {
     let [budget] = taskId ? await this.rows.budgetsOfTask(taskId) : [];
     const takesMore = !budget || (!budget.finalState && budget.reservations.length < MAX_RESERVATIONS);
     const reservation = funding && (await this.#reserve(caller, takesMore ? funding : { ...funding, ceiling: 0n }));
-    const others = funding ? await this.budgetsOf(caller.id) : [];
+    const others = funding || budget ? await this.budgetsOf(caller.id) : [];
     const rivals = others.filter(
       (other) => other.id !== budget?.id && !other.isClosed && sum(other.reservations, ({ amount }) => amount) > 0n,
     );
@@ -147,9 +147,18 @@ export class LedgerChange {
     return leftOf(budget, this.nowMs);
   }
 
-  /** Takes a send's amount out of its reservation and its class's period. Throws `ERR_BUDGET_EXCEEDED`. */
-  async passOn(send: Send, period: Account | undefined): Promise<void> {
+  /**
+   * Takes a send's amount out of its reservation and its class's period, and gives 0. If its token has been used before,
+   * it takes nothing, and gives how often that has happened. Throws `ERR_BUDGET_EXCEEDED`.
+   */
+  async passOn(send: Send, period: Account | undefined): Promise<number> {
     const { source, amount } = send;
+    const earlier = await this.rows.send(send.tokenId);
+    if (earlier) {
+      const repeats = (earlier.repeats ?? 0) + 1;
+      await this.rows.putSend({ ...earlier, repeats });
+      return repeats;
+    }
     if (source) {
       const budget = await this.rows.budget(source.budgetId);
       const reservation = budget?.reservations[source.index];
@@ -160,6 +169,7 @@ export class LedgerChange {
     }
     if (period) await this.#charge([period], amount, amount);
     await this.rows.putSend({ ...send, account: period?.name });
+    return 0;
   }
 
   /** Releases what a peer did not spend of a send. A second settlement of the same send changes nothing. */
@@ -175,7 +185,7 @@ export class LedgerChange {
     }
     if (send.account) await this.rows.settle(send.account, send.amount, final);
     await this.rows.putSend({ ...send, final });
-    this.settlements.push({ side: "sender", send: { ...send, final } });
+    if (send.amount > 0n) this.settlements.push({ side: "sender", send: { ...send, final } });
     return final;
   }
 

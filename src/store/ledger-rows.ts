@@ -41,6 +41,8 @@ export interface Send {
   source?: { budgetId: string; index: number };
   /** The period of its class's budget, if it started a chain under one. */
   account?: string;
+  /** How many later sends would have had the same token. */
+  repeats?: number;
   /** What the peer spent of it, once that is known. */
   final?: bigint;
 }

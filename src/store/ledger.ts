@@ -80,7 +80,7 @@ export class Ledger {
     return this.#change("commitDurably", (change) => change.spend(callerId, id, amount));
   }
 
-  passOn(send: Send, period: Account | undefined): Promise<void> {
+  passOn(send: Send, period: Account | undefined): Promise<number> {
     return this.#change("commitDurably", (change) => change.passOn(send, period));
   }
 

@@ -82,6 +82,14 @@ describe("by dispatch", () => {
     expect([atShop.calls.map(limitOf), spent]).toEqual([["400", "100"], "500"]);
   });
 
+  test("equal orders get tokens of their own, so each has its whole amount", async () => {
+    const { spent } = await serving(async (call) => [
+      await order(call, 100),
+      ...(await Promise.all([1, 2, 3].map(() => order(call, 100)))),
+    ]);
+    expect([atShop.calls.map(limitOf), spent]).toEqual([["100", "100", "100", "100"], "400"]);
+  });
+
   test("an unnamed amount is all that is left, within the destination's limit, and a receipt frees the rest", async () => {
     const { spent } = await serving(async (call) => [
       await order(call, undefined, "small"),
