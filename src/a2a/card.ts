@@ -4,6 +4,7 @@ import type { Capabilities } from "./capabilities.ts";
 export const CARD_PATH = "/.well-known/agent-card.json";
 /** Where A2A kept the card before 0.3, and where some clients still look. */
 export const OLDER_CARD_PATH = "/.well-known/agent.json";
+
 export const JWKS_PATH = "/.well-known/jwks.json";
 export const A2A_PATH = "/a2a/v1";
 export const REST_PATH = "/a2a/rest";
@@ -78,6 +79,14 @@ function scopesOf(scheme: JsonObject): string[] {
   return "openIdConnectSecurityScheme" in scheme ? ["a2a.send", "a2a.read"] : ["a2a"];
 }
 
+/** `url` ends in `A2A_PATH`. A client takes the first interface that it can speak. */
+function interfacesAt(url: string, { vendorContract }: Capabilities): JsonObject[] {
+  const preferred = { url, protocolBinding: "JSONRPC", protocolVersion: "1.0" };
+  if (vendorContract) return [preferred];
+  const rest = { ...preferred, url: url.slice(0, -A2A_PATH.length) + REST_PATH, protocolBinding: "HTTP+JSON" };
+  return [preferred, rest, { ...preferred, protocolVersion: "0.3" }];
+}
+
 function defaultSkill(capabilities: Capabilities): Skill {
   const id = !capabilities.openTasks ? "unary-message" : "message";
   return { id, name: "Message", description: "Takes a message and answers it.", tags: ["a2a"] };
@@ -118,7 +127,7 @@ export function buildCard(
     provider: agent.provider,
     documentationUrl: agent.documentationUrl,
     iconUrl: agent.iconUrl,
-    supportedInterfaces: [{ url, protocolBinding: "JSONRPC", protocolVersion: "1.0" }],
+    supportedInterfaces: interfacesAt(url, capabilities),
     capabilities: {
       streaming: capabilities.openTasks && agent.streaming !== false,
       extensions: declared.extensions?.map((one) => ({ ...one, required: one.required || undefined })),

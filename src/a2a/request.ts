@@ -150,12 +150,7 @@ function unsupported(reason: string): RpcError {
 function checkSend({ message: sent, configuration = {} }: SendRequest["params"], capabilities: Capabilities): void {
   const namesWebhook = "taskPushNotificationConfig" in configuration || "pushNotificationConfig" in configuration;
   if (namesWebhook && !capabilities.push) throw pushUnsupported();
-  if (!capabilities.vendorContract) {
-    // A2A §14.1.1: a file reference could make the agent fetch any address (SSRF).
-    if (sent.parts.some((part) => "url" in part))
-      throw unsupported("url parts are not accepted; send the file as a raw part");
-    return;
-  }
+  if (!capabilities.vendorContract) return;
   if (sent.role !== "ROLE_USER") throw new RpcError("INVALID_PARAMS", "params.message.role: must be ROLE_USER");
   const problem =
     sent.parts.map(unaryPartProblem).find(Boolean) ??

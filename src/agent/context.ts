@@ -84,6 +84,8 @@ export function buildContext(
     declaresStreaming: a2a?.agent_card.streaming !== false,
     push: state.push,
     pushSettings,
+    allowedUrlOrigins: new Set(a2a?.allowed_url_origins),
+    forwardHeaders: a2a?.forward_headers ?? [],
     maxDelegationDepth: a2a?.max_delegation_depth ?? 0,
     timeouts: {
       deadlineMs: (a2a?.deadline_seconds ?? 0) * 1000,

@@ -104,7 +104,9 @@ function a2aApi(
   const { hosted, events, ownership } = agent.state;
   const { rules, audit, log, clock, authorizer, rateLimits = {}, timeouts } = context;
   const { capabilities } = rules;
-  const handler = a2a.local_handler_url ? new Handler(a2a.local_handler_url, connection) : undefined;
+  const handler = a2a.local_handler_url
+    ? new Handler(a2a.local_handler_url, connection, a2a.agent_protocol)
+    : undefined;
   const hasRates = Object.values(rateLimits).some(Boolean) || authorizer.keysById.values().some((key) => key.rate);
   const recentReplies = hasRates ? agent.recentReplies : undefined;
   const backend = hosted

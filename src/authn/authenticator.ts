@@ -44,7 +44,7 @@ export class Authenticator {
   }
 
   /** `challenge` replaces the usual one when the request has no credential. */
-  async workload({ headers, url }: Request, challenge?: string): Promise<WorkloadPrincipal> {
+  async workload({ method, headers, url }: Request, challenge?: string): Promise<WorkloadPrincipal> {
     const tokenText = authorizationToken(headers, "AAC-Macaroon");
     if (!tokenText) throw new Refusal("ERR_MISSING_AAC_MACAROON", null, { challenge });
     if (headers.has("x-api-key")) throw twoCredentials();
@@ -55,7 +55,7 @@ export class Authenticator {
     const sentTo = headers.get("x-forwarded-proto") === "https" ? url.replace(/^http:/, "https:") : url;
     const isOurUrl = (htu: string): boolean => isOwnUrl(htu, sentTo, this.options.address);
     return workloadPrincipal(
-      await this.options.verifier.verify({ tokenText, proof, seals: headers.get("aac-seals") ?? "", isOurUrl }),
+      await this.options.verifier.verify({ tokenText, proof, seals: headers.get("aac-seals") ?? "", method, isOurUrl }),
     );
   }
 

@@ -21,6 +21,8 @@ export interface Proof {
 
 export interface ProofTarget {
   tokenText: string;
+  /** The request's HTTP method, if it may be other than POST. Only HTTP+JSON has such requests. */
+  method?: string;
   /** Whether a proof's `htu` names the request that it came with. */
   isOurUrl(htu: string): boolean;
 }
@@ -73,7 +75,7 @@ export async function verifyProof(
     throw error instanceof JwsError ? new Refusal("ERR_DPOP_SIG", error.message) : error;
   }
   const { htm, htu, ath, iat, exp, jti } = verified.claims;
-  if (htm !== "POST") throw new Refusal("ERR_DPOP_HTM");
+  if (htm !== (target.method ?? "POST")) throw new Refusal("ERR_DPOP_HTM");
   if (typeof htu !== "string" || !target.isOurUrl(htu)) throw new Refusal("ERR_DPOP_HTU");
   if (ath !== sha256(target.tokenText, "base64url")) throw new Refusal("ERR_DPOP_ATH_MISMATCH");
   if (!isInteger(iat) || !isInteger(exp)) throw new Refusal("ERR_DPOP_TIME", "iat and exp must be integers");

@@ -52,6 +52,17 @@ export function agentFault(error: unknown, lifetime: Lifetime): Error {
   return new Refusal("ERR_AGENT_UNREACHABLE", detail, { cause: networkErrorName(error), undelivered });
 }
 
+/** The headers of a request to the agent, with `context` and the pairing signature that covers it. */
+export function signedHeaders(
+  secret: Uint8Array,
+  { url, headers, body }: EncodedRequest,
+  context: Record<string, string>,
+  nowMs: number,
+): Record<string, string> {
+  const request = { method: body ? "POST" : "GET", path: new URL(url).pathname, body: body ?? NO_BODY };
+  return signPairing(secret, { ...request, headers: { ...context, ...headers } }, nowMs);
+}
+
 /** One endpoint of the paired agent. */
 export class Handler {
   /** The pairing secrets, of which there are two during a rotation. The one that the agent last accepted is first. */
@@ -85,16 +96,13 @@ export class Handler {
     return this.#signedRequest(other, request, call);
   }
 
-  async #signedRequest(
-    secret: Uint8Array | undefined,
-    { url, headers: own, body }: EncodedRequest,
-    call: HandlerCall,
-  ): Promise<Response> {
+  async #signedRequest(secret: Uint8Array | undefined, request: EncodedRequest, call: HandlerCall): Promise<Response> {
     const { connect, http, clock } = this.connection;
     const { lifetime } = call;
-    const unsigned = { ...call.headers, ...own };
-    const signing = { method: body ? "POST" : "GET", path: new URL(url).pathname, body: body ?? NO_BODY };
-    const headers = secret ? signPairing(secret, { ...signing, headers: unsigned }, clock.now()) : unsigned;
+    const { url, body } = request;
+    const headers = secret
+      ? signedHeaders(secret, request, call.headers, clock.now())
+      : { ...call.headers, ...request.headers };
     try {
       return await http.request(url, connect, { headers, body }, lifetime);
     } catch (error) {

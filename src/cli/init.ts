@@ -71,8 +71,8 @@ export interface Initialized {
 
 async function initialize(input: Input): Promise<Initialized> {
   const plan = readPlan(input);
-  const [identity, card] = await Promise.all([makeIdentity(plan), describeAgent(plan)]);
-  identity.files.set(SITE_FILES.config, configText(plan, identity, card));
+  const [identity, agent] = await Promise.all([makeIdentity(plan), describeAgent(plan)]);
+  identity.files.set(SITE_FILES.config, configText(plan, identity, agent));
   const filled = new Set([SITE_FILES.state, ...[...identity.files.keys()].map(dirname)]);
   for (const name of PRIVATE_FOLDERS) if (filled.has(name)) identity.files.set(`${name}/.gitignore`, "*\n");
   if (existsSync(plan.folder)) becomeOwnerOf(join(plan.folder, SITE_FILES.config));

@@ -181,6 +181,10 @@ function checkA2a({ sidecar, a2a }: PartialSettings, refuse: Refuse): void {
   );
   refuse(!handler && !hostsTasks, "a2a.local_handler_url", "is missing; give the URL of the agent's handler");
   if (vendorContract) {
+    const advice = "is outside the unary profile; remove it, or set a2a.profile: full";
+    refuse(a2a.agent_protocol && a2a.agent_protocol !== "1.0", "a2a.agent_protocol", advice);
+    refuse(a2a.allowed_url_origins?.length, "a2a.allowed_url_origins", advice);
+    refuse(a2a.forward_headers?.length, "a2a.forward_headers", advice);
     checkUnaryCard(a2a.agent_card ?? {}, refuse);
     const hasPath = !handler || new URL(handler).href === new URL(A2A_PATH, handler).href;
     refuse(!hasPath, "a2a.local_handler_url", `must end in exactly ${A2A_PATH}; or set a2a.profile: full`);

@@ -1,5 +1,7 @@
 import type * as z from "zod";
 import { keyHeaderNamed } from "../a2a/card-security.ts";
+import { isForwardable } from "../a2a/forwarded-headers.ts";
+import { PROTOCOLS } from "../a2a/protocol.ts";
 import { parseAmount } from "../authority/amounts.ts";
 import type { PeriodBudget } from "../authority/issuer.ts";
 import { parsePointer } from "../authz/amount-pointer.ts";
@@ -53,6 +55,18 @@ const webhookOrigin = parsedText(
     const url = isSecureUrl(value) && !value.includes("*") ? new URL(value) : undefined;
     return url?.href === `${url?.origin}/` ? url.origin : undefined;
   },
+);
+const linkOrigin = parsedText("an origin without a path or a *, such as https://files.example.com", (value) => {
+  const url = httpUrl.safeParse(value).success && !value.includes("*") ? new URL(value) : undefined;
+  return url?.href === `${url?.origin}/` ? url.origin : undefined;
+});
+const forwardedHeader = parsedText(
+  "a header name such as X-User-Token that is none of the sidecar's own: not Authorization, X-API-Key, DPoP, AAC-*, X-AAC-*, A2A-*, a trace header or one that HTTP itself uses",
+  (name) => (isForwardable(name) ? name.toLowerCase() : undefined),
+);
+/** Without quotes, YAML reads 1.0 and 0.3 as numbers. */
+const agentProtocol = field(PROTOCOLS.map((name) => `"${name}"`).join(" or "), (value) =>
+  PROTOCOLS.find((name) => name === value || Number(name) === value),
 );
 const source = oneOf(["filesystem", "control_plane"]);
 
@@ -139,6 +153,9 @@ function a2a(files: FileFields) {
     public_base_url: parsedText(BASE_URL_RULE, baseUrlOf),
     public_tls_ca_file: files.roots.optional(),
     local_handler_url: httpUrl.optional(),
+    agent_protocol: agentProtocol.default("1.0"),
+    allowed_url_origins: list(linkOrigin).default([]),
+    forward_headers: list(forwardedHeader).default([]),
     max_request_body_bytes: whole(1, 2 ** 28),
     deadline_seconds: whole(1, 60),
     max_wait_seconds: whole(1, DAY_SECONDS / 2).default(600),

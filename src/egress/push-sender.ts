@@ -1,6 +1,8 @@
 import type { KeyObject } from "node:crypto";
 import { SignJWT } from "jose";
 import { cardJwk } from "../a2a/card-signature.ts";
+import { v03TaskOf } from "../a2a/dialects/v03-write.ts";
+import type { Task } from "../a2a/objects.ts";
 import type { Audit } from "../audit/audit.ts";
 import type { Actor, PushEvent } from "../audit/events.ts";
 import type { Authorizer } from "../authz/authorizer.ts";
@@ -9,6 +11,8 @@ import { mayNotify } from "../authz/webhooks.ts";
 import { type ConnectOptions, type HttpClient, networkErrorName } from "../http/client.ts";
 import { sha256 } from "../identity/keys.ts";
 import { type Clock, unixSeconds } from "../lib/clock.ts";
+import { parseExact } from "../lib/json/exact.ts";
+import { jsonBytes } from "../lib/json/text.ts";
 import type { Lifetime } from "../lib/lifetime.ts";
 import type { Notification, PushOutbox } from "../store/push-outbox.ts";
 import type { RowLease, RowLeases } from "../store/row-leases.ts";
@@ -87,7 +91,10 @@ export class PushSender implements JobKind {
   /** Resolves to the webhook's HTTP status, or to what went wrong before there was one. */
   async #post(settings: PushSettings, notification: Notification, lifetime: Lifetime): Promise<number | string> {
     const { url, token, authentication } = notification.webhook.config;
-    const [body, contentType] = [Buffer.from(notification.body), "application/a2a+json"];
+    const [body, contentType] =
+      notification.webhook.protocol === "0.3"
+        ? [jsonBytes(v03TaskOf((parseExact(notification.body) as { task: Task }).task)), "application/json"]
+        : [Buffer.from(notification.body), "application/a2a+json"];
     const headers: Record<string, string> = {
       "content-type": contentType,
       "aac-push-signature": await this.#signature(settings, notification, body),

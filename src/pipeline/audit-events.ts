@@ -177,7 +177,7 @@ export class AuditEvents {
     }
     const event = this.#call("a2a_ingress", call, grant, operation, answer, failure);
     event.caller = principal?.name;
-    event.protocol_version = operation && "1.0";
+    event.protocol_version = operation && ((operation.kind === "a2a" && operation.protocol) || "1.0");
     event.task_id =
       answer?.reply?.result.task?.id ?? (operation?.kind === "a2a" ? taskIdOf(operation.request) : undefined);
     event.request_body_bytes = call.bodyBytes ?? (Number(call.request.headers.get("content-length")) || undefined);

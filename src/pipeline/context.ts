@@ -46,6 +46,9 @@ export interface AgentContext {
   /** Present with an `access` block, which also keeps one caller from taking every slot. */
   rateLimits: RateLimits | undefined;
   rules: BodyRules;
+  /** `a2a.allowed_url_origins`, and `a2a.forward_headers` in lower case. */
+  allowedUrlOrigins: ReadonlySet<string>;
+  forwardHeaders: readonly string[];
   maxDelegationDepth: number;
   /** False if the agent's card says that it does not stream. */
   declaresStreaming: boolean;

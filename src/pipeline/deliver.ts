@@ -11,6 +11,7 @@ import type { SpiffeId } from "../identity/spiffe.ts";
 import { Refusal } from "../lib/errors.ts";
 import type { Destination } from "../peers/destination.ts";
 import type { AgentContext } from "./context.ts";
+import { oneMessageAtATime } from "./external-turns.ts";
 import type { OutboundRequest } from "./outbound.ts";
 import { settleReceipt, streamSettler } from "./outbound-budget.ts";
 
@@ -36,6 +37,13 @@ function namingOriginator(refusal: Refusal, grant: Grant | undefined, self: Spif
   if (!grant || originator === self || failureBehind(refusal)?.code !== "ERR_UNKNOWN_TENANT_KEY") return refusal;
   const detail = `${refusal.detail} The chain was started by ${originator}, of tenant ${grant.token.root.tenantId}.`;
   return new Refusal(refusal.code, detail, { cause: refusal.cause, undelivered: refusal.undelivered });
+}
+
+/** A stock client knows A2A's error for an invalid reply, whichever of the two sidecars found the fault. */
+function namingInvalidReply(refusal: Refusal): Refusal {
+  const code = "ERR_INVALID_AGENT_RESPONSE";
+  if (failureBehind(refusal)?.code !== code) return refusal;
+  return new Refusal(code, "the peer's sidecar refused its agent's reply", { cause: refusal.cause });
 }
 
 /** Sends a request with the client of its protocol, which checks the reply. A task that stays open is then followed. */
@@ -67,13 +75,14 @@ export async function deliverRequest(
   const poller = message && agent.sending?.poller;
   restartWait();
   if (message?.taskId) poller?.answering(destination, message.taskId);
-  const answer = await agent.peers
-    .call({ destination, grant, operation, headers, lifetime })
-    .catch((error: unknown) => {
+  const peerCall = { destination, grant, operation, headers, lifetime };
+  const answer = await oneMessageAtATime(agent, call, peerCall, () => agent.peers.call(peerCall)).catch(
+    (error: unknown) => {
       const refusal = namingOriginator(Refusal.from(error), grant, agent.self);
       audit(refusal);
-      throw refusal;
-    });
+      throw call.route === "mirror" ? namingInvalidReply(refusal) : refusal;
+    },
+  );
   audit();
   if (answer.reply) answer.spent = await settleReceipt(agent, destination, answer.receipt, answer.reply);
   const settleStream =

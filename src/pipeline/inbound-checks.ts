@@ -2,6 +2,7 @@ import { type A2aOperation, isRead, type Operation } from "../a2a/operation.ts";
 import { isSend, isStreaming, isWait } from "../a2a/request.ts";
 import { RpcError } from "../a2a/rpc.ts";
 import { isLoop } from "../authority/grant.ts";
+import { checkLinks } from "../authz/links.ts";
 import { checkOwnership } from "../authz/ownership.ts";
 import { assertScope, type Principal } from "../authz/principal.ts";
 import type { Call } from "../http/call.ts";
@@ -51,6 +52,7 @@ export async function checkA2aOperation(
   // A2A 1.0 §3.3.4: an operation is refused if the card does not declare its capability.
   if (isStreaming(request) && !agent.declaresStreaming)
     throw new RpcError("UNSUPPORTED_OPERATION", "Streaming is not supported");
+  if (isSend(request)) checkLinks(request.params.message, agent.allowedUrlOrigins);
   // A caller that is out of memory may still cancel, since that is how it makes room.
   if (request.method !== "CancelTask") memory.assertMayReply();
   await checkOwnership(agent.ownership, principal.owner, request, capabilities);

@@ -1,5 +1,6 @@
 import { type Answer, inspectAnswer } from "../a2a/answer.ts";
 import { waitForCopies } from "../a2a/duplicate.ts";
+import { forwardedHeaders } from "../a2a/forwarded-headers.ts";
 import { isMessage, type Operation, sentMessage } from "../a2a/operation.ts";
 import { taskIdOf } from "../a2a/request.ts";
 import { taskBusy } from "../a2a/rpc.ts";
@@ -82,7 +83,9 @@ export async function receive<Op extends Operation>(
   if (operation.kind === "a2a" && rules.capabilities.openTasks) call.taskId = taskIdOf(operation.request);
   const restartWait = allowWait(agent, call, principal, operation);
   const authority = new InboundAuthority(agent, call, principal, operation);
-  const work: BackendCall<Op> = { caller: authority.caller, headers: {}, call, principal, operation, memory };
+  const forwarded =
+    operation.kind === "a2a" ? forwardedHeaders(call.request.headers, agent.forwardHeaders, rules.capabilities) : {};
+  const work: BackendCall<Op> = { caller: authority.caller, headers: forwarded, call, principal, operation, memory };
 
   await takeWebhook(agent, work);
 

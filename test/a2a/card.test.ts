@@ -64,7 +64,7 @@ describe("another agent's card", () => {
   test("may be one of ours", () => {
     expect(readExternalCard(signed)).toMatchObject({
       streaming: true,
-      interfaces: [{ url }],
+      interfaces: [{ url, protocol: "1.0" }, { protocol: "1.0-rest" }, { url, protocol: "0.3" }],
       keyHeader: { name: "authorization", prefix: "Bearer " },
       needsCredential: true,
     });

@@ -56,7 +56,7 @@ test.each<[number, string, Json]>([
   [-32602, "a tenant", sendMessage("hi", {}, { tenant: "SECRET" })],
   [-32003, "a push method", rpc("CreateTaskPushNotificationConfig", {})],
   [-32003, "a push configuration", configured({ task_push_notification_config: {} })],
-  [-32004, "a url part", part({ url: "https://files.example/SECRET" })],
+
   [-32004, "the extended card", rpc("GetExtendedAgentCard", {})],
 ])("every profile answers %d to %s", (code, _, request) => expect(codes(request)).toEqual([code, code, code]));
 

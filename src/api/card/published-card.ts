@@ -1,12 +1,14 @@
 import type { KeyObject } from "node:crypto";
 import { JWKS_PATH, withBareScopes } from "../../a2a/card.ts";
 import { cardJwk, signCard } from "../../a2a/card-signature.ts";
+import { cardFor, cardReaderOf } from "../../a2a/dialects/v03-card.ts";
 import { jsonResponse } from "../../http/responses.ts";
 import { keyFingerprint, sha256 } from "../../identity/keys.ts";
 import { type Clock, unixSeconds } from "../../lib/clock.ts";
 import type { JsonObject } from "../../lib/json/admit.ts";
 
 const CACHE_CONTROL = "public, max-age=300";
+export const CARD_VARIES_BY = "User-Agent, A2A-Version";
 
 export interface CardContent {
   card: JsonObject;
@@ -26,7 +28,7 @@ function isGoClient({ headers }: Request): boolean {
   return headers.get("user-agent")?.startsWith("Go-http-client/") === true;
 }
 
-/** The card or its keys, as the client behind `request` can read them. An answer with the card varies by User-Agent. */
+/** The card or its keys, as the client behind `request` can read them. */
 export async function cardDocument(
   { card, baseUrl, signingKeys }: CardContent,
   document: "card" | "keys",
@@ -34,7 +36,8 @@ export async function cardDocument(
 ): Promise<JsonObject> {
   if (document === "keys") return { keys: await Promise.all(signingKeys.map(cardJwk)) };
   const form = isGoClient(request) ? withBareScopes(card) : card;
-  return signingKeys.length > 0 ? signCard(form, signingKeys, baseUrl + JWKS_PATH) : form;
+  const signed = signingKeys.length > 0 ? await signCard(form, signingKeys, baseUrl + JWKS_PATH) : form;
+  return cardFor(cardReaderOf(request), signed);
 }
 
 function served(document: unknown): Served {
@@ -67,12 +70,12 @@ export class PublishedCard {
 
   async respond(document: "card" | "keys", request: Request): Promise<Response> {
     const { headers } = request;
-    const variant = `${document} ${isGoClient(request)}`;
+    const variant = `${document} ${isGoClient(request)} ${cardReaderOf(request)}`;
     const built = this.#documents.get(variant) ?? cardDocument(this.content, document, request).then(served);
     this.#documents.set(variant, built);
     const { body, etag } = await built;
     const validators = {
-      vary: "User-Agent",
+      vary: CARD_VARIES_BY,
       etag,
       "last-modified": new Date(this.#modifiedAt).toUTCString(),
       "cache-control": CACHE_CONTROL,

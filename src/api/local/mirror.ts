@@ -17,7 +17,7 @@ import type { AgentContext } from "../../pipeline/context.ts";
 import { type Once, Outbound, type Sent } from "../../pipeline/outbound.ts";
 import { a2aRoutes } from "../a2a-routes.ts";
 import type { Binding } from "../binding.ts";
-import { cardDocument } from "../card/published-card.ts";
+import { CARD_VARIES_BY, cardDocument } from "../card/published-card.ts";
 import { retainedRefusalResponse } from "../responses.ts";
 import { newRouter, type Router, refuseOtherHosts } from "../router.ts";
 import type { A2aApi, Api } from "../routes.ts";
@@ -28,7 +28,7 @@ export function mirrorRoutes({ agent, calls }: Api, { secret, directory }: A2aAp
   const tokens = acceptedSecrets(secret).map(localToken);
   const serve = async (document: "card" | "keys", request: Request, name = ""): Promise<Response> =>
     Response.json(await cardDocument(await directory.card(name), document, request), {
-      headers: { vary: "User-Agent" },
+      headers: { vary: CARD_VARIES_BY },
     });
   return newRouter()
     .on("GET", [`/:name${CARD_PATH}`, `/:name${OLDER_CARD_PATH}`], refuseOtherHosts, (c) =>

@@ -1,8 +1,11 @@
-import { randomUUID } from "node:crypto";
-import { signPairing } from "../../client/pairing.ts";
+import type { BodyRules } from "../../a2a/answer.ts";
+import { PROTOCOLS, type Protocol } from "../../a2a/protocol.ts";
+import { signedHeaders } from "../../backends/handler.ts";
+import { bodyRulesOf } from "../../config/derive.ts";
 import type { Site } from "../context.ts";
 import { type Finding, Findings } from "./finding.ts";
 import { checkClock, NOT_A_MESSAGE, networkFix, type Probed, probe } from "./probe.ts";
+import { type Question, taskQuestion } from "./protocol.ts";
 
 const VERIFY = "Have the agent verify the pairing signature before anything else (verifyCall in the agent library)";
 
@@ -14,23 +17,66 @@ interface Endpoint {
   area: string;
   setting: string;
   url: string;
-  body: Buffer;
+  question: Question;
   maySign: boolean;
+  /** Set for an agent that must be able to answer `question`. */
+  speaks?: { protocol: Protocol; rules: BodyRules };
+}
+
+/** Asks the agent as its sidecar would. With `secret`, the request has a signed context that names the sidecar itself. */
+function ask({ config, http }: Site, question: Question, secret?: Uint8Array): Promise<Probed | string> {
+  const context = { "x-aac-caller": config.agent.spiffe_id, "x-aac-context-schema": "aac.a2a.doctor-context.v1" };
+  const headers = secret ? signedHeaders(secret, question, context, Date.now()) : question.headers;
+  return probe(http, question.url, { ca: config.sidecar.tls_ca_file?.content }, { ...question, headers });
+}
+
+/** Reports whether the agent answers in its protocol. Gives false if it speaks another, which explains all else. */
+async function checkProtocol(
+  site: Site,
+  findings: Findings,
+  { url, speaks }: Endpoint,
+  answer: Probed | string,
+): Promise<boolean> {
+  if (!speaks || (typeof answer === "object" && isRefused(answer))) return true;
+  const { protocol, rules } = speaks;
+  const fault = typeof answer === "string" ? `no answer (${answer})` : answer.fault;
+  if (!fault) {
+    findings.ok("protocol", `it answers A2A ${protocol}`);
+    return true;
+  }
+  const secret = site.config.sidecar.agent_invoke_auth?.secret_file.content;
+  for (const other of PROTOCOLS.filter((one) => one !== protocol)) {
+    const tried = await ask(site, taskQuestion(url, other, rules), secret);
+    if (typeof tried === "string" || isRefused(tried) || tried.fault) continue;
+    findings.add(
+      "failed",
+      "protocol",
+      `it speaks A2A ${other}, not ${protocol}`,
+      `Set a2a.agent_protocol: "${other}".`,
+    );
+    return false;
+  }
+  if (typeof answer === "object" && isWrongPath(answer)) return true;
+  const fix = "Have it answer a request for an unknown task with the error -32001, or correct a2a.agent_protocol.";
+  findings.add("failed", "protocol", `it gives ${fault} to a GetTask in A2A ${protocol}`, fix);
+  return true;
+}
+
+function isWrongPath({ status }: Probed): boolean {
+  return [404, 405].includes(status) || Math.floor(status / 100) === 3;
 }
 
 /** Sends a harmless request without the pairing signature and then, if `maySign`, with it. */
-async function checkHandler(
-  { config, http }: Site,
-  { area, setting, url, body, maySign }: Endpoint,
-): Promise<Finding[]> {
+async function checkHandler(site: Site, endpoint: Endpoint): Promise<Finding[]> {
+  const { config } = site;
+  const { area, setting, url, question, maySign } = endpoint;
   const findings = new Findings(area);
+  /** An A2A server may report the unknown task under an HTTP error status. */
+  const isA2aAnswer = ({ fault }: Probed): boolean => question.faultOf !== undefined && fault === undefined;
   const { pathname: path, origin, hostname } = new URL(url);
-  const headers = { "content-type": "application/json", "a2a-version": "1.0" };
   const secret = maySign ? config.sidecar.agent_invoke_auth?.secret_file : undefined;
-  const ask = (given: Record<string, string>): Promise<Probed | string> =>
-    probe(http, url, { ca: config.sidecar.tls_ca_file?.content }, { headers: given, body });
 
-  const unsigned = await ask(headers);
+  const unsigned = await ask(site, question);
   if (typeof unsigned === "string") {
     const fix =
       unsigned === "ECONNREFUSED"
@@ -39,9 +85,10 @@ async function checkHandler(
     findings.add("failed", "reach", `${origin} does not answer (${unsigned})`, fix);
     return findings.all;
   }
-  const signed = secret && (await ask(signPairing(secret.content, { path, headers, body }, Date.now())));
+  const signed = secret && (await ask(site, question, secret.content));
   const answer = typeof signed === "object" ? signed : unsigned;
-  if ([404, 405].includes(answer.status) || Math.floor(answer.status / 100) === 3) {
+  if (!(await checkProtocol(site, findings, endpoint, signed ?? unsigned))) return findings.all;
+  if (isWrongPath(answer) && !isA2aAnswer(answer)) {
     const fix = `Set ${setting} to the exact path at which the agent takes a POST. Redirects are not followed.`;
     findings.add("failed", "reach", `${origin}${path} answers HTTP ${answer.status}`, fix);
     return findings.all;
@@ -58,7 +105,7 @@ async function checkHandler(
 
   if (isRefused(unsigned))
     findings.ok("unsigned", `it refuses unsigned calls${maySign ? "" : " (--signed tries the pairing secret too)"}`);
-  else if (unsigned.status >= 300) {
+  else if (unsigned.status >= 300 && !isA2aAnswer(unsigned)) {
     const message = `it answers an unsigned call with HTTP ${unsigned.status} instead of 401, so it may not check signatures`;
     findings.add("warning", "unsigned", message, `${VERIFY}.`);
   } else {
@@ -77,25 +124,24 @@ async function checkHandler(
  */
 export async function checkHandlers(site: Site, signAll: boolean): Promise<Finding[]> {
   const { a2a, sidecar } = site.config;
-  const id = `doctor-${randomUUID()}`;
-  const endpoints = [
-    {
+  const endpoints: Endpoint[] = [];
+  if (a2a?.local_handler_url) {
+    const { local_handler_url: url, agent_protocol: protocol } = a2a;
+    const rules = bodyRulesOf(a2a);
+    const isServer = rules.capabilities.openTasks && !rules.capabilities.hostsTasks;
+    endpoints.push({
       area: "handler",
       setting: "a2a.local_handler_url",
-      url: a2a?.local_handler_url,
-      body: Buffer.from(JSON.stringify({ jsonrpc: "2.0", id, method: "GetTask", params: { id } })),
-      maySign: signAll || a2a?.profile === "full",
-    },
-    {
-      area: "native handler",
-      setting: "sidecar.agent_invoke_url",
-      url: sidecar.agent_invoke_url,
-      body: NOT_A_MESSAGE,
-      maySign: signAll,
-    },
-  ];
-  const found = await Promise.all(
-    endpoints.map(({ url, ...rest }) => (url ? checkHandler(site, { url, ...rest }) : [])),
-  );
-  return found.flat();
+      url,
+      question: taskQuestion(url, protocol, rules),
+      maySign: signAll || isServer,
+      speaks: isServer ? { protocol, rules } : undefined,
+    });
+  }
+  if (sidecar.agent_invoke_url) {
+    const url = sidecar.agent_invoke_url;
+    const question = { url, headers: { "content-type": "application/json" }, body: NOT_A_MESSAGE };
+    endpoints.push({ area: "native handler", setting: "sidecar.agent_invoke_url", url, question, maySign: signAll });
+  }
+  return (await Promise.all(endpoints.map((endpoint) => checkHandler(site, endpoint)))).flat();
 }

@@ -14,6 +14,8 @@ export interface Probed {
   status: number;
   /** How far the server's clock is ahead of ours, if it sent a `Date`. */
   skewSeconds: number | undefined;
+  /** What the request's `faultOf` found wrong with the answer. */
+  fault?: string;
 }
 
 /** Runs one exchange within the time that `doctor` allows it, and drops whatever is left of its answer. */
@@ -31,14 +33,15 @@ export function probe(
   http: HttpClient,
   url: string,
   connect: ConnectOptions,
-  request: HttpRequest = {},
+  request: HttpRequest & { faultOf?(response: Response): Promise<string | undefined> } = {},
 ): Promise<Probed | string> {
   return withinTime(async (lifetime) => {
     try {
-      const { status, headers } = await http.request(url, connect, request, lifetime);
+      const response = await http.request(url, connect, request, lifetime);
+      const { status, headers } = response;
       // The header is written just before the answer leaves, and drops the fraction of its second.
       const skew = Math.trunc((Date.parse(headers.get("date") ?? "") + 500 - Date.now()) / 1000);
-      return { status, skewSeconds: Number.isNaN(skew) ? undefined : skew };
+      return { status, skewSeconds: Number.isNaN(skew) ? undefined : skew, fault: await request.faultOf?.(response) };
     } catch (error) {
       return codeOf(lifetime.reason) ?? networkErrorName(error);
     }

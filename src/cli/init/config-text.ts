@@ -1,7 +1,7 @@
 import { stringify } from "yaml";
 import { ACKNOWLEDGEMENT_BYTES } from "../../api/local/dispatch.ts";
-import type { JsonObject } from "../../lib/json/admit.ts";
 import { SITE_FILES } from "../site-files.ts";
+import type { DescribedAgent } from "./describe-agent.ts";
 import type { Identity } from "./identity.ts";
 import type { Plan } from "./plan.ts";
 
@@ -28,7 +28,11 @@ function agentSettings({ svid }: Plan): string {
 }
 
 /** A commented configuration that runs as it is. */
-export function configText(plan: Plan, { spiffeId, tenantId, keyId }: Identity, card: JsonObject): string {
+export function configText(
+  plan: Plan,
+  { spiffeId, tenantId, keyId }: Identity,
+  { card, protocol = "1.0" }: DescribedAgent,
+): string {
   // With the user's own SVID, the peer file carries their CA, so the CA of our TLS certificate must be named too.
   const tlsCa = plan.svid && plan.tls === "issue" ? SITE_FILES.caCert : plan.tlsCa;
   const isUnary = plan.profile === "unary";
@@ -89,7 +93,7 @@ access:
 a2a:
   profile: ${plan.profile} # unary, full (the agent has its own A2A server) or hosted (the sidecar keeps the tasks)
   public_base_url: ${quoted(plan.url)}${tlsCa ? `\n  public_tls_ca_file: ${quoted(tlsCa)} # what peers verify that address against` : ""}
-  ${plan.handler ? `local_handler_url: ${quoted(plan.handler)}` : "# No local_handler_url: the agent reads events and replies to tasks."}
+  ${plan.handler ? `local_handler_url: ${quoted(plan.handler)}` : "# No local_handler_url: the agent reads events and replies to tasks."}${isUnary || !plan.handler ? "" : `\n  agent_protocol: "${protocol}" # what the agent speaks there: "1.0", "1.0-rest" (HTTP+JSON) or "0.3"`}
   card_signing_key_file: ${SITE_FILES.cardKey}
   agent_card:
 ${cardText.trimEnd().replace(/^/gm, "    ")}

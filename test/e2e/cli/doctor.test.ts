@@ -146,7 +146,9 @@ test.each([
   ["full", 401, "handler/pairing", /^failed: .*pairing.secret/],
   ["full", 404, "handler/reach", /^failed: .*exact path/],
 ])("in the %s profile, a handler that always answers %d is reported", async (profile, status, key, words) => {
-  const local_handler_url = serve(() => Response.json({}, { status }));
+  const local_handler_url = serve(() =>
+    Response.json(status === 200 ? { jsonrpc: "2.0", error: { code: -32001, message: "None" } } : {}, { status }),
+  );
   const found = await problemsWith((config) =>
     Object.assign(config.a2a, { profile, local_handler_url, max_json_nodes: 10_000 }),
   );

@@ -24,7 +24,8 @@ afterAll(() => {
   return cleanUp();
 });
 
-const fetchCard = (headers?: Record<string, string>) => answered(shop.fetch(CARD, { headers }));
+const fetchCard = (headers?: Record<string, string>) =>
+  answered(shop.fetch(CARD, { headers: { "a2a-version": "1.0", ...headers } }));
 
 /** The value once for each member or item at any depth, without that one. */
 function* withOneDeleted(value: Json): Generator<Json> {
@@ -41,7 +42,11 @@ test("init takes the name and skills from the agent's own card, and the SDK veri
   expect(json).toMatchObject({
     name: NAME,
     skills: [{ id: "book", tags: ["travel"] }],
-    supportedInterfaces: [{ url: `${shop.made.url}/a2a/v1`, protocolBinding: "JSONRPC", protocolVersion: "1.0" }],
+    supportedInterfaces: [
+      { url: `${shop.made.url}/a2a/v1`, protocolBinding: "JSONRPC", protocolVersion: "1.0" },
+      {},
+      {},
+    ],
     capabilities: { streaming: true, pushNotifications: false },
   });
   expect(decodeProtectedHeader(json.signatures[0])).toMatchObject({

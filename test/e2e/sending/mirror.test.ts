@@ -47,7 +47,7 @@ test("the directory and the mirror's card point a client at the loopback listene
   const { json } = await answered(fetch(`${base}.well-known/agent-card.json`, { headers: { host: "localhost:1" } }));
   expect(json).toMatchObject({
     name: "shop",
-    supportedInterfaces: [{ url: `${base}a2a/v1` }],
+    supportedInterfaces: ["v1", "rest", "v1"].map((path) => ({ url: `${base}a2a/${path}` })),
     capabilities: { streaming: true },
   });
 });
@@ -139,11 +139,7 @@ describe("a repeated send", () => {
     agent.behaviour = onSends(() => new Response(null, { status: 500 }));
     const request = sendMessage();
     const [first, second] = [await mirror(request), await mirror(request)];
-    expect([verdict(first), verdict(second), sendsTo(agent).length]).toEqual([
-      "502 ERR_A2A_REMOTE_REJECTED",
-      verdict(first),
-      1,
-    ]);
+    expect([verdict(first), verdict(second), sendsTo(agent).length]).toEqual(["200 -32006", verdict(first), 1]);
   });
 
   test("is delivered if the first found the peer's agent down", async () => {
