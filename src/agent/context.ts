@@ -2,6 +2,7 @@ import { capabilitiesOf } from "../a2a/capabilities.ts";
 import { NATIVE_LIMITS } from "../a2a/native.ts";
 import { Authenticator } from "../authn/authenticator.ts";
 import { IdentityProviders } from "../authn/identity-providers.ts";
+import { VERDICT_TYPE } from "../authority/evidence.ts";
 import { Issuer } from "../authority/issuer.ts";
 import { SPEND_RECEIPT_TYPE } from "../authority/spend-receipt.ts";
 import { ReceiptVerifier } from "../authority/terminal-attestation.ts";
@@ -42,7 +43,8 @@ export function buildContext(
   const authorizer = new Authorizer(self, accessOf(config), policy, trust, agentIdOf(config));
   const trustedRelays = new Set([...config.authority.trusted_relays, ...host.trustedRelays]);
   const isRefused = (id: string): boolean => !authorizer.verdict("inbound", authorizer.workloadParty(id)).allowed;
-  const verifier = new Verifier({ self, trust, replay: state.replay, trustedRelays, isRefused, clock });
+  const readsHuman = !rules.capabilities.vendorContract || config.access?.require_verified_human;
+  const verifier = new Verifier({ readsHuman, self, trust, replay: state.replay, trustedRelays, isRefused, clock });
   const address = {
     publicBaseUrl: a2a?.public_base_url,
     basePath: basePathOf(siteConfigOf(config).a2a?.public_base_url),
@@ -109,6 +111,8 @@ export function buildContext(
       dispatchMs,
       clock,
     ),
+    evidence: state.evidence,
+    verdictSigner: new JwsSigner(identity, VERDICT_TYPE),
     ledger: state.ledger,
     callers: state.callers,
     receipts: {

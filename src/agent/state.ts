@@ -13,11 +13,12 @@ import type { StatePaths } from "../config/state-paths.ts";
 import { RemoteTaskPoller } from "../egress/task-poller.ts";
 import type { AgentContext, SendingState } from "../pipeline/context.ts";
 import { pollerContext } from "../pipeline/polling.ts";
-import { verdictLog } from "../pipeline/verdict-log.ts";
+import { taskRecords } from "../pipeline/task-records.ts";
 import { CALLERS_SCHEMA } from "../store/callers.ts";
 import { Continuations } from "../store/continuations.ts";
 import { DECIDERS_SCHEMA } from "../store/deciders.ts";
 import { EVENTS_SCHEMA, EventLog, type HistoryReader } from "../store/events.ts";
+import { EVIDENCE_SCHEMA, EvidenceStore } from "../store/evidence.ts";
 import { HOSTED_TASKS_SCHEMA, HostedTaskRows } from "../store/hosted-tasks.ts";
 import { IdempotencyStore, type OutcomeLimits } from "../store/idempotency.ts";
 import type { Leases } from "../store/leases.ts";
@@ -56,6 +57,7 @@ export interface AgentState {
   events: EventLog | undefined;
   hosted: { tasks: HostedTasks; runs: HandlerRuns } | undefined;
   push: PushStore | undefined;
+  evidence: EvidenceStore | undefined;
   sending: SendingState | undefined;
   /** Whether anything must happen without a request. An added agent gets background work only while this is so. */
   hasPendingWork(): Promise<boolean>;
@@ -93,6 +95,7 @@ export async function openState(
     CALLERS_SCHEMA,
     openTasks && EVENTS_SCHEMA,
     openTasks && PUSH_SCHEMA,
+    openTasks && EVIDENCE_SCHEMA,
     hostsTasks && HOSTED_TASKS_SCHEMA,
     hostsTasks && DECIDERS_SCHEMA,
     openTasks && outcomes && SENT_TASKS_SCHEMA,
@@ -111,6 +114,7 @@ export async function openState(
   const historyOf: HistoryReader = (tx, ids) => turnsOf(new HostedTaskRows(tx), ids, bodyRulesOf(settings()).limits);
   const events = openTasks ? new EventLog(database, time, historyOf) : undefined;
   const push = openTasks ? new PushStore(database, hostsTasks, clock) : undefined;
+  const evidence = openTasks ? new EvidenceStore(database, time) : undefined;
   const isPushOn = (): boolean => settings().push.allowed_origins.length > 0;
   const ledger = new Ledger(
     database,
@@ -135,7 +139,7 @@ export async function openState(
           ledger,
           () => hostedSettings(settings(), retention()),
           clock,
-          verdictLog(current.context),
+          taskRecords(current.context),
           () => (isPushOn() ? push : undefined),
         )
       : undefined;
@@ -168,6 +172,7 @@ export async function openState(
     events,
     hosted: tasks && { tasks, runs: new HandlerRuns(tasks, log, clock) },
     push,
+    evidence,
     sending,
     async hasPendingWork() {
       if (openTasks && (await ownership.ownersWithOpenTasks()).length > 0) return true;
@@ -178,6 +183,7 @@ export async function openState(
       await sending?.idempotency.sweep();
       if (a2a) await local.sweep();
       await ledger.sweep();
+      await evidence?.sweep(retention().retentionMs);
       await engines.sweep();
       await events?.sweep(retention().retentionMs);
     },

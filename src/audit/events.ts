@@ -31,6 +31,9 @@ export interface ChainEvent extends Actor, Common {
   caveat_audience?: string;
   caveat_predicates?: string;
   originator_issuer?: string;
+  /** Only the originator's own `mint` event names the person. */
+  originator_subject?: string;
+  originator_status?: "verified" | "claimed";
   originator_tenant_id?: string;
   /** Every predicate in force at a receiver. */
   limits?: Record<string, string>;

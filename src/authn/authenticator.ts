@@ -81,10 +81,14 @@ export class Authenticator {
 
   async #token(text: string): Promise<TokenPrincipal> {
     const { providers, authorizer } = this.options;
-    const { provider, caller, scopes, expiresAt, person } = await providers.verify(text, "ERR_ACCESS_TOKEN_INVALID");
+    const { provider, sub, caller, scopes, expiresAt, person } = await providers.verify(
+      text,
+      "ERR_ACCESS_TOKEN_INVALID",
+    );
     const [owner, classOfAction] = [`${caller} ${issuerId(provider.issuer)}`, authorizer.classOf(caller)];
     return {
       kind: "token",
+      subject: { iss: provider.issuer, sub },
       name: caller,
       owner,
       organization: `idp:${provider.name}`,

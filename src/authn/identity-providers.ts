@@ -25,6 +25,7 @@ export interface IdentityProvider {
 /** What a verified access token says. The token itself is not kept. */
 export interface AccessToken {
   provider: IdentityProvider;
+  sub: string;
   /** `idp:NAME/SUB`. */
   caller: string;
   scopes: Scope[];
@@ -123,6 +124,7 @@ export class IdentityProviders {
     const authTime = Math.max(0, Math.floor(typeof signedInAt === "number" ? signedInAt : iat));
     return {
       provider,
+      sub,
       caller: providerCaller(provider.name, sub),
       scopes: scopesOf(claims),
       expiresAt: exp * 1000,

@@ -1,4 +1,5 @@
 import type { Limits } from "./limits.ts";
+import type { RootOpening } from "./person.ts";
 import type { Token } from "./token.ts";
 
 /** A token that this sidecar may use, because it minted the token or received and verified it. */
@@ -10,6 +11,8 @@ export interface Grant {
   seals: string;
   /** Who added each caveat; see `Custody`. */
   holders: readonly string[];
+  /** Set on a chain that we have just started. */
+  opening?: RootOpening;
   rootTokenId: string;
   tokenId: string;
 }

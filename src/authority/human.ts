@@ -16,6 +16,11 @@ export function isOidcIssuer(iss: string): boolean {
   return /^https:\/\/[^\s/?#@]+(\/[^\s?#]*)?$/.test(iss) && URL.canParse(iss);
 }
 
+/** Whether it names someone, as opposed to standing for the agent itself. */
+export function isPerson({ iss }: Human): boolean {
+  return iss !== AGENT_ISSUER;
+}
+
 export function agentAsHuman(spiffeId: string): Human {
   return { iss: AGENT_ISSUER, sub: spiffeId, auth_time_unix_seconds: 0 };
 }

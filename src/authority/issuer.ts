@@ -5,10 +5,11 @@ import { type Clock, unixSeconds } from "../lib/clock.ts";
 import { Refusal } from "../lib/errors.ts";
 import type { Grant } from "./grant.ts";
 import { conflict, expiryOf, isAllByOriginator, MAX_CHAIN_SECONDS, NO_LIMITS, narrow } from "./limits.ts";
+import { type HumanClaim, humanHash, ORIGINATOR_HOP, personTag } from "./person.ts";
 import { encodePredicates, type Predicates } from "./predicates.ts";
 import { PROOF_TYPE, signProof } from "./proof.ts";
 import { SEAL_TYPE, signSeal } from "./seals.ts";
-import { appendCaveat, encodeToken, MAX_CAVEATS, signRoot, tokenId } from "./token.ts";
+import { appendCaveat, encodeToken, MAX_CAVEATS, signRoot, type Token, tokenId } from "./token.ts";
 
 /** The token and its seals travel in headers. A receiver accepts 64 KiB of headers, which must also fit the proof. */
 const MAX_CREDENTIAL_CHARS = 56 * 1024;
@@ -63,13 +64,20 @@ export class Issuer {
     const { tenantId, keyId, rootKey, clock } = this.options;
     if (!rootKey) throw new Refusal("ERR_CONFIG_ERROR", "starting a chain needs tenant.signing_key_file");
     // The random salt makes every root id unique, and stops peers from confirming a guess of who the person is.
-    const humanHash = sha256(JSON.stringify([randomUUID(), human.iss, human.sub, human.auth_time_unix_seconds]));
+    const opening = { salt: randomUUID(), ...human };
     const token = signRoot(
-      { tenantId, keyId, humanHash, workloadHash: this.#selfHash, issuedAt: unixSeconds(clock) },
+      { tenantId, keyId, humanHash: humanHash(opening), workloadHash: this.#selfHash, issuedAt: unixSeconds(clock) },
       rootKey,
     );
     const root = { token, limits: NO_LIMITS, seals: "", holders: [], rootTokenId: tokenId(token) };
-    return this.#append(root, terms, NO_LIMITS.predicates);
+    return { ...this.#append(root, terms, NO_LIMITS.predicates), opening };
+  }
+
+  /** Whether a seal's `human` claim stands for this person. Undefined unless our own root key started that chain. */
+  isPersonBehind(token: Token, { tag }: HumanClaim, person: Pick<Human, "iss" | "sub">): boolean | undefined {
+    const { tenantId, keyId, rootKey } = this.options;
+    if (!rootKey || token.root.tenantId !== tenantId || token.root.keyId !== keyId) return undefined;
+    return tag === personTag(rootKey, tokenId(token, 0), person);
   }
 
   /**
@@ -78,7 +86,13 @@ export class Issuer {
    */
   delegate(parent: Grant, terms: Terms, additional: Predicates): Grant {
     const grant = this.#append(parent, terms, additional);
-    const seal = signSeal(this.#seals, grant.text, grant.token.caveats.length);
+    const [{ opening }, { rootKey }, hop] = [parent, this.options, grant.token.caveats.length];
+    const human =
+      opening?.verified && rootKey && hop === ORIGINATOR_HOP
+        ? { iss: opening.iss, tag: personTag(rootKey, grant.rootTokenId, opening) }
+        : undefined;
+    const seal = signSeal(this.#seals, grant.text, hop, human);
+    if (hop === ORIGINATOR_HOP) grant.opening = opening;
     grant.seals = parent.seals ? `${parent.seals},${seal}` : seal;
     if (grant.token.caveats.length > MAX_CAVEATS || grant.text.length + grant.seals.length > MAX_CREDENTIAL_CHARS) {
       throw refused("the chain would pass 128 caveats or 64 KiB of headers");

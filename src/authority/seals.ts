@@ -10,6 +10,8 @@ import { sha256 } from "../identity/keys.ts";
 import { isWildcard, matchesPattern, type SpiffeId } from "../identity/spiffe.ts";
 import { SvidError } from "../identity/svid.ts";
 import { Refusal } from "../lib/errors.ts";
+import { isAllByOriginator } from "./limits.ts";
+import { type HumanClaim, humanClaimIn, ORIGINATOR_HOP } from "./person.ts";
 import { encodeToken, type Token } from "./token.ts";
 
 export const SEAL_TYPE = "aac-seal+jwt";
@@ -27,8 +29,8 @@ function invalid(detail: string): Refusal {
   return new Refusal("ERR_CHAIN_INVALID", detail);
 }
 
-export function signSeal(signer: JwsSigner, tokenText: string, hop: number): string {
-  return signer.sign({ ath: sha256(tokenText, "base64url"), hop });
+export function signSeal(signer: JwsSigner, tokenText: string, hop: number, human?: HumanClaim): string {
+  return signer.sign({ ath: sha256(tokenText, "base64url"), hop, human });
 }
 
 /** The seals that came with a token, by the hop that each claims. None is verified until it is asked for. */
@@ -58,6 +60,15 @@ export class Seals {
       if (!(error instanceof JwsError || error instanceof SvidError)) throw error;
       throw invalid(`the seal for hop ${hop} is not valid: ${error.message}`);
     }
+  }
+
+  /** The issuer by which the originator says that it verified the person. Nobody else's seal can say so. */
+  async humanIssuer(nowMs: number): Promise<string | undefined> {
+    const claim = humanClaimIn(this.header);
+    if (!claim || !isAllByOriginator(this.token, ORIGINATOR_HOP)) return undefined;
+    // A seal that is not valid says nothing. Whether the chain can do without it is for `checkCustody` to decide.
+    const sealer = await this.sealer(ORIGINATOR_HOP, nowMs).catch(() => undefined);
+    return sealer && claim.iss;
   }
 
   #index(): Map<unknown, CompactJws> {

@@ -29,6 +29,8 @@ export interface VerifiedGrant extends Grant {
   /** The key that signed the root. Absent where we started the chain ourselves. */
   rootKey?: Key;
   provenance: Provenance;
+  /** The issuer by which the originator says that it verified the person behind the chain. */
+  humanIssuer?: string;
   /** What the proof says of the request's body, which has not been read yet. */
   bodyHash?: unknown;
 }
@@ -45,6 +47,8 @@ export interface VerifierOptions {
   trust: Trust;
   replay: ReplayGuard;
   trustedRelays: ReadonlySet<string>;
+  /** Whether to look for a verified person, which the vendor's contract does not have. */
+  readsHuman?: boolean;
   /** Whether the access rules refuse this presenter. It then gets `PresenterRefused`, and few replay entries. */
   isRefused?(presenter: SpiffeId): boolean;
   clock: Clock;
@@ -108,9 +112,10 @@ export class Verifier {
       throw new Refusal("ERR_PRESENTER_NOT_PREVIOUS_HOLDER", `the authority was not delegated to ${presenter}`);
     }
     if (token.caveats.at(-1)?.audience !== self) throw new Refusal("ERR_RECIPIENT_NOT_AUTHORIZED");
+    const sealed = new Seals(this.#seals, token, seals);
     const { provenance, holders } = await checkCustody(
       token,
-      new Seals(this.#seals, token, seals),
+      sealed,
       { id: presenter, isTrustedRelay: trustedRelays.has(presenter) },
       clock.now(),
     );
@@ -127,6 +132,7 @@ export class Verifier {
       presenterKey: proof.key,
       rootKey,
       provenance,
+      humanIssuer: this.options.readsHuman ? await sealed.humanIssuer(clock.now()) : undefined,
       bodyHash: proof.bodyHash,
     };
     if (isRefused) throw new PresenterRefused(grant);

@@ -19,6 +19,7 @@ export interface AccessSettings {
   /** With `rules`, an agent of our own trust domain needs an allow rule too. */
   sameOrganization: "allow" | "rules";
   rules: readonly Rule[];
+  requireVerifiedHuman?: boolean;
   providers?: readonly { name: string; issuer: string }[];
 }
 
@@ -150,6 +151,18 @@ export class Authorizer {
     const party = this.#partyOf(principal);
     if (!this.verdict("inbound", party).allowed || (principal.grant && this.#isTainted(principal.grant)))
       throw denied("worker");
+  }
+
+  /** Throws if this caller may not start new work, because it is from another organization and has no verified person. */
+  admitNewWork(principal: Principal): void {
+    if (!this.settings.requireVerifiedHuman) return;
+    const { grant } = principal;
+    if (principal.kind === "workload" ? principal.grant.humanIssuer : principal.person) return;
+    // A chain that another organization started or relayed is its work, even if one of our own agents presents it.
+    const isOurs =
+      this.#partyOf(principal).sameOrganization &&
+      (grant?.holders ?? []).every((holder) => trustDomainOf(holder) === this.#trustDomain);
+    if (!isOurs) throw new Refusal("ERR_ACCESS_DENIED", "org.not_verified");
   }
 
   /** Whether the owner of a task could still call us, as far as policy and trust say. */

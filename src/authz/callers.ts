@@ -29,15 +29,17 @@ export function keptCaller(principal: Principal, isKept: boolean, retentionMs: n
   const { grant, owner } = principal;
   const predicates = principal.kind === "workload" ? principal.grant.limits.predicates : principal.predicates;
   const isLimited = setsLimits(predicates);
-  const id = grant?.tokenId ?? (isLimited ? randomHex() + randomHex() : randomHex());
+  const person = isKept && principal.kind === "token" ? principal.person : undefined;
+  const id = grant?.tokenId ?? (isLimited || person ? randomHex() + randomHex() : randomHex());
   const expiresAt = Math.min(principal.expiresAt, nowMs + MAX_CHAIN_SECONDS * 1000);
   return {
     // The scratch store finds a handle by the start of its token id. The rest is random.
-    handle: (isLimited || (isKept && grant) ? id.slice(0, 12) : TRANSIENT) + randomHex(),
+    handle: (isLimited || person || (isKept && grant) ? id.slice(0, 12) : TRANSIENT) + randomHex(),
     id,
     owner,
     chain: grant && { text: grant.text, seals: grant.seals, holders: grant.holders },
     predicates: !grant && predicates ? Object.fromEntries(predicates) : undefined,
+    person,
     isLimited,
     expiresAt,
     keepUntil: Math.min(expiresAt, nowMs + retentionMs),

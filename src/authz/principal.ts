@@ -49,6 +49,7 @@ export interface KeyPrincipal extends Bearer {
 /** A caller with an access token from an identity provider. */
 export interface TokenPrincipal extends Bearer {
   kind: "token";
+  subject: Pick<Human, "iss" | "sub">;
 }
 
 /** A caller without a chain. */

@@ -6,6 +6,7 @@ import type { Call } from "../http/call.ts";
 import type { Lifetime } from "../lib/lifetime.ts";
 import type { MemoryReservation } from "../limits/memory.ts";
 import type { KeptCaller } from "../store/callers.ts";
+import type { EvidenceEntry } from "../store/evidence.ts";
 import type { TaskRecord } from "../store/ownership.ts";
 import type { Handled } from "./native/backend.ts";
 
@@ -21,6 +22,8 @@ export interface BackendCall<Op extends Operation> {
   headers: Record<string, string>;
   /** The webhook that the message brought. It is no longer in `operation`. */
   webhook?: Webhook;
+  /** The record of a new message, for a backend that stores it together with its task. */
+  evidence?: EvidenceEntry;
   /** Set for a message whose duplicates this backend recognizes. */
   idempotencyKey?: Buffer;
   /** Lets copies of the message go on. Call it as soon as `findDuplicate` would find this one. */

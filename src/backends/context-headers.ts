@@ -34,6 +34,7 @@ function chainHeaders(
     "x-aac-root-token-id": grant.rootTokenId,
   };
   if (taskRef !== undefined) headers["x-aac-task-ref"] = taskRef;
+  if (grant.humanIssuer) headers["x-aac-human-issuer"] = grant.humanIssuer;
   return headers;
 }
 

@@ -1,4 +1,5 @@
 import { DISPATCH_ID } from "../api/local/envelope.ts";
+import { isJwt } from "../authn/identity-providers.ts";
 import { predicateProblem } from "../authority/predicates.ts";
 import { SidecarError } from "../client/loopback.ts";
 import { A2aError } from "../client/sidecar.ts";
@@ -39,6 +40,14 @@ function predicatesOf(input: Input): Record<string, string> {
   return Object.fromEntries(predicates);
 }
 
+function humanTokenOf(input: Input): string | undefined {
+  const path = input.option("human-token-file");
+  if (path === undefined) return undefined;
+  const token = readNamedFile(path, readText).trim();
+  if (!isJwt(token)) throw new OperatorError(`${path} must hold one JWT access token and nothing else.`);
+  return token;
+}
+
 function partsOf(input: Input): Part[] {
   const data = input.parsed("data", "JSON, such as '{\"approve\": true}'", (given): Part | undefined => {
     try {
@@ -56,6 +65,7 @@ export const send: Command = {
   options: {
     class: { value: "NAME", help: "The class of action (default: the destination's)" },
     predicate: { value: "NAME=VALUE", repeats: true, help: "Add or narrow a limit, such as amount_max=500" },
+    "human-token-file": { value: "FILE", help: "The access token of the person for whom the message is sent" },
     data: { value: "JSON", help: 'Add a data part, such as {"approve": true}' },
     task: { value: "ID", help: "Answer this open task" },
     context: { value: "ID", help: "Continue the conversation that has this context id" },
@@ -72,6 +82,7 @@ export const send: Command = {
     const sidecar = sendingSidecar(readConfig(input.configPath));
     const options = {
       classOfAction: input.option("class"),
+      humanToken: humanTokenOf(input),
       predicates,
       taskId: input.option("task"),
       contextId: input.option("context"),

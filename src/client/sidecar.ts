@@ -32,6 +32,8 @@ export interface SendOptions {
   classOfAction?: string;
   /** For a new chain: the person who asked. Defaults to the agent itself. */
   human?: { iss: string; sub: string; authTime?: number };
+  /** For a new chain: that person's access token. The sidecar verifies it, and never passes it on. */
+  humanToken?: string;
   taskRef?: string;
   /** May add a name or narrow a number. */
   predicates?: Record<string, string | number>;
@@ -126,7 +128,11 @@ export class Sidecar {
       additional_predicates: options.predicates ?? {},
       a2a_request: { jsonrpc: "2.0", id: request.id ?? 1, method: request.method, params: request.params },
     };
-    const headers = { "x-aac-envelope-schema": ENVELOPE_SCHEMA, ...(traceparent && { traceparent }) };
+    const headers = {
+      "x-aac-envelope-schema": ENVELOPE_SCHEMA,
+      ...(traceparent && { traceparent }),
+      ...(options.humanToken !== undefined && { "x-aac-human-token": options.humanToken }),
+    };
     try {
       const answer = await this.#safely({ path: "/v1/agent/a2a/dispatch", body, headers, signal });
       const { a2a_response: response, spent } = answer as { a2a_response: RpcResponse<Result>; spent?: string };

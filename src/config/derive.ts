@@ -49,7 +49,15 @@ export function bodyRulesOf(a2a: A2aSettings): BodyRules {
 export function accessOf({ access, identity_providers: providers }: Config): AccessSettings {
   if (!access) return { ...OPEN_ACCESS, providers };
   const { filter_mode: filterMode, discoverable, allow_public_egress: allowPublicEgress, rules } = access;
-  return { filterMode, discoverable, allowPublicEgress, sameOrganization: access.same_organization, rules, providers };
+  return {
+    filterMode,
+    discoverable,
+    allowPublicEgress,
+    sameOrganization: access.same_organization,
+    rules,
+    providers,
+    requireVerifiedHuman: access.require_verified_human,
+  };
 }
 
 export function providersOf({ identity_providers, sidecar }: Config, remoteKeys: ProviderKeys): IdentityProvider[] {

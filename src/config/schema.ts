@@ -85,6 +85,7 @@ const access = block({
   filter_mode: oneOf(["whitelist", "blacklist"]).default("whitelist"),
   discoverable: flag.default(false),
   allow_public_egress: flag.default(false),
+  require_verified_human: flag.default(false),
   same_organization: oneOf(["allow", "rules"]).default("allow"),
   rules: list(
     block({

@@ -162,6 +162,8 @@ export class AuditEvents {
       limits: grant && Object.fromEntries(grant.limits.predicates),
       amount_reserved: admitted?.budgetId && String(admitted.reserved),
     };
+    if (grant?.humanIssuer)
+      Object.assign(fields, { originator_issuer: grant.humanIssuer, originator_status: "verified" });
     if (kind === "native") {
       const task_ref = operation?.kind === "native" ? operation.taskRef : grant?.limits.predicates.get("task_ref");
       Object.assign(fields, {

@@ -2,7 +2,7 @@ import type { Operation } from "../a2a/operation.ts";
 import type { ChainEvent } from "../audit/events.ts";
 import { amountIn, grantedAmount } from "../authority/amounts.ts";
 import type { Grant } from "../authority/grant.ts";
-import { agentAsHuman } from "../authority/human.ts";
+import { agentAsHuman, isPerson } from "../authority/human.ts";
 import type { ActionClass, Human, Terms } from "../authority/issuer.ts";
 import { conflict, NO_LIMITS } from "../authority/limits.ts";
 import type { Predicates } from "../authority/predicates.ts";
@@ -19,6 +19,8 @@ export interface Origination {
   mode: "originate";
   classOfAction?: string;
   human: Human;
+  /** A person's access token, which is verified and then takes the place of `human`. */
+  humanToken?: string;
 }
 
 /** The authority that a send asks for. */
@@ -63,7 +65,18 @@ export function mint(
   taskRef: string | undefined,
 ): [Grant, ChainEvent] {
   const grant = agent.issuer.mint(terms, human);
-  return [grant, agent.auditEvents.chain("mint", call, grant, { task_ref: taskRef, originator_issuer: human.iss })];
+  const fields: Partial<ChainEvent> = { task_ref: taskRef, originator_issuer: human.iss };
+  // The vendor's events never name the person.
+  if (isPerson(human) && !agent.rules.capabilities.vendorContract) {
+    fields.originator_subject = human.sub;
+    fields.originator_status = human.verified ? "verified" : "claimed";
+  }
+  return [grant, agent.auditEvents.chain("mint", call, grant, fields)];
+}
+
+/** A chain names its person for good, so a token that comes with a continued send would be passed over in silence. */
+export function humanTokenMisplaced(): Refusal {
+  return new Refusal("ERR_INVALID_REQUEST", "X-AAC-Human-Token goes only with a send that starts a chain");
 }
 
 /** The live caller that the agent names by its id. A chain must also be named by its `task_ref`. */
@@ -155,10 +168,12 @@ async function originate(
   agent: AgentContext,
   request: OutboundRequest,
   destination: Destination,
-  { classOfAction, human }: Origination,
+  { classOfAction, human: stated, humanToken }: Origination,
   caller?: KeptCaller,
 ): Promise<Basis> {
   const { taskRef } = request;
+  const given = humanToken === undefined ? stated : await agent.providers.person(humanToken);
+  const human = given.verified ? given : (caller?.person ?? given);
   if (destination.kind === "outside") return { taskRef, predicates: request.predicates };
   const className = classOfAction ?? destination.classOfAction;
   const terms = classOf(agent, className);

@@ -17,6 +17,7 @@ import type { Clock } from "../lib/clock.ts";
 import type { MemoryLimit } from "../limits/memory.ts";
 import type { RateLimits } from "../limits/rates.ts";
 import type { Destinations } from "../peers/destination.ts";
+import type { EvidenceStore } from "../store/evidence.ts";
 import type { IdempotencyStore } from "../store/idempotency.ts";
 import type { Leases } from "../store/leases.ts";
 import type { Ledger } from "../store/ledger.ts";
@@ -64,6 +65,9 @@ export interface AgentContext {
   verifier: Verifier;
   peers: PeerClient;
   nativePeers: NativeClient;
+  /** Absent where no task stays open. */
+  evidence: EvidenceStore | undefined;
+  verdictSigner: JwsSigner;
   ledger: Ledger;
   callers: Callers;
   receipts: { signer: JwsSigner; verifier: JwsVerifier };

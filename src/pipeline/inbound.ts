@@ -15,6 +15,7 @@ import { meteredRequest } from "../limits/metered-bodies.ts";
 import { chargeMessage } from "../limits/rates.ts";
 import type { InboundFacts } from "./audit-events.ts";
 import type { AgentContext } from "./context.ts";
+import { keepingEvidence, keepOwnReceipt, MessageEvidence } from "./evidence.ts";
 import { InboundAuthority } from "./inbound-authority.ts";
 import { allowWait, checkA2aOperation, checkBodyHash, enforceAccess } from "./inbound-checks.ts";
 import { runWithPush, takeWebhook } from "./push.ts";
@@ -91,17 +92,20 @@ export async function receive<Op extends Operation>(
 
   // Find a duplicate, or else count the new message and reserve its money.
   const answerAgain = await findDuplicate(agent, backend, work);
+  const evidence = answerAgain ? undefined : MessageEvidence.received(agent, call.request.headers, work);
   if (!answerAgain && isMessage(operation)) {
     await admitMessage(agent, backend, work);
+    await evidence?.keepAhead();
     facts.admitted = await authority.reserve();
   }
 
   // Run the backend, and settle the money by its answer.
   const answer = await authority.run((headers) => {
     Object.assign(work.headers, headers);
-    return runWithPush(agent, work, answerAgain ?? (() => backend.run(work)));
+    return runWithPush(agent, work, answerAgain ?? (() => keepingEvidence(evidence, backend.run(work))));
   });
   facts.answer = answer;
+  await keepOwnReceipt(agent, call);
 
   // A stream gets its waiting time anew at each event.
   return { ...(answer.events ? await inspectAnswer(answer, restartWait) : answer), memory };
@@ -134,6 +138,7 @@ async function admitMessage<Op extends Operation>(
     if (!work.releaseTask) throw taskBusy();
     call.defer(work.releaseTask);
   }
+  if (!taskId) agent.authorizer.admitNewWork(principal);
   await backend.check?.(work);
   await chargeMessage(agent.rateCounts, agent.rateLimits ?? {}, principal);
   assertUnexpired(principal, agent.clock.now());

@@ -17,6 +17,7 @@ import { type Budget, budgetExceeded, leftIn, smallest } from "../store/budget.t
 import type { Account, Send } from "../store/ledger-rows.ts";
 import type { Basis } from "./authority.ts";
 import type { AgentContext } from "./context.ts";
+import { evidenceLost } from "./evidence.ts";
 import type { OutboundRequest } from "./outbound.ts";
 
 /** The amount that a send is to carry, and where it comes from. */
@@ -106,7 +107,7 @@ export function classPeriod(name: string, { budget }: ActionClass, nowMs: number
  * invalid releases nothing, and never fails the call that it came with.
  */
 export async function settleReceipt(
-  { receipts, ledger, rules, log, clock }: AgentContext,
+  { receipts, ledger, evidence, rules, log, clock }: AgentContext,
   destination: Destination,
   receipt: string | undefined,
   reply: Reply | undefined,
@@ -122,7 +123,11 @@ export async function settleReceipt(
       requestHash: hop.request_sha256,
       spent: BigInt(hop.spent),
     }));
-    return await ledger.applyReceipt(signer, entries);
+    const [spent] = await Promise.all([
+      ledger.applyReceipt(signer, entries),
+      evidence?.addReceipt("sent", signer, claims, receipt).catch((error: unknown) => evidenceLost(log, error)),
+    ]);
+    return spent;
   } catch (error) {
     log.warn("a receipt was not accepted, so its amount stays reserved", {
       destination: destination.name,

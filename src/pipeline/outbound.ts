@@ -15,6 +15,7 @@ import type { OutboundFacts } from "./audit-events.ts";
 import { type AuthorityRequest, type Basis, delegate, findBasis } from "./authority.ts";
 import type { AgentContext } from "./context.ts";
 import { deliverRequest, timeoutOf } from "./deliver.ts";
+import { keepingEvidence, MessageEvidence } from "./evidence.ts";
 import { signAndReserve, takeBack } from "./outbound-budget.ts";
 import { refuseOutboundPush } from "./push.ts";
 
@@ -94,9 +95,12 @@ export class Outbound {
       if (isFunded) funded = grant;
       this.#facts.grant = grant ?? basis.received;
 
+      const evidence = MessageEvidence.sent(agent, basis, grant, request.operation);
+      await evidence?.keepAhead();
+
       // Deliver, and check the reply.
       call.acted = true;
-      answer = await deliverRequest(agent, call, request, destination, grant);
+      answer = await keepingEvidence(evidence, deliverRequest(agent, call, request, destination, grant));
       if (funded && answer.undelivered) await takeBack(agent, funded);
       if (once) {
         let first: Reply;

@@ -1,4 +1,5 @@
 import type { Grant } from "../authority/grant.ts";
+import type { Human } from "../authority/issuer.ts";
 import { limitsOf } from "../authority/limits.ts";
 import { decodeToken, tokenId } from "../authority/token.ts";
 import { rowMarks } from "./batch.ts";
@@ -32,6 +33,8 @@ export interface KeptCaller {
   chain?: { text: string; seals: string; holders: readonly string[] };
   /** The predicates of its class, for a caller without a chain. */
   predicates?: Record<string, string>;
+  /** The person who called with their own token. A chain that the agent starts for this caller names them. */
+  person?: Human;
   /** Whether it set limits other than times and `task_ref`. */
   isLimited: boolean;
   /** When its authority ends, and until when it may be used once its work has ended, in Unix milliseconds. */

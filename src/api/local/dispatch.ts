@@ -7,6 +7,7 @@ import type { HttpCall } from "../../http/call.ts";
 import type { PairingSecret } from "../../http/pairing-secret.ts";
 import { jsonResponse } from "../../http/responses.ts";
 import { Refusal } from "../../lib/errors.ts";
+import { humanTokenMisplaced } from "../../pipeline/authority.ts";
 import type { AgentContext } from "../../pipeline/context.ts";
 import { Outbound } from "../../pipeline/outbound.ts";
 import { a2aBodyPolicy } from "../jsonrpc/decode.ts";
@@ -32,6 +33,12 @@ export async function dispatch(agent: AgentContext, secret: PairingSecret, call:
   const body = await readPairedBody(call, a2aBodyPolicy(rules), { secret, clock }, unpaired);
   if (call.request.headers.get("x-aac-envelope-schema") !== ENVELOPE_SCHEMA) throw unpaired();
   const envelope = readEnvelope(body, rules);
+  const humanToken = call.request.headers.get("x-aac-human-token");
+  if (humanToken !== null) {
+    if (envelope.authority.mode !== "originate") throw humanTokenMisplaced();
+    // It is verified after the claim, so that a retry finds its outcome even if the token has expired meanwhile.
+    envelope.authority.humanToken = humanToken;
+  }
 
   const outcomeOf = ({ bytes }: Reply, answer?: PeerAnswer): Outcome => {
     // An outcome has room for only the vendor's members beside a reply of the largest size.

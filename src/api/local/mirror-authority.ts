@@ -8,7 +8,13 @@ import { unixSeconds } from "../../lib/clock.ts";
 import { Refusal } from "../../lib/errors.ts";
 import { admitJson, isObject } from "../../lib/json/admit.ts";
 import type { Destination } from "../../peers/destination.ts";
-import { type AuthorityRequest, callerNamed, liveGrantOf, type Origination } from "../../pipeline/authority.ts";
+import {
+  type AuthorityRequest,
+  callerNamed,
+  humanTokenMisplaced,
+  liveGrantOf,
+  type Origination,
+} from "../../pipeline/authority.ts";
 import type { AgentContext } from "../../pipeline/context.ts";
 import { TOKEN_ID } from "./envelope.ts";
 
@@ -35,11 +41,12 @@ export async function mirrorAuthority(
       const detail = "give X-AAC-Presenter-Token-Id and X-AAC-Task-Ref together, as the handler received them";
       throw new Refusal("ERR_CONTINUATION_AUTHORITY_UNAVAILABLE", detail);
     }
+    if (headers.has("x-aac-human-token")) throw humanTokenMisplaced();
     await liveGrantOf(agent, await callerNamed(agent, presenterTokenId, taskRef));
     return { authority: { mode: "continue", presenterTokenId }, taskRef, scope: presenterTokenId };
   }
 
-  const authority = originationOf(agent, headers);
+  const authority = await originationOf(agent, headers);
   const fresh = { authority, taskRef: `a2a-${randomUUID()}`, scope: [authority.human.iss, authority.human.sub] };
   if (!agent.rules.capabilities.budgets) return fresh;
   const stated = headers.get("x-aac-authority");
@@ -50,6 +57,7 @@ export async function mirrorAuthority(
   const caller = handle === undefined ? undefined : await agent.callers.byHandle(handle);
   if (caller) {
     if (isOwn) return { ...fresh, owner: caller.owner };
+    if (caller.chain && authority.human.verified) throw humanTokenMisplaced();
     await liveGrantOf(agent, caller);
     return { ...fresh, authority: { mode: "caller", caller, otherwise: authority }, owner: caller.owner };
   }
@@ -88,7 +96,9 @@ export function mirrorPredicates(headers: Headers): Predicates {
   return predicatesFromJson(Object.entries(value), refuse);
 }
 
-function originationOf({ self, clock }: AgentContext, headers: Headers): Origination {
+async function originationOf({ self, clock, providers }: AgentContext, headers: Headers): Promise<Origination> {
+  const token = headers.get("x-aac-human-token");
+  if (token !== null) return { mode: "originate", human: await providers.person(token) };
   const [iss, sub] = [headers.get("x-aac-human-iss"), headers.get("x-aac-human-sub")];
   const human =
     iss === null && sub === null

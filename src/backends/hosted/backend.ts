@@ -149,6 +149,7 @@ export class HostedBackend implements A2aBackend {
         message,
         webhook: sending.webhook,
         idempotencyKey: sending.idempotencyKey as Buffer,
+        evidence: sending.evidence,
         caller,
         context: {
           traceId: traceIdOf(headers.traceparent),

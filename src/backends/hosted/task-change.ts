@@ -14,6 +14,7 @@ import type { KeptCaller } from "../../store/callers.ts";
 import type { Transaction } from "../../store/database.ts";
 import { DeciderRows } from "../../store/deciders.ts";
 import type { EventLog, EventType } from "../../store/events.ts";
+import type { EvidenceEntry } from "../../store/evidence.ts";
 import type { HostedTask, HostedTaskRows, Waiting } from "../../store/hosted-tasks.ts";
 import type { LedgerChange } from "../../store/ledger-change.ts";
 import type { OwnershipRows } from "../../store/ownership-sql.ts";
@@ -49,6 +50,7 @@ export interface Incoming {
   message: Message;
   webhook?: Webhook;
   idempotencyKey: Buffer;
+  evidence?: EvidenceEntry;
   caller?: KeptCaller;
   context: JsonObject;
 }
@@ -67,6 +69,8 @@ export interface EndedApproval {
   requester: string;
   approval: Waiting;
   settled: Settlement;
+  /** The caller who gave the verdict, unless that was the operator or the deadline. */
+  decider: Principal | undefined;
 }
 
 /** What a transaction on hosted tasks works with. */
@@ -139,20 +143,19 @@ export class TaskChange {
     return task.waiting.filter((item) => !isOverdue(item, this.nowMs) && listsDecider(task, item, name));
   }
 
-  /** Applies the verdict in a decider's message, and drops the rest of that message. */
-  async decideBy(task: HostedTask, principal: Principal, message: Message): Promise<void> {
-    const approvals = this.approvalsFor(task, principal.name);
+  /** Applies the verdict in a decider's message on one of `approvals`, and drops the rest of that message. */
+  async decideBy(task: HostedTask, principal: Principal, message: Message, approvals: Waiting[]): Promise<void> {
     const settled =
       approvals.length > 0 && settlementBy(message, task, principal, this.nowMs, (item) => approvals.includes(item));
     if (!settled) throw taskNotFound();
-    await this.decide(task, settled);
+    await this.decide(task, settled, principal);
   }
 
   /** Applies the verdict of someone other than the owner. Its event has no context, as the work is still the owner's. */
-  async decide(task: HostedTask, settled: Settlement): Promise<void> {
+  async decide(task: HostedTask, settled: Settlement, decider?: Principal): Promise<void> {
     const text = `The approval was ${settled.approve ? "given" : "denied"} by ${settled.by}.`;
     await this.#say(task, [{ text }, { data: { settled } }]);
-    await this.#settle(task, settled, { parts: [{ data: { approve: settled.approve } }] });
+    await this.#settle(task, settled, { parts: [{ data: { approve: settled.approve } }] }, decider);
   }
 
   /** Opens a task, or adds to the one that the message names. `opened` is what a handler needs to begin. */
@@ -179,7 +182,7 @@ export class TaskChange {
       await push.webhooks.add(tx, { owner, taskId: task.id, webhook, first });
     }
     if (existing) {
-      await this.#settle(task, settled, heard);
+      await this.#settle(task, settled, heard, incoming.principal);
       return { task };
     }
     const earlier = given.contextId ? await earlierTasks(this.tables.ownership, owner, task.contextId) : [];
@@ -267,11 +270,16 @@ export class TaskChange {
     return item.id;
   }
 
-  async #settle(task: HostedTask, settled: Settlement | undefined, heard: JsonObject): Promise<void> {
+  async #settle(
+    task: HostedTask,
+    settled: Settlement | undefined,
+    heard: JsonObject,
+    decider?: Principal,
+  ): Promise<void> {
     const approval = task.waiting.find((item) => item.kind === "approval" && item.id === settled?.id);
     if (settled && approval) {
       task.hadApproval = true;
-      this.verdicts.push({ taskId: task.id, requester: splitOwner(task.owner)[0], approval, settled });
+      this.verdicts.push({ taskId: task.id, requester: splitOwner(task.owner)[0], approval, settled, decider });
     }
     task.waiting = task.waiting.filter((item) => item.id !== settled?.id);
     const { waiting } = task;

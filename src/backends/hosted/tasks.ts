@@ -10,6 +10,7 @@ import type { MemoryReservation } from "../../limits/memory.ts";
 import type { Database, Transaction } from "../../store/database.ts";
 import { DeciderRows } from "../../store/deciders.ts";
 import type { EventLog } from "../../store/events.ts";
+import type { EvidenceEntry } from "../../store/evidence.ts";
 import { type HostedTask, HostedTaskRows, type Waiting } from "../../store/hosted-tasks.ts";
 import type { Leases, Release } from "../../store/leases.ts";
 import type { Ledger } from "../../store/ledger.ts";
@@ -65,8 +66,12 @@ export interface WaitingApproval extends Waiting {
   requester: string;
 }
 
-/** Keeps the record of how approvals ended. */
-export interface VerdictLog {
+/** The evidence and the audit of hosted tasks. The methods that take `tx` join the transaction of a change. */
+export interface TaskRecords {
+  keepMessage(tx: Transaction, taskId: string, entry: EvidenceEntry): Promise<void>;
+  keepVerdict(tx: Transaction, ended: EndedApproval): Promise<void>;
+  /** Whether this caller is the verified person behind the chain that opened the task. Undefined if we cannot tell. */
+  isPersonBehind(tx: Transaction, taskId: string, caller: Principal): Promise<boolean | undefined>;
   /** Runs once the verdicts are on disk. It never rejects. */
   audit(verdicts: readonly EndedApproval[]): Promise<unknown>;
 }
@@ -84,7 +89,7 @@ export class HostedTasks {
     private readonly ledger: Ledger,
     private readonly settings: () => HostedSettings,
     readonly clock: Clock,
-    private readonly verdictLog: VerdictLog,
+    private readonly records: TaskRecords,
     /** Gives nothing while push is off. */
     private readonly push: () => PushStore | undefined,
   ) {
@@ -107,6 +112,7 @@ export class HostedTasks {
   accept(incoming: Incoming, viewer: Viewer, onOpen?: (taskId: string, opening: Opening) => void): Promise<Watched> {
     return this.#change(async (change) => {
       const { task, opened } = await change.accept(incoming, onOpen !== undefined);
+      if (incoming.evidence) await this.records.keepMessage(change.tables.tx, task.id, incoming.evidence);
       const watched = await this.#watch(change, task, viewer);
       if (opened && onOpen) {
         change.rows.bytesRead = 0;
@@ -140,7 +146,8 @@ export class HostedTasks {
     return this.database.read(async (tx) => {
       const change = this.#begin(tx, () => {});
       const task = await change.rows.get(id);
-      const mayRead = task && (task.owner === reader.owner || change.approvalsFor(task, reader.name).length > 0);
+      const mayRead =
+        task && (task.owner === reader.owner || (await this.#approvalsFor(change, task, reader)).length > 0);
       return [mayRead ? await change.view(task, historyLength) : undefined, change.rows.bytesRead];
     });
   }
@@ -155,11 +162,11 @@ export class HostedTasks {
     return this.database.read((tx) => new DeciderRows(tx).page(deciderNames(name), query));
   }
 
-  viewAsDecider(id: string, { name }: Principal, viewer: Viewer): Promise<Task> {
+  viewAsDecider(id: string, decider: Principal, viewer: Viewer): Promise<Task> {
     return this.#change(async (change) => {
       viewer.memory.assertMayReply();
       const task = await change.get(id);
-      if (change.approvalsFor(task, name).length === 0) throw taskNotFound();
+      await this.#toDecide(change, task, decider);
       return view(change, task, viewer);
     });
   }
@@ -168,7 +175,7 @@ export class HostedTasks {
   decide(id: string, decider: Principal, message: Message): Promise<HostedTask> {
     return this.#change(async (change) => {
       const task = await change.get(id);
-      await change.decideBy(task, decider, message);
+      await change.decideBy(task, decider, message, await this.#toDecide(change, task, decider));
       return task;
     });
   }
@@ -276,16 +283,36 @@ export class HostedTasks {
     return { task: await view(change, task, viewer), updates };
   }
 
+  /**
+   * The approvals that a caller may decide. The person behind the task's chain counts as its requester. If we cannot rule
+   * out that the caller is that person, an approval must list the caller by name, and a pattern does not do.
+   */
+  async #approvalsFor(change: TaskChange, task: HostedTask, caller: Principal): Promise<Waiting[]> {
+    const listing = change.approvalsFor(task, caller.name);
+    const isBehind = listing.length > 0 && (await this.records.isPersonBehind(change.tables.tx, task.id, caller));
+    return listing.filter(({ deciders }) => (isBehind === undefined ? deciders?.includes(caller.name) : !isBehind));
+  }
+
+  /** Like `#approvalsFor`, but throws if there are none. */
+  async #toDecide(change: TaskChange, task: HostedTask, caller: Principal): Promise<Waiting[]> {
+    if (change.approvalsFor(task, caller.name).length === 0) throw taskNotFound();
+    const approvals = await this.#approvalsFor(change, task, caller);
+    if (approvals.length > 0) return approvals;
+    throw new Refusal("ERR_NOT_A_DECIDER", "the caller is, or may be, the person for whom the task was requested");
+  }
+
   async #change<T>(work: (change: TaskChange) => Promise<T>): Promise<T> {
     const deliveries: (() => void)[] = [];
     const [result, { tables, verdicts }] = await this.database.commitDurably(async (tx) => {
       const onUpdate = async (id: string, updates: Result[]): Promise<unknown> =>
         deliveries.push(await this.#feed.publish(tx, id, updates));
       const change = this.#begin(tx, onUpdate);
-      return [await work(change), change] as const;
+      const value = await work(change);
+      for (const ended of change.verdicts) await this.records.keepVerdict(tx, ended);
+      return [value, change] as const;
     });
     this.ledger.onSettled(tables.ledger.settlements);
-    if (verdicts.length > 0) await this.verdictLog.audit(verdicts);
+    if (verdicts.length > 0) await this.records.audit(verdicts);
     for (const deliver of deliveries) deliver();
     return result;
   }

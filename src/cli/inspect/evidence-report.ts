@@ -1,0 +1,146 @@
+import { partsHash, type VerdictClaims } from "../../authority/evidence.ts";
+import { sha256 } from "../../identity/keys.ts";
+import { providerCaller, providerOf } from "../../identity/provider-names.ts";
+import type { Trust } from "../../identity/trust.ts";
+import type { JsonObject } from "../../lib/json/admit.ts";
+import { parseExact } from "../../lib/json/exact.ts";
+import { oneLine, pair, predicateValue, utc } from "../wording.ts";
+import { type Chain, Findings, type Hop, type SignedHash } from "./evidence.ts";
+
+const INDENT = "  ";
+
+function indented(lines: string[]): string[] {
+  return lines.map((line) => INDENT + line);
+}
+
+function authorization({ originator, issuedAt, person, humanIssuer }: Chain): string[] {
+  const started = `${originator} started it at ${utc(issuedAt * 1000)}`;
+  if (person?.verified)
+    return [
+      `Authorized by ${JSON.stringify(person.sub)} of ${person.iss}.`,
+      `${started}, and signed that it verified their token.`,
+    ];
+  if (person)
+    return [`${started}. It claims to act for ${JSON.stringify(person.sub)} of ${person.iss}, but verified no token.`];
+  if (humanIssuer)
+    return [
+      `${started}, and signed that it verified a person's token from ${humanIssuer}.`,
+      "Only its own evidence file can show who that is.",
+    ];
+  return [`${started}. No verified person is behind it.`];
+}
+
+function isPersonBehind({ decider = "", decider_iss }: VerdictClaims, person: Chain["person"]): boolean {
+  return (
+    person !== undefined &&
+    person.iss === decider_iss &&
+    decider === providerCaller(providerOf(decider) ?? "", person.sub)
+  );
+}
+
+function approval(claims: VerdictClaims, signer: string, person?: Chain["person"]): string {
+  const { verdict, decider, decider_iss, requester, approval_id, iat } = claims;
+  const who = `${decider}${decider_iss ? ` of ${decider_iss}` : ""}`;
+  const what =
+    verdict === "expired"
+      ? "Not decided by its deadline"
+      : `${verdict === "approved" ? "Approved" : "Denied"} by ${who}`;
+  const isOwn = decider === requester || isPersonBehind(claims, person);
+  return `${what} at ${utc(iat * 1000)}${isOwn ? ", WHO ALSO ASKED FOR IT" : ""} (approval ${approval_id}, signed by ${signer}).`;
+}
+
+function hopLines(hop: Hop, chain: Chain): string[] {
+  const limits = Object.entries(hop.limits).filter(([name]) => name !== "task_ref");
+  const spending = hop.receipts.map(
+    ({ spent, state, at }) =>
+      `Spent ${spent}, with all that it passed on (${state} at ${utc(at * 1000)}, signed by ${hop.to}).`,
+  );
+  const isOpen = spending.length === 0 && (hop.limits.amount_max ?? "0") !== "0";
+  return [
+    `${hop.from} delegated to ${hop.to}`,
+    ...indented([
+      `Limits: ${limits.map(([name, value]) => pair(name, predicateValue(name, value))).join(" ")}`,
+      ...hop.approvals.map((claims) => approval(claims, hop.to, chain.person)),
+      ...(isOpen ? ["These files have no receipt for what it spent."] : spending),
+      ...hop.next.flatMap((next) => hopLines(next, chain)),
+    ]),
+  ];
+}
+
+function chainLines(chain: Chain): string[] {
+  return [
+    `Chain ${chain.rootTokenId.slice(0, 12)}, of tenant ${chain.tenantId}`,
+    ...indented([
+      ...authorization(chain),
+      ...chain.approvals.map((claims) => approval(claims, chain.originator, chain.person)),
+      ...chain.next.flatMap((hop) => hopLines(hop, chain)),
+    ]),
+  ];
+}
+
+/** Who signed the hash of a message file: a whole request, a message in JSON, or the text of a message with one part. */
+function signedAs(bytes: Buffer, hashes: readonly SignedHash[]): string[] {
+  const text = new TextDecoder().decode(bytes);
+  const spellings = [text, text.replaceAll("\r\n", "\n").trimEnd()];
+  const parts: unknown[] = spellings.map((spelling) => [{ text: spelling }]);
+  try {
+    const value = parseExact(text) as { parts?: unknown; params?: { message?: { parts?: unknown } } };
+    parts.push(value.params?.message?.parts ?? value.parts);
+  } catch {
+    // It is plain text.
+  }
+  const given = { request: [bytes, ...spellings].map((one) => sha256(one, "base64url")), parts: parts.map(partsHash) };
+  return [...new Set(hashes.filter(({ hash, covers }) => given[covers].includes(hash)).map(({ meaning }) => meaning))];
+}
+
+export interface EvidenceReport {
+  ok: boolean;
+  json: JsonObject;
+  text: string;
+}
+
+/** Verifies evidence files together, and says in plain words what they prove. */
+export async function reportEvidence(
+  trust: Trust,
+  files: readonly { name: string; text: string }[],
+  messages: readonly { name: string; bytes: Buffer }[],
+): Promise<EvidenceReport> {
+  const findings = new Findings(trust);
+  for (const { name, text } of files) await findings.add(name, text);
+  const [unplaced, chains] = [findings.placeVerdicts(), [...findings.chains.values()]];
+  const matches = messages.map(({ name, bytes }) => ({ file: name, is: signedAs(bytes, findings.hashes) }));
+  const problems = findings.problems.concat(
+    matches
+      .filter(({ is }) => is.length === 0)
+      .map(({ file }) => ({ file, verdict: "invalid", reason: "it matches no signed hash in the evidence" })),
+  );
+  const signed = findings.files.map(({ name, signer, signedAt, task }) => ({ file: name, signer, signedAt, task }));
+  const paragraphs = [
+    signed.map(
+      ({ file, signer, signedAt, task }) =>
+        `${file}: evidence of task ${task}, signed by ${signer} at ${utc(signedAt * 1000)}.`,
+    ),
+    ...chains.map(chainLines),
+    ...unplaced.map(({ signer, claims }) => [
+      `Task ${claims.task_id} of ${claims.requester}, which these files tie to no chain`,
+      INDENT + approval(claims, signer),
+    ]),
+    matches.flatMap(({ file, is }) => is.map((meaning) => `${file} is ${meaning}.`)),
+    problems.length === 0
+      ? [
+          "VERIFIED: every signature holds. The files show what their signers chose to hand over, which need not be everything.",
+        ]
+      : problems.map(
+          ({ file, verdict, reason }) => `${verdict === "invalid" ? "INVALID" : "NOT VERIFIED"}: ${file}: ${reason}.`,
+        ),
+  ];
+  const ok = problems.length === 0;
+  return {
+    ok,
+    json: { ok, files: signed, chains, otherApprovals: unplaced, messages: matches, problems },
+    text: paragraphs
+      .filter((lines) => lines.length > 0)
+      .map((lines) => lines.map(oneLine).join("\n"))
+      .join("\n\n"),
+  };
+}

@@ -1,0 +1,153 @@
+import type { EvidenceRecord, MessageRecord } from "../authority/evidence.ts";
+import type { SpendReceipt } from "../authority/spend-receipt.ts";
+import { sha256 } from "../identity/keys.ts";
+import { Refusal } from "../lib/errors.ts";
+import type { Database, Schema, Transaction } from "./database.ts";
+import type { RetentionClock } from "./retention-clock.ts";
+
+/**
+ * One row for each message and each verdict. A message without a task has a `taskRefKey` as its `task_id`. `caller_id`
+ * is the same for a message that was received and for those that the agent sent for it.
+ */
+export const EVIDENCE_SCHEMA: Schema = {
+  name: "evidence",
+  steps: [
+    `CREATE TABLE evidence (created_at INTEGER NOT NULL, id TEXT PRIMARY KEY, kind TEXT NOT NULL, task_id TEXT NOT NULL,
+       caller_id TEXT, used_at INTEGER NOT NULL, receipt TEXT, content TEXT NOT NULL);
+     CREATE INDEX evidence_by_task ON evidence (task_id);
+     CREATE INDEX evidence_by_caller ON evidence (caller_id) WHERE caller_id IS NOT NULL;
+     CREATE INDEX evidence_by_age ON evidence (used_at)`,
+  ],
+};
+
+const SWEEP_ROWS = 500;
+/** How soon an old row is looked at again if its task was still there. */
+const RECHECK_MS = 3_600_000;
+export const MAX_EVIDENCE_RECORDS = 5000;
+
+/** A record, and what it is found by. */
+export interface EvidenceEntry {
+  id: string;
+  taskId: string;
+  callerId?: string;
+  record: EvidenceRecord;
+}
+
+interface Row {
+  created_at: number;
+  id: string;
+  kind: EvidenceRecord["kind"];
+  task_id: string;
+  caller_id: string | null;
+  receipt: string | null;
+  content: string;
+}
+
+/** The id of a message's row. A receipt names all that it is made of, so it can reach no other peer's row. */
+export function messageRowId(
+  kind: MessageRecord["kind"],
+  receiver: string,
+  tokenId: string,
+  requestHash: string,
+): string {
+  return sha256(`${kind} ${receiver} ${tokenId} ${requestHash}`, "base64url").slice(0, 22);
+}
+
+/** A caller chooses its `task_ref`, so it is kept apart from task ids. */
+export function taskRefKey(taskRef: string): string {
+  return `task_ref:${taskRef}`;
+}
+
+/** The entry of a message, now that its task is known. */
+export function inTask(entry: EvidenceEntry, taskId: string): EvidenceEntry {
+  return { ...entry, taskId, record: { ...(entry.record as MessageRecord), task_id: taskId } };
+}
+
+/** The signed records of one agent's tasks. They hold hashes of messages, and never their text. */
+export class EvidenceStore {
+  constructor(
+    private readonly database: Database,
+    private readonly time: RetentionClock,
+  ) {}
+
+  put(entry: EvidenceEntry): Promise<void> {
+    return this.database.commit((tx) => this.putWithin(tx, entry));
+  }
+
+  async putWithin(tx: Transaction, { id, taskId, callerId, record }: EvidenceEntry): Promise<void> {
+    const sql = `INSERT INTO evidence VALUES (?1, ?2, ?3, ?4, ?5, ?1, NULL, ?6)
+      ON CONFLICT (id) DO UPDATE SET task_id = ?4, content = ?6`;
+    await tx.run(sql, this.time.latest(), id, record.kind, taskId, callerId ?? null, JSON.stringify(record));
+  }
+
+  /** Keeps a receipt with each message that it covers and that has none yet. */
+  async addReceipt(
+    kind: MessageRecord["kind"],
+    signer: string,
+    { hops }: SpendReceipt,
+    receipt: string,
+  ): Promise<void> {
+    const sql = "UPDATE evidence SET receipt = ?, used_at = ? WHERE id = ? AND receipt IS NULL";
+    await this.database.commit(async (tx) => {
+      for (const hop of hops)
+        await tx.run(sql, receipt, this.time.latest(), messageRowId(kind, signer, hop.token_id, hop.request_sha256));
+    });
+  }
+
+  /** The message that opened one of our own tasks. */
+  async openingOf(tx: Transaction, taskId: string): Promise<MessageRecord | undefined> {
+    const sql = "SELECT content FROM evidence WHERE task_id = +? AND kind = 'received' ORDER BY created_at LIMIT 1";
+    const row = await tx.get<{ content: string }>(sql, taskId);
+    return row && JSON.parse(row.content);
+  }
+
+  /**
+   * For a task of ours: its messages and verdicts, and all that the agent sent for it. For a task at a peer: what we sent
+   * to it, and the messages and verdicts of the task that it was sent for, but nothing that went to other peers.
+   */
+  about(taskId: string): Promise<EvidenceRecord[]> {
+    return this.database.read(async (tx) => {
+      const find = (column: "task_id" | "caller_id", value: string): Promise<Row[]> =>
+        tx.all(`SELECT * FROM evidence WHERE ${column} = ? LIMIT ${MAX_EVIDENCE_RECORDS + 1}`, value);
+      const byId = await find("task_id", taskId);
+      const named = byId.length > 0 ? byId : await find("task_id", taskRefKey(taskId));
+      const isOurs = named.some(({ kind }) => kind !== "sent");
+      const rows = new Map(named.filter(({ kind }) => isOurs === (kind !== "sent")).map((row) => [row.id, row]));
+      const add = (found: Row[], isSent: boolean): void => {
+        for (const row of found) if ((row.kind === "sent") === isSent) rows.set(row.id, row);
+        if (rows.size > MAX_EVIDENCE_RECORDS)
+          throw new Refusal("ERR_REQUEST_TOO_LARGE", `the task has over ${MAX_EVIDENCE_RECORDS} records`);
+      };
+      for (const callerId of new Set([...rows.values()].flatMap((row) => row.caller_id ?? [])))
+        add(await find("caller_id", callerId), isOurs);
+      const received = [...rows.values()].filter(({ kind }) => kind === "received");
+      if (!isOurs) for (const id of new Set(received.map((row) => row.task_id))) add(await find("task_id", id), false);
+      const tasks = new Map(received.map((row) => [row.caller_id, (JSON.parse(row.content) as MessageRecord).task_id]));
+      return [...rows.values()]
+        .sort((a, b) => a.created_at - b.created_at)
+        .map(({ kind, caller_id, receipt, content }) => ({
+          ...JSON.parse(content),
+          for_task: kind === "sent" ? tasks.get(caller_id) : undefined,
+          receipt: receipt ?? undefined,
+        }));
+    });
+  }
+
+  /** Drops the rows that are older than `retentionMs`, unless their task, or the task that they were sent for, remains. */
+  async sweep(retentionMs: number): Promise<void> {
+    const isNeeded = `SELECT 1 AS found FROM tasks WHERE id = ?1
+      UNION ALL SELECT 1 FROM evidence JOIN tasks ON tasks.id = task_id WHERE caller_id = ?2 LIMIT 1`;
+    const step = async (tx: Transaction): Promise<boolean> => {
+      const before = this.time.earliest() - retentionMs;
+      const sql = `SELECT id, task_id, caller_id FROM evidence WHERE used_at < ? LIMIT ${SWEEP_ROWS}`;
+      const rows = await tx.all<Row>(sql, before);
+      for (const { id, task_id, caller_id } of rows) {
+        await ((await tx.get(isNeeded, task_id, caller_id ?? ""))
+          ? tx.run("UPDATE evidence SET used_at = ? WHERE id = ?", before + Math.min(retentionMs, RECHECK_MS), id)
+          : tx.run("DELETE FROM evidence WHERE id = ?", id));
+      }
+      return rows.length === SWEEP_ROWS;
+    };
+    while (await this.database.commit(step));
+  }
+}
