@@ -140,6 +140,7 @@ function a2aApi(
     slots: agent.slots.a2a,
     maxConcurrent: a2a.max_concurrent_requests,
     card: new PublishedCard({ card, baseUrl, signingKeys }, clock),
+    cardAccess: a2a.card_access,
     directory: new Directory(context, agent.host.external, loopbackUrlOf(config), signingKeys),
     events,
     hostedTasks: hosted?.tasks,

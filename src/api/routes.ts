@@ -1,4 +1,3 @@
-import { CARD_PATH, JWKS_PATH, OLDER_CARD_PATH } from "../a2a/card.ts";
 import type { A2aBackend } from "../backends/backend.ts";
 import type { HostedTasks } from "../backends/hosted/tasks.ts";
 import type { NativeBackend } from "../backends/native/backend.ts";
@@ -10,6 +9,7 @@ import type { EventLog } from "../store/events.ts";
 import { callerRoutes } from "./caller-routes.ts";
 import type { Calls } from "./calls.ts";
 import type { PublishedCard } from "./card/published-card.ts";
+import { cardRoutes } from "./card/route.ts";
 import { type Inviter, invitationRoutes } from "./invitations/route.ts";
 import { agentRoutes } from "./local/agent-routes.ts";
 import type { Directory } from "./local/directory.ts";
@@ -37,6 +37,7 @@ export interface A2aApi {
   slots: ConcurrencyLimit;
   maxConcurrent: number;
   card: PublishedCard;
+  cardAccess: "public" | "callers";
   directory: Directory;
   /** Absent where no task stays open. */
   events: EventLog | undefined;
@@ -49,10 +50,7 @@ export function externalRoutes(api: Api): Router {
   const router = newRouter().route("/", nativeRoutes(api));
   if (inviter) router.route("/", invitationRoutes(api, inviter));
   if (!a2a) return router;
-  return router
-    .route("/", callerRoutes(api, a2a))
-    .on("GET", [CARD_PATH, OLDER_CARD_PATH], (c) => a2a.card.respond("card", c.req.raw))
-    .get(JWKS_PATH, (c) => a2a.card.respond("keys", c.req.raw));
+  return router.route("/", callerRoutes(api, a2a)).route("/", cardRoutes(api, a2a));
 }
 
 /** What the paired agent can reach. */

@@ -76,7 +76,9 @@ export class Authenticator {
     const found = findKey(authorizer.keysById, secret, clock.now());
     if (!found)
       throw new Refusal("ERR_API_KEY_INVALID", null, { challenge: this.#offersBearer ? undefined : "AAC-Macaroon" });
-    return keyPrincipal(found, this.#predicatesOf(found.key.class_of_action, "key"), trustDomain);
+    // A key for other agents may name a class that only they have. The authorizer refuses that key.
+    const className = isFor(found.key, authorizer.agent) ? found.key.class_of_action : undefined;
+    return keyPrincipal(found, this.#predicatesOf(className, "key"), trustDomain);
   }
 
   async #token(text: string): Promise<TokenPrincipal> {

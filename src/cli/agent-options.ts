@@ -1,8 +1,21 @@
-import { existsSync } from "node:fs";
-import { agentFolder, agentNameOf, nameFromId, readAgentConfig, siteConfigOf } from "../config/agent-config.ts";
+import { existsSync, readdirSync } from "node:fs";
+import { dirname, join } from "node:path";
+import {
+  AGENT_FILE,
+  agentFolder,
+  agentNameOf,
+  nameFromId,
+  readAgentConfig,
+  siteConfigOf,
+} from "../config/agent-config.ts";
+import { identityOf } from "../config/derive.ts";
 import { type Config, readConfig } from "../config/load.ts";
-import { OperatorError } from "../lib/errors.ts";
-import { addedAgents, agentIds, FIRST_AGENT } from "../store/policy-agents.ts";
+import { ownPeer } from "../config/own-peer.ts";
+import { messageOf, OperatorError } from "../lib/errors.ts";
+import type { JsonObject } from "../lib/json/admit.ts";
+import { bundlePeerFiles, MAX_AGENTS_PER_FILE } from "../peers/peer-bundle.ts";
+import { writePeerFile } from "../peers/peer-file.ts";
+import { addedAgents, agentIds, FIRST_AGENT, forAgents } from "../store/policy-agents.ts";
 import { AGENT_NAME, type Policy } from "../store/policy-schema.ts";
 import { type Input, type Option, UsageError } from "./command.ts";
 import { openSite, type Site } from "./context.ts";
@@ -52,6 +65,15 @@ export function configOfAgent(site: Config, id: string): Config {
   return id === FIRST_AGENT ? site : readAgentConfig(site, id);
 }
 
+/** A key or a rule may name a class only if each agent that it is for has that class. */
+export function assertClassExists(site: Config, ids: readonly string[], className: string | undefined): void {
+  if (className === undefined) return;
+  for (const config of ids.map((id) => configOfAgent(site, id))) {
+    if (!Object.hasOwn(config.classes_of_action, className))
+      throw new OperatorError(`There is no such class for ${agentNameOf(config)}. Name one from classes_of_action.`);
+  }
+}
+
 /** The site as one of its agents sees it. */
 export function asAgent(site: Site, id: string): Site {
   return { ...site, config: configOfAgent(siteConfigOf(site.config), id) };
@@ -61,7 +83,7 @@ export function asAgent(site: Site, id: string): Site {
 export function actingConfig(input: Input, site: Config = readConfig(input.configPath)): Config {
   const name = input.option("as");
   if (name === undefined) return site;
-  if (AGENT_NAME.test(name) && existsSync(agentFolder(site.source.path, name))) return readAgentConfig(site, name);
+  if (hasAgentFile(site, name)) return readAgentConfig(site, name);
   if (name === agentNameOf(site)) return site;
   throw new OperatorError(`There is no agent called ${name}. See \`aac-sidecar agent list\`.`);
 }
@@ -71,4 +93,53 @@ export async function actingSite(input: Input, options?: { offline?: boolean }):
   const site = await openSite(input.configPath, options);
   const name = input.option("as");
   return name === undefined ? site : asAgent(site, findAgent(name, site.policy, site.config.agent.spiffe_id));
+}
+
+/** One agent of a site, with its configuration or else with why that cannot be read. */
+export interface ReadAgent {
+  id: string;
+  name: string;
+  config?: Config;
+  problem?: string;
+}
+
+export function readAgent(site: Config, id: string): ReadAgent {
+  const name = id === FIRST_AGENT ? agentNameOf(site) : id;
+  try {
+    return { id, name, config: configOfAgent(site, id) };
+  } catch (error) {
+    return { id, name, problem: messageOf(error) };
+  }
+}
+
+/** Every agent that the policy lists, with the first one first. */
+export function eachAgent({ config, policy }: Site): ReadAgent[] {
+  return agentIds(policy).map((id) => readAgent(siteConfigOf(config), id));
+}
+
+/** Every added agent that has a file, for a command that cannot read the policy. */
+export function agentsOnDisk(site: Config): ReadAgent[] {
+  const parent = dirname(agentFolder(site.source.path, "any"));
+  const names = existsSync(parent) ? readdirSync(parent).sort() : [];
+  return names.filter((name) => hasAgentFile(site, name)).map((name) => readAgent(site, name));
+}
+
+function hasAgentFile(site: Config, name: string): boolean {
+  return AGENT_NAME.test(name) && existsSync(join(agentFolder(site.source.path, name), AGENT_FILE));
+}
+
+/** The peer file of some of a site's agents. For the first agent alone it has the form that every release reads. */
+export function peerFileOf(site: Site, ids: readonly string[]): JsonObject {
+  if (ids.length > MAX_AGENTS_PER_FILE)
+    throw new UsageError(`One peer file holds at most ${MAX_AGENTS_PER_FILE} agents.`);
+  const files = ids.map((id) => {
+    const { config, trust } = asAgent(site, id);
+    return writePeerFile(ownPeer(config, trust, Date.now()), identityOf(config));
+  });
+  return forAgents(ids) || !files[0] ? bundlePeerFiles(files) : files[0];
+}
+
+/** ` --as NAME`, for a suggested command that is to act as one of these agents. */
+export function asHint([id = FIRST_AGENT]: readonly string[]): string {
+  return id === FIRST_AGENT ? "" : ` --as ${id}`;
 }

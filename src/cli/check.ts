@@ -13,6 +13,7 @@ import { isTenantId, type SpiffeId, trustDomainOf } from "../identity/spiffe.ts"
 import { messageOf } from "../lib/errors.ts";
 import { DESTINATION_NAME, DESTINATION_NAME_RULE } from "../store/policy-schema.ts";
 import { stateFileProblem } from "../store/sqlite/open.ts";
+import { eachAgent } from "./agent-options.ts";
 import { type Command, tell } from "./command.ts";
 import { MIGRATION_OPTIONS, migrationFlags, openSite, type Site } from "./context.ts";
 
@@ -102,6 +103,20 @@ export function checkSite(
   return { errors, warnings };
 }
 
+/** The site's own result, and then what is different for each added agent. */
+function checkEveryAgent(site: Site, flags: ReturnType<typeof migrationFlags>): CheckResult {
+  const shared = checkSite(site, flags);
+  const all = structuredClone(shared);
+  for (const { name, config, problem } of eachAgent(site).slice(1)) {
+    const own = config ? checkSite({ ...site, config }, flags) : { errors: problem?.split("\n") ?? [], warnings: [] };
+    for (const kind of ["errors", "warnings"] as const) {
+      const added = own[kind].filter((text) => text.startsWith("agent.") || !shared[kind].includes(text));
+      all[kind].push(...added.map((text) => `agent ${name}: ${text}`));
+    }
+  }
+  return all;
+}
+
 export const check: Command = {
   options: MIGRATION_OPTIONS,
   async run(input) {
@@ -114,7 +129,7 @@ export const check: Command = {
       );
       throw error;
     });
-    const { errors, warnings } = checkSite(site, flags);
+    const { errors, warnings } = checkEveryAgent(site, flags);
     for (const warning of warnings) tell(`warning: ${warning}`);
     for (const error of errors) tell(`error: ${error}`);
     const ok = errors.length === 0;

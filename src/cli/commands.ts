@@ -19,6 +19,12 @@ export const COMMANDS: ReadonlyMap<string, Entry> = new Map([
   ["send", entry("Send a message through the running sidecar", () => import("./send.ts"), "send")],
   ["mcp", entry("Let a model call the destinations, as an MCP server", () => import("./mcp.ts"), "mcp")],
   ["check", entry("Validate the configuration without starting", () => import("./check.ts"), "check")],
+  ["agent add", entry("Add an agent to the site, which serves it at once", () => import("./agent-add.ts"), "agentAdd")],
+  ["agent list", entry("Show the site's agents", () => import("./agent.ts"), "agentList")],
+  [
+    "agent remove",
+    entry("End an agent's calls for good, and keep its data", () => import("./agent.ts"), "agentRemove"),
+  ],
   ["peer export", entry("Print this agent's public peer file", () => import("./peer.ts"), "peerExport")],
   ["peer add", entry("Trust and call a peer, from its file or card URL", () => import("./peer-add.ts"), "peerAdd")],
   ["peer list", entry("Show each peer, and whether calls are allowed", () => import("./peer.ts"), "peerList")],

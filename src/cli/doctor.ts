@@ -1,8 +1,10 @@
-import { destinationsOf } from "../config/destinations.ts";
+import { AgentDestinations, destinationsOf } from "../config/destinations.ts";
 import { messageOf, OperatorError } from "../lib/errors.ts";
-import { findDestination } from "../peers/destination.ts";
+import { FIRST_AGENT } from "../store/policy-agents.ts";
+import { eachAgent, findAgent, readAgent } from "./agent-options.ts";
 import type { Command, Input } from "./command.ts";
 import { authorizerOf, MIGRATION_OPTIONS, migrationFlags, openSite, type Site } from "./context.ts";
+import { checkServed, ofAgent } from "./doctor/agents.ts";
 import { checkCertificates } from "./doctor/certificates.ts";
 import { DestinationCheck } from "./doctor/destination.ts";
 import { checkFiles } from "./doctor/files.ts";
@@ -19,10 +21,7 @@ async function checkDestinations(site: Site, names: readonly string[]): Promise<
   const authorizer = authorizerOf(site);
   // A destination that cannot be loaded is reported by `checkConfiguration`.
   const all = destinationsOf(config, policy, () => {});
-  if (!names.every((name) => all.has(name))) {
-    throw new OperatorError("There is no such destination. See `aac-sidecar peer list`.");
-  }
-  const chosen = names.length > 0 ? names.map((name) => findDestination(all, name)) : [...all.values()];
+  const chosen = names.length > 0 ? names.flatMap((name) => all.get(name) ?? []) : [...all.values()];
   const found: Finding[][] = [];
   for (let at = 0; at < chosen.length; at += PEERS_AT_ONCE) {
     const batch = chosen.slice(at, at + PEERS_AT_ONCE);
@@ -33,19 +32,40 @@ async function checkDestinations(site: Site, names: readonly string[]): Promise<
   return found.flat();
 }
 
+function unreadable(problems: string): Finding[] {
+  const findings = new Findings("configuration");
+  for (const problem of problems.split("\n")) addProblem(findings, "failed", problem);
+  return findings.all;
+}
+
+/** Examines every agent of the site, or the one that `--as` names. */
 async function examine(input: Input): Promise<Finding[]> {
   const flags = migrationFlags(input);
   let site: Site;
   try {
     site = await openSite(input.configPath);
   } catch (error) {
-    const findings = new Findings("configuration");
-    for (const problem of messageOf(error).split("\n")) addProblem(findings, "failed", problem);
-    return findings.all;
+    return unreadable(messageOf(error));
   }
+  const only = input.parsed("as", "a name", (name) => findAgent(name, site.policy, site.config.agent.spiffe_id));
+  const agents = only ? [readAgent(site.config, only)] : eachAgent(site);
+  const isKnown = (name: string): boolean =>
+    agents.some(({ config }) => config && new AgentDestinations(config, site.policy, () => {}).get(name));
+  if (!input.args.every(isKnown)) throw new OperatorError("There is no such destination. See `aac-sidecar peer list`.");
+  let shared: Finding[] = [];
+  const added: Finding[] = [];
+  for (const { id, name, config, problem = "" } of agents) {
+    const findings = config ? await examineAgent({ ...site, config }, input, flags) : unreadable(problem);
+    if (id === FIRST_AGENT) shared = findings;
+    else added.push(...ofAgent(name, findings, shared));
+  }
+  return [...shared, ...added];
+}
+
+async function examineAgent(site: Site, input: Input, flags: ReturnType<typeof migrationFlags>): Promise<Finding[]> {
   const local = [checkConfiguration(site, flags), checkFiles(site), checkCertificates(site)];
   const remote = await Promise.all([
-    checkSidecar(site),
+    site.config.added ? checkServed(site) : checkSidecar(site),
     checkHandlers(site, input.has("signed")),
     checkDestinations(site, input.args),
   ]);
@@ -69,6 +89,7 @@ function report(findings: readonly Finding[]): string {
 export const doctor: Command = {
   arguments: ["[DESTINATION...]"],
   options: {
+    as: { value: "NAME", help: "Examine only this agent (default: every agent)" },
     signed: { help: "Also test the pairing secret on a handler that is not an A2A server, with a dummy request" },
     ...MIGRATION_OPTIONS,
   },

@@ -3,9 +3,10 @@ import { RpcError, rpcIdOf } from "../a2a/rpc.ts";
 import { type CallContext, PairingError, verifyCall } from "../client/context.ts";
 import { spent } from "../client/sidecar.ts";
 import type { Message } from "../client/types.ts";
-import { type Config, readConfig } from "../config/load.ts";
+import type { Config } from "../config/load.ts";
 import { jsonResponse } from "../http/responses.ts";
 import { messageOf, OperatorError } from "../lib/errors.ts";
+import { AS_OPTION, actingConfig } from "./agent-options.ts";
 import { type Command, tell } from "./command.ts";
 import { untilStopped } from "./context.ts";
 
@@ -77,8 +78,9 @@ function startEcho(config: Config, onCall: (context: CallContext) => void): { ur
 }
 
 export const echo: Command = {
+  options: AS_OPTION,
   async run(input) {
-    const { urls } = startEcho(readConfig(input.configPath), ({ caller, chain, predicates }) => {
+    const { urls } = startEcho(actingConfig(input), ({ caller, chain, predicates }) => {
       const fields = { caller, task_ref: chain?.taskRef, predicates };
       input.result(fields, `verified call from ${caller} with ${JSON.stringify(predicates)}`);
     });

@@ -1,27 +1,27 @@
 import { isatty } from "node:tty";
 import { configuredOf, identityOf } from "../config/derive.ts";
-import { ownPeer } from "../config/own-peer.ts";
 import { networkErrorName } from "../http/client.ts";
 import { JwsSigner } from "../identity/jws.ts";
 import { sha256 } from "../identity/keys.ts";
 import { messageOf, OperatorError } from "../lib/errors.ts";
-import { isObject, readJson } from "../lib/json/admit.ts";
+import { isObject, type JsonObject, readJson } from "../lib/json/admit.ts";
 import { readText } from "../lib/json/text.ts";
 import { Lifetime } from "../lib/lifetime.ts";
 import {
   ACCEPTANCE_TYPE,
   acceptanceClaims,
-  freeName,
+  connectPeer,
   INVITATION_PATH,
   type InvitationToken,
-  knownAs,
+  MAX_BUNDLED_AGENTS,
   readInvitationToken,
   type Step,
 } from "../peers/invitations.ts";
-import { isSameOrganization, readPeerFile, writePeerFile } from "../peers/peer-file.ts";
-import { addPeer, type Configured } from "../peers/peers.ts";
+import { isSameOrganization, readPeerFile } from "../peers/peer-file.ts";
 import { updatePolicy } from "../store/policy.ts";
+import { FIRST_AGENT } from "../store/policy-agents.ts";
 import type { Peer, Policy } from "../store/policy-schema.ts";
+import { asAgent, asHint, FOR_OPTION, grantedAgents, peerFileOf } from "./agent-options.ts";
 import { type Command, shellWord, tell, UsageError } from "./command.ts";
 import { nameOption, openSite, policyHomeOf, type Site } from "./context.ts";
 import { warnIfRefused } from "./rules.ts";
@@ -32,7 +32,9 @@ const TIMEOUT_MS = 20_000;
 /** One of the agents that an invitation token connects us with. */
 class Inviter {
   constructor(
+    /** The site as the agent that signs our requests sees it. */
     private readonly site: Site,
+    private readonly ownPeerFile: JsonObject,
     private readonly token: InvitationToken,
     private readonly agent: InvitationToken["agents"][number],
   ) {}
@@ -59,15 +61,15 @@ class Inviter {
   }
 
   async #post(step: Step): Promise<{ status: number; value: Record<string, unknown> }> {
-    const { config, trust, http } = this.site;
+    const { config, http } = this.site;
     const { secret, tls_cas } = this.token;
     const { url, tls } = this.agent;
     const identity = identityOf(config);
-    const peer_file = writePeerFile(ownPeer(config, trust, Date.now()), identity);
+
     const proof = new JwsSigner(identity, ACCEPTANCE_TYPE).sign(acceptanceClaims(step, secret, url));
     const request = {
       headers: { authorization: `Bearer ${secret}`, "content-type": "application/json" },
-      body: Buffer.from(JSON.stringify({ step, peer_file, proof })),
+      body: Buffer.from(JSON.stringify({ step, peer_file: this.ownPeerFile, proof })),
     };
     const connect = { ca: tls === undefined ? config.sidecar.tls_ca_file?.content : tls_cas[tls] };
     const lifetime = new Lifetime().endAfter(TIMEOUT_MS, () => new DOMException("", "TimeoutError"));
@@ -85,19 +87,9 @@ class Inviter {
   }
 }
 
-/** Adds each peer that we do not have yet, and gives the names of all. */
-function addAll(policy: Policy, configured: Configured, peers: readonly Peer[], wanted: string | undefined): string[] {
-  return peers.map((peer) => {
-    const known = knownAs(policy, peer);
-    const name = known ?? wanted ?? freeName(peer.name, policy, configured);
-    if (!known) addPeer(policy, configured, peer, { name, replace: false, nowMs: Date.now() });
-    return name;
-  });
-}
-
 export const inviteAccept: Command = {
   arguments: ["[TOKEN]"],
-  options: { name: { value: "NAME", help: "What to call the inviter here (default: its own name)" } },
+  options: { ...FOR_OPTION, name: { value: "NAME", help: "What to call the inviter here (default: its own name)" } },
   async run(input) {
     const given = input.args[0] ?? "-";
     if (given === "-" && isatty(0)) tell("Paste the token, then press Enter and Ctrl-D.");
@@ -107,7 +99,11 @@ export const inviteAccept: Command = {
     const { stateDir } = policyHomeOf(input);
     const site = await openSite(input.configPath);
     const configured = configuredOf(site.config, site.trust);
-    const inviters = token.agents.map((agent) => new Inviter(site, token, agent));
+    const agents = grantedAgents(input, site.policy, configured.self);
+    if (agents.length > MAX_BUNDLED_AGENTS)
+      throw new UsageError(`At most ${MAX_BUNDLED_AGENTS} agents can accept together.`);
+    const [signer, ownPeerFile] = [asAgent(site, agents[0] ?? FIRST_AGENT), peerFileOf(site, agents)];
+    const inviters = token.agents.map((agent) => new Inviter(signer, ownPeerFile, token, agent));
 
     // Both sides try the change on a copy first, so that a refusal by either leaves nothing to undo.
     const previews = await Promise.all(inviters.map((inviter) => inviter.ask("preview")));
@@ -116,8 +112,10 @@ export const inviteAccept: Command = {
       throw new OperatorError("The agents of this invitation are of several organizations. Ask each for its own.");
     }
     const draft = structuredClone(site.policy);
-    addAll(draft, configured, peers, wanted);
-    if (previews.every(({ repeated }) => repeated) && draft.peers.length === site.policy.peers.length) {
+    const connectAll = (policy: Policy): ReturnType<typeof connectPeer>[] =>
+      peers.map((peer) => connectPeer(policy, configured, peer, { agents, wanted, nowMs: Date.now() }));
+    const opensNothing = connectAll(draft).every((opened) => opened.agents.length === 0);
+    if (previews.every(({ repeated }) => repeated) && opensNothing) {
       throw new OperatorError("This invitation has already been accepted here. See `aac-sidecar peer list`.");
     }
 
@@ -127,11 +125,12 @@ export const inviteAccept: Command = {
         asked.push(inviter);
         await inviter.ask("accept");
       }
-      const names = await updatePolicy(stateDir, (policy) => addAll(policy, configured, peers, wanted));
+      const names = (await updatePolicy(stateDir, connectAll)).map((opened) => opened.peer_name);
       const added = peers.map(({ spiffe_id }, index) => ({ name: names[index], spiffe_id }));
       input.result({ peers: added }, added.map(({ name, spiffe_id }) => `Added ${name}: ${spiffe_id}`).join("\n"));
-      for (const { spiffe_id } of peers) warnIfRefused({ ...site, policy: draft }, spiffe_id, ["inbound", "outbound"]);
-      tell(`Try it: aac-sidecar send ${names[0]} hello -config ${shellWord(input.configPath)}`);
+      for (const { spiffe_id } of peers)
+        warnIfRefused({ ...site, policy: draft }, spiffe_id, ["inbound", "outbound"], agents);
+      tell(`Try it: aac-sidecar send ${names[0]} hello${asHint(agents)} -config ${shellWord(input.configPath)}`);
     } catch (error) {
       for (const inviter of asked) {
         await inviter.ask("withdraw").catch((failure: unknown) => {

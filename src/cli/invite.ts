@@ -14,7 +14,9 @@ import {
 } from "../peers/invitations.ts";
 import { isSameOrganization } from "../peers/peer-file.ts";
 import { updatePolicy } from "../store/policy.ts";
+import { FIRST_AGENT, forAgents } from "../store/policy-agents.ts";
 import type { Invitation, Peer } from "../store/policy-schema.ts";
+import { asAgent, FOR_OPTION, grantedAgents } from "./agent-options.ts";
 import { type Command, configAt, type Input, table, tell, UsageError } from "./command.ts";
 import { emailOption, openSite, policyHomeOf, policyOf } from "./context.ts";
 import { becomeOwnerOf } from "./site-owner.ts";
@@ -23,29 +25,40 @@ const DEFAULT_LIFETIME_MS = 7 * 86_400_000;
 
 interface Inviter {
   stateDir: string;
-  peer: Peer;
+  /** The site's agents that the invitation opens: their ids, and what their peer files say. */
+  agents: string[];
+  peers: Peer[];
 }
 
-async function inviterAt(path: string): Promise<Inviter> {
-  const { config, trust } = await openSite(configAt(path));
-  return { stateDir: readPolicyHome(config.source).stateDir, peer: ownPeer(config, trust, Date.now()) };
+/** Without `input`, the invitation opens the site's first agent. */
+async function inviterAt(path: string, input?: Input): Promise<Inviter> {
+  const site = await openSite(configAt(path));
+  const { stateDir, self } = readPolicyHome(site.config.source);
+  const agents = input ? grantedAgents(input, site.policy, self) : [FIRST_AGENT];
+  checkCount(agents.length);
+  return { stateDir, agents, peers: agents.map((id) => ownPeer(asAgent(site, id).config, site.trust, Date.now())) };
 }
 
-async function invitersOf(input: Input): Promise<[Inviter, ...Inviter[]]> {
-  const first = await inviterAt(input.configPath);
-  const named = await Promise.all(input.options("with").map(inviterAt));
+function checkCount(agents: number): void {
+  if (agents > MAX_BUNDLED_AGENTS) throw new UsageError(`One invitation covers at most ${MAX_BUNDLED_AGENTS} agents.`);
+}
+
+async function invitersOf(input: Input): Promise<{ inviters: Inviter[]; peers: [Peer, ...Peer[]] }> {
+  const first = await inviterAt(input.configPath, input);
+  const named = await Promise.all(input.options("with").map((path) => inviterAt(path)));
   const others = [...new Map(named.map((one) => [one.stateDir, one])).values()].filter(
     (one) => one.stateDir !== first.stateDir,
   );
-  if (others.length >= MAX_BUNDLED_AGENTS)
-    throw new UsageError(`One invitation covers at most ${MAX_BUNDLED_AGENTS} agents.`);
-  const unrelated = others.find(({ peer }) => !isSameOrganization(peer, first.peer));
+  const inviters = [first, ...others];
+  const peers = inviters.flatMap((one) => one.peers) as [Peer, ...Peer[]];
+  checkCount(peers.length);
+  const unrelated = peers.find((peer) => !isSameOrganization(peer, peers[0]));
   if (unrelated) {
     throw new OperatorError(
-      `${unrelated.peer.name} is of another tenant or CA. Bundle only agents made with \`init --tenant-of\`.`,
+      `${unrelated.name} is of another tenant or CA. Bundle only agents made with \`init --tenant-of\`.`,
     );
   }
-  return [first, ...others];
+  return { inviters, peers };
 }
 
 function addresseeOf(text: string): string | undefined {
@@ -69,6 +82,7 @@ ${token}`;
 
 export const inviteCreate: Command = {
   options: {
+    ...FOR_OPTION,
     to: { value: "ID|DOMAIN", help: "The only SPIFFE ID or trust domain that may accept" },
     email: { value: "EMAIL", help: "Print a message ready to send to this address. It does not limit who can accept" },
     expires: { value: "DURATION", help: "How long it can be accepted, up to 30d (default: 7d)" },
@@ -81,8 +95,8 @@ export const inviteCreate: Command = {
       const ms = parseDuration(text);
       return ms !== undefined && ms <= INVITATION_LIMITS.maxLifetimeMs ? ms : undefined;
     });
-    const [first, ...others] = await invitersOf(input);
-    const { text: token, sha256 } = newInvitationToken([first.peer, ...others.map((one) => one.peer)]);
+    const { inviters, peers } = await invitersOf(input);
+    const { text: token, sha256 } = newInvitationToken(peers);
     const now = Date.now();
     const invitation: Invitation = {
       id: `inv-${randomBytes(6).toString("hex")}`,
@@ -94,21 +108,24 @@ export const inviteCreate: Command = {
       bundled: [],
     };
     // If this fails partway, it leaves only hashes of a token that was never shown.
-    const folders = [first, ...others].map((one) => one.stateDir);
-    for (const stateDir of folders) {
+    const folders = inviters.map((one) => one.stateDir);
+    for (const { stateDir, agents } of inviters) {
       const bundled = folders.filter((other) => other !== stateDir);
-      await updatePolicy(stateDir, (policy) => addInvitation(policy, { ...invitation, bundled }, now));
+      await updatePolicy(stateDir, (policy) =>
+        addInvitation(policy, { ...invitation, bundled, agents: forAgents(agents) }, now),
+      );
     }
-    const agents = [first, ...others].map((one) => one.peer.name);
+    const agents = peers.map((peer) => peer.name);
     const message = email && emailText(invitation, agents.join(", "), token);
     const { id, expires_at } = invitation;
     input.result({ id, token, expires_at, to, email, agents, message }, token);
+    // The warning comes first, so that nothing follows the token when the message is copied.
+    if (email && !to)
+      tell("warning: --email is only a label. Anyone who has the token can accept it, unless you also give --to.\n");
     tell(
       message ??
         `Invitation ${id} works once, until ${expires_at}. Keep this sidecar running, and have the other side run:\n  aac-sidecar invite accept TOKEN`,
     );
-    if (email && !to)
-      tell("\nwarning: --email is only a label. Anyone who has the token can accept it, unless you also give --to.");
   },
 };
 

@@ -1,12 +1,15 @@
 import { capabilitiesOf } from "../a2a/capabilities.ts";
 import { A2A_PATH } from "../a2a/card.ts";
 import { keyExpiry, keyStatus, newKeyId, newKeySecret } from "../authn/api-keys.ts";
+import { siteConfigOf } from "../config/agent-config.ts";
 import { type Config, readConfig } from "../config/load.ts";
 import { DURATION_HINT, parseDuration } from "../lib/clock.ts";
 import { OperatorError } from "../lib/errors.ts";
 import { updatePolicy } from "../store/policy.ts";
+import { agentsOf, forAgents } from "../store/policy-agents.ts";
 import { type ApiKey, KEY_NAME, type Policy, SCOPES, type Scope } from "../store/policy-schema.ts";
 import { parseRate, RATE_HINT } from "../store/rate-counts.ts";
+import { agentNames, assertClassExists, configOfAgent, FOR_OPTION, grantedAgents } from "./agent-options.ts";
 import { type Command, type Input, shellWord, table, tell, UsageError } from "./command.ts";
 import { emailOption, policyHomeOf, policyOf } from "./context.ts";
 import { ownTlsRootFile } from "./site-files.ts";
@@ -62,7 +65,7 @@ function curlFor(config: Config, { scopes }: ApiKey): string {
   const call = scopes.includes("send")
     ? { method: "SendMessage", params: { message } }
     : { method: "ListTasks", params: {} };
-  const root = ownTlsRootFile(config);
+  const root = ownTlsRootFile(siteConfigOf(config));
   return [
     `curl ${root ? `--cacert ${shellWord(root)} ` : ""}${shellWord(config.a2a?.public_base_url + A2A_PATH)}`,
     `-H "Authorization: Bearer $AAC_API_KEY" -H 'A2A-Version: 1.0' -H 'Content-Type: application/json'`,
@@ -73,6 +76,7 @@ function curlFor(config: Config, { scopes }: ApiKey): string {
 export const keyCreate: Command = {
   arguments: ["NAME"],
   options: {
+    ...FOR_OPTION,
     org: { value: "ORG", help: "The organization that the key is for, if not our own" },
     owner: { value: "EMAIL", help: "The person at that organization who is responsible for the key" },
     scope: { value: "LIST", help: "Any of send, read and approve (default: send,read)" },
@@ -100,12 +104,16 @@ export const keyCreate: Command = {
       created_at: new Date().toISOString(),
       expires_at: expiryOption(input),
     };
-    const config = readConfig(input.configPath);
-    if (!capabilitiesOf(config.a2a?.profile).bearerCallers)
+    const site = readConfig(input.configPath);
+    const agents = grantedAgents(input, policyOf(site.sidecar.state_dir), site.agent.spiffe_id);
+    key.agents = forAgents(agents);
+    // With `all`, the key simply has no use at an agent that takes no keys.
+    const configs = agents.map((id) => configOfAgent(site, id));
+    const takesKeys = ({ a2a }: Config): boolean => capabilitiesOf(a2a?.profile).bearerCallers;
+    const config = configs.find(takesKeys);
+    if (!config || (input.option("for") !== "all" && !configs.every(takesKeys)))
       throw new OperatorError("API keys need a2a.profile: full or hosted. Set it, and restart the sidecar.");
-    if (key.class_of_action !== undefined && !Object.hasOwn(config.classes_of_action, key.class_of_action)) {
-      throw new OperatorError("There is no such class. Name one from classes_of_action.");
-    }
+    assertClassExists(site, agents, key.class_of_action);
     const curl = curlFor(config, key);
     await updatePolicy(policyHomeOf(input).stateDir, (policy) => {
       if (policy.keys.some((one) => one.name === name && !one.revoked_at)) {
@@ -120,12 +128,15 @@ export const keyCreate: Command = {
 
 export const keyList: Command = {
   async run(input) {
-    const keys = policyOf(policyHomeOf(input).stateDir).keys.map((key) => ({
+    const { stateDir, self } = policyHomeOf(input);
+    const policy = policyOf(stateDir);
+    const keys = policy.keys.map((key) => ({
       ...publicPart(key),
+      agents: agentNames(agentsOf(key), self),
       status: keyStatus(key, Date.now()),
     }));
     const rows = keys.map(
-      ({ name, status, scopes, expires_at, class_of_action, organization, rate, overlap_ends_at }) => [
+      ({ name, status, scopes, expires_at, class_of_action, organization, rate, overlap_ends_at, agents }) => [
         name,
         overlap_ends_at && status === "active" ? `active (old secret until ${overlap_ends_at})` : status,
         scopes.join(","),
@@ -133,9 +144,25 @@ export const keyList: Command = {
         class_of_action ?? "-",
         rate ?? "-",
         organization ? `${organization.name} (${organization.owner})` : "ours",
+        ...(policy.agents.length > 0 ? [agents.join(",")] : []),
       ],
     );
-    input.result({ keys }, table(["NAME", "STATUS", "SCOPES", "EXPIRES", "CLASS", "RATE", "ORGANIZATION"], rows));
+    input.result(
+      { keys },
+      table(
+        [
+          "NAME",
+          "STATUS",
+          "SCOPES",
+          "EXPIRES",
+          "CLASS",
+          "RATE",
+          "ORGANIZATION",
+          ...(policy.agents.length > 0 ? ["AGENTS"] : []),
+        ],
+        rows,
+      ),
+    );
     if (rows.length === 0) tell("There are no keys. Make one with `aac-sidecar key create NAME`.");
   },
 };

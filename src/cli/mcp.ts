@@ -1,8 +1,8 @@
 import { once } from "node:events";
 import { serveStdio } from "@modelcontextprotocol/server/stdio";
 import { AMOUNT_RULE, parseAmount } from "../authority/amounts.ts";
-import { readConfig } from "../config/load.ts";
 import { OperatorError } from "../lib/errors.ts";
+import { AS_OPTION, actingConfig } from "./agent-options.ts";
 import type { Command } from "./command.ts";
 import { untilStopped } from "./context.ts";
 import { Allowance } from "./mcp/allowance.ts";
@@ -12,12 +12,13 @@ import { sendingSidecar } from "./running-sidecar.ts";
 
 export const mcp: Command = {
   options: {
+    ...AS_OPTION,
     "amount-max": { value: "N", help: "The most that the model may spend in total, in minor units (default: 0)" },
     class: { value: "NAME", help: "The class of action of its messages (default: each destination's)" },
   },
   async run(input) {
     const allowance = new Allowance(input.parsed("amount-max", AMOUNT_RULE, parseAmount) ?? 0n);
-    const config = readConfig(input.configPath);
+    const config = actingConfig(input);
     const className = input.option("class");
     if (className !== undefined && !Object.hasOwn(config.classes_of_action, className))
       throw new OperatorError("--class names no class of action. Give one from classes_of_action.");

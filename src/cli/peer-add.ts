@@ -3,14 +3,20 @@ import { OperatorError } from "../lib/errors.ts";
 import { admitJson } from "../lib/json/admit.ts";
 import { JsonFault } from "../lib/json/counter.ts";
 import { readText } from "../lib/json/text.ts";
-import { readPeerFile } from "../peers/peer-file.ts";
-import { addPeer, allowByDefault, claimName } from "../peers/peers.ts";
+import { allowByDefault } from "../peers/grants.ts";
+import { freeName } from "../peers/invitations.ts";
+import { readPeerFiles } from "../peers/peer-bundle.ts";
+import type { ReceivedPeer } from "../peers/peer-file.ts";
+import { addPeer, type Configured, claimName, isOwnAgent } from "../peers/peers.ts";
 import { updatePolicy } from "../store/policy.ts";
+import { agentsOf, forAgents } from "../store/policy-agents.ts";
+import type { Policy } from "../store/policy-schema.ts";
+import { asHint, FOR_OPTION, grantedAgents } from "./agent-options.ts";
 import { type Command, type Input, shellWord, tell, UsageError } from "./command.ts";
 import { nameOption, openSite, policyHomeOf, readNamedFile } from "./context.ts";
 import { CARD_OPTIONS, completeEntry, externalEntryOf } from "./peer-add-external.ts";
 
-const PEER_FILE_LIMITS = { maxBytes: 1024 * 1024, maxDepth: 8, maxNodes: 5000 };
+const PEER_FILE_LIMITS = { maxBytes: 16 * 1024 * 1024, maxDepth: 10, maxNodes: 500_000 };
 
 function readPeerJson(path: string): unknown {
   try {
@@ -25,42 +31,89 @@ function ownAuthorityOption(input: Input): true | undefined {
   return input.has("own-authority") || undefined;
 }
 
-async function addSidecar(input: Input): Promise<{ name: string; id: string }> {
+/** The peers that were added, and the ids of our agents that they are for. */
+interface Added {
+  peers: { name: string; id: string }[];
+  agents: string[];
+}
+
+/** A peer that is replaced stays with its agents, so `--for` is then needed only to add others. */
+function agentsFor(input: Input, policy: Policy, self: string): string[] {
+  const replaced = [...policy.peers, ...policy.outside_agents].find(({ name }) => name === input.option("name"));
+  return replaced && input.has("replace") && !input.has("for")
+    ? agentsOf(replaced)
+    : grantedAgents(input, policy, self);
+}
+
+/**
+ * Adds each agent of a file that has several, under its own name where that is free. With `--replace`, it updates
+ * those that are peers already, if they are of the same trust domain as the peer that `--name` names.
+ */
+function addBundle(
+  input: Input,
+  policy: Policy,
+  configured: Configured,
+  peers: ReceivedPeer[],
+  agents: string[],
+): string[] {
+  const named = policy.peers.find(({ name }) => name === input.option("name"))?.peer;
+  const isUpdate = input.has("replace") && peers.some(({ spiffe_id }) => spiffe_id === named?.spiffe_id);
+  if (input.has("name") && !isUpdate)
+    throw new UsageError(
+      "This file has several agents, so --name goes only with --replace, and names one that is a peer already.",
+    );
+  return peers.map((peer) => {
+    const known = isUpdate ? policy.peers.find((one) => one.peer.spiffe_id === peer.spiffe_id) : undefined;
+    const name = known?.name ?? freeName(peer.name, policy, configured);
+    // Without --for, an update opens nothing new.
+    const granted = !isUpdate || input.has("for") ? agents : known ? agentsOf(known) : undefined;
+    if (!granted) throw new UsageError(`This file also has a new agent, ${peer.name}. Say whom it is for, with --for.`);
+    addPeer(policy, configured, peer, { name, replace: known !== undefined, nowMs: Date.now(), agents: granted });
+    return name;
+  });
+}
+
+async function addSidecar(input: Input): Promise<Added> {
   const misplaced = Object.keys(CARD_OPTIONS).find((option) => input.has(option));
   if (misplaced) throw new UsageError(`--${misplaced} goes with a card URL, not with a peer file.`);
   const nowMs = Date.now();
-  const peer = await readPeerFile(readNamedFile(input.arg(0), readPeerJson), nowMs);
+  const peers = await readPeerFiles(readNamedFile(input.arg(0), readPeerJson), nowMs);
   const { stateDir } = policyHomeOf(input);
   const { config, trust } = await openSite(input.configPath);
-  if (peer.spiffe_id === config.agent.spiffe_id)
-    throw new OperatorError(
-      "This is this agent's own peer file. Give it to the other side to add, and add theirs here.",
-    );
-  const name = nameOption(input) ?? peer.name;
-  const options = { name, replace: input.has("replace"), nowMs };
-  await updatePolicy(stateDir, (policy) => {
-    addPeer(policy, configuredOf(config, trust), peer, options);
-    for (const added of policy.peers) if (added.name === name) added.own_authority = ownAuthorityOption(input);
+  const configured = configuredOf(config, trust);
+  return updatePolicy(stateDir, (policy) => {
+    if (peers.some((peer) => isOwnAgent(peer.spiffe_id, policy, configured)))
+      throw new OperatorError(
+        "This is this agent's own peer file. Give it to the other side to add, and add theirs here.",
+      );
+    const agents = agentsFor(input, policy, configured.self);
+    const name = nameOption(input) ?? peers[0].name;
+    if (peers.length === 1)
+      addPeer(policy, configured, peers[0], { name, replace: input.has("replace"), nowMs, agents });
+    const names = peers.length === 1 ? [name] : addBundle(input, policy, configured, peers, agents);
+    for (const added of policy.peers) if (names.includes(added.name)) added.own_authority = ownAuthorityOption(input);
+    return { peers: peers.map((peer, at) => ({ name: names[at] ?? name, id: peer.spiffe_id })), agents };
   });
-  return { name, id: peer.spiffe_id };
 }
 
-async function addExternal(input: Input): Promise<{ name: string; id: string }> {
+async function addExternal(input: Input): Promise<Added> {
   const given = { ...externalEntryOf(input), own_authority: ownAuthorityOption(input) };
   const { stateDir } = policyHomeOf(input);
   const { config, trust, http } = await openSite(input.configPath);
   const agent = await completeEntry(given, config, http);
-  await updatePolicy(stateDir, (policy) => {
+  return updatePolicy(stateDir, (policy) => {
+    const agents = agentsFor(input, policy, config.agent.spiffe_id);
     claimName(agent.name, policy, configuredOf(config, trust), input.has("replace"));
-    policy.outside_agents.push(agent);
-    allowByDefault(policy, `destination:${agent.name}`, ["outbound"]);
+    policy.outside_agents.push({ ...agent, agents: forAgents(agents) });
+    allowByDefault(policy, `destination:${agent.name}`, ["outbound"], agents);
+    return { peers: [{ name: agent.name, id: agent.card_url }], agents };
   });
-  return { name: agent.name, id: agent.card_url };
 }
 
 export const peerAdd: Command = {
   arguments: ["FILE|URL"],
   options: {
+    ...FOR_OPTION,
     name: { value: "NAME", help: "The peer's name here (default: the name that it gives itself)" },
     replace: { help: "Replace the peer that --name names" },
     "own-authority": { help: "Call it on the agent's own authority, even while serving a caller who set limits" },
@@ -71,8 +124,12 @@ export const peerAdd: Command = {
     if (input.has("replace") && !input.has("name"))
       throw new UsageError("--replace needs --name, the peer to replace.");
     const isUrl = /^https?:\/\//i.test(input.arg(0));
-    const { name, id } = await (isUrl ? addExternal : addSidecar)(input);
-    input.result({ name, [isUrl ? "card_url" : "spiffe_id"]: id }, `Added ${name}: ${id}`);
-    tell(`Try it: aac-sidecar send ${name} hello -config ${shellWord(input.configPath)}`);
+    const { peers, agents } = await (isUrl ? addExternal : addSidecar)(input);
+    const listed = peers.map(({ name, id }) => ({ name, [isUrl ? "card_url" : "spiffe_id"]: id }));
+    input.result(
+      listed.length > 1 ? { peers: listed } : listed[0],
+      peers.map(({ name, id }) => `Added ${name}: ${id}`).join("\n"),
+    );
+    tell(`Try it: aac-sidecar send ${peers[0]?.name} hello${asHint(agents)} -config ${shellWord(input.configPath)}`);
   },
 };

@@ -1,20 +1,24 @@
 import type { Verdict } from "../authz/decide.ts";
-import { identityOf } from "../config/derive.ts";
+import { agentNameOf } from "../config/agent-config.ts";
 import { destinationsOf } from "../config/destinations.ts";
 import { ownPeer } from "../config/own-peer.ts";
 import { messageOf } from "../lib/errors.ts";
-import { writePeerFile } from "../peers/peer-file.ts";
 import { removePeer } from "../peers/peers.ts";
 import { updatePolicy } from "../store/policy.ts";
+import { addedAgents, FIRST_AGENT, ruleCovers } from "../store/policy-agents.ts";
 import type { Direction } from "../store/policy-schema.ts";
+import { AS_OPTION, actingSite, asAgent, findAgents, peerFileOf } from "./agent-options.ts";
 import { type Command, print, table, tell } from "./command.ts";
 import { authorizerOf, openSite, policyHomeOf } from "./context.ts";
 
 export const peerExport: Command = {
+  options: { as: { value: "NAMES", help: "The agents to describe, with commas between, or all (default: the first)" } },
   async run(input) {
-    const { config, trust } = await openSite(input.configPath);
-    const peer = ownPeer(config, trust, Date.now());
-    print(JSON.stringify(writePeerFile(peer, identityOf(config)), null, 2));
+    const site = await openSite(input.configPath);
+    const names = input.option("as");
+    const ids = names === undefined ? [FIRST_AGENT] : findAgents(names, site.policy, site.config.agent.spiffe_id);
+    print(JSON.stringify(peerFileOf(site, ids), null, 2));
+    const peer = ownPeer(asAgent(site, ids[0] ?? FIRST_AGENT).config, site.trust, Date.now());
     if (!peer.tls_cas) {
       tell(
         `Peers will verify ${peer.url} against public CAs. If a private CA issued its certificate, set a2a.public_tls_ca_file and export again.`,
@@ -28,8 +32,9 @@ function describe(verdict: Verdict | undefined): string {
 }
 
 export const peerList: Command = {
+  options: AS_OPTION,
   async run(input) {
-    const site = await openSite(input.configPath);
+    const site = await actingSite(input);
     const { config, policy } = site;
     const authorizer = authorizerOf(site);
     const destinations = destinationsOf(config, policy, (error) => tell(`warning: ${messageOf(error)}`));
@@ -48,11 +53,15 @@ export const peerList: Command = {
       describe(peer.outbound),
       peer.spiffe_id ?? peer.url,
     ]);
-    const blocks = policy.rules.filter((rule) => rule.action === "block").map((rule) => [rule.peer, rule.direction]);
+    const blocks = policy.rules
+      .filter((rule) => rule.action === "block" && ruleCovers(rule, authorizer.agent))
+      .map((rule) => [rule.peer, rule.direction]);
     const tables = [table(["NAME", "INBOUND", "OUTBOUND", "IDENTITY"], rows), table(["BLOCKED", "DIRECTION"], blocks)];
     const text = tables.filter(Boolean).join("\n\n");
     input.result({ peers, rules: policy.rules, suspended: policy.suspended ?? null }, text);
-    if (rows.length === 0)
+    if (addedAgents(policy).length > 0)
+      tell(`These are the peers of ${agentNameOf(config)}. For another agent's, add --as NAME.`);
+    else if (rows.length === 0)
       tell("There are no peers. Add one with `aac-sidecar peer add` or `aac-sidecar invite create`.");
   },
 };

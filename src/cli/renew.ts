@@ -1,5 +1,6 @@
 import { expiryOfCertificate } from "../config/expiry.ts";
 import { readConfig } from "../config/load.ts";
+import { agentsOnDisk } from "./agent-options.ts";
 import { type Command, table, tell } from "./command.ts";
 import { dueAt, type Renewal, readCaKey, renewCertificates } from "./renew/reissue.ts";
 import { utc } from "./wording.ts";
@@ -38,14 +39,20 @@ export const renew: Command = {
     const nowMs = Date.now();
     const caKeyFile = input.option("ca-key");
     const caKey = caKeyFile === undefined ? undefined : readCaKey(caKeyFile);
-    const renewals = await renewCertificates(readConfig(input.configPathWithoutState), {
+    const site = readConfig(input.configPathWithoutState);
+    const agents = agentsOnDisk(site);
+    const unreadable = agents.flatMap(({ name, problem }) =>
+      problem ? [`agent ${name} was not renewed: ${problem}`] : [],
+    );
+    const renewals = await renewCertificates(site, {
+      added: agents.flatMap(({ config }) => config ?? []),
       nowMs,
       force: input.has("force"),
       dryRun: input.has("dry-run"),
       caKeyFile,
       caKey,
     });
-    const ok = renewals.every(({ status }) => status !== "failed");
+    const ok = unreadable.length === 0 && renewals.every(({ status }) => status !== "failed");
     const certificates = renewals.map(({ kind, file, status, certificate, problem }) => ({
       kind,
       file,
@@ -57,6 +64,7 @@ export const renew: Command = {
     const rows = renewals.map((one) => [one.kind, utc(one.certificate.notAfter), describe(one), one.file]);
     input.result({ ok, certificates }, table(["CERTIFICATE", "VALID UNTIL", "STATUS", "FILE"], rows));
     for (const remark of new Set(renewals.flatMap((one) => remarks(one, nowMs)))) tell(remark);
+    for (const problem of unreadable) tell(`error: ${problem}`);
     return ok ? 0 : 1;
   },
 };

@@ -1,12 +1,25 @@
 import { directionsOf } from "../authz/rules.ts";
+import { nameFromId } from "../config/agent-config.ts";
 import { tenantResolver } from "../config/derive.ts";
 import type { PolicyHome } from "../config/load.ts";
 import { providerOf, subjectsCovering } from "../identity/provider-names.ts";
 import { isSpiffeId, trustDomainOf } from "../identity/spiffe.ts";
 import { OperatorError } from "../lib/errors.ts";
-import { misdirectedKind, setRule } from "../peers/peers.ts";
+import { extendSubject, narrowed, setRule } from "../peers/grants.ts";
+import { misdirectedKind } from "../peers/peers.ts";
 import { updatePolicy } from "../store/policy.ts";
+import { addedAgents, agentIds, ruleCovers } from "../store/policy-agents.ts";
 import { type Direction, isSubject, type Policy, SUBJECT_RULE } from "../store/policy-schema.ts";
+import {
+  agentNames,
+  asHint,
+  assertClassExists,
+  FOR_OPTION,
+  findAgent,
+  findAgents,
+  grantedAgents,
+  readAgent,
+} from "./agent-options.ts";
 import { type Command, type Input, tell } from "./command.ts";
 import { authorizerOf, openSite, policyHomeOf, type Site } from "./context.ts";
 
@@ -37,7 +50,13 @@ function resolve(
   const given = Object.hasOwn(destinations, name)
     ? (destinations[name]?.audience_pattern ?? `destination:${name}`)
     : name;
-  const id = policy.peers.find((one) => one.name === given)?.peer.spiffe_id ?? given;
+  const agents = addedAgents(policy);
+  const id =
+    agents.find((one) => one.name === given)?.spiffe_id ??
+    policy.peers.find((one) => one.name === given)?.peer.spiffe_id ??
+    (agents.length > 0 && given === nameFromId(self) && !policy.outside_agents.some((one) => one.name === given)
+      ? self
+      : given);
   if (isSpiffeId(id)) {
     const domain = trustDomainOf(id);
     const sibling = policy.peers.find((one) => trustDomainOf(one.peer.spiffe_id) === domain)?.peer;
@@ -59,14 +78,19 @@ function directionIn(input: Input): Direction | "both" {
 
 export const peerBlock: Command = {
   arguments: ["PEER"],
-  options: OPTIONS,
+  options: {
+    ...OPTIONS,
+    for: { value: "NAMES", help: "Block it only for these agents (default: for all, now and later)" },
+  },
   async run(input) {
     const [home, directions, site] = [policyHomeOf(input), directionsOf(directionIn(input)), await siteOf(input)];
     const misdirected = misdirectedKind(input.arg(0), directionIn(input));
     if (misdirected) throw new OperatorError(MISDIRECTED[misdirected]);
     const subjects = await updatePolicy(home.stateDir, (policy) => {
       const covered = resolve(input.arg(0), policy, home, site).slice(0, input.has("agent") ? 1 : undefined);
-      for (const subject of covered) setRule(policy, subject, "block", directions);
+      const names = input.option("for") ?? "all";
+      const agents = names === "all" ? undefined : findAgents(names, policy, home.self);
+      for (const subject of covered) setRule(policy, subject, "block", directions, { agents });
       return covered;
     });
     input.result(
@@ -87,65 +111,105 @@ function checkProviderRule(input: Input, site: Site | undefined): void {
   if (!provider || !site) return;
   if (!site.config.identity_providers.some(({ name }) => name === provider))
     throw new OperatorError("There is no such provider. Add it to identity_providers, and reload the sidecar.");
-  if (className !== undefined && !Object.hasOwn(site.config.classes_of_action, className))
-    throw new OperatorError("There is no such class. Name one from classes_of_action.");
+  assertClassExists(site.config, grantedAgents(input, site.policy, site.config.agent.spiffe_id), className);
 }
 
 export const peerAllow: Command = {
   arguments: ["PEER"],
   options: {
     ...OPTIONS,
+    ...FOR_OPTION,
     class: { value: "NAME", help: "Limit the callers of an idp: rule by this class of action" },
     agent: { help: "Leave any block on its trust domain and tenant in place" },
   },
   async run(input) {
     const [home, directions, site] = [policyHomeOf(input), directionsOf(directionIn(input)), await siteOf(input)];
     checkProviderRule(input, site);
-    const { subject, unblocked, policy } = await updatePolicy(home.stateDir, (policy) => {
+    const { subject, unblocked, policy, agents } = await updatePolicy(home.stateDir, (policy) => {
       const [subject, ...organization] = resolve(input.arg(0), policy, home, site);
-      const isLifted = ({ action, peer, direction }: Policy["rules"][number]): boolean =>
-        !input.has("agent") && action === "block" && organization.includes(peer) && directions.includes(direction);
-      const unblocked = [...new Set(policy.rules.filter(isLifted).map((rule) => rule.peer))];
-      policy.rules = policy.rules.filter((rule) => !isLifted(rule));
-      setRule(policy, subject, "allow", directions, input.option("class"));
-      return { subject, unblocked, policy };
+      const agents = grantedAgents(input, policy, home.self);
+      const lifted = policy.rules.filter(
+        (rule) =>
+          !input.has("agent") &&
+          rule.action === "block" &&
+          organization.includes(rule.peer) &&
+          directions.includes(rule.direction) &&
+          agents.some((agent) => ruleCovers(rule, agent)),
+      );
+      policy.rules = policy.rules.flatMap((rule) => (lifted.includes(rule) ? narrowed(policy, rule, agents) : [rule]));
+      setRule(policy, subject, "allow", directions, { className: input.option("class"), agents });
+      if (!misdirectedKind(subject, "outbound") || directions.includes("inbound"))
+        extendSubject(policy, subject, agents);
+      return { subject, unblocked: [...new Set(lifted.map((rule) => rule.peer))], policy, agents };
     });
     const also = unblocked.length > 0 ? `\nNo longer blocked: ${unblocked.join(", ")}` : "";
     input.result(
       { allowed: subject, unblocked, directions },
       `Allowed ${directions.join(" and ")} calls: ${subject}${also}`,
     );
-    if (site) warnIfRefused({ ...site, policy }, subject, directions);
+    if (site) warnIfRefused({ ...site, policy }, subject, directions, agents);
   },
 };
 
 /** Warns if a suspension or a wider block still refuses a subject that was just allowed or added. */
-export function warnIfRefused(site: Site, subject: string, directions: Direction[]): void {
+export function warnIfRefused(site: Site, subject: string, directions: Direction[], agents: readonly string[]): void {
+  for (const id of agents) {
+    const { config } = readAgent(site.config, id);
+    if (config) warnForAgent({ ...site, config }, subject, directions);
+  }
+}
+
+function warnForAgent(site: Site, subject: string, directions: Direction[]): void {
   const authorizer = authorizerOf(site);
   const party = isSpiffeId(subject)
     ? authorizer.workloadParty(subject)
     : { name: subject, aliases: subjectsCovering(subject), sameOrganization: false };
   for (const direction of directions) {
     const { allowed, reason } = authorizer.verdict(direction, party);
-    if (!allowed) tell(`warning: ${direction} calls are still refused (${reason}). See \`aac-sidecar peer list\`.`);
+    if (!allowed)
+      tell(
+        `warning: ${direction} calls are still refused (${reason}). See \`aac-sidecar peer list${asHint([authorizer.agent])}\`.`,
+      );
   }
 }
 
+const ONE_AGENT = { as: { value: "NAME", help: "Only this agent (default: the whole site)" } };
+
 export const suspend: Command = {
-  options: { reason: { value: "TEXT", help: "A note that is kept in the policy until someone resumes" } },
+  options: { ...ONE_AGENT, reason: { value: "TEXT", help: "A note that is kept in the policy until someone resumes" } },
   async run(input) {
-    await updatePolicy(policyHomeOf(input).stateDir, (policy) => {
-      policy.suspended ??= { at: new Date().toISOString(), reason: input.option("reason") };
+    const [{ stateDir, self }, name] = [policyHomeOf(input), input.option("as")];
+    await updatePolicy(stateDir, (policy) => {
+      const suspension = { at: new Date().toISOString(), reason: input.option("reason") };
+      const agent = name && findAgent(name, policy, self);
+      if (!agent) policy.suspended ??= suspension;
+      else if (!policy.suspended_agents.some((one) => one.agent === agent))
+        policy.suspended_agents.push({ agent, ...suspension });
     });
-    input.result({ suspended: true }, "Suspended. Every call is refused until `aac-sidecar resume`.");
+    const [calls, as] = name ? [`call of ${name}`, ` --as ${name}`] : ["call", ""];
+    input.result(
+      { suspended: true, agent: name },
+      `Suspended. Every ${calls} is refused until \`aac-sidecar resume${as}\`.`,
+    );
   },
 };
 
 export const resume: Command = {
+  options: ONE_AGENT,
   async run(input) {
-    await updatePolicy(policyHomeOf(input).stateDir, (policy) => {
-      policy.suspended = undefined;
+    const [{ stateDir, self }, name] = [policyHomeOf(input), input.option("as")];
+    const policy = await updatePolicy(stateDir, (policy) => {
+      const agent = name && findAgent(name, policy, self);
+      if (agent) policy.suspended_agents = policy.suspended_agents.filter((one) => one.agent !== agent);
+      else policy.suspended = undefined;
+      return policy;
     });
-    input.result({ suspended: false }, "Resumed.");
+    input.result({ suspended: policy.suspended !== undefined, agent: name }, "Resumed.");
+    const still = agentNames(
+      policy.suspended_agents.map(({ agent }) => agent).filter((id) => agentIds(policy).includes(id)),
+      self,
+    );
+    if (policy.suspended) tell("warning: the whole site is still suspended. Run `aac-sidecar resume`.");
+    else if (still.length > 0) tell(`Still suspended, until \`aac-sidecar resume --as NAME\`: ${still.join(", ")}`);
   },
 };

@@ -4,11 +4,11 @@ import { predicateProblem } from "../authority/predicates.ts";
 import { SidecarError } from "../client/loopback.ts";
 import { A2aError } from "../client/sidecar.ts";
 import type { Part, SendResult } from "../client/types.ts";
-import { readConfig } from "../config/load.ts";
 import { OperatorError } from "../lib/errors.ts";
 import { parseExact } from "../lib/json/exact.ts";
 import { readText } from "../lib/json/text.ts";
 import { DESTINATION_NAME, DESTINATION_NAME_RULE } from "../store/policy-schema.ts";
+import { AS_OPTION, actingConfig } from "./agent-options.ts";
 import { type Command, type Input, tell, UsageError } from "./command.ts";
 import { readNamedFile } from "./context.ts";
 import { sendingSidecar } from "./running-sidecar.ts";
@@ -63,6 +63,7 @@ function partsOf(input: Input): Part[] {
 export const send: Command = {
   arguments: ["DESTINATION", "TEXT"],
   options: {
+    ...AS_OPTION,
     class: { value: "NAME", help: "The class of action (default: the destination's)" },
     predicate: { value: "NAME=VALUE", repeats: true, help: "Add or narrow a limit, such as amount_max=500" },
     "human-token-file": { value: "FILE", help: "The access token of the person for whom the message is sent" },
@@ -79,7 +80,7 @@ export const send: Command = {
       throw new UsageError(`DESTINATION takes a name from \`aac-sidecar peer list\`: ${DESTINATION_NAME_RULE}.`);
     const [parts, predicates] = [partsOf(input), predicatesOf(input)];
     const dispatchId = input.parsed("dispatch-id", "a lower-case UUID version 4", (id) => DISPATCH_ID.exec(id)?.[0]);
-    const sidecar = sendingSidecar(readConfig(input.configPath));
+    const sidecar = sendingSidecar(actingConfig(input));
     const options = {
       classOfAction: input.option("class"),
       humanToken: humanTokenOf(input),

@@ -80,7 +80,12 @@ export function loadAgentSettings(name: string, source: ConfigSource): AgentSett
 
 function mergedA2a(site: A2aSettings, { name, given }: AgentSettings, stateFolder: string): A2aSettings {
   const inherited = Object.entries(site).filter(([key]) => !NOT_INHERITED.includes(key));
-  const merged = { ...Object.fromEntries(inherited), agent_card: { name }, ...given.a2a } as Partial<A2aSettings>;
+  const merged = {
+    ...Object.fromEntries(inherited),
+    agent_card: { name },
+    agent_protocol: "1.0",
+    ...given.a2a,
+  } as Partial<A2aSettings>;
   const egress = merged.egress_idempotency;
   return {
     ...(merged as A2aSettings),

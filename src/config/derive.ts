@@ -18,6 +18,7 @@ import type { Trust } from "../identity/trust.ts";
 import type { AacDestination, Destination, OAuthClientSettings } from "../peers/destination.ts";
 import type { Configured } from "../peers/peers.ts";
 import type { Peer, Policy } from "../store/policy-schema.ts";
+import { agentNameOf, siteConfigOf } from "./agent-config.ts";
 import { fileProblem, readApiKey } from "./file-fields.ts";
 import type { Config } from "./load.ts";
 import type { A2aSettings, DestinationSettings } from "./schema.ts";
@@ -215,10 +216,12 @@ export function tenantResolver(config: Config, trust: Trust): (id: SpiffeId) => 
 }
 
 export function configuredOf(config: Config, trust: Trust): Configured {
+  const site = siteConfigOf(config);
   return {
-    self: config.agent.spiffe_id,
+    self: site.agent.spiffe_id,
+    firstAgentName: agentNameOf(site),
     trust: trust.withoutPeers(),
-    mentions: mentionsOf(config),
+    mentions: [...mentionsOf(site), ...mentionsOf(config)],
     destinations: new Set(Object.keys(config.destinations)),
   };
 }

@@ -2,6 +2,7 @@ import { createLocalJWKSet, type FlattenedVerifyGetKey, type JSONWebKeySet } fro
 import { JWKS_PATH } from "../a2a/card.ts";
 import { verifyCard } from "../a2a/card-signature.ts";
 import { CardError, type ExternalCard, readExternalCard } from "../a2a/external-card.ts";
+import { AGENTS_PATH } from "../http/agent-path.ts";
 import { type ConnectOptions, type HttpClient, networkErrorName } from "../http/client.ts";
 import { admitJson, isObject, type JsonObject, readBytes } from "../lib/json/admit.ts";
 import { JsonFault } from "../lib/json/counter.ts";
@@ -45,8 +46,11 @@ function baseOf({ pathname }: URL): string {
 
 /** Agents may share an origin. Keys count only if they are the card's own or those of a site above it, not a neighbour's. */
 function mayVouch(keys: URL, card: URL): boolean {
-  const isBelow = !keys.pathname.includes("/.well-known/") && keys.pathname.startsWith(baseOf(card));
-  return keys.origin === card.origin && (isBelow || baseOf(card).startsWith(baseOf(keys)));
+  const isWellKnown = keys.pathname.includes("/.well-known/");
+  const isBelow = !isWellKnown && keys.pathname.startsWith(baseOf(card));
+  // Above `/agents/NAME`, the well-known keys are those of the site's first agent, which is a neighbour too.
+  const isFirstAgents = isWellKnown && `/${baseOf(card).slice(baseOf(keys).length)}`.includes(`${AGENTS_PATH}/`);
+  return keys.origin === card.origin && (isBelow || (baseOf(card).startsWith(baseOf(keys)) && !isFirstAgents));
 }
 
 /** Checks a card's signature if it has or needs one. Only the members that were signed are then read. */

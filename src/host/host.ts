@@ -27,6 +27,7 @@ import { FileWatch } from "./file-watch.ts";
 import { Listener, type TlsFiles, tlsOf } from "./listener.ts";
 import { monitoringRoutes, registerGauges, replayProfileOf } from "./monitoring.ts";
 import { PolicyWatch } from "./policy-watch.ts";
+import { Reach } from "./reach.ts";
 import type { SiteServices } from "./registered-agent.ts";
 import { AgentRegistry } from "./registry.ts";
 import { checkTakeover } from "./reload.ts";
@@ -124,7 +125,11 @@ export class Host {
     await host.agents.first.openAsFirst(paths);
     host.#servedSince = unixSeconds(options.clock);
     host.#policy.adopt();
-    host.#routes = new SiteRoutes(host.agents, monitoringRoutes(host.#agent, host.#metrics));
+    host.#routes = new SiteRoutes(
+      host.agents,
+      new Reach(host.agents, () => host.#policy.policy),
+      monitoringRoutes(host.#agent, host.#metrics),
+    );
     host.agents.update();
     return host;
   }

@@ -71,9 +71,10 @@ export function factsOf(policy: Policy): Fact[] {
 }
 
 function byId(facts: readonly Fact[]): Map<string, Fact> {
-  // A subject can be allowed for some agents and blocked for others, and those are two facts.
-  const isNarrowBlock = ({ state, agents, except }: Fact): boolean => state === "block" && Boolean(agents ?? except);
-  return new Map(facts.map((fact) => [`${fact.kind} ${fact.subject} ${fact.direction} ${isNarrowBlock(fact)}`, fact]));
+  // A subject can be blocked for some agents and allowed for others, each under its own class. Those are separate facts.
+  const variant = ({ kind, state, agents, except, content }: Fact): string =>
+    kind === "rule" && (agents ?? except ?? content) ? `${state} ${content}` : "";
+  return new Map(facts.map((fact) => [`${fact.kind} ${fact.subject} ${fact.direction} ${variant(fact)}`, fact]));
 }
 
 /** One audit event for each difference between two policies. */

@@ -4,11 +4,18 @@ import { basePathOf, splitAgentPath } from "../http/agent-path.ts";
 import { pathOf } from "../http/body.ts";
 import { refusalResponse } from "../http/responses.ts";
 import { Refusal } from "../lib/errors.ts";
+import { INVITATION_PATH } from "../peers/invitations.ts";
+import { listAgents } from "./agent-directory.ts";
 import type { Side } from "./host.ts";
+import { hasBearerCredential, type Reach } from "./reach.ts";
 import type { RegisteredAgent } from "./registered-agent.ts";
 import type { AgentRegistry } from "./registry.ts";
 
 const MONITORING_PATH = /^\/(metrics|readyz)\/?$/;
+
+const DIRECTORY_PATH = /^\/agents\/?$/;
+/** The routes that can succeed without admitting their caller. */
+const OPEN_PATH = /^\/(healthz|\.well-known\/)/;
 
 /** Sends each request to the agent that its path names. */
 export class SiteRoutes {
@@ -17,6 +24,7 @@ export class SiteRoutes {
 
   constructor(
     private readonly agents: AgentRegistry,
+    private readonly reach: Reach,
     private readonly monitoring: Router,
   ) {}
 
@@ -24,8 +32,22 @@ export class SiteRoutes {
     const { name, route } = splitAgentPath(pathOf(request.url), side === "external" ? this.#publicPath() : "");
     if (side === "loopback" && name === undefined && MONITORING_PATH.test(route))
       return this.monitoring.fetch(request, connection);
-    const entry = name === undefined ? this.agents.first : this.agents.added(name);
-    return entry ? serve(entry, side, request, connection) : refusalResponse(new Refusal("ERR_ROUTE_NOT_FOUND"));
+    if (name === undefined) {
+      if (side === "loopback" || request.method !== "GET" || !DIRECTORY_PATH.test(route))
+        return serve(this.agents.first, side, request, connection);
+      return listAgents(this.agents, this.reach, request).catch((error: unknown) =>
+        refusalResponse(Refusal.from(error)),
+      );
+    }
+    const entry = this.agents.added(name);
+    const answer = entry
+      ? serve(entry, side, request, connection)
+      : refusalResponse(new Refusal("ERR_ROUTE_NOT_FOUND"));
+    // An invitation's secret is a Bearer credential too, but it is no caller's.
+    if (side === "loopback" || !hasBearerCredential(request) || route.startsWith(INVITATION_PATH)) return answer;
+    return Promise.resolve(answer).then((response) =>
+      response.status < 400 && !OPEN_PATH.test(route) ? response : this.reach.conceal(request, entry, response),
+    );
   }
 
   #publicPath(): string {

@@ -7,9 +7,11 @@ import { sha256 } from "../identity/keys.ts";
 import { trustDomainOf } from "../identity/spiffe.ts";
 import { OperatorError, Refusal } from "../lib/errors.ts";
 import type { JsonObject } from "../lib/json/admit.ts";
+import { agentsOf, FIRST_AGENT, isFor, ruleCovers } from "../store/policy-agents.ts";
 import type { Invitation, Peer, Policy } from "../store/policy-schema.ts";
+import { allowByDefault, extend, takeFromAgents } from "./grants.ts";
 import { hasDerivedNames } from "./peer-file.ts";
-import { addPeer, type Configured, isNameTaken, removePeer, subjectsOf } from "./peers.ts";
+import { addPeer, type Configured, isNameTaken, isOwnAgent, removePeer, subjectsOf } from "./peers.ts";
 
 const HOUR_MS = 3_600_000;
 const DAY_MS = 24 * HOUR_MS;
@@ -108,7 +110,13 @@ export function freeName(wanted: string, policy: Policy, configured: Configured)
   return name;
 }
 
-function checkInvitee({ to }: Invitation, invitee: Peer, policy: Policy): void {
+function checkInvitee(invitation: Invitation, invitee: Peer, policy: Policy, configured: Configured): void {
+  const { to } = invitation;
+  if (isOwnAgent(invitee.spiffe_id, policy, configured))
+    throw new Refusal(
+      "ERR_INVITATION_REFUSED",
+      "an agent cannot accept its own invitation; run this on the other host",
+    );
   if (to === undefined && !hasDerivedNames(invitee)) {
     throw new Refusal(
       "ERR_INVITATION_REFUSED",
@@ -119,9 +127,50 @@ function checkInvitee({ to }: Invitation, invitee: Peer, policy: Policy): void {
     throw new Refusal("ERR_INVITATION_INVALID");
   }
   const subjects: string[] = subjectsOf(invitee);
-  if (policy.suspended || policy.rules.some((rule) => rule.action === "block" && subjects.includes(rule.peer))) {
+  const blocks = policy.rules.filter((rule) => rule.action === "block" && subjects.includes(rule.peer));
+  const refuses = (agent: string): boolean =>
+    policy.suspended_agents.some((one) => one.agent === agent) || blocks.some((rule) => ruleCovers(rule, agent));
+  if (policy.suspended || agentsOf(invitation).some(refuses)) {
     throw new Refusal("ERR_ACCESS_DENIED", "worker");
   }
+}
+
+/**
+ * Makes a peer one of these agents' peers, adding it unless it is known. Returns its name, and the agents that did not
+ * have it before.
+ */
+export function connectPeer(
+  policy: Policy,
+  configured: Configured,
+  peer: Peer,
+  { agents, wanted, nowMs }: { agents: readonly string[]; wanted?: string; nowMs: number },
+): { peer_name: string; agents: string[] } {
+  const known = knownAs(policy, peer);
+  const entry = policy.peers.find((one) => one.name === known);
+  const name = known ?? wanted ?? freeName(peer.name, policy, configured);
+  const opened = agents.filter((agent) => !entry || !isFor(entry, agent));
+  if (entry) {
+    extend(entry, opened);
+    allowByDefault(policy, peer.spiffe_id, ["inbound", "outbound"], opened);
+  } else addPeer(policy, configured, peer, { name, replace: false, nowMs, agents });
+  return { peer_name: name, agents: opened };
+}
+
+/** Takes back what an acceptance opened, and nothing that the invitee had before it. */
+function undoAcceptance(policy: Policy, { peer_name, was_known, opened }: NonNullable<Invitation["accepted"]>): void {
+  for (const one of opened ?? [{ peer_name, agents: was_known ? [] : [FIRST_AGENT] }]) {
+    const entry = policy.peers.find(({ name }) => name === one.peer_name);
+    if (entry && !takeFromAgents(policy, entry, one.agents)) removePeer(policy, entry.name);
+  }
+}
+
+export interface StepRequest {
+  step: Step;
+  secret: string;
+  /** The agent that signed the request, and the other agents of its site that accept with it. */
+  invitee: Peer;
+  others?: readonly Peer[];
+  nowMs: number;
 }
 
 /**
@@ -131,34 +180,32 @@ function checkInvitee({ to }: Invitation, invitee: Peer, policy: Policy): void {
 export function applyStep(
   policy: Policy,
   configured: Configured,
-  { step, secret, invitee, nowMs }: { step: Step; secret: string; invitee: Peer; nowMs: number },
+  { step, secret, invitee, others = [], nowMs }: StepRequest,
 ): { repeated: boolean } {
   const invitation = findInvitation(policy, secret, nowMs);
   const { accepted } = invitation;
   const known = knownAs(policy, invitee);
   if (accepted) {
-    if (accepted.spiffe_id !== invitee.spiffe_id || known !== accepted.peer_name)
+    const wasAccepted = (peer: Peer): unknown =>
+      accepted.opened?.some((one) => one.peer_name === knownAs(policy, peer));
+    if (accepted.spiffe_id !== invitee.spiffe_id || known !== accepted.peer_name || !others.every(wasAccepted))
       throw new Refusal("ERR_INVITATION_INVALID");
     if (step !== "withdraw") return { repeated: true };
     if (nowMs - Date.parse(accepted.at) > WITHDRAWAL_MS) throw new Refusal("ERR_INVITATION_INVALID");
-    if (!accepted.was_known) removePeer(policy, accepted.peer_name);
+    undoAcceptance(policy, accepted);
     invitation.accepted = undefined;
     // Bind the invitation to this invitee, or it could escape a block by withdrawing and returning under a new CA.
-    invitation.to = invitee.spiffe_id;
+    invitation.to = others.length > 0 ? (invitation.to ?? trustDomainOf(invitee.spiffe_id)) : invitee.spiffe_id;
     // Shorten its life too, so that the invitee cannot keep accepting and withdrawing for weeks.
     invitation.expires_at = new Date(Math.min(Date.parse(invitation.expires_at), nowMs + HOUR_MS)).toISOString();
     return { repeated: false };
   }
   if (step === "withdraw") return { repeated: true };
-  if (invitee.spiffe_id === configured.self)
-    throw new Refusal(
-      "ERR_INVITATION_REFUSED",
-      "an agent cannot accept its own invitation; run this on the other host",
-    );
-  checkInvitee(invitation, invitee, policy);
-  const name = known ?? freeName(invitee.name, policy, configured);
+  const invitees = [invitee, ...others];
+  for (const peer of invitees) checkInvitee(invitation, peer, policy, configured);
+  let opened: { peer_name: string; agents: string[] }[];
   try {
-    if (!known) addPeer(policy, configured, invitee, { name, replace: false, nowMs });
+    opened = invitees.map((peer) => connectPeer(policy, configured, peer, { agents: agentsOf(invitation), nowMs }));
   } catch (cause) {
     if (!(cause instanceof OperatorError)) throw cause;
     throw new Refusal("ERR_INVITATION_REFUSED", "the inviter knows this agent, tenant or trust domain by other keys", {
@@ -166,7 +213,13 @@ export function applyStep(
     });
   }
   const at = new Date(nowMs).toISOString();
-  invitation.accepted = { at, spiffe_id: invitee.spiffe_id, peer_name: name, was_known: known ? true : undefined };
+  invitation.accepted = {
+    at,
+    spiffe_id: invitee.spiffe_id,
+    peer_name: opened[0]?.peer_name ?? "",
+    was_known: known ? true : undefined,
+    opened,
+  };
   return { repeated: false };
 }
 

@@ -4,13 +4,17 @@ import { isSpiffePattern, trustDomainOf } from "../identity/spiffe.ts";
 import { mergeTrust, type Trust, type TrustMaterial } from "../identity/trust.ts";
 import { isWithdrawnBy } from "../identity/withdrawal.ts";
 import { OperatorError } from "../lib/errors.ts";
-import type { Direction, Peer, Policy, RuleAction } from "../store/policy-schema.ts";
+import { addedAgents, agentsOf, FIRST_AGENT, forAgents } from "../store/policy-agents.ts";
+import type { Direction, Peer, Policy } from "../store/policy-schema.ts";
+import { allowByDefault } from "./grants.ts";
 import { hasDerivedNames, isSameOrganization, type ReceivedPeer, trustOf } from "./peer-file.ts";
 import { recordWithdrawal } from "./withdrawals.ts";
 
 /** The trust and names in the configuration file, which a peer file may not contradict. */
 export interface Configured {
+  /** The SPIFFE ID of the site's first agent, and its name. */
   self: string;
+  firstAgentName?: string;
   /** Trust from the configured sources alone, without peer files. */
   trust: Trust;
   /** Every SPIFFE ID, pattern, `tenant:ID`, tenant id and trust domain that the configuration names. */
@@ -95,9 +99,21 @@ function checkNames(peer: Peer, policy: Policy, configured: Configured, replaced
   }
 }
 
+/** Whether the site's agents call one of their own by this name. */
+function isAgentName(name: string, policy: Policy, { firstAgentName }: Configured): boolean {
+  const added = addedAgents(policy);
+  return added.some((agent) => agent.name === name) || (added.length > 0 && name === firstAgentName);
+}
+
+export function isOwnAgent(spiffeId: string, policy: Policy, { self }: Configured): boolean {
+  return spiffeId === self || policy.agents.some((agent) => agent.spiffe_id === spiffeId);
+}
+
 export function isNameTaken(name: string, policy: Policy, configured: Configured): boolean {
   return (
-    configured.destinations.has(name) || [...policy.peers, ...policy.outside_agents].some((one) => one.name === name)
+    isAgentName(name, policy, configured) ||
+    configured.destinations.has(name) ||
+    [...policy.peers, ...policy.outside_agents].some((one) => one.name === name)
   );
 }
 
@@ -109,6 +125,8 @@ export function claimName(name: string, policy: Policy, configured: Configured, 
     );
   }
   if (!isNameTaken(name, policy, configured)) return;
+  if (![...policy.peers, ...policy.outside_agents].some((one) => one.name === name))
+    throw new OperatorError(`An agent of this site is called ${name}. Choose another name with --name.`);
   if (!replace)
     throw new OperatorError(
       `There is already a peer called ${name}. Choose another with --name, or pass --name ${name} --replace.`,
@@ -124,27 +142,6 @@ export function misdirectedKind(subject: string, direction: Direction | "both"):
   const kind = direction === "outbound" ? "key" : "destination";
   if (kind === "key" && providerOf(subject) !== undefined) return kind;
   return subject.startsWith(`${kind}:`) ? kind : undefined;
-}
-
-/** A subject keeps its class until it is given another, so that blocking and allowing it again lifts no limit. */
-export function setRule(
-  policy: Policy,
-  peer: string,
-  action: RuleAction,
-  directions: readonly Direction[],
-  className: string | undefined = policy.rules.find((rule) => rule.peer === peer && rule.class)?.class,
-): void {
-  policy.rules = policy.rules.filter((rule) => rule.peer !== peer || !directions.includes(rule.direction));
-  for (const direction of directions)
-    policy.rules.push({ peer, action, direction, ...(direction === "inbound" && className && { class: className }) });
-}
-
-/** Allows a subject in each direction that no rule has decided yet, so that adding a peer never lifts a block. */
-export function allowByDefault(policy: Policy, peer: string, directions: readonly Direction[]): void {
-  const open = directions.filter(
-    (direction) => !policy.rules.some((rule) => rule.peer === peer && rule.direction === direction),
-  );
-  setRule(policy, peer, "allow", open);
 }
 
 /** Records the file's withdrawals, and refuses a file that a withdrawn key signed or that lists one. */
@@ -167,8 +164,15 @@ export function addPeer(
   policy: Policy,
   configured: Configured,
   { file, ...peer }: ReceivedPeer,
-  { name, replace, nowMs }: { name: string; replace: boolean; nowMs: number },
+  {
+    name,
+    replace,
+    nowMs,
+    agents = [FIRST_AGENT],
+  }: { name: string; replace: boolean; nowMs: number; agents?: readonly string[] },
 ): void {
+  // A peer's newer file stays with the agents that had the older one.
+  const earlier = policy.peers.find((one) => replace && one.name === name && one.peer.spiffe_id === peer.spiffe_id);
   const replaced = replace ? policy.peers.find((one) => one.name === name)?.peer : undefined;
   const twin = policy.peers.find((one) => one.peer.spiffe_id === peer.spiffe_id && one.peer !== replaced);
   if (twin)
@@ -180,8 +184,13 @@ export function addPeer(
   const keptRules = replaced?.spiffe_id === peer.spiffe_id ? policy.rules : undefined;
   claimName(name, policy, configured, replace);
   if (keptRules) policy.rules = keptRules;
-  policy.peers.push({ name, added_at: new Date(nowMs).toISOString(), peer });
-  allowByDefault(policy, peer.spiffe_id, ["inbound", "outbound"]);
+  policy.peers.push({
+    name,
+    added_at: new Date(nowMs).toISOString(),
+    agents: forAgents([...(earlier ? agentsOf(earlier) : []), ...agents]),
+    peer,
+  });
+  allowByDefault(policy, peer.spiffe_id, ["inbound", "outbound"], agents);
 }
 
 /** Removes a peer and its allow rules, except rules that still cover another peer. Block rules stay. */

@@ -1,5 +1,6 @@
 import { describe, expect, test } from "bun:test";
-import { addPeer, type Configured, peersTrust, removePeer, setRule } from "../../src/peers/peers.ts";
+import { setRule } from "../../src/peers/grants.ts";
+import { addPeer, type Configured, peersTrust, removePeer } from "../../src/peers/peers.ts";
 import { emptyPolicy, type Peer, type Policy } from "../../src/store/policy-schema.ts";
 import { NOW_MS } from "../support/clock.ts";
 import { configuredAs, peerOf } from "../support/peers.ts";

@@ -12,17 +12,20 @@ import {
   applyStep,
   findInvitation,
   INVITATION_PATH,
+  MAX_BUNDLED_AGENTS,
   STEPS,
   type Step,
 } from "../../peers/invitations.ts";
-import { readPeerFile, signedBy } from "../../peers/peer-file.ts";
+import { readPeerFiles } from "../../peers/peer-bundle.ts";
+import { signedBy } from "../../peers/peer-file.ts";
 import type { Configured } from "../../peers/peers.ts";
 import { updatePolicy } from "../../store/policy.ts";
+import { isFor } from "../../store/policy-agents.ts";
 import type { Peer, Policy } from "../../store/policy-schema.ts";
 import { newRouter, type Router } from "../router.ts";
 import type { Api } from "../routes.ts";
 
-const LIMITS = { maxBytes: 256 * 1024, maxDepth: 8, maxNodes: 5000 };
+const LIMITS = { maxBytes: 1024 * 1024, maxDepth: 10, maxNodes: 50_000 };
 const BODY = {
   maxBytes: LIMITS.maxBytes,
   limit: "the limit for a peer file",
@@ -65,13 +68,14 @@ async function answerInvitee(
   if (!policy) throw new Refusal("ERR_POLICY_UNAVAILABLE");
   const secret = authorizationToken(call.request.headers, "Bearer") ?? "";
   const invitation = findInvitation(policy, secret, clock.now());
+  if (!isFor(invitation, api.agent.authorizer.agent)) throw new Refusal("ERR_INVITATION_INVALID");
   facts.invitation_id = invitation.id;
-  const { step, invitee } = await readRequest(api, call, secret, baseUrl);
+  const { step, invitee, others } = await readRequest(api, call, secret, baseUrl);
   Object.assign(facts, { step, subject: invitee.spiffe_id });
 
   const peerFile = ownPeerFile();
   const apply = (current: Policy): { repeated: boolean } =>
-    applyStep(current, configured(), { step, secret, invitee, nowMs: clock.now() });
+    applyStep(current, configured(), { step, secret, invitee, others, nowMs: clock.now() });
   // Only a step that changes something may cost a write of the policy.
   const changes = step === (invitation.accepted ? "withdraw" : "accept");
   const { repeated } = changes ? await updatePolicy(stateDir, apply) : apply(structuredClone(policy));
@@ -83,7 +87,7 @@ async function readRequest(
   call: HttpCall,
   secret: string,
   baseUrl: string,
-): Promise<{ step: Step; invitee: Peer }> {
+): Promise<{ step: Step; invitee: Peer; others: Peer[] }> {
   try {
     const { value } = await preAuthBodies.during(call, () =>
       readBody(call, BODY, (request) => readJson(request, LIMITS)),
@@ -91,11 +95,13 @@ async function readRequest(
     const parsed = requestSchema.safeParse(value);
     if (!parsed.success) throw new Error("the body needs step, peer_file and proof");
     const { step, peer_file, proof } = parsed.data;
-    const invitee = await readPeerFile(peer_file, clock.now());
+    const [invitee, ...others] = await readPeerFiles(peer_file, clock.now());
+    if (others.length >= MAX_BUNDLED_AGENTS)
+      throw new Error(`at most ${MAX_BUNDLED_AGENTS} agents can accept together`);
     const claims = await signedBy(invitee, ACCEPTANCE_TYPE, proof, clock.now());
     if (!Bun.deepEquals(claims, acceptanceClaims(step, secret, baseUrl)))
       throw new Error("the proof is for another request");
-    return { step, invitee };
+    return { step, invitee, others };
   } catch (error) {
     throw error instanceof Refusal ? error : new Refusal("ERR_INVALID_REQUEST", messageOf(error));
   }

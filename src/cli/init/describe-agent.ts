@@ -47,7 +47,12 @@ function protocolAt(handler: string, { interfaces }: ExternalCard): Protocol | u
 }
 
 /** From the agent's own card if the agent is running. Otherwise only its name is known. */
-export async function describeAgent({ name, handler, hasOwnAgent, profile }: Plan): Promise<DescribedAgent> {
+export async function describeAgent({
+  name,
+  handler,
+  hasOwnAgent,
+  profile,
+}: Pick<Plan, "name" | "handler" | "hasOwnAgent" | "profile">): Promise<DescribedAgent> {
   if (!handler || !hasOwnAgent) return { card: { name } };
   try {
     const own = await fetchOwnCard(handler);

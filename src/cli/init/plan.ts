@@ -59,7 +59,7 @@ function addressOf(text: string): { host?: string; port?: number } | undefined {
   return port && (!host?.includes(":") || isIP(host)) ? { host: host || undefined, port } : undefined;
 }
 
-function freePort(taken: Set<number>): number {
+export function freePort(taken: Set<number>): number {
   for (let attempt = 0; ; attempt++) {
     const port = FREE_PORTS.from + Math.floor(Math.random() * FREE_PORTS.count);
     try {
@@ -99,6 +99,12 @@ function listenHost(url: string, isBehindProxy: boolean): string {
   return /^(127\.|::1$)/.test(host) && isIP(host) ? host : isIP(host) === 6 ? "::" : "0.0.0.0";
 }
 
+export function handlerOption(input: Input, profile: Profile): string | undefined {
+  return input.parsed("handler", "an http:// URL, or none with --profile hosted", (text) =>
+    text === "none" && profile === "hosted" ? text : httpUrl.safeParse(text).data,
+  );
+}
+
 export function readPlan(input: Input): Plan {
   const name = nameOption(input);
   if (!name) throw new UsageError("--name is missing. Give the agent one, such as --name orders.");
@@ -114,9 +120,7 @@ export function readPlan(input: Input): Plan {
     throw new UsageError("--url is missing. Give the address that peers will call.");
   if (tlsCa && !isBehindProxy && !cert) throw new UsageError("--tls-ca goes with --tls-cert or --behind-proxy.");
   const profile = input.choice("profile", ["unary", "full", "hosted"]) ?? "full";
-  const givenHandler = input.parsed("handler", "an http:// URL, or none with --profile hosted", (text) =>
-    text === "none" && profile === "hosted" ? text : httpUrl.safeParse(text).data,
-  );
+  const givenHandler = handlerOption(input, profile);
 
   const listen = input.parsed("listen", "HOST:PORT, or a port", addressOf);
   const givenLoopback = input.parsed("loopback-port", "a port", portOf);

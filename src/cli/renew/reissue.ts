@@ -14,7 +14,7 @@ import {
   namesOurIssuer,
   startingAt,
 } from "../../identity/issue.ts";
-import { trustDomainOf } from "../../identity/spiffe.ts";
+import { type SpiffeId, trustDomainOf } from "../../identity/spiffe.ts";
 import { codeOf, messageOf, OperatorError } from "../../lib/errors.ts";
 import { replaceFile } from "../../lib/files.ts";
 import { readText } from "../../lib/json/text.ts";
@@ -40,6 +40,8 @@ export interface Renewal {
 }
 
 export interface RenewOptions {
+  /** The site's added agents, whose certificates are renewed too. */
+  added?: readonly Config[];
   nowMs: number;
   force?: boolean;
   dryRun?: boolean;
@@ -54,6 +56,8 @@ interface CertificateFile {
   certificate: Certificate;
   /** A leaf's own key. */
   key?: KeyObject;
+  /** The agent that a leaf belongs to. */
+  spiffeId?: SpiffeId;
 }
 
 export function dueAt({ notBefore, notAfter }: Certificate): number {
@@ -67,7 +71,7 @@ function leavesOf({ sidecar, agent }: Config): CertificateFile[] {
     ["receipt", agent.attestation_cert_file, agent.attestation_key_file?.content.object],
   ] as const;
   return pairs.flatMap(([kind, chain, key]) =>
-    chain ? [{ kind, file: chain.path, certificate: chain.content[0], key }] : [],
+    chain ? [{ kind, file: chain.path, certificate: chain.content[0], key, spiffeId: agent.spiffe_id }] : [],
   );
 }
 
@@ -145,7 +149,13 @@ export async function renewCertificates(config: Config, options: RenewOptions): 
   const { nowMs, force, dryRun, caKey, caKeyFile = config.source.resolve(SITE_FILES.caKey) } = options;
   let authority: Promise<CertificateAuthority> | undefined;
 
-  const renew = async ({ kind, file, certificate, key }: CertificateFile): Promise<Partial<Renewal>> => {
+  const renew = async ({
+    kind,
+    file,
+    certificate,
+    key,
+    spiffeId = config.agent.spiffe_id,
+  }: CertificateFile): Promise<Partial<Renewal>> => {
     if (!namesOurIssuer(certificate)) return { status: "foreign" };
     const { state, text } = expiryOfCertificate(certificate, nowMs);
     // If this host's clock is behind, a certificate issued now might already have expired for everyone else.
@@ -157,16 +167,18 @@ export async function renewCertificates(config: Config, options: RenewOptions): 
       throw new OperatorError(`The key in ${caKeyFile} did not issue ${file}. Name the one that did with --ca-key.`);
     }
     if (dryRun) return { status: "due" };
-    const names = kind === "tls" ? { hosts: hostsOf(certificate, config) } : { spiffeId: config.agent.spiffe_id };
+    const names = kind === "tls" ? { hosts: hostsOf(certificate, config) } : { spiffeId };
     const next = key ? await issueLeaf(ca, key, names, startingAt(nowMs, LEAF_LIFETIME_MS)) : ca.certificate;
     // Even in root's own site, a folder such as the agent's may be another user's.
     asOwner(ownerOfWayTo(file), () => replaceCertificate(file, certificate, next));
     return { status: "renewed", certificate: next };
   };
 
-  const leaves = leavesOf(config);
+  // Agents share the TLS certificate and the trust folder, which are renewed once.
+  const configs = [config, ...(options.added ?? [])];
+  const files = [...configs.flatMap((one) => authoritiesOf(one, leavesOf(one))), ...configs.flatMap(leavesOf)];
   const renewals: Renewal[] = [];
-  for (const entry of [...authoritiesOf(config, leaves), ...leaves]) {
+  for (const entry of new Map(files.map((one) => [`${one.kind} ${one.file}`, one])).values()) {
     const { kind, file, certificate } = entry;
     const outcome = await renew(entry).catch((error: unknown) => ({ problem: messageOf(error) }));
     renewals.push({ kind, file, certificate, previous: certificate, status: "failed", ...outcome });
