@@ -5,7 +5,7 @@ import type { SpiffeId } from "../identity/spiffe.ts";
 import type { Trust } from "../identity/trust.ts";
 import { messageOf } from "../lib/errors.ts";
 import { isObject } from "../lib/json/admit.ts";
-import { canonicalJson, firstIssue } from "../lib/json/text.ts";
+import { asciiJson, canonicalJson, firstIssue } from "../lib/json/text.ts";
 
 // What a sidecar keeps about a task, and the file in which it hands that over. docs/reference/wire-formats.md has both.
 
@@ -99,11 +99,16 @@ export function partsHash(parts: unknown): string | undefined {
 }
 
 function recordHash(record: unknown): string {
-  return sha256(JSON.stringify(record), "base64url");
+  return sha256(canonicalJson(record), "base64url");
 }
 
 function layOut(file: unknown): string {
-  return JSON.stringify(file, null, 2);
+  return asciiJson(JSON.stringify(file, null, 2));
+}
+
+/** Whether text is meant as an evidence file. Either of two marks will do, so that a damaged file is still recognized. */
+export function looksLikeEvidence(text: string): boolean {
+  return text.includes(`"${EVIDENCE_FORMAT}"`) || text.includes('\n  "records": [');
 }
 
 /** The text of an evidence file. */

@@ -8,6 +8,8 @@ import { oneLine, pair, predicateValue, utc } from "../wording.ts";
 import { type Chain, Findings, type Hop, type SignedHash } from "./evidence.ts";
 
 const INDENT = "  ";
+const ALL_VERIFIED =
+  "VERIFIED: each statement above is signed by the agent that it names. A signer may hold more records.";
 
 function indented(lines: string[]): string[] {
   return lines.map((line) => INDENT + line);
@@ -61,7 +63,7 @@ function hopLines(hop: Hop, chain: Chain): string[] {
     ...indented([
       `Limits: ${limits.map(([name, value]) => pair(name, predicateValue(name, value))).join(" ")}`,
       ...hop.approvals.map((claims) => approval(claims, hop.to, chain.person)),
-      ...(isOpen ? ["These files have no receipt for what it spent."] : spending),
+      ...(isOpen ? ["No receipt for what it spent could be verified."] : spending),
       ...hop.next.flatMap((next) => hopLines(next, chain)),
     ]),
   ];
@@ -112,7 +114,7 @@ export async function reportEvidence(
   const problems = findings.problems.concat(
     matches
       .filter(({ is }) => is.length === 0)
-      .map(({ file }) => ({ file, verdict: "invalid", reason: "it matches no signed hash in the evidence" })),
+      .map(({ file }) => ({ file, reason: "it matches no signed hash in the evidence" })),
   );
   const signed = findings.files.map(({ name, signer, signedAt, task }) => ({ file: name, signer, signedAt, task }));
   const paragraphs = [
@@ -126,18 +128,21 @@ export async function reportEvidence(
       INDENT + approval(claims, signer),
     ]),
     matches.flatMap(({ file, is }) => is.map((meaning) => `${file} is ${meaning}.`)),
-    problems.length === 0
-      ? [
-          "VERIFIED: every signature holds. The files show what their signers chose to hand over, which need not be everything.",
-        ]
-      : problems.map(
-          ({ file, verdict, reason }) => `${verdict === "invalid" ? "INVALID" : "NOT VERIFIED"}: ${file}: ${reason}.`,
-        ),
+    findings.leftOut.map(({ file, reason }) => `LEFT OUT: ${file}: ${reason}.`),
+    problems.length === 0 ? [ALL_VERIFIED] : problems.map(({ file, reason }) => `NOT VERIFIED: ${file}: ${reason}.`),
   ];
   const ok = problems.length === 0;
   return {
     ok,
-    json: { ok, files: signed, chains, otherApprovals: unplaced, messages: matches, problems },
+    json: {
+      ok,
+      files: signed,
+      chains,
+      otherApprovals: unplaced,
+      messages: matches,
+      leftOut: findings.leftOut,
+      problems,
+    },
     text: paragraphs
       .filter((lines) => lines.length > 0)
       .map((lines) => lines.map(oneLine).join("\n"))

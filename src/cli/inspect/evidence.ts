@@ -60,10 +60,9 @@ export interface SignedHash {
   meaning: string;
 }
 
-/** A part of a file that proves nothing. `untrusted` means that the keys to check it were not given. */
+/** Why a file, or a part of one, proves nothing. */
 export interface Problem {
   file: string;
-  verdict: "invalid" | "untrusted";
   reason: string;
 }
 
@@ -75,6 +74,8 @@ export class Findings {
   readonly chains = new Map<string, Chain>();
   readonly hashes: SignedHash[] = [];
   readonly problems: Problem[] = [];
+  /** Parts of a sound file that a third party signed, whose keys were not given. Nothing is taken from them. */
+  readonly leftOut: Problem[] = [];
   readonly #hops = new Map<string, Hop>();
   readonly #verdicts = new Map<string, { signer: SpiffeId; claims: VerdictClaims }>();
   /** The chains that an agent says it started for one of its tasks, by that agent and task. */
@@ -88,7 +89,6 @@ export class Findings {
       const advice = isUnknown ? ". If the file is unchanged, give its signer's peer file with --peer" : "";
       this.problems.push({
         file: name,
-        verdict: isUnknown ? "untrusted" : "invalid",
         reason: messageOf(error) + advice,
       });
     });
@@ -100,8 +100,8 @@ export class Findings {
           return await work();
         } catch (error) {
           const why = error instanceof Refusal ? meaningOf(error.code, error.detail).slice(0, -1) : messageOf(error);
-          const verdict = error instanceof Untrusted ? "untrusted" : "invalid";
-          this.problems.push({ file: name, verdict, reason: `the ${part} of record ${index + 1}: ${why}` });
+          const list = error instanceof Untrusted ? this.leftOut : this.problems;
+          list.push({ file: name, reason: `the ${part} of record ${index + 1}: ${why}` });
           return undefined;
         }
       };
