@@ -119,13 +119,13 @@ export const inviteCreate: Command = {
     const message = email && emailText(invitation, agents.join(", "), token);
     const { id, expires_at } = invitation;
     input.result({ id, token, expires_at, to, email, agents, message }, token);
-    // The warning comes first, so that nothing follows the token when the message is copied.
-    if (email && !to)
-      tell("warning: --email is only a label. Anyone who has the token can accept it, unless you also give --to.\n");
+
     tell(
       message ??
         `Invitation ${id} works once, until ${expires_at}. Keep this sidecar running, and have the other side run:\n  aac-sidecar invite accept TOKEN`,
     );
+    if (email && !to)
+      tell("\nwarning: --email is only a label. Anyone who has the token can accept it, unless you also give --to.");
   },
 };
 

@@ -61,10 +61,12 @@ export function newInvitationToken(agents: readonly [Peer, ...Peer[]]): { text: 
   return { text: PREFIX + encodeSegment(token), sha256: sha256(secret) };
 }
 
-/** Mail programs break and quote long lines, so white space and `>` are ignored, as is a message before the token. */
+/** Mail programs break and quote long lines, so white space and `>` are ignored, as is a message around the token. */
 export function readInvitationToken(text: string): InvitationToken {
   const [, encoded] = new RegExp(`${PREFIX}(.*)`).exec(text.replace(/[\s>]/g, "")) ?? [];
-  const parsed = tokenSchema.safeParse(encoded && decodeSegment(encoded));
+  // The token's JSON ends with its list of agents, and whatever follows that is the rest of the message.
+  const [json] = /^.*?\}\]\}/.exec(Buffer.from(encoded ?? "", "base64url").toString()) ?? [];
+  const parsed = tokenSchema.safeParse(json && decodeSegment(Buffer.from(json).toString("base64url")));
   // An agent whose `tls` index has no entry in `tls_cas` would silently be verified against the public CAs.
   if (!parsed.success || parsed.data.agents.some(({ tls }) => tls !== undefined && !parsed.data.tls_cas[tls]))
     throw new OperatorError(`This is not a whole invitation token. Copy all of it, starting with ${PREFIX}.`);
