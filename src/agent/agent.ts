@@ -134,7 +134,8 @@ export class Agent {
       agent: { authorizer, ownership, rules, audit, clock },
       a2a,
     } = this.snapshot.api;
-    if (!a2a || !rules.capabilities.openTasks || !authorizer.hasPolicy || clock.elapsed() < this.#cancelAt) return;
+    if (!a2a || !rules.capabilities.openTasks || !authorizer.endsRefusedTasks || clock.elapsed() < this.#cancelAt)
+      return;
     this.#cancelAt = clock.elapsed() + RETRY_CANCEL_MS;
     let release: Release | undefined;
     let isDone = false;

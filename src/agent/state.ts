@@ -16,6 +16,7 @@ import { pollerContext } from "../pipeline/polling.ts";
 import { taskRecords } from "../pipeline/task-records.ts";
 import { CALLERS_SCHEMA } from "../store/callers.ts";
 import { Continuations } from "../store/continuations.ts";
+import type { Database } from "../store/database.ts";
 import { DECIDERS_SCHEMA } from "../store/deciders.ts";
 import { EVENTS_SCHEMA, EventLog, type HistoryReader } from "../store/events.ts";
 import { EVIDENCE_SCHEMA, EvidenceStore } from "../store/evidence.ts";
@@ -31,6 +32,7 @@ import { PUSH_SCHEMA } from "../store/push-schema.ts";
 import type { RateCounts } from "../store/rate-counts.ts";
 import { RetentionClock } from "../store/retention-clock.ts";
 import { SENT_TASKS_SCHEMA, SentTaskStore } from "../store/sent-tasks.ts";
+import { SqliteDatabase } from "../store/sqlite/database.ts";
 import type { Valkey } from "../store/valkey/client.ts";
 import { ValkeyOwnershipStore } from "../store/valkey/ownership.ts";
 import { withSharedContexts } from "../store/valkey/shared-contexts.ts";
@@ -47,6 +49,10 @@ export interface AgentState {
   isDurable: boolean;
   /** Whether other replicas have the same stores. */
   isShared: boolean;
+  /** For the operator's queries across owners. Everything else goes through a store. */
+  database: Database;
+  /** The databases that are files of this process, which a backup must take at one moment. */
+  sqliteFiles: SqliteDatabase[];
   valkey: Valkey | undefined;
   leases: Leases;
   replay: ReplayGuard;
@@ -162,6 +168,8 @@ export async function openState(
   return {
     isDurable: paths.folder !== undefined,
     isShared,
+    database,
+    sqliteFiles: [database, outcomes].filter((one) => one instanceof SqliteDatabase).filter(({ path }) => path),
     valkey,
     leases,
     replay,

@@ -11,11 +11,21 @@ export class Audit {
     private readonly clock: Clock,
     /** The members that every event has, as JSON with a comma after each. */
     private readonly common: string = "",
+    /** Shared by the audits of all agents. */
+    private readonly followers = new Set<(lines: string) => void>(),
   ) {}
 
   /** An audit whose events name an added agent. */
   forAgent(name: string | undefined): Audit {
-    return name === undefined ? this : new Audit(this.sink, this.clock, `"agent":${JSON.stringify(name)},`);
+    return name === undefined
+      ? this
+      : new Audit(this.sink, this.clock, `"agent":${JSON.stringify(name)},`, this.followers);
+  }
+
+  /** Passes every later event to `follower` too, whatever the sink is, until the returned function is called. */
+  follow(follower: (lines: string) => void): () => void {
+    this.followers.add(follower);
+    return () => this.followers.delete(follower);
   }
 
   get writable(): boolean {
@@ -29,10 +39,11 @@ export class Audit {
 
   /** Resolves to whether the events reached the sink. It never rejects. */
   record(...events: AuditEvent[]): Promise<boolean> {
-    if (!this.sink) return Promise.resolve(true);
+    if (!this.sink && this.followers.size === 0) return Promise.resolve(true);
     const start = `{"timestamp_unix_seconds":${this.clock.now() / 1000},${this.common}`;
     let lines = "";
     for (const event of events) lines += `${start}${JSON.stringify(event).slice(1)}\n`;
-    return this.sink.append(lines);
+    for (const follower of this.followers) follower(lines);
+    return this.sink?.append(lines) ?? Promise.resolve(true);
   }
 }

@@ -119,8 +119,20 @@ export interface ApprovalEvent extends Actor {
   caller: string;
 }
 
+/** A request to the admin socket. */
+export interface AdminEvent {
+  event_type: "admin";
+  result: "success" | "failure";
+  action: string;
+  /** The agent and the caller of the task that it was about. */
+  actor_spiffe_id?: string;
+  caller?: string;
+  task_id?: string;
+  approval_id?: string;
+}
+
 export type AuditEvent =
-  ApprovalEvent | BudgetEvent | PushEvent | ChainEvent | CallEvent | AccessEvent | InvitationEvent;
+  AdminEvent | ApprovalEvent | BudgetEvent | PushEvent | ChainEvent | CallEvent | AccessEvent | InvitationEvent;
 
 export function failureFields(failure: Error | undefined): Pick<Common, "failure_code" | "failure_detail"> | undefined {
   return failure instanceof Refusal

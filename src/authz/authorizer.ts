@@ -79,6 +79,14 @@ export class Authorizer {
     return this.policy !== undefined;
   }
 
+  /**
+   * Whether a refusal by the policy should end open tasks too. It should not while the policy cannot be read, nor under
+   * a suspension that keeps tasks, as a restored site's does.
+   */
+  get endsRefusedTasks(): boolean {
+    return this.policy !== undefined && !this.policy.suspended?.keeps_tasks;
+  }
+
   assertPolicyReadable(): void {
     if (!this.policy) throw new Refusal("ERR_POLICY_UNAVAILABLE");
   }

@@ -25,16 +25,17 @@ export interface Command {
 }
 
 /** Writes synchronously, because the process exits as soon as a command ends. A closed pipe is not an error. */
-function write(fd: number, text: string): void {
+function write(fd: number, text: string): boolean {
   for (let bytes = Buffer.from(text); bytes.length > 0; ) {
     try {
       bytes = bytes.subarray(writeSync(fd, bytes));
     } catch (error) {
-      if (codeOf(error) === "EPIPE") return;
+      if (codeOf(error) === "EPIPE") return false;
       if (codeOf(error) !== "EAGAIN") throw error;
       Bun.sleepSync(1);
     }
   }
+  return true;
 }
 
 /** Text from elsewhere must not be able to move the cursor, retitle the terminal or reverse what is shown. */
@@ -47,7 +48,12 @@ export function printable(text: string): string {
 
 /** Prints a command's result on stdout. */
 export function print(text: string): void {
-  write(1, `${printable(text)}\n`);
+  printToReader(text);
+}
+
+/** Like `print`, for a command that goes on until nobody reads its output. Returns whether someone still does. */
+export function printToReader(text: string): boolean {
+  return write(1, `${printable(text)}\n`);
 }
 
 /** Prints a reason or a next step on stderr. */

@@ -66,7 +66,7 @@ export class PushSender implements JobKind {
       const { authorizer, audit, pushSettings: settings } = this.context();
       const { webhook, failures, createdAt, id } = notification;
       if (lifetime.reason || sent >= PER_TURN) return outbox.postpone(lease, failures, 0);
-      if (!authorizer.hasPolicy || !audit.writable) return outbox.postpone(lease, failures, FIRST_RETRY_MS);
+      if (!authorizer.endsRefusedTasks || !audit.writable) return outbox.postpone(lease, failures, FIRST_RETRY_MS);
       const isAllowed = settings?.allowedOrigins.has(new URL(webhook.config.url).origin);
       if (!settings || !isAllowed || !mayNotify(authorizer, lease.owner, webhook, clock.now())) {
         await this.#audit(lease, notification, "dropped", isAllowed ? "access_withdrawn" : "origin_not_allowed");

@@ -159,7 +159,7 @@ export class RemoteTaskPoller {
         ? renew(destination, task.token)
         : undefined;
     if (isExpired && !renewed) return { news: { reason: "authority_expired" } };
-    if (!authorizer.hasPolicy) return this.#later(task);
+    if (!authorizer.endsRefusedTasks) return this.#later(task);
     if (!destination || !authorizer.mayCall(destination)) return { news: { reason: "access_withdrawn" } };
     const isOverdue = task.cancelAt !== null && now >= task.cancelAt;
     const id = task.taskId;

@@ -38,6 +38,17 @@ export class Expiries {
     return days;
   }
 
+  /** A sentence about each that is near or past its end. */
+  due(): { agent?: string; message: string }[] {
+    return this.#watched().flatMap(({ setting, peer, agent, certificate }) => {
+      const { state, text } = expiryOfCertificate(certificate, this.host.clock.now());
+      const message = peer
+        ? `A CA of the peer ${peer} ${text.split(";")[0]}; get a new peer file.`
+        : `The certificate of ${setting} ${text}.`;
+      return state === "valid" ? [] : [{ agent, message }];
+    });
+  }
+
   /** Logs each that is near or past its end, at a pace that fits its lifetime. */
   warn(): void {
     const { log, clock } = this.host;

@@ -1,3 +1,4 @@
+import { existsSync } from "node:fs";
 import { NATIVE_LIMITS } from "../a2a/native.ts";
 import { Agent, type HostServices } from "../agent/agent.ts";
 import {
@@ -9,7 +10,7 @@ import {
 } from "../config/agent-config.ts";
 import type { Config } from "../config/load.ts";
 import type { ConfigSource } from "../config/source.ts";
-import { type StatePaths, statePathsOf } from "../config/state-paths.ts";
+import { agentStateFolder, type StatePaths, statePathsOf } from "../config/state-paths.ts";
 import { messageOf, OperatorError, Refusal } from "../lib/errors.ts";
 import { fileStamp } from "../lib/files.ts";
 import { PendingForwards } from "../limits/forwards.ts";
@@ -67,6 +68,7 @@ export class RegisteredAgent {
   #opening: Promise<Agent> | undefined;
   #closing: Promise<void> | undefined;
   #isRetired = false;
+  #holds = 0;
 
   constructor(
     private readonly site: SiteContext,
@@ -111,6 +113,12 @@ export class RegisteredAgent {
     return this.#config;
   }
 
+  /** On SQLite, an added agent without a folder was never opened, and so has no task and no work to resume. */
+  get mayHaveState(): boolean {
+    if (!this.added || this.services.database) return true;
+    return existsSync(agentStateFolder(this.site.config().sidecar.state_dir ?? "", this.added.name));
+  }
+
   /** Whether it has a call or a handler run in progress. */
   get isBusy(): boolean {
     const { calls, memory } = this.services;
@@ -136,6 +144,18 @@ export class RegisteredAgent {
       this.#opening = undefined;
     });
     return this.#opening;
+  }
+
+  /** Like `wake`, for work that is not a call. The agent stays open until `work` has ended. */
+  async hold<T>(work: (agent: Agent) => Promise<T>): Promise<T> {
+    this.#holds++;
+    try {
+      return await work(await this.wake());
+    } finally {
+      this.#holds--;
+      // Otherwise a look at every agent would have them all open at once. A failure here is met again by the next rest.
+      await this.rest().catch(() => {});
+    }
   }
 
   /** Brings an open agent up to date with its settings and the policy, and ends the calls that may not go on. */
@@ -174,7 +194,7 @@ export class RegisteredAgent {
     const [agent, usedAt] = [this.#agent, this.#usedAt];
     if (!agent || !this.added || this.isBusy || this.services.clock.elapsed() - usedAt < MIN_ACTIVE_MS) return;
     if (this.site.active.has(this) && (await agent.state.hasPendingWork())) return;
-    if (this.#agent !== agent || this.#usedAt !== usedAt || this.isBusy) return;
+    if (this.#agent !== agent || this.#usedAt !== usedAt || this.isBusy || this.#holds > 0) return;
     this.site.active.delete(this);
     if (this.services.clock.elapsed() - usedAt >= memoryLastsMs(agent.snapshot.config)) await this.#close();
   }

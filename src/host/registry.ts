@@ -1,10 +1,7 @@
-import { existsSync } from "node:fs";
 import type { Agent } from "../agent/agent.ts";
 import { AGENT_JOBS } from "../agent/jobs.ts";
 import { PolicyIndex } from "../authz/policy-index.ts";
-import { agentIdOf } from "../config/agent-config.ts";
 import type { Config } from "../config/load.ts";
-import { agentStateFolder } from "../config/state-paths.ts";
 import { Refusal } from "../lib/errors.ts";
 import { nextLoopIteration } from "../lib/event-loop.ts";
 import { type AddedAgent, FIRST_AGENT } from "../store/policy-agents.ts";
@@ -136,15 +133,9 @@ export class AgentRegistry {
 
   /** Reads an agent's settings, so that a fault is logged, and makes it active if it has work left from earlier. */
   async #visit(entry: RegisteredAgent): Promise<void> {
-    const { config } = entry;
-    if (!config || !(this.#site.services.database || hasStateFolder(config))) return;
+    if (!entry.config || !entry.mayHaveState) return;
     const agent = await Promise.resolve(entry.wake()).catch(() => undefined);
     await agent?.state.sweep();
     await entry.rest();
   }
-}
-
-/** On SQLite, an agent without a folder was never opened, and so has no work to resume. */
-function hasStateFolder(config: Config): boolean {
-  return existsSync(agentStateFolder(config.sidecar.state_dir ?? "", agentIdOf(config)));
 }

@@ -17,6 +17,13 @@ const WAITING = "TASK_STATE_INPUT_REQUIRED";
 /** A caller's name, and the pattern that covers it (or its name again). */
 export type DeciderNames = [name: string, pattern: string];
 
+export interface WaitingRow {
+  id: string;
+  deadline: number;
+  owner: string;
+  waiting: string;
+}
+
 /** The index from deciders to the tasks that wait for them, within one transaction. */
 export class DeciderRows {
   constructor(private readonly tx: Transaction) {}
@@ -69,9 +76,10 @@ export class DeciderRows {
     };
   }
 
-  /** The ids of the tasks that wait for anything, with the nearest deadline first. */
-  async waitingTasks(limit: number): Promise<string[]> {
-    const sql = "SELECT id FROM hosted_tasks WHERE deadline > 0 ORDER BY deadline LIMIT ?";
-    return (await this.tx.all<{ id: string }>(sql, limit)).map((row) => row.id);
+  /** A page of the tasks that wait for anything, with the nearest deadline first. `waiting` is the stored JSON. */
+  waitingTasks(after: WaitingRow | undefined, limit: number): Promise<WaitingRow[]> {
+    const sql = `SELECT id, deadline, owner, waiting FROM hosted_tasks
+      WHERE deadline >= ?1 AND (deadline > ?1 OR id > ?2) ORDER BY deadline, id LIMIT ?3`;
+    return this.tx.all<WaitingRow>(sql, after?.deadline ?? 1, after?.id ?? "", limit);
   }
 }

@@ -115,6 +115,12 @@ export class Ledger {
     return (await this.#read((change) => change.budgetsOf(tokenId)))[0];
   }
 
+  /** What is reserved or spent in an account. */
+  async usedIn({ name }: Account): Promise<bigint> {
+    const { reserved, spent } = await this.#read(({ rows }) => rows.balance(name));
+    return reserved + spent;
+  }
+
   callerByHandle(handle: string): Promise<KeptCaller | undefined> {
     return this.#read(({ callers }) => callers.byHandle(handle));
   }

@@ -111,7 +111,9 @@ const storedPeerSchema = peerSchema.extend({
 
 export const policySchema = z.strictObject({
   version: z.literal([1, POLICY_VERSION]).transform(() => POLICY_VERSION),
-  suspended: z.strictObject({ at: time, reason: z.string().optional() }).optional(),
+  suspended: z
+    .strictObject({ at: time, reason: z.string().optional(), keeps_tasks: z.literal(true).optional() })
+    .optional(),
   keys: z.array(apiKeySchema),
   /** The agents that `agent add` made. A removed one stays listed, so that its name is never given out again. */
   agents: z

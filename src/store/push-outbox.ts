@@ -44,6 +44,12 @@ export class PushOutbox {
     this.leases = new RowLeases(database, "push_webhooks");
   }
 
+  /** How many webhooks have notifications waiting because their last delivery failed. */
+  async failingWebhooks(): Promise<number> {
+    const sql = "SELECT count(*) AS count FROM push_webhooks WHERE due_at >= 0 AND failures > 0";
+    return (await this.database.read((tx) => tx.get<{ count: number }>(sql)))?.count ?? 0;
+  }
+
   /** Queues a change for each of the task's webhooks. It joins the transaction that stores the change. */
   async append(tx: Transaction, owner: string, taskId: string, news: () => Promise<TaskNews>): Promise<void> {
     const queues = await tx.all<Queue>(

@@ -99,6 +99,11 @@ export class Site {
     return this.edit(({ sidecar }) => Object.assign(sidecar, { database_url: url }));
   }
 
+  /** The same site, after its files were restored into `folder`. */
+  movedTo(folder: string, config: string): Site {
+    return new Site(this.name, folder, { ...this.made, config });
+  }
+
   get id(): string {
     return this.made.spiffe_id;
   }

@@ -6,9 +6,10 @@ import { type Principal, splitOwner } from "../../authz/principal.ts";
 import type { Call } from "../../http/call.ts";
 import type { Clock } from "../../lib/clock.ts";
 import { Refusal } from "../../lib/errors.ts";
+import { nextLoopIteration } from "../../lib/event-loop.ts";
 import type { MemoryReservation } from "../../limits/memory.ts";
 import type { Database, Transaction } from "../../store/database.ts";
-import { DeciderRows } from "../../store/deciders.ts";
+import { DeciderRows, type WaitingRow } from "../../store/deciders.ts";
 import type { EventLog } from "../../store/events.ts";
 import type { EvidenceEntry } from "../../store/evidence.ts";
 import { type HostedTask, HostedTaskRows, type Waiting } from "../../store/hosted-tasks.ts";
@@ -59,6 +60,8 @@ function handlerLease(taskId: string): string {
 
 /** How a handler's call ended: with a reply, with a failure, or with 202, after which it uses the reply route. */
 export type Conclusion = WorkerReply | TaskFailure | undefined;
+
+const WAITING_PAGE = 200;
 
 /** An approval that is waiting, as the operator sees it. */
 export interface WaitingApproval extends Waiting {
@@ -180,17 +183,24 @@ export class HostedTasks {
     });
   }
 
-  /** The approvals of up to `maxTasks` waiting tasks, whoever is to decide them. The nearest deadlines come first. */
-  waitingApprovals(maxTasks = 1000): Promise<WaitingApproval[]> {
-    return this.database.read(async (tx) => {
-      const [rows, found]: [HostedTaskRows, WaitingApproval[]] = [new HostedTaskRows(tx), []];
-      for (const taskId of await new DeciderRows(tx).waitingTasks(maxTasks)) {
-        const { waiting = [], owner = "" } = (await rows.get(taskId)) ?? {};
-        const approvals = waiting.filter((item) => item.kind === "approval" && !isOverdue(item, this.clock.now()));
-        found.push(...approvals.map((item) => ({ ...item, taskId, requester: splitOwner(owner)[0] })));
+  /** A task with its history, whoever owns it. */
+  viewAsOperator(id: string): Promise<Task> {
+    return this.#change(async (change) => change.view(await change.get(id)));
+  }
+
+  /** Every waiting approval, whoever is to decide it. It reads a page at a time, so that calls go on in between. */
+  async waitingApprovals(): Promise<WaitingApproval[]> {
+    const found = new Map<string, WaitingApproval>();
+    for (let page: WaitingRow[] | undefined; !page || page.length === WAITING_PAGE; await nextLoopIteration()) {
+      const after = page?.at(-1);
+      page = await this.database.read((tx) => new DeciderRows(tx).waitingTasks(after, WAITING_PAGE));
+      for (const { id: taskId, owner, waiting } of page) {
+        const open = (JSON.parse(waiting) as Waiting[]).filter((item) => !isOverdue(item, this.clock.now()));
+        for (const item of open.filter(({ kind }) => kind === "approval"))
+          found.set(item.id, { ...item, taskId, requester: splitOwner(owner)[0] });
       }
-      return found;
-    });
+    }
+    return [...found.values()];
   }
 
   /** Throws `ERR_TASK_NOT_FOUND` unless that approval is waiting, and `ERR_NOT_A_DECIDER` unless it lists `operator`. */

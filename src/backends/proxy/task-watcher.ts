@@ -52,7 +52,7 @@ export class TaskWatcher implements JobKind {
     const { authorizer, ownership } = this.context();
     const watch = await watches.begin(lease);
     if (!watch) return;
-    if (!authorizer.hasPolicy) return watches.release(lease);
+    if (!authorizer.endsRefusedTasks) return watches.release(lease);
     const record = await ownership.task(watch.taskId);
     if (record?.owner !== lease.owner || !authorizer.admitsOwner(lease.owner)) return watches.abandon(lease);
 

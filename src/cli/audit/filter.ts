@@ -16,6 +16,7 @@ const TYPES = Object.keys({
   push: true,
   budget: true,
   approval: true,
+  admin: true,
 } satisfies Record<AuditEvent["event_type"], true>);
 
 const PARTIES = [

@@ -7,7 +7,7 @@ import { isTrouble } from "./outcome.ts";
 import { isStart, Names, notesOf, onBehalf, reasonOf, verdictOf } from "./phrases.ts";
 import type { Chain, Hop, Limit } from "./tree.ts";
 
-const LISTED = ["change", "subject", "step", "method", "agent_decision_action", "task_ref", "request_id"];
+const LISTED = ["change", "subject", "step", "method", "task_ref", "request_id"];
 
 /** Any organization can choose any agent name, so a name from another trust domain is shown with that domain. */
 function nameAt({ actor = "" }: RecordedEvent, party = "?"): string {
@@ -23,7 +23,8 @@ export function eventLine(event: RecordedEvent): string {
   const root = event.text("root_token_id")?.slice(0, 12);
   const facts = Object.entries({
     code,
-    ...Object.fromEntries(LISTED.map((name) => [name.replace("agent_decision_", ""), event.text(name)])),
+    action: event.text("action") ?? event.text("agent_decision_action"),
+    ...Object.fromEntries(LISTED.map((name) => [name, event.text(name)])),
     chain: root,
     receipt: event.text("terminal_attestation_verification"),
     detail: event.text("failure_detail"),
