@@ -26,6 +26,7 @@ export type PushConfig = z.output<typeof pushConfig>;
 
 /** A config that the sidecar accepted, as it is stored. */
 export interface Webhook {
+  /** An empty id stands for the id of a task that does not exist yet. */
   config: Omit<PushConfig, "taskId"> & { id: string };
   /** The version of A2A whose notifications it expects. */
   protocol: "1.0" | "0.3";

@@ -10,9 +10,14 @@ import type { InboundAnswer } from "../pipeline/inbound.ts";
 import { type Binding, isFromSidecar } from "./binding.ts";
 import { eventStream, SSE_HEADERS, sseFrame } from "./sse.ts";
 
-/** Some clients read every 200 as a stream, so that a JSON error would look like a stream without events. */
+/**
+ * Some clients read every 200 as a stream, so that a JSON error would look like a stream without events. Python's
+ * clients ask for only a stream too, but they read a JSON error, and the official TCK takes any stream for a success.
+ */
 function acceptsOnlyStream(call: HttpCall): boolean {
-  return /^\s*text\/event-stream\s*(;[^,]*)?$/i.test(call.request.headers.get("accept") ?? "") && !isFromSidecar(call);
+  const { headers } = call.request;
+  const readsJsonErrors = isFromSidecar(call) || headers.get("user-agent")?.startsWith("python-httpx/");
+  return /^\s*text\/event-stream\s*(;[^,]*)?$/i.test(headers.get("accept") ?? "") && !readsJsonErrors;
 }
 
 function errorResponse(call: HttpCall, binding: Binding, error: Reply, headers?: Record<string, string>): Response {

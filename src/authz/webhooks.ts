@@ -25,9 +25,10 @@ export function admitWebhook(
   const named = taskIdOf(request);
   if (taskId && named && taskId !== named)
     throw new RpcError("INVALID_PARAMS", "The push config's taskId is not the message's; leave it out");
+  // Clients repeat their config in every message, so its default id must not change. In A2A 0.3 that is the task's id.
+  const defaultId = protocol === "0.3" ? (named ?? "") : sha256(url.href).slice(0, 32);
   return {
-    // Clients repeat their config in every message. Its default id follows from the URL, so that makes one webhook.
-    config: { id: id || sha256(url.href).slice(0, 32), url: url.href, token: token || undefined, authentication },
+    config: { id: id || defaultId, url: url.href, token: token || undefined, authentication },
     protocol: protocol === "0.3" ? "0.3" : "1.0",
     keyHash: principal.kind === "key" ? principal.secretSha256 : undefined,
   };

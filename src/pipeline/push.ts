@@ -109,8 +109,7 @@ async function answerPushRequest(
     return { configs: page.map(shown), nextPageToken: page.length < rest.length ? page.at(-1)?.config.id : "" };
   }
   const { id } = request.params;
-  // A2A 0.3 lets a client leave the config's id out, and the SDKs then give the task's id in its place.
-  const found = all.find(({ config }) => config.id === id) ?? (id === taskId && all.length === 1 ? all[0] : undefined);
+  const found = all.find(({ config }) => config.id === id);
   if (!found) throw new RpcError("TASK_NOT_FOUND", "The task has no such push config");
   return shown(found);
 }

@@ -57,7 +57,8 @@ export class PushWebhooks {
 
   /** Adds a webhook. One with the same config id is replaced, and keeps the notifications that wait for it. */
   async add(tx: Transaction, { owner, taskId, webhook, first, hasEnded }: Registration): Promise<void> {
-    const [id, text] = [webhookKey(owner, taskId, webhook.config.id), JSON.stringify(webhook)];
+    const config = { ...webhook.config, id: webhook.config.id || taskId };
+    const [id, text] = [webhookKey(owner, taskId, config.id), JSON.stringify({ ...webhook, config })];
     if ((await tx.run("UPDATE push_webhooks SET webhook = ? WHERE id = ?", text, id)) > 0) return;
     const isIdle = hasEnded && !first;
     await tx.run(

@@ -1,4 +1,4 @@
-import { type Answer, type BodyRules, inspectAnswer } from "../../a2a/answer.ts";
+import { type Answer, type BodyRules, inspectAnswer, peek } from "../../a2a/answer.ts";
 import { answerDuplicate, firstReply, idempotencyKey } from "../../a2a/duplicate.ts";
 import { isActive, isOpen, isTerminal } from "../../a2a/objects.ts";
 import { type A2aOperation, taskOperation } from "../../a2a/operation.ts";
@@ -91,7 +91,11 @@ export class ProxyBackend implements A2aBackend {
       await ownership.task(request.params.id),
     );
     const answer = await askOrConfirmCancel(operation, (asked) => handler.answer(asked, rules, handlerCall(call)));
-    return inspectAnswer(answer, (reply) => this.#check(request, recorder, reply));
+    const checked = await inspectAnswer(answer, (reply) => this.#check(request, recorder, reply));
+    if (operation.protocol !== "1.0-rest") return checked;
+    // Some agents refuse a subscription in its first event, but HTTP+JSON must show that in the HTTP status.
+    const [first, peeked] = await peek(checked);
+    return first.errorCode === undefined ? peeked : { reply: first };
   }
 
   revoke(task: TaskRecord): Promise<boolean> {
@@ -107,7 +111,18 @@ export class ProxyBackend implements A2aBackend {
     const operation = taskOperation(method, { id: task.id, historyLength: method === "GetTask" ? 0 : undefined });
     const answer = await handler.answer(operation, rules, { headers: pushHeaders(task.owner), lifetime });
     const recorder = new ReplyRecorder(ownership, task.owner, lifetime, undefined, task);
-    return inspectAnswer(answer, (reply) => this.#record(recorder, reply));
+    return inspectAnswer(answer, async (reply) => {
+      await this.#record(recorder, reply);
+      // A last update that reports no amount may have left the report to the task itself, which is read next.
+      if (reply.result.task || spentInMetadata(reply.result) !== undefined) await this.#settle(task, reply);
+    });
+  }
+
+  /** Ends the budget of a task that a request of the sidecar's own shows to have finished. */
+  async #settle(task: TaskRecord, { result }: Reply): Promise<void> {
+    const state = reportedTask(result)?.status.state;
+    if (state && isTerminal(state) && isOpen(task.state))
+      await this.parts.ledger.endTask(task.id, { state, spentInMetadata: spentInMetadata(result) });
   }
 
   async #send(sending: A2aCall, request: SendRequest): Promise<Answer> {
@@ -178,9 +193,7 @@ export class ProxyBackend implements A2aBackend {
     const reply = await this.#request(taskOperation(method, { id: task.id, historyLength }), call);
     if (reply.errorCode === RPC_CODES.TASK_NOT_FOUND) await ownership.forgetTask(task.id);
     else await this.#record(new ReplyRecorder(ownership, task.owner, call.lifetime, undefined, task), reply);
-    const state = reply.result.task?.status.state;
-    if (state && isTerminal(state) && isOpen(task.state))
-      await this.parts.ledger.endTask(task.id, { state, spentInMetadata: spentInMetadata(reply.result) });
+    await this.#settle(task, reply);
     return reply;
   }
 

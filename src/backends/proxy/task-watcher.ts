@@ -1,6 +1,6 @@
 import type { Answer } from "../../a2a/answer.ts";
 import { newsAfter, snapshotNews } from "../../a2a/notification.ts";
-import { isActive, type Task } from "../../a2a/objects.ts";
+import { isActive, isTerminal, type Task } from "../../a2a/objects.ts";
 import { RPC_CODES } from "../../a2a/rpc.ts";
 import type { Authorizer } from "../../authz/authorizer.ts";
 import { type JobKind, withinJob } from "../../egress/leased-jobs.ts";
@@ -57,13 +57,15 @@ export class TaskWatcher implements JobKind {
     if (record?.owner !== lease.owner || !authorizer.admitsOwner(lease.owner)) return watches.abandon(lease);
 
     const mayStream = isActive(watch.state) && this.#streams < MAX_STREAMS;
-    const wasStreamed = mayStream && (await this.#stream(lease, record, lifetime));
-    if (!wasStreamed) await this.#poll(lease, record, lifetime).catch((error: unknown) => this.#warn(error, lifetime));
+    const streamed = mayStream ? await this.#stream(lease, record, lifetime) : undefined;
+    // A finished task is read once more, as its caller may never read it and its budget is settled by that read.
+    if (!streamed || isTerminal(streamed.status.state))
+      await this.#poll(lease, record, lifetime).catch((error: unknown) => this.#warn(error, lifetime));
     await watches.release(lease);
   }
 
-  /** Resolves to whether the agent gave any event. A stream that breaks loses nothing, as the next read starts anew. */
-  async #stream(lease: RowLease, record: TaskRecord, job: Lifetime): Promise<boolean> {
+  /** Resolves to the task as the stream left it. A stream that breaks loses nothing, as the next read starts anew. */
+  async #stream(lease: RowLease, record: TaskRecord, job: Lifetime): Promise<Task | undefined> {
     let task: Task | undefined;
     this.#streams++;
     await withinJob(job, this.clock, STREAM_MS, async (lifetime) => {
@@ -78,7 +80,7 @@ export class TaskWatcher implements JobKind {
       }
     }).catch(() => {});
     this.#streams--;
-    return task !== undefined;
+    return task;
   }
 
   async #poll(lease: RowLease, record: TaskRecord, job: Lifetime): Promise<void> {

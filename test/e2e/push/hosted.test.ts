@@ -1,9 +1,11 @@
 import { afterAll, beforeAll, expect, test } from "bun:test";
 import { createHash } from "node:crypto";
 import { createLocalJWKSet, decodeJwt, jwtVerify } from "jose";
+import { parse } from "yaml";
 import { cleanUp, eventually } from "../../support/binary.ts";
+import { example } from "../../support/docs.ts";
 import { Requester, reply, workerSite } from "../../support/hosted.ts";
-import { type Json, rpc, sendMessage, verdict } from "../../support/messages.ts";
+import { answered, type Json, rpc, sendMessage, verdict } from "../../support/messages.ts";
 import type { PeerRequest } from "../../support/mock-peer.ts";
 import type { Site } from "../../support/site.ts";
 import { notifying, WebhookServer } from "../../support/webhook.ts";
@@ -17,9 +19,10 @@ let bob: Requester;
 
 beforeAll(async () => {
   [hooks, elsewhere] = [new WebhookServer(), new WebhookServer()];
-  site = (await workerSite("desk")).edit((config) => {
-    config.a2a.push = { allowed_origins: [hooks.url] };
-  });
+  const settings = parse(
+    example("docs/guides/push.md", "settings").replace("https://hooks.partner.example", hooks.url),
+  );
+  site = (await workerSite("desk")).edit((config) => Object.assign(config.a2a, settings.a2a));
   [ada, bob] = [await Requester.withKey(site, "ada"), await Requester.withKey(site, "bob")];
   await site.start();
 });
@@ -101,6 +104,32 @@ test.each<[string, () => Json]>([
   const configuration = { returnImmediately: true, task_push_notification_config: make() };
   expect(verdict(await bob.call(sendMessage("x", {}, { configuration })))).toBe("200 -32602");
   expect([await count(), elsewhere.requests]).toEqual([before, []]);
+});
+
+test("a caller of A2A 0.3 gets the whole task in 0.3's shape, and finds its config without naming it", async () => {
+  const [url, key] = [hooks.newUrl(), await site.must("key", "create", "older")];
+  const call = async (method: string, params: Json): Promise<Json> =>
+    (await answered(site.a2a(rpc(method, params), { authorization: `Bearer ${key}`, "a2a-version": "" }))).json.result;
+  const message = { kind: "message", messageId: "m", role: "user", parts: [{ kind: "text", text: "go" }] };
+  const pushNotificationConfig = {
+    url,
+    token: "tok-3",
+    authentication: { schemes: ["Bearer"], credentials: "cred-3" },
+  };
+  const { id } = await call("message/send", { message, configuration: { blocking: false, pushNotificationConfig } });
+  expect(await call("tasks/pushNotificationConfig/get", { id })).toMatchObject({ taskId: id, pushNotificationConfig });
+  await call("tasks/pushNotificationConfig/set", { taskId: id, pushNotificationConfig });
+  await reply(site, id, "complete", "done");
+  expect(await hooks.hears(url, "completed")).toEqual(["submitted", "completed"]);
+  const { headers, text } = hooks.sentTo(url)[1] as PeerRequest;
+  expect(JSON.parse(text)).toMatchObject({
+    kind: "task",
+    id,
+    artifacts: [{ parts: [{ kind: "text", text: "done" }] }],
+  });
+  expect([headers.get("content-type"), headers.get("authorization")]).toEqual(["application/json", "Bearer cred-3"]);
+  await call("tasks/pushNotificationConfig/delete", { id, pushNotificationConfigId: id });
+  expect(await call("tasks/pushNotificationConfig/list", { id })).toEqual([]);
 });
 
 test("a key that cannot read gets no webhook, and a task takes ten", async () => {
