@@ -9,6 +9,8 @@ export class Audit {
     /** Undefined when the sink is `none`. */
     private readonly sink: LineSink | undefined,
     private readonly clock: Clock,
+    /** Sees every event, even when the sink is `none`. */
+    private readonly onEvent: (event: AuditEvent) => void = () => {},
     /** The members that every event has, as JSON with a comma after each. */
     private readonly common: string = "",
     /** Shared by the audits of all agents. */
@@ -19,7 +21,7 @@ export class Audit {
   forAgent(name: string | undefined): Audit {
     return name === undefined
       ? this
-      : new Audit(this.sink, this.clock, `"agent":${JSON.stringify(name)},`, this.followers);
+      : new Audit(this.sink, this.clock, this.onEvent, `"agent":${JSON.stringify(name)},`, this.followers);
   }
 
   /** Passes every later event to `follower` too, whatever the sink is, until the returned function is called. */
@@ -39,6 +41,7 @@ export class Audit {
 
   /** Resolves to whether the events reached the sink. It never rejects. */
   record(...events: AuditEvent[]): Promise<boolean> {
+    for (const event of events) this.onEvent(event);
     if (!this.sink && this.followers.size === 0) return Promise.resolve(true);
     const start = `{"timestamp_unix_seconds":${this.clock.now() / 1000},${this.common}`;
     let lines = "";

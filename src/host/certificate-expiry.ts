@@ -29,13 +29,13 @@ export class Expiries {
   ) {}
 
   /** By setting. All peers share one, as do all agents, and it holds the soonest. */
-  daysLeft(): Record<string, number> {
-    const days: Record<string, number> = {};
+  secondsLeft(): Record<string, number> {
+    const seconds: Record<string, number> = {};
     for (const { setting, certificate } of this.#watched()) {
-      const left = (certificate.notAfter - this.host.clock.now()) / DAY_MS;
-      days[setting] = Math.min(left, days[setting] ?? left);
+      const left = (certificate.notAfter - this.host.clock.now()) / 1000;
+      seconds[setting] = Math.min(left, seconds[setting] ?? left);
     }
-    return days;
+    return seconds;
   }
 
   /** A sentence about each that is near or past its end. */

@@ -35,6 +35,7 @@ import { Scheduler } from "./scheduler.ts";
 import { SiteRoutes } from "./site-routes.ts";
 import { openTracer } from "./tracing.ts";
 import { TrustSources } from "./trust-sources.ts";
+import { eventCounter } from "./work-metrics.ts";
 
 const DRAIN_MS = 60_000;
 const FLUSH_MS = 1000;
@@ -80,7 +81,7 @@ export class Host {
     this.#trustSources.configure(config);
     if (stateDir) createStateDir(stateDir);
     this.#sink = telemetry.sink === "none" ? undefined : new LineSink(telemetry.sink, log);
-    const audit = new Audit(this.#sink, clock);
+    const audit = new Audit(this.#sink, clock, eventCounter(this.#metrics));
     const { trust } = this.#trustSources;
     this.#policy = new PolicyWatch(stateDir, trust, audit, log);
     this.#services = {

@@ -4,6 +4,7 @@ import type { Config } from "../config/load.ts";
 import type { Metrics } from "../telemetry/metrics.ts";
 import type { Expiries } from "./certificate-expiry.ts";
 import type { AgentRegistry } from "./registry.ts";
+import { registerWorkGauges } from "./work-metrics.ts";
 
 export function replayProfileOf({ replay_protection }: Config): string {
   return replay_protection.deployment_profile ?? "development-memory";
@@ -31,15 +32,16 @@ export function registerGauges(agents: AgentRegistry, metrics: Metrics, expiries
   const outcomes = state.sending?.idempotency;
   metrics.gauge("aac_agents", "Agents of the site, by state", () => agents.counts(), "state");
   metrics.gauge(
-    "aac_certificate_expiry_days",
-    "Days until each certificate expires",
-    () => expiries.daysLeft(),
+    "aac_certificate_expiry_seconds",
+    "Time until each certificate expires",
+    () => expiries.secondsLeft(),
     "setting",
   );
   metrics.gauge("aac_calls_in_progress", "Inbound calls that hold a slot", inProgress, "route");
   metrics.gauge("aac_forwards_in_progress", "Native forwards that have not ended", () =>
     total((agent) => agent.host.forwards.count),
   );
+  registerWorkGauges(agents, metrics);
   metrics.gauge("aac_audit_writable", "1 while audit events reach their sink", () => Number(host.audit.writable));
   metrics.gauge("process_resident_memory_bytes", "Resident memory", () => process.memoryUsage.rss());
   if (outcomes)

@@ -2,6 +2,24 @@ import { Counter, Gauge, Histogram, Registry } from "prom-client";
 
 export type Route = "a2a" | "dispatch" | "mirror" | "receive" | "chain_start" | "forward";
 
+type Reading = number | Record<string, number>;
+
+/** A scrape must not wait long for a database that is away. */
+const READ_TIMEOUT_MS = 2000;
+
+/** Undefined if the reading fails or is late. */
+async function attempt(read: () => Reading | Promise<Reading>): Promise<Reading | undefined> {
+  const { promise: late, resolve } = Promise.withResolvers<undefined>();
+  const timer = setTimeout(resolve, READ_TIMEOUT_MS);
+  try {
+    return await Promise.race([read(), late]);
+  } catch {
+    return undefined;
+  } finally {
+    clearTimeout(timer);
+  }
+}
+
 /** Prometheus metrics. Every label comes from a fixed set, never from a caller. */
 export class Metrics {
   readonly #registry = new Registry();
@@ -25,17 +43,36 @@ export class Metrics {
     this.#latency.observe({ route }, latencyMs / 1000);
   }
 
-  /** A gauge that is read at each scrape. With `label`, `read` gives one value for each of that label's values. */
-  gauge(name: string, help: string, read: () => number | Record<string, number>, label?: string): void {
+  /** A counter whose labels take these values. Every series starts at 0, so that its first increase shows in a rate. */
+  counter<Label extends string>(
+    name: string,
+    help: string,
+    labels: Record<Label, readonly string[]>,
+  ): (labels: Record<Label, string>, by?: number) => void {
+    const counter = new Counter({ name, help, labelNames: Object.keys(labels), registers: [this.#registry] });
+    let series: Record<string, string>[] = [{}];
+    for (const [label, values] of Object.entries<readonly string[]>(labels)) {
+      series = series.flatMap((others) => values.map((value) => ({ ...others, [label]: value })));
+    }
+    for (const one of series) counter.inc(one, 0);
+    return (chosen, by = 1) => counter.inc(chosen, by);
+  }
+
+  /**
+   * A gauge that is read at each scrape. With `label`, `read` gives one value for each of that label's values. If `read`
+   * fails, the scrape has no value for this gauge, and still has the others.
+   */
+  gauge(name: string, help: string, read: () => Reading | Promise<Reading>, label?: string): void {
     new Gauge({
       name,
       help,
       labelNames: label ? [label] : [],
       registers: [this.#registry],
-      collect() {
-        const reading = read();
+      async collect() {
+        const reading = await attempt(read);
         this.reset();
-        if (typeof reading === "number") this.set(reading);
+        if (reading === undefined) this.remove({});
+        else if (typeof reading === "number") this.set(reading);
         else for (const [key, value] of Object.entries(reading)) this.labels(key).set(value);
       },
     });

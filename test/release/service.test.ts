@@ -10,6 +10,11 @@ afterAll(cleanUp);
 
 const UNITS = join(ROOT, "packaging", "systemd");
 
+test("the service's lines are exempt from journald's rate limit", () => {
+  const [, service] = readFileSync(join(UNITS, "aac-sidecar.service"), "utf8").split(/^\[(?:Service|Install)\]$/m);
+  expect(service).toMatch(/^LogRateLimitIntervalSec=0$/m);
+});
+
 describe.skipIf(!Bun.which("systemd-analyze"))("the units", () => {
   test("systemd finds no fault in them", async () => {
     const folder = tempFolder();

@@ -71,7 +71,7 @@ test("nothing that a caller, an agent or a peer chooses makes a new series", asy
 
 test("days to expiry follow a renewal", async () => {
   const daysLeft = async (setting: string): Promise<number> =>
-    Math.round((await scrape(receiver)).get(`aac_certificate_expiry_days{setting="${setting}"}`) ?? 0);
+    Math.round(((await scrape(receiver)).get(`aac_certificate_expiry_seconds{setting="${setting}"}`) ?? 0) / 86_400);
   const settings = ["agent.attestation_cert_file", "agent.svid_cert_file", "sidecar.tls_cert_file", "spiffe_bundles"];
   expect(await Promise.all(settings.map(daysLeft))).toEqual([10, 365, 365, 3650]);
   expect(receiver.log).toMatch(/WARN .*expires.*agent.attestation_cert_file/);
