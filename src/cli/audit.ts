@@ -2,12 +2,14 @@ import { statSync } from "node:fs";
 import { join, resolve } from "node:path";
 import { readConfig } from "../config/load.ts";
 import { OperatorError } from "../lib/errors.ts";
+import type { RecordedEvent } from "./audit/event.ts";
 import { FILTER_OPTIONS, filterOf } from "./audit/filter.ts";
+import { FOLLOW_MS, FollowedFile, followSite } from "./audit/follow.ts";
 import { gather } from "./audit/gather.ts";
 import { drawPage } from "./audit/page.ts";
 import { AuditFile, type Filter, merged } from "./audit/read.ts";
 import { drawTrees, eventLine } from "./audit/terminal.ts";
-import { type Command, type Input, print, tell, UsageError } from "./command.ts";
+import { type Command, type Input, print, printToReader, tell, UsageError } from "./command.ts";
 import { counted } from "./wording.ts";
 
 const VIEWS = ["list", "tree", "html"] as const;
@@ -16,6 +18,7 @@ const CHAINS = { usual: 200, most: 10_000 };
 function viewOf(input: Input): (typeof VIEWS)[number] {
   input.refuseTogether(...VIEWS);
   input.refuseTogether("html", "json");
+  for (const other of ["tree", "html", "limit", "until"]) input.refuseTogether("follow", other);
   const view = VIEWS.find((name) => input.has(name));
   return view ?? ((input.has("task") || input.has("chain")) && !input.has("json") ? "tree" : "list");
 }
@@ -33,12 +36,25 @@ function namesOf(input: Input): readonly string[] {
   );
 }
 
+function linesOf(input: Input, events: readonly RecordedEvent[]): string {
+  return events.map(input.has("json") ? ({ line }) => line : eventLine).join("\n");
+}
+
+/** Lists the events that are there and then each new one, until the output's reader has left. */
+async function follow(input: Input, filter: Filter): Promise<void> {
+  const names = input.args.length > 0 ? new Set(namesOf(input).map((name) => resolve(name))) : undefined;
+  const sources = names ? [...names].map((name) => new FollowedFile(name)) : [await followSite(input)];
+  for (; ; await Bun.sleep(FOLLOW_MS)) {
+    for await (const batch of merged(sources, filter)) if (!printToReader(linesOf(input, batch))) return;
+  }
+}
+
 /** Resolves to whether any event matched. */
 async function list(input: Input, files: readonly AuditFile[], filter: Filter): Promise<boolean> {
   if (input.has("limit")) throw new UsageError("--limit goes with --tree or --html. Pipe a list to head or tail.");
   let hasMatched = false;
   for await (const batch of merged(files, filter)) {
-    print(batch.map(input.has("json") ? ({ line }) => line : eventLine).join("\n"));
+    print(linesOf(input, batch));
     hasMatched = true;
   }
   for (const { warning } of files) if (warning) tell(`warning: ${warning}`);
@@ -62,6 +78,7 @@ export const audit: Command = {
   arguments: ["[FILE...]"],
   options: {
     ...FILTER_OPTIONS,
+    follow: { help: "Go on listing new events as they are written" },
     list: { help: "Print one line for each event (the default)" },
     tree: { help: "Draw each chain that has a matching event" },
     html: { help: "Print those chains as one offline page; redirect it to a file" },
@@ -69,6 +86,7 @@ export const audit: Command = {
   },
   async run(input) {
     const [view, filter] = [viewOf(input), filterOf(input)];
+    if (input.has("follow")) return follow(input, filter);
     const names = new Map(namesOf(input).map((name) => [resolve(name), name]));
     const files = [...names.values()].map((name) => new AuditFile(name));
     if (!(await (view === "list" ? list : draw)(input, files, filter))) tell("No event matched.");

@@ -6,6 +6,7 @@ import type { Command, Input } from "./command.ts";
 import { authorizerOf, MIGRATION_OPTIONS, migrationFlags, openSite, type Site } from "./context.ts";
 import { checkServed, ofAgent } from "./doctor/agents.ts";
 import { checkCertificates } from "./doctor/certificates.ts";
+import { checkDatabases } from "./doctor/databases.ts";
 import { DestinationCheck } from "./doctor/destination.ts";
 import { checkFiles } from "./doctor/files.ts";
 import { type Finding, Findings } from "./doctor/finding.ts";
@@ -69,7 +70,8 @@ async function examineAgent(site: Site, input: Input, flags: ReturnType<typeof m
     checkHandlers(site, input.has("signed")),
     checkDestinations(site, input.args),
   ]);
-  return [...local, ...remote].flat();
+  // It comes last, because it would hold up the probes above and make them time out.
+  return [...local, ...remote, await checkDatabases(site)].flat();
 }
 
 function report(findings: readonly Finding[]): string {

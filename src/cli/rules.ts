@@ -176,13 +176,19 @@ function warnForAgent(site: Site, subject: string, directions: Direction[]): voi
 const ONE_AGENT = { as: { value: "NAME", help: "Only this agent (default: the whole site)" } };
 
 export const suspend: Command = {
-  options: { ...ONE_AGENT, reason: { value: "TEXT", help: "A note that is kept in the policy until someone resumes" } },
+  options: {
+    ...ONE_AGENT,
+    reason: { value: "TEXT", help: "A note that is kept in the policy until someone resumes" },
+    "keep-tasks": { help: "Leave open tasks as they are, instead of canceling them" },
+  },
   async run(input) {
+    input.refuseTogether("keep-tasks", "as");
     const [{ stateDir, self }, name] = [policyHomeOf(input), input.option("as")];
     await updatePolicy(stateDir, (policy) => {
       const suspension = { at: new Date().toISOString(), reason: input.option("reason") };
       const agent = name && findAgent(name, policy, self);
-      if (!agent) policy.suspended ??= suspension;
+      if (!agent)
+        policy.suspended = { ...(policy.suspended ?? suspension), keeps_tasks: input.has("keep-tasks") || undefined };
       else if (!policy.suspended_agents.some((one) => one.agent === agent))
         policy.suspended_agents.push({ agent, ...suspension });
     });

@@ -22,6 +22,8 @@ import type { DatabaseAddress } from "../store/postgres/url.ts";
 import type { Log } from "../telemetry/log.ts";
 import { Metrics } from "../telemetry/metrics.ts";
 import type { Tracer } from "../telemetry/tracer.ts";
+import type { AdminSite } from "./admin/site.ts";
+import { AdminSocket } from "./admin/socket.ts";
 import { Expiries } from "./certificate-expiry.ts";
 import { FileWatch } from "./file-watch.ts";
 import { Listener, type TlsFiles, tlsOf } from "./listener.ts";
@@ -61,6 +63,7 @@ export class Host {
   readonly #scheduler: Scheduler;
   #sink: LineSink | undefined;
   #listeners: Record<Side, Listener> | undefined;
+  #admin: AdminSocket | undefined;
   #policyReadAt = 0;
   /** The generation of the trust against which the calls in progress were last checked. */
   #trustChecked = 0;
@@ -151,9 +154,17 @@ export class Host {
         serve: (request, connection) => this.fetch(side, request, connection),
       });
     this.#listeners = { external: listen("external", tlsOf(config)), loopback: listen("loopback") };
-    this.#schedule();
+    const expiries = new Expiries(this.#services, () => ({
+      config: this.config,
+      added: this.agents.loadedConfigs(),
+      policy: this.#policy.policy,
+    }));
+    this.#schedule(expiries);
+    if (sidecar.state_dir) await this.#serveAdmin(sidecar.state_dir, expiries);
 
     for (const warning of warningsOf(config)) log.warn(warning);
+    const suspended = this.#policy.policy?.suspended;
+    if (suspended) log.warn("every call is refused until `aac-sidecar resume`", { reason: suspended.reason });
     log.info(replayGuarantee(this.#agent.state), { replay_profile: replayProfileOf(config) });
     log.info("ready", {
       version: VERSION,
@@ -204,6 +215,7 @@ export class Host {
       await sleep(clock, 10);
     }
     this.#scheduler.stop();
+    this.#admin?.close();
     this.#trustSources.stop();
     await Promise.all(this.agents.opened().map((agent) => agent.stopPushJobs()));
     await Promise.all(Object.values(this.#listeners ?? {}).map((listener) => listener.close(FLUSH_MS)));
@@ -231,7 +243,28 @@ export class Host {
     this.agents.update();
   }
 
-  #schedule(): void {
+  /** Calls are served even if the socket cannot be made. The scheduler then logs why, and tries again. */
+  async #serveAdmin(stateDir: string, expiries: Expiries): Promise<void> {
+    const { clock } = this.#services;
+    const site: AdminSite = {
+      services: this.#services,
+      agents: this.agents,
+      expiries,
+      config: () => this.config,
+      policy: () => this.#policy.policy,
+      started: { at: clock.now(), elapsed: clock.elapsed() },
+    };
+    const admin = new AdminSocket(stateDir, async () => {
+      const { adminRoutes } = await import("./admin/routes.ts");
+      this.#readPolicy();
+      return adminRoutes(site);
+    });
+    this.#admin = admin;
+    await admin.listen().catch(() => {});
+    this.#scheduler.every(5000, "opening the admin socket", () => admin.listen());
+  }
+
+  #schedule(expiries: Expiries): void {
     const scheduler = this.#scheduler;
     const { trust, log, clock } = this.#services;
 
@@ -242,11 +275,6 @@ export class Host {
       log,
       clock,
     });
-    const expiries = new Expiries(this.#services, () => ({
-      config: this.config,
-      added: this.agents.loadedConfigs(),
-      policy: this.#policy.policy,
-    }));
     registerGauges(this.agents, this.#metrics, expiries);
     expiries.warn();
 
