@@ -83,6 +83,7 @@ describe("in front of an agent that cannot stream", () => {
         ? { jsonrpc: "2.0", id: call.json.id, error: { code: -32004, message: "No streams" } }
         : keepsTasks(tasks)(call),
     );
+    peer.agent();
     await connect(site, peer);
     await Promise.all([site.start(), peer.start()]);
     caller = Requester.as(peer, site);
@@ -103,6 +104,17 @@ describe("in front of an agent that cannot stream", () => {
       expect(new Set(agent.calls.map(({ context }) => context.caller))).toEqual(new Set([peer.id]));
     },
   );
+
+  test("the budget of a task that only its webhook hears about is settled when it finishes", async () => {
+    const url = hooks.newUrl();
+    const funded = peer.credentials(site, { predicates: { amount_max: "500" } });
+    const { id } = (await answered(site.a2a(sendMessage("WORKING", {}, notifying(url)), funded))).json.result.task;
+    // While a caller's limits are open, the agent must say whose authority a send uses.
+    expect(verdict(await answered(site.mirror("buyer", sendMessage())))).toBe("409 ERR_AUTHORITY_AMBIGUOUS");
+    tasks.get(id).status = { state: "TASK_STATE_COMPLETED" };
+    await hooks.hears(url, "COMPLETED");
+    expect(verdict(await answered(site.mirror("buyer", sendMessage())))).toBe("200");
+  });
 
   test("a finished task takes a config, and sends nothing to it", async () => {
     const [{ id: taskId }, url, later] = [await caller.send("COMPLETED"), hooks.newUrl(), hooks.newUrl()];
