@@ -190,7 +190,7 @@ export class Site {
           return new Response(null, { status: 401 });
         }
         const text = Buffer.from(body).toString();
-        const call = { path: new URL(url).pathname, headers, text, json: JSON.parse(text), context, signal };
+        const call = { path: new URL(url).pathname, headers, text, json: JSON.parse(text || "{}"), context, signal };
         agent.calls.push(call);
         const answer = await agent.behaviour(call);
         return answer instanceof Response ? answer : Response.json(answer);
