@@ -33,8 +33,8 @@ function asInvalid(error: unknown): unknown {
   return error instanceof JsonFault ? new InvalidReply(error.message) : error;
 }
 
-function checked(json: AdmittedJson, httpStatus: number, { request, protocol }: Asked, rules: BodyRules): Reply {
-  const response = decodeReply(json, request, { protocol, httpStatus, limits: rules.limits });
+function checked(json: AdmittedJson, { request, protocol }: Asked, rules: BodyRules): Reply {
+  const response = decodeReply(json, request, protocol, rules.limits);
   return checkReply(response, request, rules.capabilities);
 }
 
@@ -82,7 +82,7 @@ async function* checkedEvents(body: ReadableStream<Uint8Array>, asked: Asked, ru
     for await (const event of sseEvents(body, rules.limits.maxBytes)) {
       const json = eventJson(event, rules.limits);
       if (!json) continue;
-      const reply = checked(json, 200, asked, rules);
+      const reply = checked(json, asked, rules);
       const named = reportedTask(reply.result)?.id ?? reply.result.artifactUpdate?.taskId;
       taskId ??= named;
       if (named !== undefined && named !== taskId) throw new InvalidReply("an event is about another task");
@@ -120,7 +120,7 @@ export async function readAnswer(response: Response, asked: Asked, rules: BodyRu
     throw new InvalidReply("it is compressed, or its Content-Type is not application/json");
   if (isEventStream(headers) && body) return { extensions, events: checkedEvents(body, asked, rules) };
   try {
-    const reply = checked(await wholeJson(response, asked, rules.limits), response.status, asked, rules);
+    const reply = checked(await wholeJson(response, asked, rules.limits), asked, rules);
     return wantsStream && reply.errorCode === undefined ? { extensions, events: [reply] } : { extensions, reply };
   } catch (error) {
     throw asInvalid(error);
@@ -132,7 +132,7 @@ export async function readErrorAnswer(response: Response, asked: Asked, rules: B
   try {
     if (rules.capabilities.vendorContract || response.status < 400) return undefined;
     const json = await readJson(response, { ...rules.limits, maxBytes: ERROR_BYTES });
-    const reply = checked(json, response.status, asked, rules);
+    const reply = checked(json, asked, rules);
     return reply.errorCode === undefined ? undefined : { reply };
   } catch {
     return undefined;

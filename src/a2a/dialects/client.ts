@@ -71,8 +71,8 @@ function fromV03(response: unknown, request: A2aRequest): unknown {
   return { jsonrpc: response.jsonrpc, id: response.id, result: result.data, error: response.error ?? undefined };
 }
 
-function fromRest(body: unknown, { id }: A2aRequest, httpStatus: number): unknown {
-  const error = isObject(body) ? rpcErrorOf(body.error, httpStatus) : undefined;
+function fromRest(body: unknown, { id }: A2aRequest): unknown {
+  const error = isObject(body) ? rpcErrorOf(body.error) : undefined;
   return error ? { jsonrpc: "2.0", id, error } : { jsonrpc: "2.0", id, result: body };
 }
 
@@ -80,9 +80,10 @@ function fromRest(body: unknown, { id }: A2aRequest, httpStatus: number): unknow
 export function decodeReply(
   json: AdmittedJson,
   request: A2aRequest,
-  { protocol, httpStatus, limits }: { protocol: Protocol; httpStatus: number; limits: JsonLimits },
+  protocol: Protocol,
+  limits: JsonLimits,
 ): AdmittedJson {
   if (protocol === "1.0") return json;
-  const response = protocol === "0.3" ? fromV03(json.value, request) : fromRest(json.value, request, httpStatus);
+  const response = protocol === "0.3" ? fromV03(json.value, request) : fromRest(json.value, request);
   return admitJson(jsonBytes(response), limits);
 }

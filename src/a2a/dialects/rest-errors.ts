@@ -62,15 +62,16 @@ export function restRefusal(http: number, { message, data }: RpcErrorObject): Js
 }
 
 /**
- * The JSON-RPC error for a body's `error` member. A 404 without a reason gives undefined: it may mean a wrong path,
- * and must not pass for a task that is gone.
+ * The JSON-RPC error for a body's `error` member, if that is a `google.rpc.Status`. A 404 without a reason gives
+ * undefined: it may mean a wrong path, and must not pass for a task that is gone.
  */
-export function rpcErrorOf(error: unknown, http: number): JsonObject | undefined {
+export function rpcErrorOf(error: unknown): JsonObject | undefined {
   if (!isObject(error)) return undefined;
+  const http = Number(error.code);
   const named = reasonsIn(error.details)
     .map((reason) => CODES.get(reason))
     .find(Boolean);
-  if (!named && (http === 404 || typeof error.message !== "string")) return undefined;
+  if (!named && !(http >= 400 && http !== 404)) return undefined;
   const unnamed = http === 400 ? RPC_CODES.INVALID_PARAMS : RPC_CODES.INTERNAL_ERROR;
   return { code: named ?? unnamed, message: error.message, data: error.details };
 }
