@@ -1,5 +1,6 @@
-import { readConfig } from "../config/load.ts";
+import { type Config, readConfig } from "../config/load.ts";
 import { updatePolicy } from "../store/policy.ts";
+import { actingConfig, agentsOnDisk } from "./agent-options.ts";
 import { type Command, type Input, tell, UsageError } from "./command.ts";
 import { policyHomeOf } from "./context.ts";
 import { readCaKey } from "./renew/reissue.ts";
@@ -32,6 +33,25 @@ function kindAndStep(input: Input): { kind: Kind; step: Step } {
   return { kind, step: step ?? (input.has("leaked") ? "leaked" : "start") };
 }
 
+/** The agents whose own keys are replaced: the one that `--as` names, or else all, removed ones included. */
+function agentsOf(input: Input, kind: Kind, site: Config): { agents: Config[]; problems: string[] } {
+  const isSiteKey = kind === "root" || kind === "tls";
+  if (isSiteKey && input.has("as")) throw new UsageError(`All agents share the ${kind} key, so leave out --as.`);
+  if (isSiteKey || input.has("as")) return { agents: [actingConfig(input, site)], problems: [] };
+  // One agent's broken file must not keep the others' keys from being replaced after a leak.
+  const added = agentsOnDisk(site);
+  return {
+    agents: [site, ...added.flatMap(({ config }) => config ?? [])],
+    problems: added.flatMap(({ name, problem }) =>
+      problem
+        ? [
+            `error: The key of ${name} was not replaced. Repair this, and run the command again with --as ${name}.\n${problem}`,
+          ]
+        : [],
+    ),
+  };
+}
+
 /** Replaces a key that peers trust through our peer file, and withdraws the old one. */
 async function rotateAndWithdraw(
   input: Input,
@@ -40,7 +60,7 @@ async function rotateAndWithdraw(
 ): Promise<Rotated & { withdrawn: string[] }> {
   const caKey = await withdrawingKey(rotation);
   const { files } = await ROTATIONS[kind].run(rotation);
-  const withdrawn = leakedKeys(kind, rotation.site, undefined);
+  const withdrawn = leakedKeys(kind, rotation);
   // The sidecar must be signing with the new key before it refuses the old one.
   await Bun.sleep(UPTAKE_MS);
   // This comes last, because root gives up its rights to the key files in order to change the policy.
@@ -59,6 +79,7 @@ export const rotate: Command = {
     leaked: { help: "End the old key now. Your next peer file withdraws a workload, root or TLS key" },
     activate: { help: "For root: start signing with the new key, once every peer has it" },
     retire: { help: "For root, card and pairing: end the old key, once nobody needs it" },
+    as: { value: "NAME", help: "For workload, card and pairing: only this agent's key (default: every agent's)" },
     "ca-key": { value: "FILE", help: "The CA's key (default: keep/ca.key beside the configuration)" },
   },
   async run(input) {
@@ -66,10 +87,11 @@ export const rotate: Command = {
     const caKeyFile = input.option("ca-key");
     const givenCaKey = caKeyFile === undefined ? undefined : readCaKey(caKeyFile);
     const site = readConfig(input.configPathWithoutState);
+    const { agents, problems } = agentsOf(input, kind, site);
     const rotation: Rotation = {
       step,
       site,
-      agents: [site],
+      agents,
       nowMs: Date.now(),
       caKey: () => givenCaKey ?? readCaKey(site.source.resolve(SITE_FILES.caKey)),
     };
@@ -78,6 +100,7 @@ export const rotate: Command = {
       ? rotateAndWithdraw(input, kind, rotation)
       : ROTATIONS[kind].run(rotation));
     input.result({ key: kind, step, ...result }, result.files.map((file) => `Changed ${file}`).join("\n"));
-    tell(next);
+    for (const line of [next, ...problems]) tell(line);
+    return problems.length > 0 ? 1 : 0;
   },
 };

@@ -69,8 +69,7 @@ async function replacePairs(kind: "workload" | "tls", pairs: readonly Pair[], ro
     fingerprint: fingerprintOf(key),
   }));
   recordRetired(site, retired, nowMs);
-  replaceTogether(contents);
-  return [...contents.keys()];
+  return replaceTogether(contents);
 }
 
 const NOTHING_TO_DO =

@@ -14,13 +14,16 @@ interface Change {
   next: string;
 }
 
-/** Writes the new secret, and the local token that derives from it if the agent has a file for that. */
-function writeSecret({ path, next }: Change): string[] {
+/** The new secret, and the local token that derives from it if the agent has a file for that, by path. */
+function newFiles({ path, next }: Change): [path: string, content: string][] {
   const tokenPath = join(dirname(path), basename(SITE_FILES.localToken));
-  const contents = new Map([[path, next]]);
-  if (existsSync(tokenPath)) contents.set(tokenPath, `${localToken(pairingSecret(next))}\n`);
-  replaceTogether(contents);
-  return [...contents.keys()];
+  const token = `${localToken(pairingSecret(next))}\n`;
+  return existsSync(tokenPath)
+    ? [
+        [path, next],
+        [tokenPath, token],
+      ]
+    : [[path, next]];
 }
 
 async function start(changes: readonly Change[]): Promise<Rotated> {
@@ -30,11 +33,11 @@ async function start(changes: readonly Change[]): Promise<Rotated> {
   // The sidecar must accept the new secret before the agent can read it, so it starts out as the second one.
   for (const { path, next } of changes) writeLike(overlapPath(path), next, path);
   await Bun.sleep(UPTAKE_MS);
-  const files = changes.flatMap((change) => {
-    const written = writeSecret(change);
-    writeLike(overlapPath(change.path), change.old, change.path);
-    return written;
-  });
+  const files = changes.flatMap((change) =>
+    replaceTogether(
+      new Map<string, string | Uint8Array>([...newFiles(change), [overlapPath(change.path), change.old]]),
+    ),
+  );
   return {
     files,
     next: "Both secrets work now. Restart the agent with the new files, and then run `aac-sidecar rotate pairing --retire`.",
@@ -51,7 +54,7 @@ function retire(changes: readonly Change[]): Rotated {
 function replaceLeaked(changes: readonly Change[]): Rotated {
   for (const { path } of changes) removeSiteFile(overlapPath(path));
   return {
-    files: changes.flatMap(writeSecret),
+    files: replaceTogether(new Map(changes.flatMap(newFiles))),
     next: "Restart the agent with the new files now. Until then its calls fail, and it still accepts the leaked secret.",
   };
 }

@@ -2,7 +2,7 @@ import type { KeyObject } from "node:crypto";
 import type { Config } from "../../config/load.ts";
 
 /** A running sidecar takes up a changed file within this time. */
-export const UPTAKE_MS = 1000;
+export const UPTAKE_MS = 1500;
 
 /**
  * `start` makes the new key, and `leaked` also ends the old one at once. Where others must first learn the new key,

@@ -39,9 +39,9 @@ export function writeLike(path: string, content: string | Uint8Array, model: str
 
 /**
  * Replaces files that must change together, such as a key and its certificate. All are first written as `FILE.next`,
- * so that a full disk or a missing permission changes none of them.
+ * so that a full disk or a missing permission changes none of them. Returns their paths.
  */
-export function replaceTogether(contents: ReadonlyMap<string, string>): void {
+export function replaceTogether(contents: ReadonlyMap<string, string | Uint8Array>): string[] {
   const files = [...contents].map(([given, content]) => ({
     path: atFile(given, () => realpathSync(given)),
     given,
@@ -50,4 +50,5 @@ export function replaceTogether(contents: ReadonlyMap<string, string>): void {
   for (const { path, given, content } of files) atFile(given, () => writeLike(`${path}.next`, content, path));
   for (const { path, given } of files) atFile(given, () => renameSync(`${path}.next`, path));
   for (const { path, given } of files) atFile(given, () => syncDirectory(dirname(path)));
+  return [...contents.keys()];
 }

@@ -40,9 +40,10 @@ export async function withdrawingKey({ site, caKey }: Rotation): Promise<KeyObje
 }
 
 /** The fingerprints of every key of this kind that `rotate` has replaced. Nobody knows since when a thief has had one. */
-export function leakedKeys(kind: RetiredKey["kind"], site: Config, onlyAgent: string | undefined): string[] {
+export function leakedKeys(kind: RetiredKey["kind"], { site, agents }: Rotation): string[] {
+  const ids = new Set<string>(agents.map(({ agent }) => agent.spiffe_id));
   return retiredKeys(site)
-    .filter((key) => key.kind === kind && (onlyAgent === undefined || key.agent === onlyAgent))
+    .filter((key) => key.kind === kind && (key.agent === undefined || ids.has(key.agent)))
     .map(({ fingerprint }) => fingerprint);
 }
 
