@@ -1,18 +1,21 @@
-import { existsSync } from "node:fs";
+import { existsSync, readFileSync } from "node:fs";
+import { looksLikeEvidence } from "../authority/evidence.ts";
 import { mentionsOf, tenantResolver } from "../config/derive.ts";
 import { fileProblem } from "../config/file-fields.ts";
-import { Trust } from "../identity/trust.ts";
 import { TrustFolder } from "../identity/trust-folder.ts";
 import { OperatorError } from "../lib/errors.ts";
 import { type Command, type Input, tell } from "./command.ts";
-import { MIGRATION_OPTIONS, migrationFlags, openSite } from "./context.ts";
+import { MIGRATION_OPTIONS, migrationFlags, openSite, readNamedFile } from "./context.ts";
 import { findCredentials, holdsAnyCredential, holdsUnknownJws, type Kind } from "./inspect/credentials.ts";
 import { type Decoded, read, readJws } from "./inspect/decode.ts";
+import { reportEvidence } from "./inspect/evidence-report.ts";
+import { trustOfPeerFiles } from "./inspect/peer-trust.ts";
 import { OfflineVerifier, type TrustContext, type Verification } from "./inspect/verify.ts";
 import { timeOption } from "./time-option.ts";
 import { oneLine } from "./wording.ts";
 
 const MAX_INPUT_BYTES = 1024 * 1024;
+const MAX_EVIDENCE_BYTES = 64 * MAX_INPUT_BYTES;
 
 const HEADLINES: Record<Verification["verdict"], string> = {
   verified: "VERIFIED",
@@ -25,29 +28,33 @@ const HEADLINES: Record<Verification["verdict"], string> = {
 /** An argument is a file if there is one. It is never repeated in an error, as it may be a secret. */
 async function textOf(argument: string): Promise<string> {
   if (argument !== "-" && !existsSync(argument)) {
-    if (holdsAnyCredential(argument)) return argument;
+    if (holdsAnyCredential(argument) && !looksLikeEvidence(argument)) return argument;
     throw new OperatorError("An argument is neither a file nor a token, a proof or a receipt. Check the path.");
   }
   const chunks: Uint8Array[] = [];
-  let size = 0;
+  let [size, isEvidence] = [0, false];
   try {
     for await (const chunk of (argument === "-" ? Bun.stdin : Bun.file(argument)).stream()) {
       size += chunk.length;
-      if (size > MAX_INPUT_BYTES) throw new Error("it is over 1 MiB; cut out the lines that matter");
       chunks.push(chunk);
+      if (size <= MAX_INPUT_BYTES) continue;
+      isEvidence ||= looksLikeEvidence(Buffer.concat(chunks).toString());
+      if (!isEvidence) throw new Error("it is over 1 MiB; cut out the lines that matter");
+      if (size > MAX_EVIDENCE_BYTES) throw new Error("it is over 64 MiB, which no evidence file is");
     }
   } catch (error) {
     throw new OperatorError(`${fileProblem(argument === "-" ? "Standard input" : argument, error)}.`);
   }
-  return Buffer.concat(chunks).toString();
+  return new TextDecoder().decode(Buffer.concat(chunks));
 }
 
 /** A reader takes the verdict to cover all the input, so input that cannot be verified is an error. */
-async function textsOf(input: Input): Promise<string[]> {
+async function textsOf(input: Input): Promise<{ name: string; text: string }[]> {
   if (input.args.length === 0 && process.stdin.isTTY) tell("Paste a token, a proof or a receipt, then press Ctrl-D.");
   const given = input.args.length > 0 ? input.args : ["-"];
   const read = async (argument: string): Promise<string> => {
     const text = await textOf(argument);
+    if (looksLikeEvidence(text)) return text;
     const place = given.length > 1 ? `argument ${given.indexOf(argument) + 1}` : "that";
     if (!holdsAnyCredential(text))
       throw new OperatorError(
@@ -59,13 +66,13 @@ async function textsOf(input: Input): Promise<string[]> {
       );
     return text;
   };
-  const texts: string[] = [];
-  for (const argument of new Set(given)) texts.push(await read(argument));
+  const texts: { name: string; text: string }[] = [];
+  for (const name of new Set(given)) texts.push({ name, text: await read(name) });
   return texts;
 }
 
 /** Trusts only what an option names. The default configuration is not used, since it may have come with the input. */
-async function trustContextOf(input: Input): Promise<TrustContext & { ids: string[] }> {
+async function trustContextOf(input: Input, nowMs: number): Promise<TrustContext & { ids: string[] }> {
   const { trustedRelays } = migrationFlags(input);
   const folder = input.option("trust");
   if (input.has("config")) {
@@ -80,7 +87,7 @@ async function trustContextOf(input: Input): Promise<TrustContext & { ids: strin
       ids: [...mentionsOf(config), ...policy.peers.map(({ peer }) => peer.spiffe_id)],
     };
   }
-  const trust = new Trust();
+  const trust = await trustOfPeerFiles(input.options("peer"), nowMs);
   for (const kind of ["trust_anchors", "spiffe_bundles"] as const) {
     if (folder === undefined) break;
     const source = new TrustFolder(kind, folder);
@@ -96,19 +103,34 @@ function explanation({ summary, rows }: Decoded, { verdict, code, reason }: Veri
   return [summary, ...facts, `${HEADLINES[verdict]}${code ? ` (${code})` : ""}: ${reason}`].map(oneLine).join("\n");
 }
 
+async function inspectEvidence(input: Input, files: { name: string; text: string }[], nowMs: number): Promise<number> {
+  if (!files.every(({ text }) => looksLikeEvidence(text)))
+    throw new OperatorError("Some of this is not an evidence file. Inspect evidence files on their own.");
+  const messages = input
+    .options("message")
+    .map((name) => ({ name, bytes: readNamedFile(name, (path) => readFileSync(path)) }));
+  const { ok, json, text } = await reportEvidence((await trustContextOf(input, nowMs)).trust, files, messages);
+  input.result(json, text);
+  return ok ? 0 : 1;
+}
+
 export const inspect: Command = {
   arguments: ["[TEXT|FILE...]"],
   options: {
     at: { value: "TIME", help: "Verify as of this time: 2027-01-31T09:00:00Z, Unix seconds, or an age such as 2h" },
     trust: { value: "DIR", help: "Trust this folder's root keys and CAs instead of those of --config" },
     "trusted-relay": MIGRATION_OPTIONS["trusted-relay"],
+    peer: { value: "FILE", repeats: true, help: "Trust the agents in this peer file instead" },
+    message: { value: "FILE", repeats: true, help: "Check that evidence has the signed hash of this message" },
   },
   async run(input) {
     const nowMs = timeOption(input, "at") ?? Date.now();
-    input.refuseTogether("trust", "config");
+    input.refuseTogether("trust", "config", "peer");
     const texts = await textsOf(input);
-    const trusted = await trustContextOf(input);
-    const credentials = findCredentials(texts.join("\n"));
+    if (input.has("message") || texts.some(({ text }) => looksLikeEvidence(text)))
+      return inspectEvidence(input, texts, nowMs);
+    const trusted = await trustContextOf(input, nowMs);
+    const credentials = findCredentials(texts.map(({ text }) => text).join("\n"));
     const { token, proof, seal, receipt } = credentials;
     const named = [...trusted.ids, ...[...proof, ...seal, ...receipt].flatMap((jws) => readJws(jws)?.signer ?? [])];
     const ids = [...new Set(named)];

@@ -18,7 +18,7 @@ import { CARD_OPTIONS, completeEntry, externalEntryOf } from "./peer-add-externa
 
 const PEER_FILE_LIMITS = { maxBytes: 16 * 1024 * 1024, maxDepth: 10, maxNodes: 500_000 };
 
-function readPeerJson(path: string): unknown {
+export function readPeerJson(path: string): unknown {
   try {
     return admitJson(Buffer.from(readText(path === "-" ? 0 : path)), PEER_FILE_LIMITS).value;
   } catch (error) {
