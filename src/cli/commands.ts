@@ -58,5 +58,9 @@ export const COMMANDS: ReadonlyMap<string, Entry> = new Map([
   ["renew", entry("Reissue init's certificates before they expire", () => import("./renew.ts"), "renew")],
   ["rotate", entry("Replace a key, or withdraw one that leaked", () => import("./rotate.ts"), "rotate")],
   ["audit", entry("Filter audit files, or draw who delegated what", () => import("./audit.ts"), "audit")],
-  ["inspect", entry("Explain and verify a token, a proof or a receipt", () => import("./inspect.ts"), "inspect")],
+  ["evidence", entry("Print the signed records of a task", () => import("./evidence.ts"), "evidence")],
+  [
+    "inspect",
+    entry("Explain and verify evidence, a token, a proof or a receipt", () => import("./inspect.ts"), "inspect"),
+  ],
 ]);

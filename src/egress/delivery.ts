@@ -12,7 +12,7 @@ const BEFORE_THE_AGENT =
 
 /** A peer chooses its own words, so only these few details are repeated to our agent and our audit file. */
 const REPEATABLE_DETAIL =
-  /^(worker|(its issue time is \d{1,12} s (ahead of|behind)|it is not valid yet: its issue time or valid_from is \d{1,12} s ahead of|it expired \d{1,12} s ago by) the receiver's clock)$/;
+  /^(worker|org\.not_verified|(its issue time is \d{1,12} s (ahead of|behind)|it is not valid yet: its issue time or valid_from is \d{1,12} s ahead of|it expired \d{1,12} s ago by) the receiver's clock)$/;
 
 export type FailureKind = "unsent" | "rejected" | "uncertain" | "timeout";
 
@@ -86,11 +86,13 @@ async function rejection(response: Response, isSidecar: boolean): Promise<Delive
     return statusFailure(status, !isSidecar && BEFORE_THE_MESSAGE.includes(status));
   }
   const detail = typeof error.detail === "string" && REPEATABLE_DETAIL.test(error.detail) ? ` (${error.detail})` : "";
+  const task =
+    typeof error.task_id === "string" && /^[\w-]{1,64}$/.test(error.task_id) ? ` for task ${error.task_id}` : "";
   const advice = code in ERRORS ? `: ${ERRORS[code as ErrorCode][1]}` : "";
   const kind = code === "ERR_OUTCOME_WITHHELD" || code === "ERR_SHUTTING_DOWN" ? "uncertain" : "rejected";
   return new DeliveryFailure(
     kind,
-    `the peer answered HTTP ${status} ${code}${detail}${advice}`,
+    `the peer answered HTTP ${status} ${code}${detail}${task}${advice}`,
     statesUndelivered(response) ||
       BEFORE_THE_AGENT.test(code) ||
       (code === "ERR_AGENT_UNREACHABLE" && error.detail === UNDELIVERED_DETAIL),

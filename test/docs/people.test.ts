@@ -24,7 +24,7 @@ const configOf = (site: string) => readConfig(join(cwd, site, "sidecar-config.ya
 test("an employee orders, a manager approves after a restart, and the supplier verifies it offline", async () => {
   await installLibrary(cwd);
   symlinkSync(join(REPOSITORY, "node_modules/oidc-provider"), join(cwd, "node_modules/oidc-provider"));
-  copyFileSync(join(REPOSITORY, "examples/purchase/provider.mjs"), join(cwd, "provider.mjs"));
+  copyFileSync(join(REPOSITORY, "docs/guides/provider.mjs"), join(cwd, "provider.mjs"));
   for (const name of ["sign-in.mjs", "worker.mjs"]) writeFileSync(join(cwd, name), example(PAGE, name));
   background([process.execPath, "sign-in.mjs"], { cwd, env });
   await output(example(PAGE, "sites"));

@@ -16,7 +16,11 @@ test("records stay as long as their task, and those without one stay for the ret
   await database.commit((tx) => new OwnershipRows(tx, { retentionMs: DAY_MS, maxPerOwner: 9 }, time).recordTask(task));
   const put = (kind: "received" | "sent", taskId: string, callerId: string): Promise<void> =>
     store.put({ id: taskId, taskId, callerId, record: { kind, at: 0, request_sha256: "" } });
-  await Promise.all([put("received", "ours", "a"), put("sent", "theirs", "a"), put("received", taskRefKey("ref"), "b")]);
+  await Promise.all([
+    put("received", "ours", "a"),
+    put("sent", "theirs", "a"),
+    put("received", taskRefKey("ref"), "b"),
+  ]);
   const countsAfter = async (ms: number): Promise<number[]> => {
     clock.advance(ms);
     await store.sweep(DAY_MS);

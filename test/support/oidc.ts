@@ -1,6 +1,6 @@
 import { createServer } from "node:http";
 import { decodeJwt, type JWTHeaderParameters, SignJWT } from "jose";
-import { newProvider, newSigningKey, signIn } from "../../examples/purchase/provider.mjs";
+import { newProvider, newSigningKey, signIn } from "../../docs/guides/provider.mjs";
 import { onCleanUp } from "./binary.ts";
 import type { Json } from "./messages.ts";
 import { freePort } from "./ports.ts";

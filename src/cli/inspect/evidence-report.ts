@@ -15,15 +15,22 @@ function indented(lines: string[]): string[] {
   return lines.map((line) => INDENT + line);
 }
 
+/** Text that a signer chose, in quotes unless it is one word, so that it cannot pass for a statement of ours. */
+function word(text: string): string {
+  return /^[!#-~]+$/.test(text) ? text : JSON.stringify(text);
+}
+
 function authorization({ originator, issuedAt, person, humanIssuer }: Chain): string[] {
   const started = `${originator} started it at ${utc(issuedAt * 1000)}`;
   if (person?.verified)
     return [
-      `Authorized by ${JSON.stringify(person.sub)} of ${person.iss}.`,
+      `Authorized by ${JSON.stringify(person.sub)} of ${word(person.iss)}.`,
       `${started}, and signed that it verified their token.`,
     ];
   if (person)
-    return [`${started}. It claims to act for ${JSON.stringify(person.sub)} of ${person.iss}, but verified no token.`];
+    return [
+      `${started}. It claims to act for ${JSON.stringify(person.sub)} of ${word(person.iss)}, but verified no token.`,
+    ];
   if (humanIssuer)
     return [
       `${started}, and signed that it verified a person's token from ${humanIssuer}.`,
@@ -42,20 +49,22 @@ function isPersonBehind({ decider = "", decider_iss }: VerdictClaims, person: Ch
 
 function approval(claims: VerdictClaims, signer: string, person?: Chain["person"]): string {
   const { verdict, decider, decider_iss, requester, approval_id, iat } = claims;
-  const who = `${decider}${decider_iss ? ` of ${decider_iss}` : ""}`;
+  const who = `${word(decider ?? "")}${decider_iss ? ` of ${word(decider_iss)}` : ""}`;
   const what =
     verdict === "expired"
       ? "Not decided by its deadline"
       : `${verdict === "approved" ? "Approved" : "Denied"} by ${who}`;
   const isOwn = decider === requester || isPersonBehind(claims, person);
-  return `${what} at ${utc(iat * 1000)}${isOwn ? ", WHO ALSO ASKED FOR IT" : ""} (approval ${approval_id}, signed by ${signer}).`;
+  return `${what} at ${utc(iat * 1000)}${isOwn ? ", WHO ALSO ASKED FOR IT" : ""} (approval ${word(approval_id)}, signed by ${signer}).`;
 }
 
 function hopLines(hop: Hop, chain: Chain): string[] {
-  const limits = Object.entries(hop.limits).filter(([name]) => name !== "task_ref");
+  const limits = Object.entries(hop.limits)
+    .filter(([name]) => name !== "task_ref")
+    .sort();
   const spending = hop.receipts.map(
     ({ spent, state, at }) =>
-      `Spent ${spent}, with all that it passed on (${state} at ${utc(at * 1000)}, signed by ${hop.to}).`,
+      `Spent ${spent}, with all that it passed on (${word(state)} at ${utc(at * 1000)}, signed by ${hop.to}).`,
   );
   const isOpen = spending.length === 0 && (hop.limits.amount_max ?? "0") !== "0";
   return [
@@ -120,11 +129,11 @@ export async function reportEvidence(
   const paragraphs = [
     signed.map(
       ({ file, signer, signedAt, task }) =>
-        `${file}: evidence of task ${task}, signed by ${signer} at ${utc(signedAt * 1000)}.`,
+        `${file}: evidence of task ${word(task)}, signed by ${signer} at ${utc(signedAt * 1000)}.`,
     ),
     ...chains.map(chainLines),
     ...unplaced.map(({ signer, claims }) => [
-      `Task ${claims.task_id} of ${claims.requester}, which these files tie to no chain`,
+      `Task ${word(claims.task_id)} of ${word(claims.requester)}, which these files tie to no chain`,
       INDENT + approval(claims, signer),
     ]),
     matches.flatMap(({ file, is }) => is.map((meaning) => `${file} is ${meaning}.`)),

@@ -106,7 +106,8 @@ export class Findings {
         }
       };
       if (record.kind === "verdict") await check("verdict", () => this.#addVerdict(record.verdict, evidence.signer));
-      else if (record.token === undefined) this.#addHashes(record, evidence.signer, record.caller ?? "a caller");
+      else if (record.token === undefined)
+        this.#addHashes(record, evidence.signer, JSON.stringify(record.caller ?? ""));
       else {
         const found = await check("chain", () => this.#addChain(record, evidence.signer));
         const { receipt, person } = record;
@@ -142,7 +143,7 @@ export class Findings {
       this.hashes.push({
         hash: claims.prompt_sha256,
         covers: "parts",
-        meaning: `what ${signer} asked in approval ${claims.approval_id}`,
+        meaning: `what ${signer} asked in approval ${JSON.stringify(claims.approval_id)}`,
       });
   }
 

@@ -6,6 +6,7 @@ import { splitOwner } from "../../authz/principal.ts";
 import { messageOf, OperatorError, Refusal } from "../../lib/errors.ts";
 import { freeze } from "../../store/sqlite/freeze.ts";
 import { decideApproval, findApproval, listApprovals } from "./approvals.ts";
+import { evidenceOf } from "./evidence.ts";
 import { Observer } from "./overview.ts";
 import type { AdminSite } from "./site.ts";
 import { lineStream, untilAborted } from "./streams.ts";
@@ -97,6 +98,14 @@ export function adminRoutes(site: AdminSite): Hono {
   app.post(
     "/v1/tasks/cancel",
     audited("task.cancel", async (c, facts) => cancelTask(...(await taskIn(await c.req.json(), facts))), true),
+  );
+  app.get(
+    "/v1/evidence",
+    audited("evidence", async (c, facts) => {
+      const { agent: name, id } = parse(subject, c.req.query());
+      facts.task_id = id;
+      return { text: await evidenceOf(site, name, id) };
+    }),
   );
   app.get(
     "/v1/approvals",

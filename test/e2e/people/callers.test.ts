@@ -1,6 +1,6 @@
 import { afterAll, beforeAll, expect, test } from "bun:test";
 import { readFileSync, writeFileSync } from "node:fs";
-import { signIn } from "../../../examples/purchase/provider.mjs";
+import { signIn } from "../../../docs/guides/provider.mjs";
 import { RECEIVE_PATH } from "../../../src/a2a/native.ts";
 import { encodeSegment } from "../../../src/identity/jws.ts";
 import { cleanUp, eventually } from "../../support/binary.ts";

@@ -43,7 +43,12 @@ function inspect(texts: string[], ...flags: string[]): Promise<Ran> {
 function signedAgain(site: Site, text: string, change: (records: Json[]) => unknown): string {
   const records = recordsOf(text);
   change(records);
-  return writeEvidence("t", records as EvidenceRecord[], identityOf(readConfig(site.made.config)), Math.floor(Date.now() / 1000));
+  return writeEvidence(
+    "t",
+    records as EvidenceRecord[],
+    identityOf(readConfig(site.made.config)),
+    Math.floor(Date.now() / 1000),
+  );
 }
 
 beforeAll(async () => {
@@ -56,7 +61,9 @@ beforeAll(async () => {
   await connect(desk, shop);
   await desk.must("peer", "allow", "idp:acme/*", "--class", "buying");
   for (const site of [desk, shop]) writeFileSync(peerFile(site), await site.must("peer", "export"));
-  agent = shop.agent(({ json }) => resultFor(json, { message: agentMessage("Sold.", { metadata: { "aac/spent": "420" } }) }));
+  agent = shop.agent(({ json }) =>
+    resultFor(json, { message: agentMessage("Sold.", { metadata: { "aac/spent": "420" } }) }),
+  );
   const [ada, mia] = await Promise.all([acme.person("ada"), acme.person("mia"), desk.start(), shop.start()]);
   tokens = { ada, mia };
 
@@ -64,19 +71,30 @@ beforeAll(async () => {
   const { context } = await heard(desk, "a2a.task.created", () => true);
   await reply(desk, taskId, "ask_caller", "Spend 450?", { approval: true, deciders: ["idp:acme/*"] });
   await person("mia").answer(taskId, YES);
-  await desk.client.send("shop", "One gadget", { continue: context, predicates: { amount_max: 450 }, taskRef: "order-1" });
+  await desk.client.send("shop", "One gadget", {
+    continue: context,
+    predicates: { amount_max: 450 },
+    taskRef: "order-1",
+  });
   await reply(desk, taskId, "complete", "Ordered.", { spent: "0" });
   await desk.stop("SIGKILL");
   await desk.start();
-  files = { desk: `${await desk.must("evidence", "--task", taskId)}\n`, shop: await shop.must("evidence", "--task", "order-1") };
+  files = {
+    desk: `${await desk.must("evidence", "--task", taskId)}\n`,
+    shop: await shop.must("evidence", "--task", "order-1"),
+  };
 });
 afterAll(cleanUp);
 
 test("evidence says who authorized, who approved and what was spent, and holds no text or access token", async () => {
   const { code, stdout } = await inspect([files.desk, files.shop]);
-  expect([code, stdout]).toEqual([0, expect.stringMatching(/Authorized by "ada"[^]*Approved by idp:acme\/mia[^]*amount_max=450[^]*Spent 420/)]);
+  expect([code, stdout]).toEqual([
+    0,
+    expect.stringMatching(/Authorized by "ada"[\s\S]*Approved by idp:acme\/mia[\s\S]*amount_max=450[\s\S]*Spent 420/),
+  ]);
   expect(stdout.match(/Spent/g)).toHaveLength(1);
-  for (const secret of ["gadget", "Spend 450", "Sold", tokens.ada, tokens.mia]) expect(files.desk + files.shop).not.toContain(secret);
+  for (const secret of ["gadget", "Spend 450", "Sold", tokens.ada, tokens.mia])
+    expect(files.desk + files.shop).not.toContain(secret);
 });
 
 test("the receiver's own file shows that a person was verified, and not who", async () => {
@@ -89,7 +107,8 @@ test("the file for one peer leaves out what was sent to others", async () => {
   const { context } = await heard(desk, "a2a.task.created", (payload) => payload.taskId === id);
   await reply(desk, id, "ask_caller", "Go on?", { approval: true });
   await person("ada").answer(id, YES);
-  for (const taskRef of ["first", "second"]) await desk.client.send("shop", "One", { continue: context, predicates: { amount_max: 1 }, taskRef });
+  for (const taskRef of ["first", "second"])
+    await desk.client.send("shop", "One", { continue: context, predicates: { amount_max: 1 }, taskRef });
   const [whole, part] = [await desk.must("evidence", "--task", id), await desk.must("evidence", "--task", "second")];
   const count = (text: string, kind: string): number => recordsOf(text).filter((record) => record.kind === kind).length;
   expect([count(whole, "sent"), count(part, "sent"), count(part, "verdict")]).toEqual([2, 1, 1]);
@@ -147,11 +166,17 @@ test.each<[string, () => string, RegExp]>([
     "the buyer writes a lower receipt",
     () =>
       signedAgain(desk, files.desk, ([, , sent]) => {
-        sent.receipt = forged(desk, sent.receipt, "aac-receipt+jwt", ({ hops }) => Object.assign(hops[0], { spent: "1" }));
+        sent.receipt = forged(desk, sent.receipt, "aac-receipt+jwt", ({ hops }) =>
+          Object.assign(hops[0], { spent: "1" }),
+        );
       }),
     /the receipt of record 3/,
   ],
-  ["the shop passes the buyer's records off as its own", () => signedAgain(shop, files.desk, () => {}), /the verdict of record 2[^]*the chain of record 3/],
+  [
+    "the shop passes the buyer's records off as its own",
+    () => signedAgain(shop, files.desk, () => {}),
+    /the verdict of record 2[\s\S]*the chain of record 3/,
+  ],
   [
     "the shop claims another request",
     () => signedAgain(shop, files.shop, ([received]) => Object.assign(received, { request_sha256: "x" })),
@@ -163,7 +188,9 @@ test.each<[string, () => string, RegExp]>([
 });
 
 test("a verdict that the shop signs about the buyer's task is not shown as the buyer's", async () => {
-  const theirs = forged(shop, recordsOf(files.desk)[1].verdict, VERDICT_TYPE, (claims) => Object.assign(claims, { decider: "idp:acme/ceo" }));
+  const theirs = forged(shop, recordsOf(files.desk)[1].verdict, VERDICT_TYPE, (claims) =>
+    Object.assign(claims, { decider: "idp:acme/ceo" }),
+  );
   const text = signedAgain(shop, files.shop, (records) => records.push({ kind: "verdict", verdict: theirs }));
   const { chains, otherApprovals } = JSON.parse((await inspect([files.desk, text], "--json")).stdout);
   expect([JSON.stringify(chains).includes("ceo"), otherApprovals[0].signer]).toEqual([false, shop.id]);
@@ -181,14 +208,16 @@ test.each<[string, () => string, number, string]>([
 
 test("an ordinary call that is answered at once leaves no record", async () => {
   await desk.client.send("shop", "hello", { taskRef: "plain" });
-  for (const site of [desk, shop]) expect(await site.cli("evidence", "--task", "plain")).toMatchObject({ code: 1, stdout: "" });
+  for (const site of [desk, shop])
+    expect(await site.cli("evidence", "--task", "plain")).toMatchObject({ code: 1, stdout: "" });
 });
 
 test("where the person behind a chain cannot be told, a pattern covers nobody of their issuer", async () => {
   const { id } = await shop.client.sendTask("desk", "For Ada", { humanToken: tokens.ada });
   const first = await reply(desk, id, "ask_caller", "Sure?", { approval: true, deciders: ["idp:acme/*"] });
   const second = await reply(desk, id, "ask_caller", "Sure?", { approval: true, deciders: ["idp:acme/ada"] });
-  const decide = async (approval: unknown): Promise<string> => verdict(await person("ada").answer(id, { data: { id: approval, approve: true } }));
+  const decide = async (approval: unknown): Promise<string> =>
+    verdict(await person("ada").answer(id, { data: { id: approval, approve: true } }));
   expect([await decide(first), await decide(second)]).toEqual(["403 ERR_NOT_A_DECIDER", "200"]);
   const both = await Promise.all([desk, shop].map((site) => site.must("evidence", "--task", id)));
   expect((await inspect(both)).stdout).toContain("WHO ALSO ASKED FOR IT");
