@@ -32,6 +32,8 @@ export interface Webhook {
   protocol: "1.0" | "0.3";
   /** The hash of the API key's secret with which it was registered, if it was. */
   keyHash?: string;
+  /** The fingerprint of the workload's key with which it was registered, if it was. */
+  workloadKey?: string;
 }
 
 export function pushUnsupported(): RpcError {

@@ -190,6 +190,11 @@ export class Authorizer {
     return isLive && this.verdict("inbound", this.keyParty(key)).allowed;
   }
 
+  /** Whether a workload's own CA has withdrawn the key with this fingerprint. */
+  isKeyWithdrawn(workload: string, fingerprint: string): boolean {
+    return this.trust.isWithdrawn(trustDomainOf(workload), { fingerprint });
+  }
+
   mayCall(destination: Destination): boolean {
     return this.verdict("outbound", this.destinationParty(destination)).allowed;
   }

@@ -31,13 +31,16 @@ export function admitWebhook(
     config: { id: id || defaultId, url: url.href, token: token || undefined, authentication },
     protocol: protocol === "0.3" ? "0.3" : "1.0",
     keyHash: principal.kind === "key" ? principal.secretSha256 : undefined,
+    workloadKey: principal.grant?.presenterKey?.fingerprint,
   };
 }
 
-/** Whether a webhook's owner could still read its task. A key that was rotated may have leaked, so its webhooks end. */
-export function mayNotify(authorizer: Authorizer, owner: string, { keyHash }: Webhook, nowMs: number): boolean {
-  if (!authorizer.admitsOwner(owner)) return false;
+/** Whether a webhook's owner could still read its task. Whoever stole a key may have registered it, so it ends with that key. */
+export function mayNotify(authorizer: Authorizer, owner: string, webhook: Webhook, nowMs: number): boolean {
+  const { keyHash, workloadKey } = webhook;
+  const [name, keyId] = splitOwner(owner);
+  if (!authorizer.admitsOwner(owner) || (workloadKey && authorizer.isKeyWithdrawn(name, workloadKey))) return false;
   if (keyHash === undefined) return true;
-  const key = authorizer.keysById.get(splitOwner(owner)[1]);
+  const key = authorizer.keysById.get(keyId);
   return nowMs < secretExpiry(key, keyHash) && !(key?.expires_at && Date.parse(key.expires_at) <= nowMs);
 }

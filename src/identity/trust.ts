@@ -89,7 +89,7 @@ export class Trust {
   }
 
   /** Whether a CA of the trust domain has withdrawn this key, whatever certificate it has. */
-  isWithdrawn(trustDomain: string, key: Key | undefined): boolean {
+  isWithdrawn(trustDomain: string, key: Pick<Key, "fingerprint"> | undefined): boolean {
     const withdrawn = this.#withdrawnKeys.get(trustDomain);
     return withdrawn !== undefined && key !== undefined && withdrawn.has(key.fingerprint);
   }

@@ -1,4 +1,5 @@
 import { afterAll, beforeAll, describe, expect, test } from "bun:test";
+import { writeFileSync } from "node:fs";
 import { TaskPushNotificationConfig } from "@a2a-js/sdk";
 import { cleanUp, eventually } from "../../support/binary.ts";
 import { Requester } from "../../support/hosted.ts";
@@ -132,6 +133,19 @@ describe("in front of an agent that cannot stream", () => {
       expect((await peer.dispatch(envelope("desk", { a2a_request: request }))).code).toBe(-32003);
     }
     expect(agent.calls.length).toBe(sent);
+  });
+
+  test("a webhook ends when the key that registered it is withdrawn, though its owner may still call", async () => {
+    const [leaky, url] = [await Site.init("leaky"), hooks.newUrl()];
+    await site.add(leaky);
+    const { id } = await Requester.as(leaky, site).send("WORKING", {}, notifying(url));
+    await hooks.hears(url, "WORKING");
+    await leaky.must("rotate", "workload", "--leaked");
+    writeFileSync(site.path("leaky.json"), await leaky.must("peer", "export"));
+    await site.must("peer", "add", site.path("leaky.json"), "--name", "leaky", "--replace");
+    tasks.get(id).status = { state: "TASK_STATE_COMPLETED" };
+    await eventually(() => site.audit().some((event) => event.task_id === id && event.step === "dropped"));
+    expect(hooks.states(url)).toEqual(["WORKING"]);
   });
 
   test("a peer that is blocked hears nothing more", async () => {
