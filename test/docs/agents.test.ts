@@ -52,6 +52,7 @@ describe.each([
       expect(sent).toMatchObject({ code: 0, stdout: `Booked for ${alice.id}\n` });
       expect(await alice.must("send", "bob", "hi", "--predicate", "amount_max=419")).toBe("It costs 420");
       expect(proxy.requests).toEqual([]);
+      expect(await bob.cli("doctor")).toMatchObject({ code: 0, stdout: expect.stringContaining("it answers A2A 1.0") });
 
       const body = asBytes(sendMessage());
       const signed = (secret = bob.secret, nowMs = Date.now()): Record<string, string> =>
