@@ -21,6 +21,7 @@ export const approvalList: Command = {
     const list = await AdminClient.of(input).get<ApprovalList>("/v1/approvals", query);
     const { approvals, total } = list;
     input.result(list, approvals.map(describe).join("\n\n") || "No approval is waiting.");
+    for (const reason of list.skipped) tell(`warning: ${reason}`);
     if (total > approvals.length)
       tell(`These are the first ${approvals.length} of ${total}. Raise --limit to see more.`);
   },

@@ -54,6 +54,7 @@ export const taskList: Command = {
     );
     const none = state === "open" ? "No task is open." : "No task matches.";
     input.result(list, table(["TASK", "AGENT", "CALLER", "STATE", "UPDATED"], rows) || none);
+    for (const reason of list.skipped) tell(`warning: ${reason}`);
     if (list.total > rows.length)
       tell(`These are the newest ${rows.length} of ${list.total}. Raise --limit, or narrow the list.`);
   },

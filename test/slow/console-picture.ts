@@ -1,9 +1,9 @@
 // Takes pictures of the console with sample traffic: `bun test/slow/console-picture.ts FOLDER`. The README shows one.
 import { writeFileSync } from "node:fs";
 import { join } from "node:path";
-import { cleanUp, tempFolder } from "../support/binary.ts";
+import { cleanUp, onCleanUp, tempFolder } from "../support/binary.ts";
 import { openBrowser } from "../support/browser.ts";
-import { consoleLink } from "../support/console.ts";
+import { consoleLink, jsonOf } from "../support/console.ts";
 import { Purchasing } from "../support/purchasing.ts";
 
 const VIEWS = [
@@ -45,6 +45,15 @@ function earlierCalls({ site, planner, supplier }: Purchasing): string {
 
 try {
   const company = await Purchasing.start();
+  for (const name of ["invoices", "support"]) {
+    const added = await jsonOf(company.site, "agent", "add", name, "--profile", "full");
+    const server = Bun.serve({
+      hostname: "127.0.0.1",
+      port: new URL(added.handler_url).port,
+      fetch: () => new Response(),
+    });
+    onCleanUp(() => server.stop(true));
+  }
   await company.ask("Refund 640.00 EUR to customer 20417 for a damaged delivery?");
   await company.order("order-4710");
   await company.order("order-4711");
@@ -57,6 +66,11 @@ try {
     await page.emulateMedia({ colorScheme });
     await page.screenshot({ path: join(process.argv[2] ?? ".", `console-${name}.png`), fullPage: true });
   }
+  // The README's picture ends below the first chain.
+  await page.setViewportSize({ width: 1280, height: 800 });
+  const { y = 0, height = 0 } = (await page.locator("#chains details").first().boundingBox()) ?? {};
+  const clip = { x: 0, y: 0, width: 1280, height: y + height + 10 };
+  await page.screenshot({ path: join(process.argv[2] ?? ".", "console.png"), fullPage: true, clip });
 } finally {
   await cleanUp();
 }

@@ -1,5 +1,6 @@
 import { accessSync, constants, existsSync, lstatSync, readdirSync, realpathSync, statSync } from "node:fs";
 import { dirname, join } from "node:path";
+import { AGENT_FILE } from "../../config/agent-config.ts";
 import { fileProblem } from "../../config/file-fields.ts";
 import type { Config } from "../../config/load.ts";
 import { ConfigSource } from "../../config/source.ts";
@@ -51,11 +52,16 @@ export class SiteContents {
     const homes = [dirname(config.source.path), ...agents];
     for (const home of homes) this.#addAgentsOwn(home);
     this.#addSettings(config.source, "site_config");
-    for (const path of agents.map((home) => join(home, "agent.yaml")).filter(existsSync))
+    for (const path of agents.map((home) => join(home, AGENT_FILE)).filter(existsSync))
       this.#addSettings(new ConfigSource(path), "agent_config");
+    for (const home of agents) this.#add(join(home, `${AGENT_FILE}.removed`));
     for (const { path } of pathSettingsIn(policy)) this.#add(path);
     for (const home of homes) this.#addMadeByInit(home);
     for (const path of databasesOf(config)) this.files.set(path, "database");
+    // A container or the service may have that folder hidden, which looks the same as an empty one.
+    const [caKey, caCert] = [config.source.resolve(SITE_FILES.caKey), config.source.resolve(SITE_FILES.caCert)];
+    if (this.files.has(caCert) && !this.files.has(caKey) && !this.leftOut.some((why) => why.startsWith(dirname(caKey))))
+      this.leftOut.push(`${caKey}: it is not there; make sure that you have a copy of the CA's key`);
   }
 
   #addAgentsOwn(home: string): void {

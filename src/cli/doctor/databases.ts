@@ -1,3 +1,4 @@
+import { databaseOf } from "../../config/database.ts";
 import { statePathsOf } from "../../config/state-paths.ts";
 import { messageOf } from "../../lib/errors.ts";
 import { damageIn } from "../../store/sqlite/copies.ts";
@@ -10,6 +11,10 @@ import { type Finding, Findings } from "./finding.ts";
 /** Runs SQLite's integrity check on copies of the state files, so a running sidecar keeps its locks and its speed. */
 export async function checkDatabases({ config }: Site): Promise<Finding[]> {
   const findings = new Findings("state");
+  if (databaseOf(config.sidecar)) {
+    findings.ok("integrity", "it is in PostgreSQL, which you check with pg_amcheck and back up with pg_dump");
+    return findings.all;
+  }
   try {
     const [{ folder }, paths] = [statePathsOf(config, Date.now()), databasesOf(config)];
     if (!folder || paths.length === 0) return [];

@@ -27,10 +27,10 @@ export function mostUrgent(approvals: readonly Approval[], limit: number): Appro
 }
 
 export async function listApprovals(site: AdminSite, name: string | undefined, limit: number): Promise<ApprovalList> {
-  const all = (await readAgents(site, name, (agent, entry) => approvalsAt(agent, entry.name))).flatMap(
-    ([, found]) => found,
-  );
-  return { approvals: mostUrgent(all, limit), total: all.length };
+  const skipped: string[] = [];
+  const byAgent = await readAgents(site, name, (agent, entry) => approvalsAt(agent, entry.name), skipped);
+  const all = byAgent.flatMap(([, approvals]) => approvals);
+  return { approvals: mostUrgent(all, limit), total: all.length, skipped };
 }
 
 export async function findApproval(
@@ -40,7 +40,8 @@ export async function findApproval(
 ): Promise<[RegisteredAgent, Approval]> {
   const find = async (agent: Agent, entry: RegisteredAgent): Promise<Approval | undefined> =>
     (await approvalsAt(agent, entry.name)).find((approval) => approval.id === id);
-  return onlyOne("approval", await readAgents(site, name, find));
+  // The sidecar makes these ids at random, so an agent that cannot be read does not have the same one.
+  return onlyOne("approval", await readAgents(site, name, find, []));
 }
 
 /** The store checks again, in the transaction of the verdict, that the approval still waits and names the operator. */

@@ -58,6 +58,8 @@ export interface TaskList {
   tasks: TaskSummary[];
   /** How many match, of which `tasks` may hold only the first. */
   total: number;
+  /** Why each agent that is missing from the list could not be read. */
+  skipped: string[];
 }
 
 export interface Approval {
@@ -91,4 +93,6 @@ export interface ApprovalList {
   /** Those that the operator can decide first, and then the most urgent. */
   approvals: Approval[];
   total: number;
+  /** As in `TaskList`. */
+  skipped: string[];
 }

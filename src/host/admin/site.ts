@@ -41,17 +41,23 @@ export async function readAgent<T>(entry: RegisteredAgent, read: (agent: Agent) 
   }
 }
 
-/** Runs `read` on the named agent, or on every agent, and gives what it found at each. */
+/**
+ * Runs `read` on the named agent, or on every agent, and gives what it found at each. With `skipped`, an agent that
+ * cannot be read does not hide the others, and the reason is added to that list.
+ */
 export async function readAgents<T>(
   site: AdminSite,
   name: string | undefined,
   read: (agent: Agent, entry: RegisteredAgent) => Promise<T | undefined>,
+  skipped?: string[],
 ): Promise<[RegisteredAgent, T][]> {
   const found: [RegisteredAgent, T][] = [];
   for (const entry of agentsNamed(site, name)) {
     const value = await readAgent(entry, (agent) => read(agent, entry)).catch((error: unknown) => {
       if (name !== undefined || !(error instanceof OperatorError)) throw error;
-      throw new OperatorError(`${error.message}\nName another agent with --as.`);
+      if (!skipped) throw new OperatorError(`${error.message}\nName another agent with --as.`);
+      skipped.push(error.message);
+      return undefined;
     });
     if (value !== undefined) found.push([entry, value]);
   }

@@ -24,7 +24,11 @@ function summaryOf(agent: string, { id, owner, state, contextId, updatedAt }: Ta
   };
 }
 
-export async function tasksAt({ state }: Agent, name: string, selection: TaskSelection): Promise<TaskList> {
+export async function tasksAt(
+  { state }: Agent,
+  name: string,
+  selection: TaskSelection,
+): Promise<Omit<TaskList, "skipped">> {
   const { records, total } = await newestTasks(state.database, selection);
   return { tasks: records.map((record) => summaryOf(name, record)), total };
 }
@@ -38,12 +42,13 @@ export async function listTasks(
   name: string | undefined,
   selection: TaskSelection,
 ): Promise<TaskList> {
-  const list: TaskList = { tasks: [], total: 0 };
-  await readAgents(site, name, async (agent, entry) => {
+  const list: TaskList = { tasks: [], total: 0, skipped: [] };
+  const add = async (agent: Agent, entry: RegisteredAgent): Promise<void> => {
     const { tasks, total } = await tasksAt(agent, entry.name, selection);
     list.tasks = newestFirst([...list.tasks, ...tasks], selection.limit);
     list.total += total;
-  });
+  };
+  await readAgents(site, name, add, list.skipped);
   return list;
 }
 
