@@ -5,6 +5,8 @@ import { cleanUp } from "../support/binary.ts";
 import { budgets } from "./budgets.ts";
 import { footprint } from "./footprint.ts";
 import { bodies, hops, hosted, outcomes } from "./growth.ts";
+import { large, pressure } from "./large.ts";
+import { cold, dialects, lists, streams, tasks } from "./paths.ts";
 import { keys, rules, verified } from "./receiving.ts";
 import { release } from "./release.ts";
 import { dispatch, endToEnd } from "./sending.ts";
@@ -16,6 +18,13 @@ const SUITES = {
   rules,
   dispatch,
   "end-to-end": endToEnd,
+  tasks,
+  dialects,
+  cold,
+  large,
+  lists,
+  streams,
+  pressure,
   bodies,
   hops,
   outcomes,

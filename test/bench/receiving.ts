@@ -21,7 +21,7 @@ function verifiedCalls(name: string, caller: Site, site: Site): Contender {
 }
 
 /** A program that is not installed is left out, and named. */
-function ifInstalled(program: string, start: () => Promise<Contender>): Promise<Contender[]> {
+export function ifInstalled(program: string, start: () => Promise<Contender>): Promise<Contender[]> {
   if (Bun.which(program)) return start().then((rival) => [rival]);
   console.error(`${program} is not on the PATH, so it is not measured.`);
   return Promise.resolve([]);

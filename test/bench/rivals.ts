@@ -66,8 +66,8 @@ export class Rivals {
     return mustRefuseForgeries(await this.#start("Floor: bare Bun proxy, two checks", command, shot, 8000));
   }
 
-  /** With `keyHeaders` it checks that API key, and otherwise two signatures. */
-  async sdk(keyHeaders?: Record<string, string>): Promise<Contender> {
+  /** With `keyHeaders` it checks that API key, and otherwise two signatures. A probe with forgeries would warm it up. */
+  async sdk(keyHeaders?: Record<string, string>, { isProbed = true } = {}): Promise<Contender> {
     const { publicKeyFile, shot } = await signedCredentials("EdDSA");
     const script = join(this.#folder, "sdk.mjs");
     const built = await Bun.build({ entrypoints: [serverScript("sdk")], target: "node" });
@@ -77,7 +77,15 @@ export class Rivals {
       ...[...tlsFilesOf(this.site), publicKeyFile, keyHeaders?.authorization?.slice(7) ?? ""],
     ];
     const name = `Official SDK server, ${keyHeaders ? "key check" : "two jose checks"}`;
-    return mustRefuseForgeries(await this.#start(name, command, keyHeaders ? () => a2aShot(keyHeaders) : shot, 4000));
+    const server = await this.#start(name, command, keyHeaders ? () => a2aShot(keyHeaders) : shot, 4000);
+    return isProbed ? mustRefuseForgeries(server) : server;
+  }
+
+  /** The SDK server, checking one bearer JWT. */
+  async sdkWithJwt(): Promise<Contender> {
+    const rival = await this.sdk();
+    const shot = (): Shot => a2aShot({ authorization: rival.shot().headers.authorization ?? "" });
+    return { ...rival, name: "Official SDK server, one jose check", shot };
   }
 
   /** HAProxy has no EdDSA, so it checks ES256. */

@@ -64,6 +64,17 @@ export function a2aShot(headers: Record<string, string>, request: Json = sendMes
   return { headers: { ...headers, "content-type": "application/json", "a2a-version": "1.0" }, body: asBytes(request) };
 }
 
+/** A message that asks for one of the behaviours in `servers/behaviours.ts`. */
+export function asking(behaviour: "task" | "paced" | "slow", parts: Json[] = [{ text: TEXT }]): Json {
+  const request = sendMessage("", { messageId: `${behaviour}:${randomUUID()}`, parts });
+  return { ...request, id: behaviour, method: behaviour === "paced" ? "SendStreamingMessage" : request.method };
+}
+
+/** The same server and credentials with other requests. */
+export function withRequests(contender: Contender, request: () => Json, more: Partial<Contender> = {}): Contender {
+  return { ...contender, shot: () => a2aShot(contender.shot().headers, request()), ...more };
+}
+
 /** Calls to a running sidecar's A2A route. */
 export function inbound(name: string, site: Site, shot: () => Shot, calls = 8000): Contender {
   const pid = site.process?.pid ?? 0;

@@ -1,0 +1,116 @@
+// Large bodies: what each costs, and what many at once do to memory and to another caller.
+import { randomBytes } from "node:crypto";
+import { fire, inParallel, keptConnections, memory, type Shot } from "../support/load.ts";
+import { asBytes, type Json, sendMessage } from "../support/messages.ts";
+import { figure, printTable } from "../support/table.ts";
+import { type Contender, compare, scaled } from "./measure.ts";
+import { Rivals } from "./rivals.ts";
+import { instantPeer } from "./sending.ts";
+import { a2aShot, asking, inbound, newKey, siteWithAgent, startPinned, TEXT, withRequests } from "./stage.ts";
+
+const MB = 1024 * 1024;
+const ROW = { sku: "OAK-2207", description: "Eiken vloerdeel, geölied", quantity: 40, tags: ["fsc", "eu"] };
+
+const file = (): Json[] => [{ raw: randomBytes(5 * MB).toString("base64"), mediaType: "application/pdf" }];
+const text = (): Json[] => [{ text: `${TEXT}\n`.repeat(MB / TEXT.length) }];
+const rows = (): Json[] => [{ data: { rows: Array(Math.floor(MB / 4 / JSON.stringify(ROW).length)).fill(ROW) } }];
+const emptyObjects = (bytes: number): Json[] => Array(Math.floor(bytes / 3)).fill({});
+
+export async function large(): Promise<void> {
+  const site = await siteWithAgent("receiver");
+  const key = await newKey(site);
+  await startPinned(site);
+  const servers = [await new Rivals(site).sdk(key), inbound("aac-sidecar", site, () => a2aShot(key))];
+  for (const [title, parts, calls] of [
+    ["A file of 5 MB", file, 30],
+    ["1 MB of text", text, 150],
+    ["256 KB of small objects", rows, 200],
+  ] as const) {
+    const body = asBytes(sendMessage("", { parts: parts() }));
+    await compare(
+      title,
+      servers.map((server) => withRequests(server, () => body, { calls, width: 2 })),
+    );
+  }
+}
+
+/** Sends every shot, whatever the answers are. Gives how many were served. */
+async function flood(url: string, ca: string | undefined, shots: Shot[], width: number): Promise<number> {
+  using session = keptConnections(ca);
+  let served = 0;
+  await inParallel(
+    width,
+    (index) => index < shots.length,
+    async (index) => {
+      const answer = await fetch(url, { method: "POST", ...shots[index], session }).then((one) => one.text(), String);
+      if (answer.includes('"result"')) served++;
+    },
+  );
+  return served;
+}
+
+/** The longest that a caller with small messages waits while `load` lasts. */
+async function worstWait(other: Contender, load: Promise<unknown>): Promise<number> {
+  let isOver = false;
+  let worst = 0;
+  void load.finally(() => (isOver = true));
+  using session = keptConnections(other.ca);
+  while (!isOver) {
+    const started = performance.now();
+    const answer = await (await fetch(other.url, { method: "POST", ...other.shot(), session })).text();
+    if (!answer.includes(other.expect)) throw new Error(`The other caller was refused: ${answer}`);
+    worst = Math.max(worst, performance.now() - started);
+    await Bun.sleep(5);
+  }
+  return worst;
+}
+
+interface Load {
+  name: string;
+  count: number;
+  width?: number;
+  request: () => Json;
+  profile?: string;
+  /** Whether the agent sends it through the peer mirror. */
+  isSent?: boolean;
+}
+
+const LOADS: Load[] = [
+  { name: "Small calls", count: 20_000, width: 32, request: () => sendMessage(TEXT) },
+  { name: "297 KB of empty objects", count: 150, request: () => asking("slow", [{ data: emptyObjects(297_000) }]) },
+  { name: "16 KB of empty objects", count: 2000, request: () => asking("slow", [{ data: emptyObjects(16_000) }]) },
+  { name: "297 KB of invalid parts", count: 320, width: 32, request: () => asking("slow", emptyObjects(297_000)) },
+  { name: "Files of 5 MB", count: 200, width: 50, request: () => sendMessage("", { parts: file() }) },
+  { name: "Files of 5 MB, hosted", count: 40, width: 8, request: () => asking("task", file()), profile: "hosted" },
+  { name: "Files of 5 MB, sent", count: 50, request: () => asking("slow", file()), isSent: true },
+];
+
+/** Copies of a request that differ in their message id, so that none is a duplicate. */
+function distinct(request: Json, count: number): Buffer[] {
+  const body = asBytes(request);
+  const at = body.indexOf(request.params.message.messageId.slice(-12));
+  const copy = (): Buffer =>
+    Buffer.concat([body.subarray(0, at), Buffer.from(randomBytes(6).toString("hex")), body.subarray(at + 12)]);
+  return Array.from({ length: count }, copy);
+}
+
+export async function pressure(): Promise<void> {
+  const peer = await instantPeer();
+  const table = [["", "Sent", "At once", "Served", "Peak MB", "Other caller's worst ms"]];
+  for (const { name, count, width = count, request, profile = "full", isSent } of LOADS) {
+    const site = await siteWithAgent("receiver", "--profile", profile);
+    await site.add(peer);
+    const key = isSent ? { authorization: `Bearer ${site.localToken}` } : await newKey(site);
+    const pid = await startPinned(site);
+    const other = inbound("", site, () => a2aShot(peer.credentials(site)));
+    await fire(other, [other.shot()], 1);
+    const url = isSent ? `${site.made.loopback_url}/peers/peer/a2a/v1` : other.url;
+    const bodies = distinct(request(), Math.min(scaled(count), 50));
+    const shots = Array.from({ length: scaled(count) }, (_, index) => a2aShot(key, bodies[index % bodies.length]));
+    const load = flood(url, site.ca, shots, width);
+    const wait = await worstWait(other, load);
+    table.push([name, ...[shots.length, width, await load, memory(pid, "VmHWM"), wait].map((one) => figure(one))]);
+    await site.stop();
+  }
+  printTable("One caller's load, and another caller's wait", table);
+}
