@@ -25,6 +25,7 @@ export const COMMANDS: ReadonlyMap<string, Entry> = new Map([
     "agent remove",
     entry("End an agent's calls for good, and keep its data", () => import("./agent.ts"), "agentRemove"),
   ],
+  ["ready", entry("Exit with 0 if the running sidecar is ready for calls", () => import("./ready.ts"), "ready")],
   ["peer export", entry("Print this agent's public peer file", () => import("./peer.ts"), "peerExport")],
   ["peer add", entry("Trust and call a peer, from its file or card URL", () => import("./peer-add.ts"), "peerAdd")],
   ["peer list", entry("Show each peer, and whether calls are allowed", () => import("./peer.ts"), "peerList")],

@@ -1,4 +1,6 @@
 import { configuredOf } from "../config/derive.ts";
+import { trustDomainOf } from "../identity/spiffe.ts";
+import type { Trust } from "../identity/trust.ts";
 import { OperatorError } from "../lib/errors.ts";
 import { admitJson } from "../lib/json/admit.ts";
 import { JsonFault } from "../lib/json/counter.ts";
@@ -7,7 +9,7 @@ import { allowByDefault } from "../peers/grants.ts";
 import { freeName } from "../peers/invitations.ts";
 import { readPeerFiles } from "../peers/peer-bundle.ts";
 import type { ReceivedPeer } from "../peers/peer-file.ts";
-import { addPeer, type Configured, claimName, isOwnAgent } from "../peers/peers.ts";
+import { addPeer, type Configured, claimName, isOwnAgent, peersTrust } from "../peers/peers.ts";
 import { updatePolicy } from "../store/policy.ts";
 import { agentsOf, forAgents } from "../store/policy-agents.ts";
 import type { Policy } from "../store/policy-schema.ts";
@@ -73,6 +75,18 @@ function addBundle(
   });
 }
 
+/** A withdrawal cannot remove a root key from a trust source, unless something ties that tenant to the withdrawing CA. */
+function warnOfKeysStillTrusted(policy: Policy, trust: Trust, { tenant_id, spiffe_id }: ReceivedPeer): void {
+  trust.setPeers(peersTrust(policy.peers));
+  trust.setWithdrawals(policy.withdrawals);
+  for (const { keyId, key } of trust.rootKeys(tenant_id)) {
+    if (!trust.isWithdrawn(trustDomainOf(spiffe_id), key)) continue;
+    tell(
+      `warning: the root key ${keyId} of ${tenant_id} has leaked, but is still trusted. Remove it from trust_anchors.`,
+    );
+  }
+}
+
 async function addSidecar(input: Input): Promise<Added> {
   const misplaced = Object.keys(CARD_OPTIONS).find((option) => input.has(option));
   if (misplaced) throw new UsageError(`--${misplaced} goes with a card URL, not with a peer file.`);
@@ -92,6 +106,7 @@ async function addSidecar(input: Input): Promise<Added> {
       addPeer(policy, configured, peers[0], { name, replace: input.has("replace"), nowMs, agents });
     const names = peers.length === 1 ? [name] : addBundle(input, policy, configured, peers, agents);
     for (const added of policy.peers) if (names.includes(added.name)) added.own_authority = ownAuthorityOption(input);
+    if (peers[0].file?.withdrawals.length) warnOfKeysStillTrusted(policy, trust, peers[0]);
     return { peers: peers.map((peer, at) => ({ name: names[at] ?? name, id: peer.spiffe_id })), agents };
   });
 }

@@ -1,15 +1,20 @@
 // After `rotate --leaked` and one `peer add --replace`, the old key is useless at the partner, and stays so.
 import { afterAll, expect, test } from "bun:test";
-import { copyFileSync, readFileSync, writeFileSync } from "node:fs";
+import { copyFileSync, cpSync, readFileSync, writeFileSync } from "node:fs";
+import { agentAsHuman } from "../../../src/authority/human.ts";
+import { Issuer } from "../../../src/authority/issuer.ts";
+import { Sidecar } from "../../../src/client/sidecar.ts";
+import { readAgentConfig } from "../../../src/config/agent-config.ts";
 import { identityOf } from "../../../src/config/derive.ts";
 import { readPrivateKey } from "../../../src/config/file-fields.ts";
 import { readConfig } from "../../../src/config/load.ts";
 import { trustDomainOf } from "../../../src/identity/spiffe.ts";
 import { fingerprintOf, signWithdrawal } from "../../../src/identity/withdrawal.ts";
+import { systemClock } from "../../../src/lib/clock.ts";
 import { writePeerFile } from "../../../src/peers/peer-file.ts";
 import { cleanUp, eventually, onCleanUp, type Ran } from "../../support/binary.ts";
 import { example, runShell } from "../../support/docs.ts";
-import { envelope, type Json, verdict } from "../../support/messages.ts";
+import { answered, envelope, type Json, sendMessage, verdict } from "../../support/messages.ts";
 import { connect, holdAnswers, Site } from "../../support/site.ts";
 
 afterAll(cleanUp);
@@ -141,4 +146,66 @@ test("only an organization's own CA can withdraw its keys", async () => {
   const forItself = asOther({ withdrawals: [signWithdrawal({ ...namesOf(other), keys }, otherCa)] });
   expect((await addFile(partner, "other", forItself)).code).toBe(0);
   expect(verdict(await us.call(partner))).toBe("200");
+});
+
+test("on a site with several agents, a leak of one agent's key ends that key alone, and otherwise every agent's", async () => {
+  const [us, partner] = await Promise.all([Site.init("orders"), Site.init("billing")]);
+  for (const name of ["stock", "broken"]) await us.must("agent", "add", name);
+  writeFileSync(partner.path("all.json"), await us.must("peer", "export", "--as", "orders,stock"));
+  await partner.must("peer", "add", partner.path("all.json"));
+  writeFileSync(us.path("billing.json"), await partner.must("peer", "export"));
+  await us.must("peer", "add", us.path("billing.json"), "--for", "all");
+  partner.agent();
+  await Promise.all([us.start(), partner.start()]);
+
+  const site = readConfig(us.made.config);
+  const thieves = [site, readAgentConfig(site, "stock")].map((config) => {
+    const [identity, { id: tenantId, key_id: keyId = "", signing_key_file: root }] = [
+      identityOf(config),
+      config.tenant,
+    ];
+    const issuer = new Issuer({ tenantId, keyId, rootKey: root?.content, identity, clock: systemClock });
+    const terms = (audience: string) => ({ audience, predicates: new Map([["task_ref", "t"]]), validForMs: 600_000 });
+    const grant = issuer.delegate(
+      issuer.mint(terms(identity.id), agentAsHuman(identity.id)),
+      terms(partner.id),
+      new Map(),
+    );
+    return () => answered(partner.a2a(sendMessage(), issuer.present(grant, `${partner.made.url}/a2a/v1`)));
+  });
+  const thievesGet = (): Promise<string[]> => Promise.all(thieves.map(async (call) => verdict(await call())));
+  const shareFirstAgent = async (): Promise<number> =>
+    (await addFile(partner, "orders", await us.must("peer", "export"))).code;
+  const stockSends = async (): Promise<boolean> =>
+    (await us.cli("send", "billing", "hello", "--as", "stock")).code === 0;
+  expect([await thievesGet(), await stockSends()]).toEqual([["200", "200"], true]);
+
+  await us.must("rotate", "workload", "--leaked", "--as", "stock");
+  expect([await shareFirstAgent(), await thievesGet()]).toEqual([0, ["200", REFUSED]]);
+  await eventually(stockSends);
+
+  writeFileSync(us.path("agents/broken/agent.yaml"), "agent: [");
+  const { code, stdout, stderr } = await us.cli("rotate", "workload", "--leaked", "--json");
+  expect([code, JSON.parse(stdout).withdrawn.length, stderr]).toEqual([1, 6, expect.stringContaining("--as broken")]);
+  expect([await shareFirstAgent(), await thievesGet()]).toEqual([0, [REFUSED, REFUSED]]);
+  await eventually(stockSends);
+
+  const secret = readFileSync(us.path("agents/stock/agent/pairing.secret"), "utf8");
+  await us.must("rotate", "pairing", "--as", "stock");
+  const withOldSecret = new Sidecar({ url: `${us.made.loopback_url}/agents/stock`, secret });
+  expect([await stockSends(), (await withOldSecret.peers()).length > 0]).toEqual([true, true]);
+});
+
+test("peer add says so if a withdrawn root key stays trusted through the partner's trust folder", async () => {
+  const [us, partner] = await pair("--trust-domain", "orders.example");
+  const copyTrust = (): void => cpSync(us.path("trust"), partner.path("trust"), { recursive: true });
+  copyTrust();
+  await us.must("rotate", "root", "--leaked");
+  const file = await us.must("peer", "export");
+  expect((await addFile(partner, "orders", file)).stderr).toContain("already trusted with other keys");
+  copyTrust();
+  expect(await addFile(partner, "orders", file)).toMatchObject({
+    code: 0,
+    stderr: expect.stringMatching(/warning: .*root-v1/),
+  });
 });
