@@ -99,7 +99,10 @@ async function taskWithProgress(host: Contender, site: Site, count: number): Pro
   const opening = sendMessage(TEXT, {}, { configuration: { returnImmediately: true } });
   const { id } = (await resultOf(host, a2aShot(host.shot().headers, opening))).task;
   for (let step = 0; step < count; step++) {
-    const { status } = await site.paired(`/v1/agent/tasks/${id}/reply`, { intent: "progress", parts: [{ text: `Step ${step}.` }] });
+    const { status } = await site.paired(`/v1/agent/tasks/${id}/reply`, {
+      intent: "progress",
+      parts: [{ text: `Step ${step}.` }],
+    });
     if (status !== 200) throw new Error(`A report of progress was answered with ${status}.`);
   }
   return withRequests(host, () => rpc("GetTask", { id }), { name: figure(count), calls: count > 1 ? 1000 : 4000 });

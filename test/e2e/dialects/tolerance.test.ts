@@ -196,6 +196,8 @@ test("a client that accepts only a stream gets an error as an event", async () =
     expect(response.headers.get("content-type")).toBe("text/event-stream");
     expect(await Array.fromAsync(eventsOf(response))).toMatchObject([{ id: 1, error: { code: -32001 } }]);
     expect(verdict(await answered(open({ accept: "application/json, text/event-stream" })))).toBe("200 -32001");
+    const python = { accept: "text/event-stream", "user-agent": "python-httpx/0.28.1" };
+    expect(verdict(await answered(open(python)))).toBe("200 -32001");
   }
 });
 
