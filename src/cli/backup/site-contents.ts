@@ -57,6 +57,7 @@ export class SiteContents {
     for (const home of agents) this.#add(join(home, `${AGENT_FILE}.removed`));
     for (const { path } of pathSettingsIn(policy)) this.#add(path);
     for (const home of homes) this.#addMadeByInit(home);
+    for (const home of homes) this.#add(join(home, RETIRED_KEYS_FILE));
     for (const path of databasesOf(config)) this.files.set(path, "database");
     // A container or the service may have that folder hidden, which looks the same as an empty one.
     const [caKey, caCert] = [config.source.resolve(SITE_FILES.caKey), config.source.resolve(SITE_FILES.caCert)];

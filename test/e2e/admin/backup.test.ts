@@ -15,6 +15,7 @@ import { join } from "node:path";
 import { backUpUnderLoad, restoredSite } from "../../support/backups.ts";
 import { cleanUp, cli, run, tempFolder } from "../../support/binary.ts";
 import { jsonOf } from "../../support/console.ts";
+import { example, runShell } from "../../support/docs.ts";
 import { eventsAt, Requester, workerSite } from "../../support/hosted.ts";
 import { answered, sendMessage } from "../../support/messages.ts";
 import { Site } from "../../support/site.ts";
@@ -69,6 +70,12 @@ test("the archive is private, holds the keys, and is never overwritten", async (
   });
   expect(readFileSync(archive).equals(before)).toBe(true);
   expect(site.audit()).toContainEqual(expect.objectContaining({ event_type: "admin", action: "state.copy" }));
+});
+
+test("the manual's commands run", async () => {
+  const script = ["backup", "restore"].map((name) => example("docs/guides/backups.md", name)).join("");
+  const { code, stderr } = await runShell(script, site.folder);
+  expect([code, stderr]).toEqual([0, expect.stringContaining("The site is suspended")]);
 });
 
 test("the sidecar still owns its databases after a backup", async () => {

@@ -68,14 +68,13 @@ describe.each(["sqlite", "postgresql"])("on %s", (storage) => {
   });
 
   test("a backup holds every agent, and a restore leaves PostgreSQL alone", async () => {
+    await site.must("rotate", "workload");
     const file = join(tempFolder(), "site.tar.gz");
     const { stdout, stderr } = await site.cli("backup", file, "--json");
     const { files } = JSON.parse(stdout);
-    expect(files).toContainValues([
-      "agents/back/agent.yaml",
-      "agents/back/agent/pairing.secret",
-      "agents/idle/sidecar/workload.key",
-    ]);
+    // Whatever file a command makes must be in a backup.
+    const made = new Bun.Glob("**").scanSync(site.folder);
+    expect([...made].filter((name) => !files.includes(name) && !/\.(lock|tmp|sock)$|-wal$/.test(name))).toEqual([]);
     expect([files.includes("state/agents/back/working.sqlite"), stderr.includes("pg_dump")]).toEqual([
       storage === "sqlite",
       storage !== "sqlite",
