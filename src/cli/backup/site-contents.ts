@@ -7,6 +7,7 @@ import { ConfigSource } from "../../config/source.ts";
 import { statePathsOf } from "../../config/state-paths.ts";
 import { OperatorError } from "../../lib/errors.ts";
 import type { Policy } from "../../store/policy-schema.ts";
+import { RETIRED_KEYS_FILE } from "../rotate/retired-keys.ts";
 import { SITE_FILES } from "../site-files.ts";
 import type { FileKind } from "./archive.ts";
 import { pathSettingsIn } from "./paths.ts";

@@ -6,7 +6,7 @@ import { firstIssue, readText } from "../../lib/json/text.ts";
 import { readNamedFile } from "../context.ts";
 import { writeLike } from "./site-writes.ts";
 
-const FILE = "retired-keys.json";
+export const RETIRED_KEYS_FILE = "retired-keys.json";
 
 const fileSchema = z.strictObject({
   version: z.literal(1, "must be 1; the file may be from a newer release"),
@@ -25,7 +25,7 @@ const fileSchema = z.strictObject({
 export type RetiredKey = z.output<typeof fileSchema>["keys"][number];
 
 export function retiredKeys({ source }: Config): RetiredKey[] {
-  const path = source.resolve(FILE);
+  const path = source.resolve(RETIRED_KEYS_FILE);
   if (!existsSync(path)) return [];
   return readNamedFile(path, () => {
     const parsed = fileSchema.safeParse(JSON.parse(readText(path)));
@@ -40,5 +40,5 @@ export function recordRetired(site: Config, keys: readonly Omit<RetiredKey, "at"
   const added = new Set(keys.map(({ fingerprint }) => fingerprint));
   const earlier = retiredKeys(site).filter(({ fingerprint }) => !added.has(fingerprint));
   const content = { version: 1, keys: [...earlier, ...keys.map((key) => ({ ...key, at }))] };
-  writeLike(site.source.resolve(FILE), `${JSON.stringify(content, null, 2)}\n`, site.source.path);
+  writeLike(site.source.resolve(RETIRED_KEYS_FILE), `${JSON.stringify(content, null, 2)}\n`, site.source.path);
 }

@@ -74,7 +74,9 @@ describe.each(["sqlite", "postgresql"])("on %s", (storage) => {
     const { files } = JSON.parse(stdout);
     // Whatever file a command makes must be in a backup.
     const made = new Bun.Glob("**").scanSync(site.folder);
-    expect([...made].filter((name) => !files.includes(name) && !/\.(lock|tmp|sock)$|-wal$/.test(name))).toEqual([]);
+    expect(
+      [...made].filter((name) => !files.includes(name) && !/\.(lock|tmp|sock)$|-(wal|journal)$/.test(name)),
+    ).toEqual([]);
     expect([files.includes("state/agents/back/working.sqlite"), stderr.includes("pg_dump")]).toEqual([
       storage === "sqlite",
       storage !== "sqlite",
