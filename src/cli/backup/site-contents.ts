@@ -5,6 +5,7 @@ import { fileProblem } from "../../config/file-fields.ts";
 import type { Config } from "../../config/load.ts";
 import { ConfigSource } from "../../config/source.ts";
 import { statePathsOf } from "../../config/state-paths.ts";
+import { overlapPath } from "../../http/pairing-secret.ts";
 import { OperatorError } from "../../lib/errors.ts";
 import type { Policy } from "../../store/policy-schema.ts";
 import { RETIRED_KEYS_FILE } from "../rotate/retired-keys.ts";
@@ -15,7 +16,12 @@ import { pathSettingsIn } from "./paths.ts";
 /** Drafts, locks and SQLite's logs mean nothing without the process that made them. */
 const TRANSIENT = /\.(tmp|lock)$|-(wal|shm|journal)$|^lost\+found$/;
 /** What `init` puts in an agent's own folder. Anything else there is the agent's business. */
-const AGENT_FILES = [SITE_FILES.pairingSecret, SITE_FILES.localToken, SITE_FILES.agentCaCert];
+const AGENT_FILES = [
+  SITE_FILES.pairingSecret,
+  overlapPath(SITE_FILES.pairingSecret),
+  SITE_FILES.localToken,
+  SITE_FILES.agentCaCert,
+];
 
 function namesIn(folder: string): string[] {
   return existsSync(folder) ? readdirSync(folder).filter((name) => !TRANSIENT.test(name)) : [];

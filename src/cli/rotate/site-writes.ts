@@ -1,4 +1,14 @@
-import { realpathSync, renameSync, rmSync, statSync } from "node:fs";
+import {
+  closeSync,
+  constants,
+  lstatSync,
+  openSync,
+  readFileSync,
+  realpathSync,
+  renameSync,
+  rmSync,
+  statSync,
+} from "node:fs";
 import { dirname } from "node:path";
 import { fileProblem } from "../../config/file-fields.ts";
 import { codeOf, OperatorError } from "../../lib/errors.ts";
@@ -22,6 +32,23 @@ export function readSiteFile(path: string): string {
   return atFile(path, () => readText(path));
 }
 
+/** Reads a file in a folder that the agent may write. A link there could lead to one of the sidecar's keys. */
+export function readWithoutLink(path: string): Buffer {
+  return atFile(path, () => {
+    if (lstatSync(path).isSymbolicLink()) {
+      throw new OperatorError(
+        `${path} is a link, which is not followed in the agent's folder. Put a file in its place.`,
+      );
+    }
+    const fd = openSync(path, constants.O_RDONLY | constants.O_NOFOLLOW);
+    try {
+      return readFileSync(fd);
+    } finally {
+      closeSync(fd);
+    }
+  });
+}
+
 export function removeSiteFile(path: string): void {
   atFile(path, () => {
     rmSync(path, { force: true });
@@ -39,11 +66,15 @@ export function writeLike(path: string, content: string | Uint8Array, model: str
 
 /**
  * Replaces files that must change together, such as a key and its certificate. All are first written as `FILE.next`,
- * so that a full disk or a missing permission changes none of them. Returns their paths.
+ * so that a full disk or a missing permission changes none of them. Returns their paths. Without `followLinks`, a link
+ * is itself replaced.
  */
-export function replaceTogether(contents: ReadonlyMap<string, string | Uint8Array>): string[] {
+export function replaceTogether(
+  contents: ReadonlyMap<string, string | Uint8Array>,
+  { followLinks = true } = {},
+): string[] {
   const files = [...contents].map(([given, content]) => ({
-    path: atFile(given, () => realpathSync(given)),
+    path: followLinks ? atFile(given, () => realpathSync(given)) : given,
     given,
     content,
   }));

@@ -1,13 +1,23 @@
 // `rotate` replaces each kind of key while calls go on, and release 0.1.0 still reads the peer files.
 import { afterAll, beforeAll, expect, test } from "bun:test";
 import { createPublicKey } from "node:crypto";
-import { existsSync, readFileSync, renameSync, statSync, writeFileSync } from "node:fs";
+import {
+  existsSync,
+  readdirSync,
+  readFileSync,
+  renameSync,
+  rmSync,
+  statSync,
+  symlinkSync,
+  writeFileSync,
+} from "node:fs";
+import { join } from "node:path";
 import { createLocalJWKSet } from "jose";
 import { verifyCard } from "../../../src/a2a/card-signature.ts";
 import { verifyCall } from "../../../src/client/context.ts";
 import { pairingSecret } from "../../../src/client/pairing.ts";
 import { Sidecar } from "../../../src/client/sidecar.ts";
-import { cleanUp, eventually } from "../../support/binary.ts";
+import { cleanUp, cli, eventually, tempFolder } from "../../support/binary.ts";
 import { answered, envelope, type Json, sendMessage, verdict } from "../../support/messages.ts";
 import { releasedBinary } from "../../support/released.ts";
 import { answerOk, connect, type MockAgent, Site } from "../../support/site.ts";
@@ -151,6 +161,30 @@ test("a step that cannot be taken says why, and changes nothing", async () => {
     expect(await us.cli("rotate", ...args)).toMatchObject({ code, stderr: expect.stringContaining(words) });
   }
   expect(read("sidecar/workload.key") + read("sidecar/root.key")).toBe(before);
+});
+
+test("rotate pairing neither reads nor overwrites a key to which the agent has planted a link", async () => {
+  const site = await Site.init("linked");
+  const rootKey = readFileSync(site.path("sidecar/root.key"), "utf8");
+  for (const file of ["agent/pairing.secret", "agent/local-token"]) {
+    rmSync(site.path(file));
+    symlinkSync("../sidecar/root.key", site.path(file));
+  }
+  expect(await site.cli("rotate", "pairing")).toMatchObject({ code: 1, stderr: expect.stringContaining("is a link") });
+  await site.must("rotate", "pairing", "--leaked");
+  expect(readFileSync(site.path("sidecar/root.key"), "utf8")).toBe(rootKey);
+  expect(
+    readdirSync(site.path("agent")).filter((name) =>
+      readFileSync(site.path(`agent/${name}`), "utf8").includes("PRIVATE"),
+    ),
+  ).toEqual([]);
+});
+
+test("a backup keeps the record of replaced keys, without which they could not be withdrawn", async () => {
+  const [archive, restored] = ["site.tar.gz", "restored"].map((name) => join(tempFolder(), name)) as [string, string];
+  await us.must("backup", archive);
+  expect(await cli(["restore", archive, restored])).toMatchObject({ code: 0 });
+  expect(readFileSync(join(restored, "retired-keys.json"), "utf8")).toBe(read("retired-keys.json"));
 });
 
 test("release 0.1.0 refuses a file with a withdrawal, which it could not enforce", async () => {
