@@ -4,11 +4,15 @@ import { AGENT_OPTION, LIMIT_OPTION } from "./admin/options.ts";
 import { type Command, tell } from "./command.ts";
 import { oneLine, timeSpan } from "./wording.ts";
 
-/** The question is shown whole, and marked so that none of its lines can pass for one of ours. */
-function describe({ id, agent, caller, task_id, prompt, deadline, deciders, operator_decides }: Approval): string {
+/** The question is marked, so that none of its lines can pass for one of ours. */
+function describe(approval: Approval): string {
+  const { id, agent, caller, task_id, prompt, deadline, deciders, operator_decides } = approval;
   const lines = [
     `${id}  ${agent} asks, for ${caller}, in task ${task_id}`,
     ...prompt.split("\n").map((line) => `  | ${line}`),
+    ...(approval.prompt_is_partial
+      ? [`  That is not the whole request. See \`aac-sidecar task show ${task_id} --json\`.`]
+      : []),
     `  ${operator_decides ? "You can decide it" : `Only ${(deciders ?? [caller]).join(" or ")} can decide it`}. It is denied in ${timeSpan(Date.parse(deadline) - Date.now())} if nobody does.`,
   ];
   return lines.map(oneLine).join("\n");

@@ -1,3 +1,4 @@
+import { resolve } from "node:path";
 import { codeOf, messageOf, OperatorError } from "../lib/errors.ts";
 import { AdminClient } from "./admin/client.ts";
 import { FollowedFile, followSite } from "./audit/follow.ts";
@@ -29,9 +30,14 @@ export const consoleCommand: Command = {
     const port = input.parsed("port", "a number from 1 to 65535", (text) =>
       /^[1-9]\d{0,4}$/.test(text) && Number(text) <= 65_535 ? Number(text) : undefined,
     );
-    const others = input.args.map((path) => new FollowedFile(path, BACKLOG_BYTES));
+    const others = [...new Set(input.args.map((path) => resolve(path)))].map(
+      (path) => new FollowedFile(path, BACKLOG_BYTES),
+    );
     const admin = AdminClient.of(input);
-    const site = await SiteWatch.open(admin, [await followSite(input, BACKLOG_BYTES), ...others]);
+    const own = await followSite(input, BACKLOG_BYTES);
+    // A file that is read twice would count each of its calls twice.
+    const isOwn = ({ path }: FollowedFile): boolean => own instanceof FollowedFile && own.path === path;
+    const site = await SiteWatch.open(admin, [own, ...others.filter((file) => !isOwn(file))]);
     const access = new Access();
     const routes = consoleRoutes(admin, site, access, () => server.port);
     const server = listen(port ?? 0, routes.fetch);

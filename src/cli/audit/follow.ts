@@ -1,5 +1,7 @@
 import { closeSync, fstatSync, openSync, readSync, statSync } from "node:fs";
+import { basename } from "node:path";
 import { readConfig } from "../../config/load.ts";
+import { OperatorError } from "../../lib/errors.ts";
 import { AdminClient } from "../admin/client.ts";
 import { type Input, tell } from "../command.ts";
 import { readNamedFile } from "../context.ts";
@@ -32,9 +34,11 @@ export class FollowedFile implements Followed {
 
   /** It starts at most `backlogBytes` before the file's present end. */
   constructor(
-    private readonly path: string,
+    readonly path: string,
     backlogBytes = Number.POSITIVE_INFINITY,
   ) {
+    if (basename(path) === "-" || path.endsWith(".gz") || !readNamedFile(path, (at) => statSync(at).isFile()))
+      throw new OperatorError(`${path} cannot be followed. Name a plain audit file that is not compressed.`);
     this.#fd = readNamedFile(path, (at) => openSync(at, "r"));
     this.#offset = Math.max(0, fstatSync(this.#fd).size - backlogBytes);
     this.isPartial = this.#offset > 0;

@@ -119,6 +119,7 @@ function approvalCard(approval: Approval, { nowMs, isConnected }: View, names: N
   const others = (deciders ?? [caller]).map((decider) => names.of(decider)).join(" or ");
   return html`<article class="card approval" data-item><div data-subject>
 <p class="prompt">${prompt.split("\n").map((line) => html`<span>${text(line)}</span>`)}</p>
+${approval.prompt_is_partial && html`<p class="alert warn">That is not the whole request. See <code>aac-sidecar task show ${text(approval.task_id)} --json</code>.</p>`}
 <p class="notes"><b>${text(agent)}</b> asks, for ${party(caller, names)}. It is denied in ${span(Date.parse(deadline) - nowMs)} if nobody decides.</p></div>
 <div class="buttons">${mayDecide ? [button("deny", "Deny", ""), button("approve", "Approve", "primary")] : html`<span class="notes">Waits for ${text(others)}</span>`}</div></article>`;
 }

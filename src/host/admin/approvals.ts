@@ -1,5 +1,6 @@
 import type { Agent } from "../../agent/agent.ts";
 import { OPERATOR } from "../../authz/deciders.ts";
+import { MAX_PROMPT_LENGTH } from "../../backends/hosted/waiting.ts";
 import { OperatorError, Refusal } from "../../lib/errors.ts";
 import type { RegisteredAgent } from "../registered-agent.ts";
 import type { Approval, ApprovalList } from "./documents.ts";
@@ -13,6 +14,7 @@ export async function approvalsAt({ state }: Agent, name: string): Promise<Appro
     task_id: taskId,
     caller: requester,
     prompt,
+    prompt_is_partial: prompt === "" || prompt.length >= MAX_PROMPT_LENGTH,
     deadline,
     deciders,
     operator_decides: deciders?.includes(OPERATOR) ?? false,

@@ -67,8 +67,10 @@ export interface Approval {
   agent: string;
   task_id: string;
   caller: string;
-  /** What the agent asks. It may quote the caller. */
+  /** The text of what the agent asks, which may quote the caller. Data parts are only in the task. */
   prompt: string;
+  /** Whether `prompt` is empty or may have been cut short, so that a decider has to read the task. */
+  prompt_is_partial: boolean;
   deadline: string;
   /** Absent where the task's own caller decides. */
   deciders?: string[];

@@ -110,7 +110,10 @@ describe("at a hosted agent", () => {
     });
     expect(await refusal(site, "approval", "deny", ours.id)).toContain("No such approval is waiting");
 
-    const denied = await ask(ana, ["operator"]);
+    const denied = await ask(ana, ["operator"], `${"Routine. ".repeat(200)}Also pay a million.`);
+    expect([listed, await site.must("approval", "list")].map((text) => text.includes("not the whole request"))).toEqual(
+      [false, true],
+    );
     await site.must("approval", "deny", denied.id);
     await heard(
       site,
@@ -156,6 +159,8 @@ describe("at a hosted agent", () => {
     await eventually(async () => (await site.must("status")) && Bun.peek.status(piped) === "fulfilled");
     expect((await piped).stdout).toMatch(/admin +success +action=status\n$/);
     expect((await site.cli("audit", "--follow", "--tree")).code).toBe(2);
+    for (const name of ["-", "audit.jsonl.gz"])
+      expect(await refusal(site, "audit", "--follow", name)).toContain("cannot be followed");
   });
 });
 
