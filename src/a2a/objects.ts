@@ -65,7 +65,8 @@ export const partMembers = {
   metadata: protoStruct.optional(),
 };
 
-export const part = protoObject(partMembers)
+/** An agent that speaks both versions could find a link in 0.3's `file`, where the check of links does not look. */
+export const part = protoObject({ ...partMembers, file: z.never("belongs to A2A 0.3; use raw or url").optional() })
   .transform(withoutUnsetData)
   .refine((value) => contentCount(value) === 1, "needs exactly one of text, raw, url and data");
 

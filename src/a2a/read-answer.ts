@@ -4,7 +4,6 @@ import {
   type AdmittedJson,
   admitJson,
   isEventStream,
-  isObject,
   isPlainJson,
   isUncompressed,
   readJson,
@@ -21,8 +20,8 @@ import { isStreaming } from "./request.ts";
 
 const OUTLINE_BYTES = 16_384;
 const ERROR_BYTES = 65_536;
-/** A JSON-RPC response or an HTTP+JSON event has one of these members. */
-const A2A_MEMBER = /^(result|error|task|message|(status|artifact)_?update)$/i;
+/** A JSON-RPC response or an HTTP+JSON event names one of these members, even if it has been damaged. */
+const A2A_MEMBER = /"(jsonrpc|result|error|task|task_?id|message_?id)"/i;
 
 /** What was asked, and in which protocol. */
 export interface Asked extends Pick<A2aOperation, "request" | "wantsOutline"> {
@@ -67,12 +66,9 @@ async function* sseEvents(body: ReadableStream<Uint8Array>, maxBytes: number): A
   yield* ready;
 }
 
-/** Gives undefined for an event of the server's own, such as `ping`, which has another type and holds no A2A. */
-function eventJson({ event = "message", data }: EventSourceMessage, limits: JsonLimits): AdmittedJson | undefined {
-  if (event === "message" || event === "error") return admitJson(Buffer.from(data), limits);
-  if (!data.trimStart().startsWith("{")) return undefined;
-  const json = admitJson(Buffer.from(data), limits);
-  return isObject(json.value) && Object.keys(json.value).some((name) => A2A_MEMBER.test(name)) ? json : undefined;
+/** An event of the server's own, such as `ping`, has another type and holds no A2A. */
+function isServersOwn({ event = "message", data }: EventSourceMessage): boolean {
+  return event !== "message" && event !== "error" && !A2A_MEMBER.test(data);
 }
 
 async function* checkedEvents(body: ReadableStream<Uint8Array>, asked: Asked, rules: BodyRules): AsyncGenerator<Reply> {
@@ -80,9 +76,8 @@ async function* checkedEvents(body: ReadableStream<Uint8Array>, asked: Asked, ru
   let count = 0;
   try {
     for await (const event of sseEvents(body, rules.limits.maxBytes)) {
-      const json = eventJson(event, rules.limits);
-      if (!json) continue;
-      const reply = checked(json, asked, rules);
+      if (isServersOwn(event)) continue;
+      const reply = checked(admitJson(Buffer.from(event.data), rules.limits), asked, rules);
       const named = reportedTask(reply.result)?.id ?? reply.result.artifactUpdate?.taskId;
       taskId ??= named;
       if (named !== undefined && named !== taskId) throw new InvalidReply("an event is about another task");

@@ -72,7 +72,13 @@ export function refusalAsRpcError(refusal: Refusal, requestId: string): RpcError
     "@type": ERROR_INFO,
     reason: invalid ? "INVALID_AGENT_RESPONSE" : refusal.code,
     domain: invalid ? A2A_DOMAIN : "aac-sidecar",
-    metadata: { code: refusal.code, detail: refusal.detail ?? undefined, requestId, taskId: refusal.taskId },
+    metadata: {
+      code: refusal.code,
+      detail: refusal.detail ?? undefined,
+      requestId,
+      taskId: refusal.taskId,
+      ...refusal.budget,
+    },
   };
   const code = invalid ? RPC_CODES.INVALID_AGENT_RESPONSE : RPC_CODES.INTERNAL_ERROR;
   return { code, message: refusal.message, data: [info] };

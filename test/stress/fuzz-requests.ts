@@ -2,8 +2,9 @@
 // that no parser can find anything in an accepted request other than what the sidecar checked.
 import { deepStrictEqual, equal, ok } from "node:assert/strict";
 import { capabilitiesOf, type Profile } from "../../src/a2a/capabilities.ts";
-import { type A2aRequest, checkRequest } from "../../src/a2a/request.ts";
+import { type A2aRequest, checkRequest, isSend } from "../../src/a2a/request.ts";
 import { RpcError } from "../../src/a2a/rpc.ts";
+import { checkLinks } from "../../src/authz/links.ts";
 import { type Json, rpc } from "../support/messages.ts";
 import type { Target } from "./fuzz-targets.ts";
 import type { Mutator } from "./mutator.ts";
@@ -27,7 +28,9 @@ const SAMPLES = [
   rpc("ListTasks", { contextId: "c1", pageSize: 10 }),
 ];
 
+/** The unary profile refuses whatever looks like a credential, and the others refuse only a real one. */
 const BEARER = "Bearer 0123456789abcdef0123";
+const API_KEY = `aac_${"0".repeat(16)}_${"1".repeat(64)}`;
 
 /** Members that random damage would hardly ever produce. Each is forbidden in some place, and harmless in others. */
 const RISKY_MEMBERS: [name: string, value: unknown][] = [
@@ -40,7 +43,9 @@ const RISKY_MEMBERS: [name: string, value: unknown][] = [
   ["url", "https://files.example/a"],
   ["parts", [{ url: "https://files.example/a" }]],
   ["taskPushNotificationConfig", { url: "https://hooks.example" }],
+  ["file", { uri: "https://files.example/a" }],
   ["note", BEARER],
+  ["note", `Bearer ${API_KEY}`],
 ];
 const SPELLINGS: ((name: string) => string)[] = [
   (name) => name,
@@ -85,7 +90,7 @@ function assertSafeSend(params: Json, checked: Json, profile: Profile): void {
   assertReadAlike(message, checked.message, ["messageId", "taskId", "contextId", "referenceTaskIds"]);
   const parts = readings(message, "parts").flat();
   ok(parts.length > 0, "a message has no parts");
-  for (const kind of profile === "unary" ? ["url", "raw"] : ["url"]) {
+  for (const kind of profile === "unary" ? ["url", "file", "raw"] : ["url", "file"]) {
     equal(parts.flatMap((part) => readings(part, kind)).length, 0, `a ${kind} part was accepted`);
   }
   for (const configuration of readings(params, "configuration")) {
@@ -97,7 +102,8 @@ function assertSafe(given: Json, checked: A2aRequest, profile: Profile): void {
   deepStrictEqual([given.jsonrpc, readings(given, "id")], ["2.0", [checked.id]], "the envelope is not JSON-RPC 2.0");
   assertReadAlike(given, checked, ["method"]);
   ok(profile !== "unary" || checked.method === "SendMessage", "a method outside the unary profile was accepted");
-  ok(!JSON.stringify(given).includes(JSON.stringify(BEARER)), "a credential was accepted");
+  const forbidden = profile === "unary" ? JSON.stringify(BEARER) : API_KEY;
+  ok(!JSON.stringify(given).includes(forbidden), "a credential was accepted");
   const [params] = readings(given, "params");
   deepStrictEqual(readings(params, "tenant").filter(Boolean), [], "the caller chose a tenant");
   if (checked.method.startsWith("Send")) assertSafeSend(params, checked.params, profile);
@@ -114,6 +120,7 @@ export const requests: Target = {
     const version = mutator.below(16) ? "1.0" : mutator.text("1.0");
     const parse = (): void => {
       const checked = checkRequest(JSON.parse(request), capabilitiesOf(profile), { version, extensions: null });
+      if (isSend(checked)) checkLinks(checked.params.message, new Set());
       equal(version.split(".", 2).join("."), "1.0", "another version of A2A was accepted");
       assertSafe(JSON.parse(request), checked, profile);
     };

@@ -210,7 +210,9 @@ const sse: Target = {
     const parse = async (): Promise<void> => {
       const events = await readEvents(mutator.chunks(input));
       const read = events.map(({ bytes }) => utf8.decode(bytes));
-      deepStrictEqual(read, referenceEvents(utf8.decode(input)), "an event was lost, invented or changed");
+      // Only an event that holds no A2A may be skipped.
+      const expected = referenceEvents(utf8.decode(input)).filter((data) => /"(jsonrpc|result|taskId)"/.test(data));
+      deepStrictEqual(read, expected, "an event was lost, invented or changed");
       const isOurs = events.every(({ result }) => result.statusUpdate?.taskId === "t1");
       ok(isOurs, "an event about another task was passed on");
     };

@@ -13,7 +13,8 @@ function v03Part({ text, raw, url, data, mediaType, filename, metadata }: Part):
     return { kind: "file", file, metadata };
   }
   if (data === undefined) return { kind: "text", text: text ?? "", metadata };
-  if (isObject(data)) return { kind: "data", data, metadata };
+  // With the sender's own mark on an object, the reader would unwrap a value that was not checked as the part's data.
+  if (isObject(data)) return { kind: "data", data, metadata: metadata && { ...metadata, [WRAPPED_DATA]: undefined } };
   return { kind: "data", data: { value: data }, metadata: { ...metadata, [WRAPPED_DATA]: true } };
 }
 

@@ -240,6 +240,11 @@ describe("a caller's message", () => {
     expect(await sending([{ text: "a" }, { url }])).toMatchObject([refusal, 0]);
   });
 
+  test("cannot bring a link in 0.3's spelling", async () => {
+    const part = { text: "a", kind: "file", file: { uri: "https://other.example/a" } };
+    expect(await sending([part])).toMatchObject([{ code: -32602 }, 0]);
+  });
+
   test("with a real credential is refused, and the error says where it is without repeating it", async () => {
     const { authorization, dpop } = buyer.credentials(shop);
     const cases = [

@@ -2,7 +2,17 @@
 import { afterAll, describe, expect, test } from "bun:test";
 import { verifyCall } from "../../../src/client/context.ts";
 import { cleanUp, eventually } from "../../support/binary.ts";
-import { bearer, direct, inDialect, mirrored, reasonIn, reasonOf, rest, v03 } from "../../support/dialects.ts";
+import {
+  bearer,
+  direct,
+  inDialect,
+  mirrored,
+  payloadOf,
+  reasonIn,
+  reasonOf,
+  rest,
+  v03,
+} from "../../support/dialects.ts";
 import {
   agentMessage,
   answered,
@@ -229,6 +239,12 @@ describe("a 0.3 agent", () => {
     expect((await caller(rpc("ListTasks", {}))).json.result.tasks).toMatchObject([{ id: "t1" }]);
   });
 
+  test("is not made to unwrap data that was checked as it stood", async () => {
+    const data = { value: { total: 9 } };
+    await caller(sendMessage("", { parts: [{ data, metadata: { data_part_compat: true } }] }));
+    expect(behind.calls.at(-1)?.json.params.message.parts).toEqual([{ kind: "data", data, metadata: {} }]);
+  });
+
   test("cannot give one caller another's context under another spelling", async () => {
     const other = keyPrincipal(old, await old.must("key", "create", "other"));
     behind.behaviour = ({ json }) => resultFor(json, oldMessage({ role: "agent", context_id: "c1" }));
@@ -327,6 +343,21 @@ test("the card has 0.3's members for the clients that may need them", async () =
     bearer: { type: "http", scheme: "Bearer" },
     apiKey: { type: "apiKey", in: "header" },
   });
+});
+
+test("an added agent serves every dialect under its own path, and to its neighbours' mirror", async () => {
+  await hosted.must("agent", "add", "added", "--handler", "none");
+  const secret = await hosted.must("key", "create", "second", "--for", "added");
+  const params = { configuration: { returnImmediately: true } };
+  const wires = [
+    inDialect("1.0-rest", sendMessage("", {}, params)),
+    v03("message/send", { message: oldMessage(), configuration: { blocking: false } }),
+  ];
+  for (const wire of wires) {
+    const prefixed = { ...wire, path: `/agents/added${wire.path}` };
+    for (const sending of [direct(hosted, prefixed, bearer(secret)), mirrored(hosted, "added", wire)])
+      expect(payloadOf((await answered(sending)).json).status.state).toMatch(/submitted|working/i);
+  }
 });
 
 test("the unary profile serves no other dialect, and refuses their settings", async () => {
