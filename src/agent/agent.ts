@@ -20,8 +20,10 @@ import type { MemoryLimit } from "../limits/memory.ts";
 import type { PreAuthBodyLimit } from "../limits/pre-auth-bodies.ts";
 import type { Release } from "../store/leases.ts";
 import type { Policy } from "../store/policy-schema.ts";
+import type { PolicyStore } from "../store/policy-store.ts";
 import type { SiteDatabase } from "../store/postgres/site.ts";
 import type { Log } from "../telemetry/log.ts";
+import type { ReadPolicy } from "./jobs.ts";
 import { pushJobsOf } from "./push.ts";
 import { type AgentSnapshot, buildSnapshot } from "./snapshot.ts";
 import { type AgentState, openState } from "./state.ts";
@@ -44,6 +46,8 @@ export interface HostServices {
   forwards: PendingForwards;
   /** Undefined for a site that keeps its state in SQLite. */
   database: SiteDatabase | undefined;
+  /** Undefined for a sidecar without a state folder. */
+  policyStore: PolicyStore | undefined;
   /** From `--trusted-relay`. */
   trustedRelays: readonly string[];
   siblings: Siblings;
@@ -129,7 +133,7 @@ export class Agent {
   }
 
   /** Cancels the open tasks of callers that lost access. What the agent would not cancel is tried again later. */
-  async cancelRevokedTasks(): Promise<void> {
+  async cancelRevokedTasks(readPolicy: ReadPolicy): Promise<void> {
     const {
       agent: { authorizer, ownership, rules, audit, clock },
       a2a,
@@ -142,7 +146,14 @@ export class Agent {
     try {
       // One replica at a time, so that the agent is asked to cancel each task once.
       release = await this.state.leases.tryAcquire("revoked tasks");
-      const report = release ? await cancelRevokedTasks(authorizer, ownership, a2a.backend) : [];
+      // Another replica may have admitted a caller under a policy that this one has not read yet.
+      const hasLostAccess = async (owner: string): Promise<boolean> => {
+        if (authorizer.admitsOwner(owner)) return false;
+        await readPolicy({ isStrict: true });
+        const newest = this.snapshot.api.agent.authorizer;
+        return newest.hasPolicy && !newest.admitsOwner(owner);
+      };
+      const report = release ? await cancelRevokedTasks(hasLostAccess, ownership, a2a.backend) : [];
       isDone = release !== undefined;
       if (report.length > 0) await audit.record(...report);
     } finally {

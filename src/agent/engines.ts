@@ -79,7 +79,7 @@ export async function openPostgres(database: PostgresDatabase, surroundings: Sur
   const elsewhere = inValkey(surroundings);
   const replay = elsewhere
     ? void (await PostgresReplay.endEpoch(database))
-    : await PostgresReplay.open(database, clock);
+    : await PostgresReplay.open(database, clock, surroundings.servedSince);
   return {
     database,
     outcomes: config().a2a?.egress_idempotency && database,

@@ -1,12 +1,14 @@
 import type { Agent } from "./agent.ts";
 
+/** Brings every active agent up to date with the stored policy. Unless `isStrict`, a very recent reading will do. */
+export type ReadPolicy = (options?: { isStrict: boolean }) => unknown;
+
 /** Work that repeats in the background for one agent. */
 export interface AgentJob {
   everyMs: number;
   /** What the log calls it if it fails. */
   name: string;
-  /** `readPolicy` brings every active agent up to date with the stored policy. */
-  run(agent: Agent, readPolicy: () => unknown): unknown;
+  run(agent: Agent, readPolicy: ReadPolicy): unknown;
 }
 
 /**
@@ -14,7 +16,16 @@ export interface AgentJob {
  * without requests, as after a restart, needs `AgentState.hasPendingWork` to report its work.
  */
 export const AGENT_JOBS: readonly AgentJob[] = [
-  { everyMs: 200, name: "canceling the tasks of callers that lost access", run: (agent) => agent.cancelRevokedTasks() },
+  {
+    everyMs: 200,
+    name: "canceling the tasks of callers that lost access",
+    run: (agent, readPolicy) => agent.cancelRevokedTasks(readPolicy),
+  },
+  {
+    everyMs: 1000,
+    name: "looking after the handler calls of replicas",
+    run: ({ state }) => state.isShared && state.hosted?.runs.reconcile(),
+  },
   { everyMs: 100, name: "sending push notifications", run: (agent, readPolicy) => agent.runPushJobs(readPolicy) },
   { everyMs: 5000, name: "forgetting expired state", run: ({ state }) => state.sweep() },
   { everyMs: 200, name: "denying overdue questions", run: ({ state }) => state.hosted?.tasks.expire() },

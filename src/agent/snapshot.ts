@@ -113,7 +113,6 @@ function a2aApi(
     ? new HostedBackend({
         tasks: hosted.tasks,
         runs: hosted.runs,
-        ownership,
         handler,
         rules,
         maxWaitMs: timeouts.maxWaitMs,
@@ -147,9 +146,13 @@ function a2aApi(
   };
 }
 
-function inviter({ trust, clock }: HostServices, config: Config, policy: Policy | undefined): Inviter | undefined {
-  const [stateDir, baseUrl] = [config.sidecar.state_dir, config.a2a?.public_base_url];
-  if (!stateDir || !baseUrl) return undefined;
+function inviter(
+  { trust, clock, policyStore: store }: HostServices,
+  config: Config,
+  policy: Policy | undefined,
+): Inviter | undefined {
+  const baseUrl = config.a2a?.public_base_url;
+  if (!store || !baseUrl) return undefined;
   const ownPeerFile = (): JsonObject => writePeerFile(ownPeer(config, trust, clock.now()), identityOf(config));
-  return { stateDir, baseUrl, policy, configured: () => configuredOf(config, trust), ownPeerFile };
+  return { store, baseUrl, policy, configured: () => configuredOf(config, trust), ownPeerFile };
 }

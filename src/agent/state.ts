@@ -34,7 +34,7 @@ import { RetentionClock } from "../store/retention-clock.ts";
 import { SENT_TASKS_SCHEMA, SentTaskStore } from "../store/sent-tasks.ts";
 import { SqliteDatabase } from "../store/sqlite/database.ts";
 import type { Valkey } from "../store/valkey/client.ts";
-import { ValkeyOwnershipStore } from "../store/valkey/ownership.ts";
+import { ValkeyContexts } from "../store/valkey/contexts.ts";
 import { withSharedContexts } from "../store/valkey/shared-contexts.ts";
 import type { HostServices } from "./agent.ts";
 import { openPostgres, openSqlite } from "./engines.ts";
@@ -116,7 +116,7 @@ export async function openState(
       settings().tasks.max_per_caller ?? MAX_TASKS_PER_CALLER[paths.working || valkey ? "onDisk" : "inMemory"],
   });
   const local = new SqlOwnershipStore(database, retention, time, leases);
-  const shared = valkey && !isShared ? new ValkeyOwnershipStore(valkey, retention) : undefined;
+  const shared = valkey && !isShared ? new ValkeyContexts(valkey, retention) : undefined;
   const historyOf: HistoryReader = (tx, ids) => turnsOf(new HostedTaskRows(tx), ids, bodyRulesOf(settings()).limits);
   const events = openTasks ? new EventLog(database, time, historyOf) : undefined;
   const push = openTasks ? new PushStore(database, hostsTasks, clock) : undefined;
@@ -164,7 +164,7 @@ export async function openState(
       ),
   };
 
-  const ownership = shared && hostsTasks ? withSharedContexts(local, shared) : (shared ?? local);
+  const ownership = shared ? withSharedContexts(local, shared) : local;
   return {
     isDurable: paths.folder !== undefined,
     isShared,

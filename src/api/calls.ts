@@ -65,6 +65,7 @@ export class Calls {
         return withHeaders(response, call);
       }
       call.isOpenEnded = true;
+      call.isStreaming = true;
       const stream = streamResponse(call, binding, answer, async (error) => {
         const failure = error === undefined || error instanceof CallerGone ? undefined : this.explain(call, error);
         if (failure) await this.#record(call, failure);

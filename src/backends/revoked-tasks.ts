@@ -1,5 +1,4 @@
 import type { AccessEvent, AuditEvent } from "../audit/events.ts";
-import type { Authorizer } from "../authz/authorizer.ts";
 import { openTasks } from "../authz/ownership.ts";
 import { splitOwner } from "../authz/principal.ts";
 import type { OwnershipStore, TaskRecord } from "../store/ownership.ts";
@@ -32,15 +31,15 @@ export async function cancelTasks(
   };
 }
 
-/** Cancels the open tasks of every owner that the authorizer no longer admits, with one audit event for each owner. */
+/** Cancels the open tasks of every owner that has lost access, with one audit event for each owner. */
 export async function cancelRevokedTasks(
-  authorizer: Authorizer,
+  hasLostAccess: (owner: string) => Promise<boolean>,
   records: OwnershipStore,
   backend: A2aBackend,
 ): Promise<AuditEvent[]> {
   const events: AuditEvent[] = [];
   for (const owner of await records.ownersWithOpenTasks()) {
-    if (authorizer.admitsOwner(owner)) continue;
+    if (!(await hasLostAccess(owner))) continue;
     const open = new Map((await openTasks(records, owner, MAX_TASKS_PER_PASS)).map((task) => [task.id, task]));
     events.push(await cancelTasks(owner, [...open.keys()], (id) => backend.revoke(open.get(id) as TaskRecord)));
   }

@@ -12,8 +12,8 @@ import { agentPrefix, basePathOf, RESERVED_SEGMENTS } from "../http/agent-path.t
 import type { CertificateAuthority } from "../identity/issue.ts";
 import { isSpiffeId, type SpiffeId, trustDomainOf } from "../identity/spiffe.ts";
 import { messageOf, OperatorError } from "../lib/errors.ts";
-import { updatePolicy } from "../store/policy.ts";
 import { AGENT_NAME, AGENT_NAME_RULE, type Policy } from "../store/policy-schema.ts";
+import { changePolicy } from "../store/policy-store.ts";
 import { agentFiles, writeAgentFolder } from "./agent/files.ts";
 import { eachAgent } from "./agent-options.ts";
 import { type Command, type Input, shellWord, tell, UsageError } from "./command.ts";
@@ -90,7 +90,7 @@ export const agentAdd: Command = {
     if (!AGENT_NAME.test(name)) throw new UsageError(`NAME takes ${AGENT_NAME_RULE}.`);
     input.refuseTogether("ca-key", "svid-cert");
     const [own, caKey] = [ownIdentity(input), input.parsed("ca-key", "a file", readCaKey)];
-    const { stateDir } = policyHomeOf(input);
+    const home = policyHomeOf(input);
     const site = await openSite(input.configPath, { offline: true });
     const { config } = site;
     if (!config.a2a) throw new OperatorError("The configuration has no a2a block, so agents have no address. Add one.");
@@ -107,7 +107,7 @@ export const agentAdd: Command = {
     const files = await agentFiles({ name, spiffeId, profile, handler, described, issuer }, config);
     await writeAgentFolder(folder, files, async () => {
       checkNewAgent(site, name);
-      await updatePolicy(stateDir, (policy) => {
+      await changePolicy(home, (policy) => {
         checkFree(name, spiffeId, policy, config);
         policy.agents.push({ name, spiffe_id: spiffeId, added_at: new Date().toISOString() });
       });

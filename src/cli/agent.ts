@@ -4,7 +4,7 @@ import { PolicyIndex } from "../authz/policy-index.ts";
 import { AGENT_FILE, agentFolder } from "../config/agent-config.ts";
 import { loopbackUrlOf } from "../config/derive.ts";
 import { OperatorError } from "../lib/errors.ts";
-import { updatePolicy } from "../store/policy.ts";
+import { changePolicy } from "../store/policy-store.ts";
 import { eachAgent, findAgent } from "./agent-options.ts";
 import { type Command, table, tell } from "./command.ts";
 import { openSite, policyHomeOf } from "./context.ts";
@@ -33,9 +33,10 @@ export const agentList: Command = {
 export const agentRemove: Command = {
   arguments: ["NAME"],
   async run(input) {
-    const { stateDir, self } = policyHomeOf(input);
+    const home = policyHomeOf(input);
+    const { self } = home;
     const name = input.arg(0);
-    await updatePolicy(stateDir, (policy) => {
+    await changePolicy(home, (policy) => {
       const id = findAgent(name, policy, self);
       const agent = policy.agents.find((one) => one.name === id);
       if (!agent)

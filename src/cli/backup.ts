@@ -1,6 +1,6 @@
 import { closeSync, constants, fstatSync, fsyncSync, ftruncateSync, openSync, statSync, unlinkSync } from "node:fs";
 import { dirname, resolve } from "node:path";
-import { databaseOf } from "../config/database.ts";
+import { databaseOf, policyPlaceOf } from "../config/database.ts";
 import { type Config, readConfig } from "../config/load.ts";
 import { codeOf, messageOf, OperatorError } from "../lib/errors.ts";
 import { fileStamp } from "../lib/files.ts";
@@ -52,7 +52,7 @@ async function archiveSite(config: Config, stateDir: string, fd: number): Promis
   return withDatabaseCopies(stateDir, databasesOf(config), async (copies) => {
     assertUndamaged(copies);
     // The policy is read after the databases, so that it has every revocation that they have seen.
-    const { files, folders, leftOut, agentsOwn } = new SiteContents(config, policyOf(stateDir));
+    const { files, folders, leftOut, agentsOwn } = new SiteContents(config, await policyOf(policyPlaceOf(config)));
     const own = fstatSync(fd);
     const members = [...files].flatMap(([path, kind]): Member[] => {
       const { dev, ino } = statSync(path);

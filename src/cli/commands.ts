@@ -55,6 +55,10 @@ export const COMMANDS: ReadonlyMap<string, Entry> = new Map([
   ["approval deny", entry("Deny as the operator", () => import("./approval.ts"), "approvalDeny")],
   ["backup", entry("Write the site's keys, settings and state to one archive", () => import("./backup.ts"), "backup")],
   ["restore", entry("Make a site from a backup, in a new folder", () => import("./restore.ts"), "restore")],
+  [
+    "state import",
+    entry("Copy this replica's state into PostgreSQL", () => import("./state-import.ts"), "stateImport"),
+  ],
   ["doctor", entry("Find what would fail calls, and how to fix it", () => import("./doctor.ts"), "doctor")],
   ["renew", entry("Reissue init's certificates before they expire", () => import("./renew.ts"), "renew")],
   ["rotate", entry("Replace a key, or withdraw one that leaked", () => import("./rotate.ts"), "rotate")],

@@ -1,5 +1,6 @@
 import { Authorizer } from "../authz/authorizer.ts";
 import { agentIdOf } from "../config/agent-config.ts";
+import { policyPlaceOf } from "../config/database.ts";
 import { accessOf } from "../config/derive.ts";
 import { fileProblem } from "../config/file-fields.ts";
 import { type Config, type PolicyHome, readConfig, readPolicyHome } from "../config/load.ts";
@@ -11,8 +12,8 @@ import type { Trust } from "../identity/trust.ts";
 import { systemClock } from "../lib/clock.ts";
 import { OperatorError } from "../lib/errors.ts";
 import { peersTrust } from "../peers/peers.ts";
-import { readPolicy } from "../store/policy.ts";
 import { DESTINATION_NAME, DESTINATION_NAME_RULE, emptyPolicy, type Policy } from "../store/policy-schema.ts";
+import { loadPolicy, type PolicyPlace } from "../store/policy-store.ts";
 import { Log } from "../telemetry/log.ts";
 import { type Input, type Option, tell, UsageError } from "./command.ts";
 import { becomeOwnerOf } from "./site-owner.ts";
@@ -40,8 +41,8 @@ export function policyHomeOf(input: Input): PolicyHome {
   return readPolicyHome(new ConfigSource(input.configPath));
 }
 
-export function policyOf(stateDir: string | undefined): Policy {
-  return (stateDir ? readPolicy(stateDir) : undefined) ?? emptyPolicy();
+export async function policyOf(place: PolicyPlace | undefined): Promise<Policy> {
+  return (place && (await loadPolicy(place))) ?? emptyPolicy();
 }
 
 /** A configuration with the policy and trust that a sidecar running it would have. It binds and locks nothing. */
@@ -59,7 +60,7 @@ export async function openSite(configPath: string, { offline = false } = {}): Pr
   becomeOwnerOf(configPath);
   const config = readConfig(configPath);
   if (config.sidecar.state_dir) becomeOwnerOf(config.sidecar.state_dir);
-  const policy = policyOf(config.sidecar.state_dir);
+  const policy = await policyOf(policyPlaceOf(config));
   const http = new HttpClient();
   const log = new Log("warn", systemClock, (line) => tell(line.trimEnd()));
   const sources = new TrustSources({ http, log, clock: systemClock });

@@ -18,9 +18,9 @@ import {
   type Step,
 } from "../peers/invitations.ts";
 import { isSameOrganization, readPeerFile } from "../peers/peer-file.ts";
-import { updatePolicy } from "../store/policy.ts";
 import { FIRST_AGENT } from "../store/policy-agents.ts";
 import type { Peer, Policy } from "../store/policy-schema.ts";
+import { changePolicy } from "../store/policy-store.ts";
 import { asAgent, asHint, FOR_OPTION, grantedAgents, peerFileOf } from "./agent-options.ts";
 import { type Command, shellWord, tell, UsageError } from "./command.ts";
 import { nameOption, openSite, policyHomeOf, type Site } from "./context.ts";
@@ -96,7 +96,7 @@ export const inviteAccept: Command = {
     const token = readInvitationToken(given === "-" ? readText(0) : given);
     const wanted = nameOption(input);
     if (wanted && token.agents.length > 1) throw new UsageError("--name cannot name a bundle of agents.");
-    const { stateDir } = policyHomeOf(input);
+    const home = policyHomeOf(input);
     const site = await openSite(input.configPath);
     const configured = configuredOf(site.config, site.trust);
     const agents = grantedAgents(input, site.policy, configured.self);
@@ -125,7 +125,7 @@ export const inviteAccept: Command = {
         asked.push(inviter);
         await inviter.ask("accept");
       }
-      const names = (await updatePolicy(stateDir, connectAll)).map((opened) => opened.peer_name);
+      const names = (await changePolicy(home, connectAll)).map((opened) => opened.peer_name);
       const added = peers.map(({ spiffe_id }, index) => ({ name: names[index], spiffe_id }));
       input.result({ peers: added }, added.map(({ name, spiffe_id }) => `Added ${name}: ${spiffe_id}`).join("\n"));
       for (const { spiffe_id } of peers)

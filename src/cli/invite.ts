@@ -1,6 +1,6 @@
 import { randomBytes } from "node:crypto";
 import { existsSync } from "node:fs";
-import { readPolicyHome } from "../config/load.ts";
+import { type PolicyHome, readPolicyHome } from "../config/load.ts";
 import { ownPeer } from "../config/own-peer.ts";
 import { isSpiffeId, isTrustDomain } from "../identity/spiffe.ts";
 import { parseDuration } from "../lib/clock.ts";
@@ -13,9 +13,10 @@ import {
   newInvitationToken,
 } from "../peers/invitations.ts";
 import { isSameOrganization } from "../peers/peer-file.ts";
-import { updatePolicy } from "../store/policy.ts";
+import { databaseMarkerPath } from "../store/database-marker.ts";
 import { FIRST_AGENT, forAgents } from "../store/policy-agents.ts";
 import type { Invitation, Peer } from "../store/policy-schema.ts";
+import { changePolicy, type PolicyPlace } from "../store/policy-store.ts";
 import { asAgent, FOR_OPTION, grantedAgents } from "./agent-options.ts";
 import { type Command, configAt, type Input, table, tell, UsageError } from "./command.ts";
 import { emailOption, openSite, policyHomeOf, policyOf } from "./context.ts";
@@ -24,7 +25,7 @@ import { becomeOwnerOf } from "./site-owner.ts";
 const DEFAULT_LIFETIME_MS = 7 * 86_400_000;
 
 interface Inviter {
-  stateDir: string;
+  home: PolicyHome;
   /** The site's agents that the invitation opens: their ids, and what their peer files say. */
   agents: string[];
   peers: Peer[];
@@ -33,10 +34,11 @@ interface Inviter {
 /** Without `input`, the invitation opens the site's first agent. */
 async function inviterAt(path: string, input?: Input): Promise<Inviter> {
   const site = await openSite(configAt(path));
-  const { stateDir, self } = readPolicyHome(site.config.source);
+  const home = readPolicyHome(site.config.source);
+  const { self } = home;
   const agents = input ? grantedAgents(input, site.policy, self) : [FIRST_AGENT];
   checkCount(agents.length);
-  return { stateDir, agents, peers: agents.map((id) => ownPeer(asAgent(site, id).config, site.trust, Date.now())) };
+  return { home, agents, peers: agents.map((id) => ownPeer(asAgent(site, id).config, site.trust, Date.now())) };
 }
 
 function checkCount(agents: number): void {
@@ -46,8 +48,8 @@ function checkCount(agents: number): void {
 async function invitersOf(input: Input): Promise<{ inviters: Inviter[]; peers: [Peer, ...Peer[]] }> {
   const first = await inviterAt(input.configPath, input);
   const named = await Promise.all(input.options("with").map((path) => inviterAt(path)));
-  const others = [...new Map(named.map((one) => [one.stateDir, one])).values()].filter(
-    (one) => one.stateDir !== first.stateDir,
+  const others = [...new Map(named.map((one) => [one.home.stateDir, one])).values()].filter(
+    (one) => one.home.stateDir !== first.home.stateDir,
   );
   const inviters = [first, ...others];
   const peers = inviters.flatMap((one) => one.peers) as [Peer, ...Peer[]];
@@ -108,10 +110,10 @@ export const inviteCreate: Command = {
       bundled: [],
     };
     // If this fails partway, it leaves only hashes of a token that was never shown.
-    const folders = inviters.map((one) => one.stateDir);
-    for (const { stateDir, agents } of inviters) {
-      const bundled = folders.filter((other) => other !== stateDir);
-      await updatePolicy(stateDir, (policy) =>
+    const folders = inviters.map((one) => one.home.stateDir);
+    for (const { home, agents } of inviters) {
+      const bundled = folders.filter((other) => other !== home.stateDir);
+      await changePolicy(home, (policy) =>
         addInvitation(policy, { ...invitation, bundled, agents: forAgents(agents) }, now),
       );
     }
@@ -131,7 +133,7 @@ export const inviteCreate: Command = {
 
 export const inviteList: Command = {
   async run(input) {
-    const invitations = policyOf(policyHomeOf(input).stateDir).invitations.map((invitation) => {
+    const invitations = (await policyOf(policyHomeOf(input))).invitations.map((invitation) => {
       const { id, created_at, expires_at, to, email, accepted } = invitation;
       return { id, status: invitationStatus(invitation, Date.now()), created_at, expires_at, to, email, accepted };
     });
@@ -151,18 +153,22 @@ export const inviteRevoke: Command = {
   arguments: ["ID"],
   async run(input) {
     const id = input.arg(0);
-    const revokeIn = (stateDir: string): Promise<Invitation | undefined> =>
-      updatePolicy(stateDir, (policy) => {
+    const revokeIn = (place: PolicyPlace): Promise<Invitation | undefined> =>
+      changePolicy(place, (policy) => {
         const invitation = policy.invitations.find((one) => one.id === id);
         // An accepted invitation is marked too, or its holder could withdraw and accept again.
         if (invitation) invitation.revoked_at ??= new Date().toISOString();
         return invitation;
       });
-    const own = await revokeIn(policyHomeOf(input).stateDir);
+    const own = await revokeIn(policyHomeOf(input));
     if (!own) throw new OperatorError("There is no such invitation. See `aac-sidecar invite list`.");
-    const [here, gone] = [own.bundled.filter(existsSync), own.bundled.filter((folder) => !existsSync(folder))];
+    // Only its own configuration says how to reach the database of another site.
+    const hasPolicyFile = (folder: string): boolean => existsSync(folder) && !existsSync(databaseMarkerPath(folder));
+    const [here, gone] = [own.bundled.filter(hasPolicyFile), own.bundled.filter((folder) => !hasPolicyFile(folder))];
     for (const folder of here) becomeOwnerOf(folder);
-    const accepted = [own, ...(await Promise.all(here.map(revokeIn)))].find((one) => one?.accepted)?.accepted;
+    const accepted = [own, ...(await Promise.all(here.map((stateDir) => revokeIn({ stateDir, self: "" }))))].find(
+      (one) => one?.accepted,
+    )?.accepted;
     if (accepted)
       throw new OperatorError(
         `It has been accepted. To undo that, run \`aac-sidecar peer remove ${accepted.peer_name}\` for each agent that it opened.`,

@@ -2,12 +2,13 @@ import { capabilitiesOf } from "../a2a/capabilities.ts";
 import { A2A_PATH } from "../a2a/card.ts";
 import { keyExpiry, keyStatus, newKeyId, newKeySecret } from "../authn/api-keys.ts";
 import { siteConfigOf } from "../config/agent-config.ts";
+import { policyPlaceOf } from "../config/database.ts";
 import { type Config, readConfig } from "../config/load.ts";
 import { DURATION_HINT, parseDuration } from "../lib/clock.ts";
 import { OperatorError } from "../lib/errors.ts";
-import { updatePolicy } from "../store/policy.ts";
 import { agentsOf, forAgents } from "../store/policy-agents.ts";
 import { type ApiKey, KEY_NAME, type Policy, SCOPES, type Scope } from "../store/policy-schema.ts";
+import { changePolicy } from "../store/policy-store.ts";
 import { parseRate, RATE_HINT } from "../store/rate-counts.ts";
 import { agentNames, assertClassExists, configOfAgent, FOR_OPTION, grantedAgents } from "./agent-options.ts";
 import { type Command, type Input, shellWord, table, tell, UsageError } from "./command.ts";
@@ -105,7 +106,7 @@ export const keyCreate: Command = {
       expires_at: expiryOption(input),
     };
     const site = readConfig(input.configPath);
-    const agents = grantedAgents(input, policyOf(site.sidecar.state_dir), site.agent.spiffe_id);
+    const agents = grantedAgents(input, await policyOf(policyPlaceOf(site)), site.agent.spiffe_id);
     key.agents = forAgents(agents);
     // With `all`, the key simply has no use at an agent that takes no keys.
     const configs = agents.map((id) => configOfAgent(site, id));
@@ -115,7 +116,7 @@ export const keyCreate: Command = {
       throw new OperatorError("API keys need a2a.profile: full or hosted. Set it, and restart the sidecar.");
     assertClassExists(site, agents, key.class_of_action);
     const curl = curlFor(config, key);
-    await updatePolicy(policyHomeOf(input).stateDir, (policy) => {
+    await changePolicy(policyHomeOf(input), (policy) => {
       if (policy.keys.some((one) => one.name === name && !one.revoked_at)) {
         throw new OperatorError(`There is already a key called ${name}. Rotate it, revoke it, or choose another name.`);
       }
@@ -128,8 +129,9 @@ export const keyCreate: Command = {
 
 export const keyList: Command = {
   async run(input) {
-    const { stateDir, self } = policyHomeOf(input);
-    const policy = policyOf(stateDir);
+    const home = policyHomeOf(input);
+    const { self } = home;
+    const policy = await policyOf(home);
     const keys = policy.keys.map((key) => ({
       ...publicPart(key),
       agents: agentNames(agentsOf(key), self),
@@ -175,7 +177,7 @@ export const keyRotate: Command = {
   },
   async run(input) {
     const [expiry, overlapEnd] = [expiryOption(input), expiryOption(input, "overlap")];
-    const rotated = await updatePolicy(policyHomeOf(input).stateDir, (policy) => {
+    const rotated = await changePolicy(policyHomeOf(input), (policy) => {
       const key = liveKey(policy, input.arg(0));
       const { secret, sha256 } = newKeySecret(key.id);
       // The overlap never gives the old secret more time than it had.
@@ -195,7 +197,7 @@ export const keyRotate: Command = {
 export const keyRevoke: Command = {
   arguments: ["NAME"],
   async run(input) {
-    await updatePolicy(policyHomeOf(input).stateDir, (policy) => {
+    await changePolicy(policyHomeOf(input), (policy) => {
       liveKey(policy, input.arg(0)).revoked_at = new Date().toISOString();
     });
     input.result({ revoked: input.arg(0) }, `Revoked ${input.arg(0)}.`);

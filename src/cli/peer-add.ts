@@ -10,9 +10,9 @@ import { freeName } from "../peers/invitations.ts";
 import { readPeerFiles } from "../peers/peer-bundle.ts";
 import type { ReceivedPeer } from "../peers/peer-file.ts";
 import { addPeer, type Configured, claimName, isOwnAgent, peersTrust } from "../peers/peers.ts";
-import { updatePolicy } from "../store/policy.ts";
 import { agentsOf, forAgents } from "../store/policy-agents.ts";
 import type { Policy } from "../store/policy-schema.ts";
+import { changePolicy } from "../store/policy-store.ts";
 import { asHint, FOR_OPTION, grantedAgents } from "./agent-options.ts";
 import { type Command, type Input, shellWord, tell, UsageError } from "./command.ts";
 import { nameOption, openSite, policyHomeOf, readNamedFile } from "./context.ts";
@@ -92,10 +92,10 @@ async function addSidecar(input: Input): Promise<Added> {
   if (misplaced) throw new UsageError(`--${misplaced} goes with a card URL, not with a peer file.`);
   const nowMs = Date.now();
   const peers = await readPeerFiles(readNamedFile(input.arg(0), readPeerJson), nowMs);
-  const { stateDir } = policyHomeOf(input);
+  const home = policyHomeOf(input);
   const { config, trust } = await openSite(input.configPath);
   const configured = configuredOf(config, trust);
-  return updatePolicy(stateDir, (policy) => {
+  return changePolicy(home, (policy) => {
     if (peers.some((peer) => isOwnAgent(peer.spiffe_id, policy, configured)))
       throw new OperatorError(
         "This is this agent's own peer file. Give it to the other side to add, and add theirs here.",
@@ -113,10 +113,10 @@ async function addSidecar(input: Input): Promise<Added> {
 
 async function addExternal(input: Input): Promise<Added> {
   const given = { ...externalEntryOf(input), own_authority: ownAuthorityOption(input) };
-  const { stateDir } = policyHomeOf(input);
+  const home = policyHomeOf(input);
   const { config, trust, http } = await openSite(input.configPath);
   const agent = await completeEntry(given, config, http);
-  return updatePolicy(stateDir, (policy) => {
+  return changePolicy(home, (policy) => {
     const agents = agentsFor(input, policy, config.agent.spiffe_id);
     claimName(agent.name, policy, configuredOf(config, trust), input.has("replace"));
     policy.outside_agents.push({ ...agent, agents: forAgents(agents) });

@@ -4,9 +4,9 @@ import { destinationsOf } from "../config/destinations.ts";
 import { ownPeer } from "../config/own-peer.ts";
 import { messageOf } from "../lib/errors.ts";
 import { removePeer } from "../peers/peers.ts";
-import { updatePolicy } from "../store/policy.ts";
 import { addedAgents, FIRST_AGENT, ruleCovers } from "../store/policy-agents.ts";
 import type { Direction } from "../store/policy-schema.ts";
+import { changePolicy } from "../store/policy-store.ts";
 import { AS_OPTION, actingSite, asAgent, findAgents, peerFileOf } from "./agent-options.ts";
 import { type Command, print, table, tell } from "./command.ts";
 import { authorizerOf, openSite, policyHomeOf } from "./context.ts";
@@ -70,7 +70,7 @@ export const peerRemove: Command = {
   arguments: ["NAME"],
   async run(input) {
     const name = input.arg(0);
-    await updatePolicy(policyHomeOf(input).stateDir, (policy) => removePeer(policy, name));
+    await changePolicy(policyHomeOf(input), (policy) => removePeer(policy, name));
     input.result({ removed: name }, `Removed ${name}.`);
   },
 };

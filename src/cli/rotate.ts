@@ -1,5 +1,5 @@
 import { type Config, readConfig } from "../config/load.ts";
-import { updatePolicy } from "../store/policy.ts";
+import { changePolicy } from "../store/policy-store.ts";
 import { actingConfig, agentsOnDisk } from "./agent-options.ts";
 import { type Command, type Input, tell, UsageError } from "./command.ts";
 import { policyHomeOf } from "./context.ts";
@@ -64,7 +64,7 @@ async function rotateAndWithdraw(
   // The sidecar must be signing with the new key before it refuses the old one.
   await Bun.sleep(UPTAKE_MS);
   // This comes last, because root gives up its rights to the key files in order to change the policy.
-  await updatePolicy(policyHomeOf(input).stateDir, (policy) => withdraw(policy, rotation.site, withdrawn, caKey));
+  await changePolicy(policyHomeOf(input), (policy) => withdraw(policy, rotation.site, withdrawn, caKey));
   const meanwhile = kind === "root" ? ", and refuses the chains that you start" : "";
   return {
     files,

@@ -7,9 +7,9 @@ import { isSpiffeId, trustDomainOf } from "../identity/spiffe.ts";
 import { OperatorError } from "../lib/errors.ts";
 import { extendSubject, narrowed, setRule } from "../peers/grants.ts";
 import { misdirectedKind } from "../peers/peers.ts";
-import { updatePolicy } from "../store/policy.ts";
 import { addedAgents, agentIds, ruleCovers } from "../store/policy-agents.ts";
 import { type Direction, isSubject, type Policy, SUBJECT_RULE } from "../store/policy-schema.ts";
+import { changePolicy } from "../store/policy-store.ts";
 import {
   agentNames,
   asHint,
@@ -86,7 +86,7 @@ export const peerBlock: Command = {
     const [home, directions, site] = [policyHomeOf(input), directionsOf(directionIn(input)), await siteOf(input)];
     const misdirected = misdirectedKind(input.arg(0), directionIn(input));
     if (misdirected) throw new OperatorError(MISDIRECTED[misdirected]);
-    const subjects = await updatePolicy(home.stateDir, (policy) => {
+    const subjects = await changePolicy(home, (policy) => {
       const covered = resolve(input.arg(0), policy, home, site).slice(0, input.has("agent") ? 1 : undefined);
       const names = input.option("for") ?? "all";
       const agents = names === "all" ? undefined : findAgents(names, policy, home.self);
@@ -125,7 +125,7 @@ export const peerAllow: Command = {
   async run(input) {
     const [home, directions, site] = [policyHomeOf(input), directionsOf(directionIn(input)), await siteOf(input)];
     checkProviderRule(input, site);
-    const { subject, unblocked, policy, agents } = await updatePolicy(home.stateDir, (policy) => {
+    const { subject, unblocked, policy, agents } = await changePolicy(home, (policy) => {
       const [subject, ...organization] = resolve(input.arg(0), policy, home, site);
       const agents = grantedAgents(input, policy, home.self);
       const lifted = policy.rules.filter(
@@ -183,8 +183,9 @@ export const suspend: Command = {
   },
   async run(input) {
     input.refuseTogether("keep-tasks", "as");
-    const [{ stateDir, self }, name] = [policyHomeOf(input), input.option("as")];
-    await updatePolicy(stateDir, (policy) => {
+    const [home, name] = [policyHomeOf(input), input.option("as")];
+    const { self } = home;
+    await changePolicy(home, (policy) => {
       const suspension = { at: new Date().toISOString(), reason: input.option("reason") };
       const agent = name && findAgent(name, policy, self);
       if (!agent)
@@ -203,8 +204,9 @@ export const suspend: Command = {
 export const resume: Command = {
   options: ONE_AGENT,
   async run(input) {
-    const [{ stateDir, self }, name] = [policyHomeOf(input), input.option("as")];
-    const policy = await updatePolicy(stateDir, (policy) => {
+    const [home, name] = [policyHomeOf(input), input.option("as")];
+    const { self } = home;
+    const policy = await changePolicy(home, (policy) => {
       const agent = name && findAgent(name, policy, self);
       if (agent) policy.suspended_agents = policy.suspended_agents.filter((one) => one.agent !== agent);
       else policy.suspended = undefined;

@@ -132,7 +132,7 @@ function checkTrust(settings: PartialSettings, refuse: Refuse): void {
   }
 }
 
-function checkReplay({ sidecar, replay_protection = {} }: PartialSettings, refuse: Refuse): void {
+function checkReplay({ sidecar, a2a, replay_protection = {} }: PartialSettings, refuse: Refuse): void {
   const { backend, deployment_profile: profile, url } = replay_protection;
   const fitting = backend === "valkey" ? "ha-retained-write-safe" : "basic";
   refuse(
@@ -142,6 +142,12 @@ function checkReplay({ sidecar, replay_protection = {} }: PartialSettings, refus
   );
   const problem = url ? valkeyUrlProblem(url) : "is missing; give valkeys://user:password@host:6379/0";
   refuse(backend === "valkey" && problem, "replay_protection.url", problem ?? "");
+  refuse(
+    backend === "valkey" && capabilitiesOf(a2a?.profile).openTasks && !databaseOf(sidecar ?? {}),
+    "sidecar.database_url",
+    `is missing, and replicas in the ${a2a?.profile} profile need it; set it, stop every replica, and run \`aac-sidecar state import\` at each`,
+    "sidecar.database_url_file",
+  );
 }
 
 /** The setting that bounds how long one send may take, and its value. */

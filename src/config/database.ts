@@ -1,3 +1,4 @@
+import type { PolicyPlace } from "../store/policy-store.ts";
 import type { DatabaseAddress } from "../store/postgres/url.ts";
 import type { Loaded } from "./file-fields.ts";
 
@@ -5,6 +6,18 @@ import type { Loaded } from "./file-fields.ts";
 interface DatabaseSettings {
   database_url?: DatabaseAddress | undefined;
   database_url_file?: Loaded<DatabaseAddress> | undefined;
+}
+
+/** Undefined for a sidecar without a state folder, which has no policy. Give it the site's settings, not an added agent's. */
+export function policyPlaceOf(settings: {
+  sidecar: DatabaseSettings & { state_dir?: string | undefined };
+  agent: { spiffe_id: string };
+  replay_protection?: { backend?: unknown } | undefined;
+}): PolicyPlace | undefined {
+  const { sidecar, agent, replay_protection: replay } = settings;
+  if (!sidecar.state_dir) return undefined;
+  const hasValkey = replay?.backend === "valkey";
+  return { stateDir: sidecar.state_dir, database: databaseOf(sidecar), self: agent.spiffe_id, hasValkey };
 }
 
 /** Undefined for a site that keeps its state in SQLite. */

@@ -3,10 +3,12 @@ import type { SpiffeId } from "../identity/spiffe.ts";
 import { OperatorError } from "../lib/errors.ts";
 import { fileStamp } from "../lib/files.ts";
 import { isObject } from "../lib/json/admit.ts";
+import type { PolicyPlace } from "../store/policy-store.ts";
 import { checkSettings, type PartialSettings, type Refuse } from "./checks.ts";
+import { policyPlaceOf } from "./database.ts";
 import { fileFields } from "./file-fields.ts";
 import { checkFolders } from "./folders.ts";
-import { type Settings, settingsSchema, spiffeId, tenantId } from "./schema.ts";
+import { databaseUrl, type Settings, settingsSchema, spiffeId, tenantId } from "./schema.ts";
 import { ConfigError, ConfigSource, type KeyPath, type Problem } from "./source.ts";
 
 /** Blocks in which a key with no value counts as left out. Elsewhere it is a mistake. */
@@ -94,28 +96,33 @@ export function readConfig(path: string): Config {
   return loadConfig(new ConfigSource(path));
 }
 
-/** The folder that holds the policy file, and the agent that the policy belongs to. */
-export interface PolicyHome {
-  stateDir: string;
+/** Where the policy is kept, and the agent that it belongs to. */
+export interface PolicyHome extends PolicyPlace {
   self: SpiffeId;
   tenantId: string;
 }
 
-/** Reads only these three settings, so that access can be withdrawn while another setting or a key file is broken. */
+/** Reads only the settings that it needs, so that access can be withdrawn while another setting or a key file is broken. */
 export function readPolicyHome(source: ConfigSource): PolicyHome {
+  const files = fileFields(source, () => {});
   const parsed = z
     .object({
-      sidecar: z.object({ state_dir: fileFields(source, () => {}).path.optional() }),
+      sidecar: z.object({
+        state_dir: files.path.optional(),
+        database_url: databaseUrl.optional(),
+        database_url_file: files.databaseUrl.optional(),
+      }),
+      replay_protection: z.object({ backend: z.unknown() }).optional().catch(undefined),
       agent: z.object({ spiffe_id: spiffeId }),
       tenant: z.object({ id: tenantId }),
     })
     .safeParse(source.value);
   if (!parsed.success) throw new ConfigError(source.path, problemsOf(source, parsed.error));
-  const { sidecar, agent, tenant } = parsed.data;
+  const { sidecar, tenant } = parsed.data;
   if (!sidecar.state_dir) {
     throw new OperatorError(
       `${source.path} has no sidecar.state_dir, where keys, peers and rules are kept. Set it to a folder that the agent cannot write, and restart the sidecar.`,
     );
   }
-  return { stateDir: sidecar.state_dir, self: agent.spiffe_id, tenantId: tenant.id };
+  return { ...(policyPlaceOf(parsed.data) as PolicyPlace), self: parsed.data.agent.spiffe_id, tenantId: tenant.id };
 }

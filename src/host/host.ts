@@ -5,7 +5,6 @@ import type { Connection } from "../api/router.ts";
 import { Audit } from "../audit/audit.ts";
 import { LineSink } from "../audit/sink.ts";
 import { ProviderKeys } from "../authn/provider-keys.ts";
-import { databaseOf } from "../config/database.ts";
 import { loopbackUrlOf } from "../config/derive.ts";
 import { type Config, readConfig } from "../config/load.ts";
 import { statePathsOf } from "../config/state-paths.ts";
@@ -17,8 +16,6 @@ import { messageOf, OperatorError, Refusal } from "../lib/errors.ts";
 import { VERSION } from "../lib/version.ts";
 import { PreAuthBodyLimit } from "../limits/pre-auth-bodies.ts";
 import { createStateDir, POLICY_FRESH_MS } from "../store/policy.ts";
-import { SiteDatabase } from "../store/postgres/site.ts";
-import type { DatabaseAddress } from "../store/postgres/url.ts";
 import type { Log } from "../telemetry/log.ts";
 import { Metrics } from "../telemetry/metrics.ts";
 import type { Tracer } from "../telemetry/tracer.ts";
@@ -28,6 +25,7 @@ import { Expiries } from "./certificate-expiry.ts";
 import { FileWatch } from "./file-watch.ts";
 import { Listener, type TlsFiles, tlsOf } from "./listener.ts";
 import { monitoringRoutes, registerGauges, replayProfileOf } from "./monitoring.ts";
+import { SharedPolicySource } from "./policy-sources.ts";
 import { PolicyWatch } from "./policy-watch.ts";
 import { Reach } from "./reach.ts";
 import type { SiteServices } from "./registered-agent.ts";
@@ -35,6 +33,7 @@ import { AgentRegistry } from "./registry.ts";
 import { checkTakeover } from "./reload.ts";
 import { Scheduler } from "./scheduler.ts";
 import { SiteRoutes } from "./site-routes.ts";
+import { openSiteStorage, type SiteStorage } from "./site-storage.ts";
 import { openTracer } from "./tracing.ts";
 import { TrustSources } from "./trust-sources.ts";
 import { eventCounter } from "./work-metrics.ts";
@@ -60,6 +59,8 @@ export class Host {
   readonly #services: SiteServices;
   readonly #trustSources: TrustSources;
   readonly #policy: PolicyWatch;
+  /** Undefined unless the policy is in a database. */
+  readonly #sharedPolicy: SharedPolicySource | undefined;
   readonly #scheduler: Scheduler;
   #sink: LineSink | undefined;
   #listeners: Record<Side, Listener> | undefined;
@@ -74,7 +75,7 @@ export class Host {
   private constructor(
     private config: Config,
     { trustedRelays, log, clock }: HostOptions,
-    database: SiteDatabase | undefined,
+    { database, policyStore, policySource }: SiteStorage,
     private readonly tracer: Tracer | undefined,
   ) {
     const { telemetry, state_dir: stateDir } = config.sidecar;
@@ -86,7 +87,8 @@ export class Host {
     this.#sink = telemetry.sink === "none" ? undefined : new LineSink(telemetry.sink, log);
     const audit = new Audit(this.#sink, clock, eventCounter(this.#metrics));
     const { trust } = this.#trustSources;
-    this.#policy = new PolicyWatch(stateDir, trust, audit, log);
+    this.#policy = new PolicyWatch(policySource, stateDir, trust, audit, log);
+    this.#sharedPolicy = policySource instanceof SharedPolicySource ? policySource : undefined;
     this.#services = {
       clock,
       log,
@@ -99,6 +101,7 @@ export class Host {
 
       preAuthBodies: new PreAuthBodyLimit(),
       database,
+      policyStore,
       trustedRelays,
       siblings: {
         configOf: (id) => this.agents.get(id)?.config,
@@ -123,9 +126,8 @@ export class Host {
     const paths = statePathsOf(config, options.clock.now());
     if (paths.vendorRetries && !options.forgetVendorRetries) throw new OperatorError(paths.vendorRetries);
     let host: Host | undefined;
-    const address = (): DatabaseAddress => databaseOf((host?.config ?? config).sidecar) as DatabaseAddress;
-    const database = databaseOf(config.sidecar) && (await SiteDatabase.open(address, config.agent.spiffe_id));
-    host = new Host(config, options, database, await openTracer(config, options.log));
+    const storage = await openSiteStorage(() => host?.config ?? config, options.log, options.clock);
+    host = new Host(config, options, storage, await openTracer(config, options.log));
     await host.agents.first.openAsFirst(paths);
     host.#servedSince = unixSeconds(options.clock);
     host.#policy.adopt();
@@ -178,7 +180,10 @@ export class Host {
 
   /** Answers one request to a listener. */
   fetch(side: Side, request: Request, connection: Connection): Response | Promise<Response> {
-    if (this.#services.clock.elapsed() - this.#policyReadAt >= POLICY_FRESH_MS) this.#readPolicy();
+    if (this.#sharedPolicy?.isCurrent === false)
+      return this.#refreshPolicy().then(() => this.#routes.fetch(side, request, connection));
+    if (this.#sharedPolicy || this.#services.clock.elapsed() - this.#policyReadAt >= POLICY_FRESH_MS)
+      this.#readPolicy();
     return this.#routes.fetch(side, request, connection);
   }
 
@@ -221,6 +226,16 @@ export class Host {
     await Promise.all(Object.values(this.#listeners ?? {}).map((listener) => listener.close(FLUSH_MS)));
     await Promise.all([this.agents.close(), this.#sink?.close()]);
     await Promise.all([this.#services.database?.close(), this.tracer?.close()]);
+  }
+
+  /** Asks the database first, if the policy is there. A stream would not hear of a revocation without it, so it is ended. */
+  async #refreshPolicy(maxAgeMs?: number): Promise<void> {
+    await this.#sharedPolicy?.refresh(maxAgeMs);
+    this.#readPolicy();
+    if (!this.#sharedPolicy?.isAway) return;
+    for (const { host } of this.agents.opened())
+      for (const call of host.calls.active)
+        if (call.isStreaming) call.lifetime.end(new Refusal("ERR_POLICY_UNAVAILABLE"));
   }
 
   #readPolicy(): void {
@@ -278,13 +293,15 @@ export class Host {
     registerGauges(this.agents, this.#metrics, expiries);
     expiries.warn();
 
-    scheduler.every(200, "reading the policy", () => this.#readPolicy());
+    scheduler.every(200, "reading the policy", () => this.#refreshPolicy());
     scheduler.every(10_000, "reading the policy", () => this.#policy.retry());
 
     scheduler.every(250, "reading the trust folders", () => this.#trustSources.scan());
     scheduler.every(250, "taking up changed certificates and keys", () => files.poll());
     scheduler.every(10_000, "checking expiry", () => expiries.warn());
-    this.agents.schedule(scheduler, () => this.#readPolicy());
+    this.agents.schedule(scheduler, ({ isStrict } = { isStrict: false }) =>
+      isStrict || this.#sharedPolicy?.isCurrent === false ? this.#refreshPolicy(0) : this.#readPolicy(),
+    );
   }
 }
 

@@ -16,8 +16,10 @@ export function monitoringRoutes(agent: Agent, metrics: Metrics): Router {
     .get("/metrics", refuseOtherHosts, () => metrics.response())
     .get("/readyz", refuseOtherHosts, async (c) => {
       const { config } = agent.snapshot;
-      const isReady = await agent.state.replay.ready();
-      const replay = { replay_backend: config.replay_protection.backend, replay_profile: replayProfileOf(config) };
+      const { state } = agent;
+      const isReady = agent.snapshot.policy !== undefined && (await state.replay.ready());
+      const backend = state.isShared && !state.valkey ? "postgresql" : config.replay_protection.backend;
+      const replay = { replay_backend: backend, replay_profile: replayProfileOf(config) };
       return c.json({ status: isReady ? "ready" : "not_ready", ...replay }, isReady ? 200 : 503);
     });
 }

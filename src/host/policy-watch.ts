@@ -1,45 +1,44 @@
 import type { Audit } from "../audit/audit.ts";
 import type { Trust } from "../identity/trust.ts";
 import { messageOf, OperatorError } from "../lib/errors.ts";
-import { fileStamp } from "../lib/files.ts";
 import { trustOf } from "../peers/peer-file.ts";
 import { peersTrust } from "../peers/peers.ts";
-import { markPolicy, policyPath, readPolicy } from "../store/policy.ts";
 import { emptyPolicy, type Policy } from "../store/policy-schema.ts";
 import type { Log } from "../telemetry/log.ts";
 import { PolicyAudit } from "./policy-audit.ts";
+import type { PolicySource } from "./policy-sources.ts";
 
-/** The policy file as it was last read. It passes the peers on to the trust, and each change on to the audit. */
+/** The policy as it was last read. It passes the peers on to the trust, and each change on to the audit. */
 export class PolicyWatch {
-  /** Undefined while the file cannot be read, or has vanished. */
+  /** Undefined while it cannot be read, or has vanished. */
   policy: Policy | undefined = emptyPolicy();
   #stamp = "absent";
+  #hasExisted = false;
   #peers: Policy["peers"] = [];
   readonly #audit: PolicyAudit;
 
   /** Throws if the policy cannot be read at the start. */
   constructor(
-    private readonly stateDir: string | undefined,
+    private readonly source: PolicySource | undefined,
+    stateDir: string | undefined,
     private readonly trust: Trust,
     audit: Audit,
     private readonly log: Log,
   ) {
     this.#audit = new PolicyAudit(stateDir, { audit, log });
-    if (!stateDir) return;
-    this.#stamp = fileStamp(policyPath(stateDir));
-    this.policy = this.#read(stateDir) ?? this.policy;
+    if (!source) return;
+    this.#stamp = source.stamp();
+    this.policy = this.#read(source);
   }
 
-  /** Reads the file again if it has changed, and says whether it had. */
+  /** Reads the policy again if it has changed, and says whether it had. */
   poll(): boolean {
-    if (!this.stateDir) return false;
-    const path = policyPath(this.stateDir);
-    const stamp = fileStamp(path);
+    if (!this.source) return false;
+    const stamp = this.source.stamp();
     if (stamp === this.#stamp) return false;
     this.#stamp = stamp;
     try {
-      this.policy = this.#read(this.stateDir);
-      if (!this.policy) throw new Error(`${path} is gone. Restore it.`);
+      this.policy = this.#read(this.source);
     } catch (error) {
       this.policy = undefined;
       this.log.error("the policy cannot be read, so calls are refused", { cause: messageOf(error) });
@@ -63,23 +62,17 @@ export class PolicyWatch {
     if (!this.policy) this.#stamp = "";
   }
 
-  /** A replica's policy is copied in, so no command has marked it. */
-  #read(stateDir: string): Policy | undefined {
-    const policy = readPolicy(stateDir, this.policy);
+  #read(source: PolicySource): Policy {
+    const policy = source.read(this.policy);
+    if (!policy && this.#hasExisted) throw new OperatorError(`${source.name} is gone. Restore it.`);
+    this.#hasExisted = policy !== undefined;
     for (const { name, peer } of policy?.peers ?? []) {
       try {
         trustOf(peer);
       } catch {
-        throw new OperatorError(
-          `${policyPath(stateDir)} has damaged keys for the peer ${name}. Restore it from a backup.`,
-        );
+        throw new OperatorError(`${source.name} has damaged keys for the peer ${name}. Restore it from a backup.`);
       }
     }
-    try {
-      if (policy) markPolicy(stateDir);
-    } catch (error) {
-      this.log.warn("a restart would not notice if the policy file were lost", { cause: messageOf(error) });
-    }
-    return policy;
+    return policy ?? emptyPolicy();
   }
 }

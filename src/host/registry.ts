@@ -1,5 +1,5 @@
 import type { Agent } from "../agent/agent.ts";
-import { AGENT_JOBS } from "../agent/jobs.ts";
+import { AGENT_JOBS, type ReadPolicy } from "../agent/jobs.ts";
 import { PolicyIndex } from "../authz/policy-index.ts";
 import type { Config } from "../config/load.ts";
 import { Refusal } from "../lib/errors.ts";
@@ -82,7 +82,7 @@ export class AgentRegistry {
   }
 
   /** Starts the background work of all agents, with one timer for each job however many agents there are. */
-  schedule(scheduler: Scheduler, readPolicy: () => unknown): void {
+  schedule(scheduler: Scheduler, readPolicy: ReadPolicy): void {
     const { active, opened } = this.#site;
     for (const { everyMs, name, run } of AGENT_JOBS)
       scheduler.everyFor(everyMs, name, active, ({ agent }) => agent && run(agent, readPolicy));

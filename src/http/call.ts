@@ -25,6 +25,8 @@ export class Call {
   acted = false;
   /** Whether it may last for minutes, so that a shutdown ends it instead of waiting. */
   isOpenEnded = false;
+  /** Whether its response is a stream that has begun. */
+  isStreaming = false;
   /** What the metrics count it as, if it has an answer that is not a plain success. */
   code: string | undefined;
   /** The caller's task that the call is about, once that is known. An error that ends the call names it. */

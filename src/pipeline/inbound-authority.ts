@@ -52,9 +52,11 @@ export class InboundAuthority {
     const taskId = message?.taskId || undefined;
     this.#isNewMessage = true;
     if (!funding && !taskId) {
-      if (!sending || isTransient(caller.handle) || (!budgets && !message)) return undefined;
+      if (!sending || (!budgets && !message)) return undefined;
+      // Replicas have no scratch store. They keep every caller, so that any of them can tell whom a send is for.
+      if (!callers.scratch && !caller.isLimited) return void (await ledger.keep(caller));
+      if (isTransient(caller.handle)) return undefined;
       if (callers.scratch && principal.grant) return void callers.scratch.keep(caller, principal.organization);
-      if (principal.grant && !caller.isLimited) return void (await ledger.keep(caller));
     }
     const mentions = operation.kind === "a2a" && isSend(operation.request) && mentionsSpending(operation.request);
     const openUntil = taskId ? caller.expiresAt : caller.isLimited ? clock.now() + timeouts.maxWaitMs : 0;

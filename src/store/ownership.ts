@@ -37,6 +37,8 @@ export interface Retention {
   maxPerOwner: number;
 }
 
+export type SharedContexts = Pick<OwnershipStore, "claimContext">;
+
 /**
  * Who owns which task and context. A write resolves once it would survive `kill -9`, and a store that fails throws
  * `ERR_STATE_STORE_UNAVAILABLE`.

@@ -58,38 +58,54 @@ export function parsePolicy(value: unknown, earlier?: Policy): z.ZodSafeParseRes
 }
 
 /** Undefined if there never was a policy file. One that is lost or cannot be read throws, since it may hold blocks. */
-export function readPolicy(stateDir: string, earlier?: Policy): Policy | undefined {
+export function readPolicyFile(stateDir: string, earlier?: Policy): Policy | undefined {
   const path = policyPath(stateDir);
-  const unreadable = (cause: string): OperatorError =>
-    new OperatorError(`${path} cannot be read: ${cause}. Restore it from a backup or a replica.`);
   // Looked at first, as another process may be writing the first policy and then the marker.
   const isExpected = existsSync(markerPath(stateDir));
-  let value: unknown;
+  let text: string;
   try {
-    value = JSON.parse(readText(path));
+    text = readText(path);
   } catch (error) {
-    if (codeOf(error) !== "ENOENT")
-      throw unreadable(error instanceof SyntaxError ? "it is not JSON" : messageOf(error));
+    if (codeOf(error) !== "ENOENT") throw unreadable(path, messageOf(error));
     if (!isExpected) return undefined;
     throw new OperatorError(
-      `${path} is gone. Restore it from a backup or a replica. To start again without its blocks, keys and peers, remove ${markerPath(stateDir)}.`,
+      `${path} is gone. Restore it from a backup. To start again without its blocks, keys and peers, remove ${markerPath(stateDir)}.`,
     );
   }
+  return policyFromText(text, path, earlier);
+}
+
+function unreadable(name: string, cause: string): OperatorError {
+  return new OperatorError(`${name} cannot be read: ${cause}. Restore it from a backup.`);
+}
+
+/** Reads a stored policy, which messages call `name`. Throws `OperatorError`. */
+export function policyFromText(text: string, name: string, earlier?: Policy): Policy {
+  let value: unknown;
+  try {
+    value = JSON.parse(text);
+  } catch {
+    throw unreadable(name, "it is not JSON");
+  }
   if (isObject(value) && typeof value.version === "number" && value.version > POLICY_VERSION) {
-    throw new OperatorError(`${path} is in format ${value.version}, from a newer release. Run that release.`);
+    throw new OperatorError(`${name} is in format ${value.version}, from a newer release. Run that release.`);
   }
   const parsed = parsePolicy(value, earlier);
-  if (!parsed.success) throw unreadable(firstIssue(parsed.error));
+  if (!parsed.success) throw unreadable(name, firstIssue(parsed.error));
   return parsed.data;
+}
+
+export function policyText(policy: Policy): string {
+  return `${JSON.stringify(policySchema.parse(policy), null, 2)}\n`;
 }
 
 /** Lets `change` edit the current policy under the lock, and replaces the file unless it throws. */
 export async function updatePolicy<T>(stateDir: string, change: (policy: Policy) => T): Promise<T> {
   createStateDir(stateDir);
   const changed = await withLock(join(stateDir, "policy.lock"), () => {
-    const policy = readPolicy(stateDir) ?? emptyPolicy();
+    const policy = readPolicyFile(stateDir) ?? emptyPolicy();
     const result = change(policy);
-    replaceFile(policyPath(stateDir), `${JSON.stringify(policySchema.parse(policy), null, 2)}\n`, 0o600);
+    replaceFile(policyPath(stateDir), policyText(policy), 0o600);
     markPolicy(stateDir);
     return result;
   });

@@ -7,7 +7,7 @@ import { statePathsOf } from "../../src/config/state-paths.ts";
 import { Call } from "../../src/http/call.ts";
 import { systemClock } from "../../src/lib/clock.ts";
 import { MemoryLimit, reserveMemory } from "../../src/limits/memory.ts";
-import { createStateDir, readPolicy } from "../../src/store/policy.ts";
+import { createStateDir, readPolicyFile } from "../../src/store/policy.ts";
 import { Log } from "../../src/telemetry/log.ts";
 import { inParallel } from "../support/load.ts";
 import { agentMessage, asBytes, resultFor, sendMessage } from "../support/messages.ts";
@@ -46,7 +46,7 @@ export function seedOutcomes(site: Site, count: number): Promise<void> {
 
 /** Completed tasks of the site's first API key. Gives their ids. */
 export async function seedTasks(site: Site, count: number): Promise<string[]> {
-  const [key] = readPolicy(site.path("state"))?.keys ?? [];
+  const [key] = readPolicyFile(site.path("state"))?.keys ?? [];
   if (!key) throw new Error("The site needs an API key.");
   const principal = keyPrincipal({ key: key, secretSha256: key.sha256 }, undefined, "");
   const limit = new MemoryLimit(() => 2 ** 20);

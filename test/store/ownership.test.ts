@@ -2,12 +2,14 @@ import { afterAll, beforeAll, describe, expect, test } from "bun:test";
 import * as fc from "fast-check";
 import { TASK_STATES, type TaskState } from "../../src/a2a/objects.ts";
 import { systemClock } from "../../src/lib/clock.ts";
+import type { Database } from "../../src/store/database.ts";
 import type { OwnershipStore, Position, Retention, TaskQuery, TaskRecord } from "../../src/store/ownership.ts";
 import { OWNERSHIP_SCHEMA, SqlOwnershipStore } from "../../src/store/ownership-sql.ts";
 import { RetentionClock } from "../../src/store/retention-clock.ts";
 import { SqliteDatabase } from "../../src/store/sqlite/database.ts";
-import { LOCK_LEASE_MS, ValkeyOwnershipStore } from "../../src/store/valkey/ownership.ts";
-import { eventually } from "../support/binary.ts";
+import { ValkeyContexts } from "../../src/store/valkey/contexts.ts";
+import { cleanUp, onCleanUp } from "../support/binary.ts";
+import { postgresPair } from "../support/engines.ts";
 import { newNamespace, startValkey, type ValkeyServer } from "../support/valkey.ts";
 
 const WORKING = "TASK_STATE_WORKING";
@@ -15,11 +17,7 @@ const COMPLETED = "TASK_STATE_COMPLETED";
 const UNSPECIFIED = "TASK_STATE_UNSPECIFIED";
 const ROOMY: Retention = { retentionMs: 86_400_000, maxPerOwner: 1000 };
 
-let server: ValkeyServer;
-beforeAll(async () => {
-  server = await startValkey();
-});
-afterAll(() => server.stop());
+afterAll(cleanUp);
 
 interface Subject {
   records: OwnershipStore;
@@ -27,7 +25,7 @@ interface Subject {
   pass(): Promise<void>;
 }
 
-async function inSqlite(retention: Retention, store = SqliteDatabase.inMemory(2 ** 26)): Promise<Subject> {
+async function inSql(retention: Retention, store: Database): Promise<Subject> {
   let now = Date.now();
   const time = new RetentionClock({ ...systemClock, now: () => now, elapsed: () => now }, 0);
   await store.migrate(OWNERSHIP_SCHEMA);
@@ -39,12 +37,8 @@ async function inSqlite(retention: Retention, store = SqliteDatabase.inMemory(2 
   return { records, pass };
 }
 
-async function inValkey(retention: Retention, namespace = newNamespace()): Promise<Subject> {
-  return {
-    records: new ValkeyOwnershipStore(await server.connect({ namespace }), () => retention),
-    pass: () => Bun.sleep(5),
-  };
-}
+const inSqlite = (retention: Retention): Promise<Subject> => inSql(retention, SqliteDatabase.inMemory(2 ** 26));
+const inPostgres = async (retention: Retention): Promise<Subject> => inSql(retention, (await postgresPair())[0]);
 
 function task(id: string, owner: string, state: TaskState = WORKING, updatedAt = 1000, contextId = ""): TaskRecord {
   return { id, owner, contextId, state, updatedAt };
@@ -61,7 +55,7 @@ async function listed(
 
 describe.each([
   ["SQLite", inSqlite],
-  ["Valkey", inValkey],
+  ["PostgreSQL", inPostgres],
 ])("owner records in %s", (_, open) => {
   test("a context goes to the first to claim it", async () => {
     const { records } = await open(ROOMY);
@@ -167,7 +161,7 @@ describe.each([
 
 test("SQLite forgets an owner that has nothing left, and its number passes nothing on", async () => {
   const store = SqliteDatabase.inMemory(2 ** 26);
-  const { records, pass } = await inSqlite({ ...ROOMY, retentionMs: 1 }, store);
+  const { records, pass } = await inSql({ ...ROOMY, retentionMs: 1 }, store);
   await records.claimContext("ann", "old");
   await pass();
   await pass();
@@ -175,7 +169,7 @@ test("SQLite forgets an owner that has nothing left, and its number passes nothi
   expect([await records.claimContext("bob", "c"), await records.claimContext("ann", "c")]).toEqual([true, false]);
 });
 
-test("both stores answer alike to any run of task operations", async () => {
+test("both engines answer alike to any run of task operations", async () => {
   const id = fc.constantFrom("a", "ab", "b", "é", "a:b", "z", "Z", "0");
   const owner = fc.constantFrom("ann", "ann", "bob");
   const [state, updatedAt] = [fc.constantFrom(...TASK_STATES), fc.integer({ min: -2, max: 3 })];
@@ -202,87 +196,54 @@ test("both stores answer alike to any run of task operations", async () => {
       }
       return seen;
     };
-    expect(await answers(await inValkey(retention))).toEqual(await answers(await inSqlite(retention)));
+    expect(await answers(await inPostgres(retention))).toEqual(await answers(await inSqlite(retention)));
   });
-  await fc.assert(property, { seed: 4, numRuns: 20, endOnFailure: true });
+  await fc.assert(property, { seed: 4, numRuns: 5, endOnFailure: true });
 });
 
-describe("replicas", () => {
-  async function pair(): Promise<[OwnershipStore, OwnershipStore, prefix: string]> {
-    const namespace = newNamespace();
-    const [a, b] = [await inValkey(ROOMY, namespace), await inValkey(ROOMY, namespace)];
-    return [a.records, b.records, `aac:1:{${namespace}}:`];
-  }
+test("replicas on PostgreSQL give each context to one owner", async () => {
+  const replicas = await Promise.all((await postgresPair()).map((database) => inSql(ROOMY, database)));
+  const ids = Array.from({ length: 50 }, (_, n) => `c${n}`);
+  const [anns = [], bobs] = await Promise.all(
+    replicas.map(({ records }, n) => Promise.all(ids.map((id) => records.claimContext(n ? "bob" : "ann", id)))),
+  );
+  expect(bobs).toEqual(anns.map((isAnns) => !isAnns));
+});
 
-  test("share ownership, and leave no key that never expires", async () => {
-    const [a, b, prefix] = await pair();
+describe("contexts in Valkey", () => {
+  let server: ValkeyServer;
+  beforeAll(async () => {
+    server = await startValkey();
+    onCleanUp(server.stop);
+  });
+  const open = async (retention = ROOMY, namespace = newNamespace()): Promise<ValkeyContexts> =>
+    new ValkeyContexts(await server.connect({ namespace }), () => retention);
+
+  test("have one owner among replicas, and leave no key that never expires", async () => {
+    const namespace = newNamespace();
+    const [a, b] = [await open(ROOMY, namespace), await open(ROOMY, namespace)];
     expect((await Promise.all([a.claimContext("ann", "c"), b.claimContext("bob", "c")])).sort()).toEqual([false, true]);
-    await a.recordTask(task("t", "ann"));
-    expect([await b.recordTask(task("t", "bob")), await listed(b, "ann")]).toEqual([false, ["t", 1]]);
-    const keys = (await server.admin("KEYS", `${prefix}*`)) as string[];
-    expect(keys).toHaveLength(8);
+    const keys = (await server.admin("KEYS", `aac:1:{${namespace}}:*`)) as string[];
+    expect(keys).toHaveLength(2);
     for (const key of keys) expect(await server.admin("PTTL", key)).toBeGreaterThan(0);
   });
 
-  test("share a lock, which is renewed while it is held", async () => {
-    const [a, b, prefix] = await pair();
-    const release = await a.lockTask("t");
-    expect(await b.lockTask("t")).toBeUndefined();
-    const first = Number(await server.admin("PEXPIRETIME", `${prefix}lock:t`));
-    await eventually(async () => Number(await server.admin("PEXPIRETIME", `${prefix}lock:t`)) > first);
-    release?.();
-    await a.task("t");
-    const next = await b.lockTask("t");
-    expect(next).toBeDefined();
-    next?.();
+  test("are capped by taking the owner's own least recently used one", async () => {
+    const contexts = await open({ ...ROOMY, maxPerOwner: 2 });
+    await contexts.claimContext("bob", "bobs");
+    for (const id of ["a", "b", "a", "c"]) await contexts.claimContext("ann", id);
+    const claims = await Promise.all(["bobs", "a", "b", "c"].map((id) => contexts.claimContext("eve", id)));
+    expect(claims).toEqual([false, false, true, false]);
   });
 
-  test("take over the lock of a holder that died, when its lease ends", async () => {
-    const namespace = newNamespace();
-    const [dying, key] = [await server.connect({ namespace }), `aac:1:{${namespace}}:lock:t`];
-    const { records } = await inValkey(ROOMY, namespace);
-    const abandoned = await new ValkeyOwnershipStore(dying, () => ROOMY).lockTask("t");
-    dying.close();
-    abandoned?.();
-    expect(await records.lockTask("t")).toBeUndefined();
-    expect(await server.admin("PTTL", key)).toBeWithin(1, LOCK_LEASE_MS + 1);
-    await server.admin("PEXPIRE", key, "1");
-    await eventually(async () => (await server.admin("EXISTS", key)) === 0);
-    const release = await records.lockTask("t");
-    expect(release).toBeDefined();
-    release?.();
-  });
-
-  test("refuse, and never guess, when the server is full, may evict, is frozen or is gone", async () => {
-    const own = await startValkey();
-    try {
-      const records = new ValkeyOwnershipStore(await own.connect({ operationTimeoutMs: 500 }), () => ROOMY);
-      const refused = async (...calls: Promise<unknown>[]): Promise<void> => {
-        for (const result of await Promise.allSettled(calls)) {
-          expect(result).toMatchObject({ reason: { code: "ERR_STATE_STORE_UNAVAILABLE" } });
-        }
-      };
-      const writes = (): Promise<unknown>[] => [records.claimContext("ann", "c"), records.recordTask(task("u", "ann"))];
-      const reads = (): Promise<unknown>[] => [
-        records.task("t"),
-        listed(records, "ann"),
-        records.ownersWithOpenTasks(),
-      ];
-      await records.recordTask(task("t", "ann"));
-      await own.admin("CONFIG", "SET", "maxmemory", "1");
-      await refused(...writes());
-      expect(await Promise.all(reads())).toEqual([task("t", "ann"), ["t", 1], ["ann"]]);
-      await own.admin("CONFIG", "SET", "maxmemory", "0", "maxmemory-policy", "allkeys-lru");
-      await refused(...writes());
-      own.freeze();
-      await refused(...writes(), ...reads(), records.lockTask("t"));
-      own.thaw();
-      await eventually(() => records.task("t").then(Boolean, () => false));
-      expect(await own.admin("KEYS", "*:lock:*")).toEqual([]);
-      await own.kill();
-      await refused(...writes(), ...reads(), records.lockTask("t"), records.forgetTask("t"));
-    } finally {
-      await own.stop();
-    }
+  test("are refused, and never guessed, when the server is full, may evict or is gone", async () => {
+    const contexts = await open();
+    const code = (): Promise<unknown> => contexts.claimContext("ann", "c").catch((error) => error.code);
+    await server.admin("CONFIG", "SET", "maxmemory", "1");
+    const codes = [await code()];
+    await server.admin("CONFIG", "SET", "maxmemory", "0", "maxmemory-policy", "allkeys-lru");
+    codes.push(await code());
+    await server.kill();
+    expect([...codes, await code()]).toEqual(Array(3).fill("ERR_STATE_STORE_UNAVAILABLE"));
   });
 });

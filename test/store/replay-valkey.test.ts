@@ -125,15 +125,52 @@ test("a short quarantine names itself when it refuses a proof dated ahead", asyn
   });
 });
 
-test("a replica server decides nothing, and its promotion begins a new epoch", async () => {
+/** Makes `replica` follow `primary`. Each test server has a CA of its own. */
+async function follow(replica: ValkeyServer, primary: ValkeyServer): Promise<void> {
+  await primary.admin("ACL", "SETUSER", "follower", "on", ">secret", "+psync", "+replconf", "+ping");
+  await primary.admin("CONFIG", "SET", "repl-diskless-sync-delay", "0");
+  const settings = {
+    "tls-replication": "yes",
+    "tls-ca-cert-file": primary.caFile,
+    masteruser: "follower",
+    masterauth: "secret",
+  };
+  await replica.admin("CONFIG", "SET", ...Object.entries(settings).flat());
+  await replica.admin("REPLICAOF", "127.0.0.1", String(primary.port));
+}
+
+test("a primary that has had a replica must be fenced, and is then not ready without one", async () => {
+  const [guard, follower] = [
+    await established(0, { url: server.url.replace("valkeys:", "rediss:") }),
+    await startValkey(),
+  ];
+  try {
+    await follow(follower, server);
+    await eventually(async () => (await outcome(guard)) === INCOMPATIBLE);
+    await server.admin("CONFIG", "SET", "min-replicas-to-write", "1");
+    await eventually(async () => (await outcome(guard)) === QUARANTINED);
+    now += 2000;
+    expect([await outcome(guard), await guard.ready()]).toEqual(["ok", true]);
+    await follower.admin("REPLICAOF", "NO", "ONE");
+    await eventually(async () => !(await guard.ready()));
+    expect(await outcome(guard)).toBe(UNAVAILABLE);
+  } finally {
+    await follower.stop();
+  }
+});
+
+test("a replica server decides nothing, and its promotion needs a fence and begins a new epoch", async () => {
   const [guard, primary] = [await established(), await startValkey()];
   try {
     await server.admin("REPLICAOF", "127.0.0.1", String(primary.port));
     expect(await outcome(guard)).toBe(UNAVAILABLE);
     await server.admin("REPLICAOF", "NO", "ONE");
     expect(await server.admin("EXISTS", `aac:1:{${RECEIVER}}:epoch`)).toBe(1);
-    await eventually(async () => (await outcome(guard)) !== UNAVAILABLE);
-    expect(await outcome(guard)).toBe(QUARANTINED);
+    await eventually(async () => (await outcome(guard)) === INCOMPATIBLE);
+    await server.admin("CONFIG", "SET", "min-replicas-to-write", "1");
+    expect(await outcome(guard)).toBe(UNAVAILABLE);
+    await follow(primary, server);
+    await eventually(async () => (await outcome(guard)) === QUARANTINED);
   } finally {
     await primary.stop();
   }

@@ -22,14 +22,16 @@ function outcome(valkey: Valkey): Promise<string> {
 }
 
 describe("valkeyUrlProblem", () => {
-  test.each(["valkeys://u:p@host:6379/0", "valkeys://u:p%40%2F@host", "valkeys://u:p@[::1]:6380/12"])(
-    "accepts %s",
-    (url) => expect(valkeyUrlProblem(url)).toBeUndefined(),
-  );
+  test.each([
+    "valkeys://u:p@host:6379/0",
+    "valkeys://u:p%40%2F@host",
+    "rediss://u:p@host",
+    "valkeys://u:p@[::1]:6380/12",
+  ])("accepts %s", (url) => expect(valkeyUrlProblem(url)).toBeUndefined());
 
   test.each([
     ["valkey://u:hunter2@host/0", "TLS"],
-    ["rediss://u:hunter2@host/0", "valkeys://"],
+    ["redis://u:hunter2@host/0", "TLS"],
     ["valkeys://host/0", "a user and a password"],
     ["valkeys://:hunter2@host/0", "a user and a password"],
     ["valkeys://u:hunter2%zz@host/0", "percent-encoded"],

@@ -19,9 +19,9 @@ import {
 import { readPeerFiles } from "../../peers/peer-bundle.ts";
 import { signedBy } from "../../peers/peer-file.ts";
 import type { Configured } from "../../peers/peers.ts";
-import { updatePolicy } from "../../store/policy.ts";
 import { isFor } from "../../store/policy-agents.ts";
 import type { Peer, Policy } from "../../store/policy-schema.ts";
+import type { PolicyStore } from "../../store/policy-store.ts";
 import { newRouter, type Router } from "../router.ts";
 import type { Api } from "../routes.ts";
 
@@ -37,7 +37,7 @@ const requestSchema = z.strictObject({ step: z.enum(STEPS), peer_file: z.unknown
 
 /** What an agent needs in order to answer for its invitations. */
 export interface Inviter {
-  stateDir: string;
+  store: PolicyStore;
   policy: Policy | undefined;
   baseUrl: string;
   configured(): Configured;
@@ -54,7 +54,7 @@ export function invitationRoutes(api: Api, inviter: Inviter): Router {
 /** The inviter's side of `invite accept`. The secret is checked before the body is read, and who holds it afterwards. */
 async function answerInvitee(
   api: Api,
-  { stateDir, policy, baseUrl, configured, ownPeerFile }: Inviter,
+  { store, policy, baseUrl, configured, ownPeerFile }: Inviter,
   call: HttpCall,
 ): Promise<Response> {
   const { audit, clock } = api.agent;
@@ -78,7 +78,7 @@ async function answerInvitee(
     applyStep(current, configured(), { step, secret, invitee, others, nowMs: clock.now() });
   // Only a step that changes something may cost a write of the policy.
   const changes = step === (invitation.accepted ? "withdraw" : "accept");
-  const { repeated } = changes ? await updatePolicy(stateDir, apply) : apply(structuredClone(policy));
+  const { repeated } = changes ? await store.update(apply) : apply(structuredClone(policy));
   return jsonResponse(JSON.stringify({ peer_file: peerFile, repeated }));
 }
 

@@ -18,7 +18,7 @@ import { readContext } from "../../client/context.ts";
 import type { Call } from "../../http/call.ts";
 import { Refusal } from "../../lib/errors.ts";
 import { FREE_BYTES } from "../../limits/memory.ts";
-import type { OwnershipStore, TaskRecord } from "../../store/ownership.ts";
+import type { TaskRecord } from "../../store/ownership.ts";
 import { traceIdOf } from "../../telemetry/tracer.ts";
 import type { A2aBackend, BackendCall, DeciderCall } from "../backend.ts";
 import type { Handler } from "../handler.ts";
@@ -33,8 +33,7 @@ type A2aCall = BackendCall<A2aOperation>;
 export interface HostedBackendParts {
   tasks: HostedTasks;
   runs: HandlerRuns;
-  /** The same as `tasks.ownership`, unless replicas share who owns each context. */
-  ownership: OwnershipStore;
+
   /** Absent for an agent that only reads events. */
   handler: Handler | undefined;
   rules: BodyRules;
@@ -143,7 +142,7 @@ export class HostedBackend implements A2aBackend {
         };
       });
     try {
-      const message = await this.#withSharedContext(principal.owner, request.params.message);
+      const { message } = request.params;
       const incoming = {
         principal,
         message,
@@ -167,15 +166,6 @@ export class HostedBackend implements A2aBackend {
     } finally {
       sending.releaseCopies?.();
     }
-  }
-
-  /** Where replicas share the owners of contexts, a new context is claimed there before its task is stored. */
-  async #withSharedContext(owner: string, message: Message): Promise<Message> {
-    const { tasks, ownership } = this.parts;
-    if (ownership === tasks.ownership || message.taskId || message.contextId) return message;
-    const contextId = Bun.randomUUIDv7();
-    await ownership.claimContext(owner, contextId);
-    return { ...message, contextId };
   }
 
   async #answer(sending: A2aCall, request: SendRequest, watched: Watched): Promise<Answer> {

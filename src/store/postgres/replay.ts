@@ -59,16 +59,19 @@ export class PostgresReplay implements ReplayGuard {
       SELECT known_since, forgotten_through, (SELECT string_agg(key::text, ',') FROM claimed) AS keys FROM epoch`;
   }
 
-  static async open(database: PostgresDatabase, clock: Clock): Promise<PostgresReplay> {
+  /** `servedSince` is when the process began to serve the site, for an agent that it opens later, at its first call. */
+  static async open(database: PostgresDatabase, clock: Clock, servedSince?: number): Promise<PostgresReplay> {
     await database.migrate(USED_PROOFS_SCHEMA);
-    await database.administer((tx) => beginEpoch(tx, database.schema, unixSeconds(clock)));
+    await database.administer((tx) => beginEpoch(tx, database.schema, unixSeconds(clock), servedSince));
     return new PostgresReplay(database, clock);
   }
 
   /** For a sidecar that keeps its claims elsewhere, after which the claims here are no longer complete. */
   static async endEpoch(database: PostgresDatabase): Promise<void> {
     await database.migrate(USED_PROOFS_SCHEMA);
-    await database.administer((tx) => tx.run("DELETE FROM proof_epoch"));
+    await database.administer((tx) =>
+      tx.run("INSERT INTO proof_epoch VALUES (1, '', 0, 0) ON CONFLICT (one) DO UPDATE SET timeline = ''"),
+    );
   }
 
   /** It makes a write, because a server that can only read cannot take a claim. */
@@ -117,11 +120,14 @@ export class PostgresReplay implements ReplayGuard {
   }
 }
 
-/** Begins an epoch, unless one is in progress on this timeline. */
-async function beginEpoch(tx: Transaction, schema: string, nowSeconds: number): Promise<void> {
+/**
+ * Begins an epoch, unless one is in progress on this timeline. Proofs are dated in whole seconds, so one from the present
+ * second could belong to the epoch before.
+ */
+async function beginEpoch(tx: Transaction, schema: string, nowSeconds: number, firstSince = nowSeconds): Promise<void> {
   const sql = `INSERT INTO ${schema}.proof_epoch AS epoch VALUES (1, ${TIMELINE}, ?, 0) ON CONFLICT (one) DO UPDATE
-    SET timeline = excluded.timeline, known_since = excluded.known_since + 1 WHERE epoch.timeline <> excluded.timeline`;
-  await tx.run(sql, nowSeconds);
+    SET timeline = excluded.timeline, known_since = ? WHERE epoch.timeline <> excluded.timeline`;
+  await tx.run(sql, firstSince, nowSeconds + 1);
 }
 
 function refusalOf({ issuedAt, expiresAt }: Proof, epoch: Epoch, isClaimed: boolean): Refusal | undefined {

@@ -60,6 +60,12 @@ export class SiteDatabase {
     return new PostgresDatabase(this.#agents, agentSchemaName(name));
   }
 
+  /** Whether any replica has ever opened this added agent. */
+  async hasAgent(name: string): Promise<boolean> {
+    const sql = "SELECT 1 FROM pg_namespace WHERE nspname = ?::name";
+    return (await this.shared.read((tx) => tx.get(sql, agentSchemaName(name)))) !== undefined;
+  }
+
   async close(): Promise<void> {
     await this.shared.close();
     this.shared.pool.close();

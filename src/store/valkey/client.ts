@@ -1,6 +1,7 @@
 import { RedisClient } from "bun";
 import { codeOf, messageOf, Refusal } from "../../lib/errors.ts";
 import type { Log } from "../../telemetry/log.ts";
+import { StoreFault } from "../database.ts";
 
 /** Part of every key. A release that changes what a key holds takes the next number. */
 const KEY_FORMAT = 1;
@@ -38,7 +39,7 @@ export function valkeyUrlProblem(url: string): string | undefined {
   const parsed = /\s/.test(url) ? null : URL.parse(url);
   const malformed = `is not a valid URL; write ${URL_FORM}, with the user and password percent-encoded`;
   if (!parsed?.hostname || /[?#]/.test(url) || parsed.port === "0") return malformed;
-  if (parsed.protocol !== "valkeys:") return `must use TLS; write ${URL_FORM}`;
+  if (parsed.protocol !== "valkeys:" && parsed.protocol !== "rediss:") return `must use TLS; write ${URL_FORM}`;
   if (!parsed.username || !parsed.password) return `needs a user and a password; write ${URL_FORM}`;
   if (!isPercentEncoded(parsed.username) || !isPercentEncoded(parsed.password)) return malformed;
   if (!/^(\/\d{0,5})?$/.test(parsed.pathname)) return `must end in a database number; write ${URL_FORM}`;
@@ -49,12 +50,12 @@ export function valkeyUrlProblem(url: string): string | undefined {
 export type ValkeyTrouble = "down" | "timeout" | "full" | "refused";
 
 /** The command may still have run on the server, unless `trouble` is `full`. */
-export class ValkeyError extends Error {
+export class ValkeyError extends StoreFault {
   constructor(
     readonly trouble: ValkeyTrouble,
     message: string,
   ) {
-    super(message);
+    super(message, trouble === "down" || trouble === "timeout");
   }
 }
 

@@ -21,7 +21,11 @@ const CODES: Record<ValkeyTrouble, ErrorCode> = {
  * An epoch is a period in which the server has lost no claim. A new one starts when the server is emptied, restarted
  * (a new run id), promoted (a new replication id) or evicts a key. The last three are checked because a snapshot or a
  * replica can hold the epoch's key without its latest claims. An epoch starts at the later of our time and the
- * server's, so that one slow clock cannot shorten the quarantine. With no digest, the script only reports readiness.
+ * server's, so that one slow clock cannot shorten the quarantine. With no digest, the script only reports readiness,
+ * by making a write.
+ *
+ * After a failover, an old primary that still runs would go on taking claims that the new one never sees. So a server that
+ * has ever had a replica, or has been one, must stop taking writes when it loses its replicas.
  */
 const CLAIM = new Script(
   "read when full",
@@ -38,7 +42,12 @@ const CLAIM = new Script(
   if now >= keepUntil then return redis.error_reply('UNFIT its clock is ahead of ours; synchronize them') end
 
   local server = fact('run_id') .. ' ' .. fact('master_replid') .. ' ' .. fact('evicted_keys')
-  local epoch = redis.call('HMGET', prefix .. 'epoch', 'server', 'began')
+  local epoch = redis.call('HMGET', prefix .. 'epoch', 'server', 'began', 'replicated')
+  local isReplicated = epoch[3] or fact('repl_backlog_active') ~= '0' or string.find(fact('master_replid2'), '[^0]')
+  if isReplicated and not epoch[3] then redis.call('HSET', prefix .. 'epoch', 'replicated', 1) end
+  if isReplicated and not string.find(info, '\\nmin_slaves_good_slaves:', 1, true) then
+    return redis.error_reply('UNFIT it has had replicas, so set min-replicas-to-write')
+  end
   local began = epoch[1] == server and tonumber(epoch[2])
   if not began then
     began = math.max(now, ourNow)
@@ -47,7 +56,10 @@ const CLAIM = new Script(
   local knownSince = (math.floor((began + ahead) / 1000) + 1) * 1000
   local opensAt = math.max(began + quarantine, knownSince)
   if ourNow < opensAt then return {'quarantined', opensAt - ourNow} end
-  if digest == '' then return {'ready'} end
+  if digest == '' then
+    redis.call('HSET', prefix .. 'epoch', 'checked', now)
+    return {'ready'}
+  end
 
   if issuedAt < knownSince then return {'unknown'} end
   local key = prefix .. 'proof:' .. digest
@@ -78,7 +90,7 @@ export class ValkeyReplay implements ReplayGuard {
     const now = unixSeconds(this.options.clock);
     return this.#ask("", now, now).then(
       ([verdict]) => verdict === "ready",
-      () => false,
+      (error: unknown) => Refusal.from(error).code === CODES.full,
     );
   }
 

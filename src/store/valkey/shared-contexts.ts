@@ -1,13 +1,12 @@
-import type { OwnershipStore } from "../ownership.ts";
+import type { OwnershipStore, SharedContexts } from "../ownership.ts";
 
 /**
- * Ownership for one of several hosted replicas. A task lives in the replica that took it. A context id also reaches
- * the handler, which may keep one conversation under it for all replicas, so it has one owner among them all.
+ * Ownership for one of several `unary` replicas without a database. A context id reaches the handler, which may keep one
+ * conversation under it for all replicas, so it has one owner among them all. Their tasks are finished, and stay local.
  */
-export function withSharedContexts(local: OwnershipStore, shared: OwnershipStore): OwnershipStore {
+export function withSharedContexts(local: OwnershipStore, shared: SharedContexts): OwnershipStore {
   return {
-    // The shared claim comes first, so that a refused caller leaves no local record to shut the owner out.
-    claimContext: async (owner, id) => (await shared.claimContext(owner, id)) && local.claimContext(owner, id),
+    claimContext: (owner, id) => shared.claimContext(owner, id),
     task: (id) => local.task(id),
     recordTask: (record) => local.recordTask(record),
     forgetTask: (id) => local.forgetTask(id),

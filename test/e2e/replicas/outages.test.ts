@@ -3,9 +3,10 @@ import { afterAll, beforeAll, beforeEach, expect, test } from "bun:test";
 import { writeFileSync } from "node:fs";
 import { cleanUp, eventually, onCleanUp } from "../../support/binary.ts";
 import { type Answered, answered, sendMessage } from "../../support/messages.ts";
+import { type Replica, startReplicas } from "../../support/replica.ts";
 import { type MockAgent, Site } from "../../support/site.ts";
 import { PASSWORD, startValkey, type ValkeyServer } from "../../support/valkey.ts";
-import { Replica, startReplicas } from "../../support/valkey-replica.ts";
+import { valkeyReplica } from "../../support/valkey-replica.ts";
 
 const UNAVAILABLE = "503 ERR_REPLAY_AUTHORITY_UNAVAILABLE";
 const QUARANTINED = "503 ERR_REPLAY_AUTHORITY_QUARANTINED";
@@ -29,13 +30,14 @@ beforeAll(async () => {
     Site.init("caller"),
   ]);
   onCleanUp(server.stop);
+  await site.usePostgres();
   await site.add(caller);
   site.edit((config) => {
     config.access.rate_limits = { total: "1000/h" };
   });
   key = { authorization: `Bearer ${await site.must("key", "create", "ann")}` };
   agent = site.agent();
-  [one, two] = [Replica.of(site, server), Replica.of(site, server)];
+  [one, two] = [valkeyReplica(site, server), valkeyReplica(site, server)];
   await startReplicas(one, two);
 });
 afterAll(cleanUp);
@@ -70,7 +72,7 @@ async function expectRecovery(...replicas: Replica[]): Promise<void> {
 }
 
 test("a frozen server times out, then counts as down, and has lost nothing when it thaws", async () => {
-  const hasty = Replica.of(site, server, { operation_timeout_ms: 1000 });
+  const hasty = valkeyReplica(site, server, { operation_timeout_ms: 1000 });
   await startReplicas(hasty);
   server.freeze();
   try {
@@ -107,7 +109,7 @@ test("an emptied server is quarantined, and afterwards passes no used proof", as
 });
 
 test("the default quarantine is two minutes, says how long is left, and lets API keys through", async () => {
-  const patient = Replica.of(site, server, { cold_start_quarantine_seconds: undefined });
+  const patient = valkeyReplica(site, server, { cold_start_quarantine_seconds: undefined });
   await server.flush();
   await patient.start();
   const { status, code, headers } = await send(patient);
@@ -135,7 +137,7 @@ test("a server that may evict is incompatible, and the log names the setting", a
 });
 
 test("a wrong password is unavailable, and no password is ever written out", async () => {
-  const mistaken = await Replica.of(site, server, { url: server.url.replace("s3cret", "mistaken") }).start();
+  const mistaken = await valkeyReplica(site, server, { url: server.url.replace("s3cret", "mistaken") }).start();
   expect([await observe(mistaken), agent.calls]).toEqual([[UNAVAILABLE, NO_STATE, 503], []]);
   expect(mistaken.log).toContain("the user or password");
   await mistaken.stop();
@@ -149,4 +151,23 @@ test("a server with a new CA is refused until sidecar.tls_ca_file has it, which 
   expect(await observe(two)).toEqual([UNAVAILABLE, NO_STATE, 503]);
   for (const replica of [one, two]) writeFileSync(replica.path("outbound-ca.pem"), server.caPem);
   await expectRecovery(one, two);
+});
+
+test("without a database, replicas serve the unary profile, and a policy is refused with the way to upgrade", async () => {
+  const plain = await Site.init("plain", "--profile", "unary");
+  const replicas = [valkeyReplica(plain, server), valkeyReplica(plain, server)] as const;
+  const { calls } = plain.agent();
+  await startReplicas(...replicas);
+  const proof = plain.credentials(plain);
+  expect([await outcome(replicas[0], proof), await outcome(replicas[1], proof), calls.length]).toEqual([
+    "ok",
+    REPLAY,
+    1,
+  ]);
+  expect((await replicas[0].readiness()).json).toMatchObject({ replay_backend: "valkey" });
+  expect((await replicas[0].cli("peer", "block", "spiffe://other.example/*")).stderr).toContain(
+    "Set sidecar.database_url",
+  );
+  await plain.must("peer", "block", "spiffe://other.example/*");
+  await expect(valkeyReplica(plain, server).start()).rejects.toThrow("aac-sidecar state import");
 });

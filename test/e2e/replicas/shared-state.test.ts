@@ -1,29 +1,24 @@
-// Replicas that share a Valkey server act as one sidecar towards their callers.
+// Replicas that share a PostgreSQL database act as one sidecar towards their callers.
 import { afterAll, beforeAll, describe, expect, test } from "bun:test";
 import { randomUUID } from "node:crypto";
-import { copyFileSync, renameSync } from "node:fs";
-import { cleanUp, eventually, freePort, onCleanUp } from "../../support/binary.ts";
+import { cleanUp, eventually } from "../../support/binary.ts";
 import { example } from "../../support/docs.ts";
 import {
   type Answered,
-  agentMessage,
   answered,
+  continuing,
+  envelope,
   type Json,
   resultFor,
   rpc,
   sendMessage,
+  verdict,
 } from "../../support/messages.ts";
-import { type Behaviour, type MockAgent, Site } from "../../support/site.ts";
-import { startValkey, type ValkeyServer } from "../../support/valkey.ts";
-import { Replica, startReplicas } from "../../support/valkey-replica.ts";
+import { Replica, startReplicas } from "../../support/replica.ts";
+import { type AgentCall, type Behaviour, connect, type MockAgent, Site } from "../../support/site.ts";
 
 const PER_CALLER = 10;
 
-let server: ValkeyServer;
-beforeAll(async () => {
-  server = await startValkey();
-  onCleanUp(server.stop);
-});
 afterAll(cleanUp);
 
 interface Fleet {
@@ -38,7 +33,7 @@ interface Fleet {
 async function startFleet(site: Site, keyNames: string[], behaviour?: Behaviour): Promise<Fleet> {
   const keys = new Map<string, string>();
   for (const name of keyNames) keys.set(name, await site.must("key", "create", name));
-  const [one, two] = [Replica.of(site, server), Replica.of(site, server)];
+  const [one, two] = [Replica.of(site), Replica.of(site)];
   await startReplicas(one, two);
   const ask: Fleet["ask"] = (at, key, body) => answered(at.a2a(body, { authorization: `Bearer ${keys.get(key)}` }));
   return { site, one, two, agent: site.agent(behaviour), ask };
@@ -64,14 +59,15 @@ describe("in the full profile", () => {
   beforeAll(async () => {
     const site = await Site.init("orders", "--profile", "full");
     caller = await Site.init("caller");
-    await site.add(caller);
+    await site.usePostgres();
+    await connect(site, caller);
     site.edit((config) => {
       config.access.rate_limits = { per_caller: `${PER_CALLER}/h` };
     });
-    fleet = await startFleet(site, ["ann", "bob", "cy", "dee", "eve"], keepTasks);
+    fleet = await startFleet(site, ["ann", "bob", "cy", "dee"], keepTasks);
   });
 
-  test("readiness names the shared profile", async () => {
+  test("readiness names the database", async () => {
     expect((await fleet.one.readiness()).json).toEqual(JSON.parse(example("docs/guides/replicas.md", "ready")));
   });
 
@@ -145,28 +141,75 @@ describe("in the full profile", () => {
     expect((await ask(two, "bob", sendMessage())).status).toBe(200);
   });
 
-  test("a revocation at one cancels a task begun at the other, and holds there once the policy is copied", async () => {
-    const { one, two, ask } = fleet;
-    const { id } = (await ask(two, "eve", sendMessage())).json.result.task;
-    await one.must("key", "revoke", "eve");
+  test("a key works at both as soon as it is made, and at neither once it is revoked", async () => {
+    const { one, two, agent } = fleet;
+    const key = { authorization: `Bearer ${await one.must("key", "create", "new")}` };
+    const { id } = (await answered(two.a2a(sendMessage(), key))).json.result.task;
+    await one.must("key", "revoke", "new");
+    for (const replica of [two, one])
+      expect(verdict(await answered(replica.a2a(sendMessage(), key)))).toBe("401 ERR_API_KEY_INVALID");
     await eventually(() => tasks.get(id).status.state === "TASK_STATE_CANCELED");
-    copyFileSync(one.path("state/policy.json"), two.path("state/policy.new"));
-    renameSync(two.path("state/policy.new"), two.path("state/policy.json"));
-    await eventually(async () => (await ask(two, "eve", rpc("GetTask", { id }))).status === 401);
+    expect(agent.calls.filter(({ json }) => json.method === "CancelTask" && json.params.id === id)).toHaveLength(1);
   });
-});
 
-test("hosted replicas keep their own tasks, but a context has one owner at both", async () => {
-  const site = await Site.init("helper", "--profile", "hosted", "--handler", `http://127.0.0.1:${freePort()}/a2a/v1`);
-  const { one, two, agent, ask } = await startFleet(site, ["ann", "bob"], ({ json }) =>
-    resultFor(json, { message: agentMessage("done") }),
-  );
-  for (const named of [{}, { contextId: "chosen" }]) {
-    const { id, contextId } = (await ask(one, "ann", sendMessage("hello", named))).json.result.task;
-    const before = agent.calls.length;
-    expect((await ask(two, "bob", sendMessage("mine", { contextId }))).code).toBe(-32602);
-    expect(agent.calls).toHaveLength(before);
-    expect((await ask(two, "ann", sendMessage("more", { contextId }))).json.result.task.contextId).toBe(contextId);
-    expect((await ask(two, "ann", rpc("GetTask", { id }))).code).toBe(-32001);
-  }
+  test("an invitation that one replica answers connects both", async () => {
+    const { site, one, two } = fleet;
+    const guest = await Site.init("guest");
+    await site.start();
+    await guest.must("invite", "accept", await one.must("invite", "create"));
+    await site.stop();
+    expect(verdict(await answered(two.a2a(sendMessage(), guest.credentials(site))))).toBe("200");
+  });
+
+  describe("the agent's sends", () => {
+    let peerAgent: MockAgent;
+    beforeAll(async () => {
+      peerAgent = caller.agent();
+      await caller.start();
+    });
+
+    test("a dispatch id that is given to both is sent once, and has one outcome", async () => {
+      const { one, two } = fleet;
+      const [sent, before] = [envelope("caller"), peerAgent.calls.length];
+      const first = await Promise.all([one, two, one, two].map((replica) => replica.dispatch(sent)));
+      const outcome = first.find(({ status }) => status === 200)?.text ?? "";
+      expect([(await one.dispatch(sent)).text, (await two.dispatch(sent)).text]).toEqual([outcome, outcome]);
+      expect(peerAgent.calls).toHaveLength(before + 1);
+    });
+
+    test("a mirrored message that is given to both is sent once, and both answer", async () => {
+      const [message, before] = [sendMessage(), peerAgent.calls.length];
+      const answers = await Promise.all([fleet.one, fleet.two].map((at) => answered(at.mirror("caller", message))));
+      expect([answers.map(verdict), peerAgent.calls.length]).toEqual([["200", "200"], before + 1]);
+    });
+
+    /** The call as the agent got it from replica one. */
+    async function received(predicates = {}): Promise<AgentCall> {
+      const { site, one, agent } = fleet;
+      const message = sendMessage();
+      await one.a2a(message, caller.credentials(site, { predicates }));
+      return agent.calls.find(
+        ({ json }) => json.params.message?.messageId === message.params.message.messageId,
+      ) as AgentCall;
+    }
+
+    test("a chain that came to one is continued through the other, by its id or by its handle", async () => {
+      const call = await received();
+      await fleet.one.stop("SIGKILL");
+      expect(verdict(await fleet.two.dispatch(continuing(call, "caller")))).toBe("200");
+      await fleet.two.mirror("caller", sendMessage(), { tracestate: call.headers.get("tracestate") ?? "" });
+      const roots = [call, ...peerAgent.calls.slice(-2)].map(({ context }) => context.chain?.rootTokenId);
+      expect(roots).toEqual(Array(3).fill(expect.stringContaining(roots[0] ?? "none")));
+      await startReplicas(fleet.one);
+    });
+
+    test("both take from one budget, and neither starts a chain that could escape it", async () => {
+      const { one, two } = fleet;
+      const call = await received({ amount_max: "100" });
+      const pay = () => continuing(call, "caller", { additional_predicates: { amount_max: "40" } });
+      const answers = await Promise.all([one, two, one, two].map((replica) => replica.dispatch(pay())));
+      expect(answers.map(verdict).sort()).toEqual(["200", "200", ...Array(2).fill("409 ERR_BUDGET_EXCEEDED")]);
+      expect(verdict(await answered(two.mirror("caller", sendMessage())))).toBe("409 ERR_AUTHORITY_AMBIGUOUS");
+    });
+  });
 });

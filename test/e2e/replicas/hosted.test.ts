@@ -1,0 +1,127 @@
+// Hosted tasks, streams and events on replicas that share PostgreSQL, and what happens when one of them or it goes away.
+import { afterAll, beforeAll, expect, test } from "bun:test";
+import { cleanUp, eventually } from "../../support/binary.ts";
+import { AT_ONCE, eventsAbout, eventsAt, Requester, reply } from "../../support/hosted.ts";
+import { agentMessage, envelope, eventsOf, resultFor, rpc, sendMessage, verdict } from "../../support/messages.ts";
+import { PostgresServer } from "../../support/postgres.ts";
+import { Replica, startReplicas } from "../../support/replica.ts";
+import { type Behaviour, holdAnswers, type MockAgent, Site } from "../../support/site.ts";
+import { keyPrincipal, streaming } from "../../support/task-agent.ts";
+
+/** A message with the text "later" is finished through the reply route. */
+const handler: Behaviour = ({ json }) =>
+  json.params.message.parts[0].text === "later"
+    ? new Response(null, { status: 202 })
+    : resultFor(json, { message: agentMessage("done") });
+
+let database: PostgresServer;
+let url: string;
+let one: Replica;
+let two: Replica;
+let agent: MockAgent;
+let atOne: Requester;
+let atTwo: Requester;
+
+beforeAll(async () => {
+  let site: Site;
+  [database, site] = await Promise.all([PostgresServer.start(), Site.init("helper", "--profile", "hosted")]);
+  url = await database.createDatabase();
+  site.edit(({ sidecar }) => Object.assign(sidecar, { database_url: url }));
+  [one, two, agent] = [Replica.of(site), Replica.of(site), site.agent(handler)];
+  await startReplicas(one, two);
+  const key = await one.must("key", "create", "ann");
+  [atOne, atTwo] = [new Requester(keyPrincipal(one, key)), new Requester(keyPrincipal(two, key))];
+});
+afterAll(cleanUp);
+
+test("one message that is sent to both at once makes one task, and runs once", async () => {
+  const [message, before] = [sendMessage(), agent.calls.length];
+  const answers = await Promise.all([atOne, atTwo, atOne, atTwo].map(({ call }) => call(message)));
+  const tasks = answers.map(({ json }) => json.result.task);
+  expect(tasks.map((task) => [task.id, task.status.state])).toEqual(
+    Array(4).fill([tasks[0].id, "TASK_STATE_COMPLETED"]),
+  );
+  expect(agent.calls).toHaveLength(before + 1);
+});
+
+test("a stream sees every update in order, whichever replica wrote it", async () => {
+  const events = eventsOf(await atOne.call.open(streaming(sendMessage("later"))));
+  const { id } = (await events.next()).value.result.task;
+  for (const [index, replica] of [two, one, two].entries()) await reply(replica, id, "progress", `step ${index}`);
+  await reply(two, id, "complete");
+  const seen = (await Array.fromAsync(events)).map(({ result }) => {
+    const { status, artifact } = result.statusUpdate ?? result.artifactUpdate;
+    return (artifact ?? status.message)?.parts[0].text ?? status.state;
+  });
+  expect(seen).toEqual(["step 0", "step 1", "step 2", "done", "TASK_STATE_COMPLETED"]);
+});
+
+test("a worker that waits at one replica hears of the other's task, and its cursor works at both", async () => {
+  const { cursor } = (await one.paired("/v1/agent/events", { wait_seconds: 0 })).json;
+  const waiting = one.paired("/v1/agent/events", { after: cursor, wait_seconds: 20 });
+  const { id } = await atTwo.open("later");
+  const heard = (await waiting).json;
+  expect(heard.events).toMatchObject([{ type: "a2a.task.created", payload: { taskId: id } }]);
+  expect((await two.paired("/v1/agent/events", { after: heard.cursor, wait_seconds: 0 })).json.events).toEqual([]);
+  expect(await eventsAt(one)).toEqual(await eventsAt(two));
+});
+
+test("a cancel at one replica stops the handler call at the other", async () => {
+  const [release, before] = [holdAnswers(agent), agent.calls.length];
+  const { id } = await atOne.open();
+  const call = await eventually(() => agent.calls[before]);
+  expect((await atTwo.call(rpc("CancelTask", { id }))).json.result.status.state).toBe("TASK_STATE_CANCELED");
+  await eventually(() => call.signal.aborted);
+  release();
+  expect((await eventsAbout(one, id)).map(({ type }) => type)).toEqual(["a2a.task.created", "a2a.task.canceled"]);
+});
+
+test("the handler call of a killed replica ends as unknown, and a start leaves the other's calls alone", async () => {
+  const [release, before] = [holdAnswers(agent), agent.calls.length];
+  const lost = await atOne.open();
+  await eventually(() => agent.calls.length === before + 1);
+  await one.stop("SIGKILL");
+  // This stands for the ten seconds after which the dead replica's lease runs out.
+  await database.admin("UPDATE aac_agent.leases SET renewed_at = now() - interval '1 minute'", url);
+  const living = await atTwo.open();
+  await startReplicas(one);
+  expect(JSON.stringify((await atTwo.reaches(lost.id, "FAILED")).status)).toContain("outcome_unknown");
+  release();
+  await atOne.reaches(living.id, "COMPLETED");
+  expect(agent.calls).toHaveLength(before + 2);
+});
+
+test("while the database is down nothing reaches the agent, and an answer that it gave meanwhile is kept", async () => {
+  const [release, before] = [holdAnswers(agent), agent.calls.length];
+  const blocking = atOne.send();
+  const stream = eventsOf(await atTwo.call.open(streaming(sendMessage("later"))));
+  await Promise.all([stream.next(), eventually(() => agent.calls.length === before + 2)]);
+  await database.crash();
+  release();
+
+  expect(JSON.stringify(await Array.fromAsync(stream))).toContain("ERR_POLICY_UNAVAILABLE");
+  for (const [replica, { call }] of [[one, atOne] as const, [two, atTwo] as const]) {
+    expect((await replica.readiness()).status).toBe(503);
+    expect(verdict(await call(sendMessage("hello", {}, AT_ONCE)))).toMatch(
+      /^503 ERR_(POLICY|STATE_STORE)_UNAVAILABLE$/,
+    );
+    expect((await replica.dispatch(envelope("nobody"))).status).toBe(503);
+  }
+  const command = await one.cli("key", "revoke", "ann");
+  expect([command.code, command.stderr.includes("PostgreSQL at 127.0.0.1")]).toEqual([1, true]);
+  expect(agent.calls).toHaveLength(before + 2);
+
+  await database.restart();
+  expect((await blocking).status.state).toBe("TASK_STATE_COMPLETED");
+  await Promise.all([one.ready(), two.ready()]);
+  expect((await atTwo.send()).status.state).toBe("TASK_STATE_COMPLETED");
+  expect(one.log + two.log + command.stderr).not.toContain("s3cret");
+});
+
+test("a database that was emptied is refused, by a running replica and at a start", async () => {
+  await database.admin("DROP SCHEMA aac CASCADE", url);
+  await eventually(async () => (await one.readiness()).status === 503);
+  await two.stop();
+  await expect(two.start()).rejects.toThrow("it is another, or it was emptied");
+  expect(verdict(await atOne.call(sendMessage()))).toBe("503 ERR_POLICY_UNAVAILABLE");
+});
