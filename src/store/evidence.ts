@@ -74,10 +74,13 @@ export class EvidenceStore {
     return this.database.commit((tx) => this.putWithin(tx, entry));
   }
 
+  /** A row stays with the first task that it is filed under. If the same request opens another task, that gets a copy. */
   async putWithin(tx: Transaction, { id, taskId, callerId, record }: EvidenceEntry): Promise<void> {
-    const sql = `INSERT INTO evidence VALUES (?1, ?2, ?3, ?4, ?5, ?1, NULL, ?6)
-      ON CONFLICT (id) DO UPDATE SET task_id = ?4, content = ?6`;
-    await tx.run(sql, this.time.latest(), id, record.kind, taskId, callerId ?? null, JSON.stringify(record));
+    const sql = `INSERT INTO evidence VALUES (?1, ?2, ?3, ?4, ?5, ?1, NULL, ?6) ON CONFLICT (id) DO UPDATE
+      SET task_id = ?4, content = ?6 WHERE evidence.task_id = ?4 OR evidence.task_id LIKE 'task_ref:%'`;
+    const write = (rowId: string): Promise<number> =>
+      tx.run(sql, this.time.latest(), rowId, record.kind, taskId, callerId ?? null, JSON.stringify(record));
+    if ((await write(id)) === 0 && record.kind !== "verdict" && record.task_id) await write(`${id} ${taskId}`);
   }
 
   /** Keeps a receipt with each message that it covers and that has none yet. */

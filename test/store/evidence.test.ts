@@ -1,5 +1,5 @@
 import { expect, test } from "bun:test";
-import { EVIDENCE_SCHEMA, EvidenceStore, taskRefKey } from "../../src/store/evidence.ts";
+import { EVIDENCE_SCHEMA, EvidenceStore, inTask, taskRefKey } from "../../src/store/evidence.ts";
 import { OWNERSHIP_SCHEMA, OwnershipRows } from "../../src/store/ownership-sql.ts";
 import { RetentionClock } from "../../src/store/retention-clock.ts";
 import { SqliteDatabase } from "../../src/store/sqlite/database.ts";
@@ -31,5 +31,22 @@ test("records stay as long as their task, and those without one stay for the ret
   expect(await countsAfter(9 * DAY_MS)).toEqual([2, 2, 0]);
   await database.commit((tx) => tx.run("DELETE FROM tasks"));
   expect(await countsAfter(3_600_001)).toEqual([0, 0, 0]);
+  await database.close();
+});
+
+test("a request that opens two tasks stays the evidence of both", async () => {
+  const database = SqliteDatabase.inMemory(2 ** 24);
+  await database.migrate(EVIDENCE_SCHEMA);
+  const store = new EvidenceStore(database, new RetentionClock(new TestClock(), DAY_MS));
+  const entry = {
+    id: "same",
+    taskId: taskRefKey("ref"),
+    record: { kind: "received", at: 0, request_sha256: "" },
+  } as const;
+  for (const one of [entry, inTask(entry, "first"), entry, inTask(entry, "second")]) await store.put(one);
+  expect([await store.about("first"), await store.about("second")]).toMatchObject([
+    [{ task_id: "first" }],
+    [{ task_id: "second" }],
+  ]);
   await database.close();
 });

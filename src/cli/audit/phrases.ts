@@ -44,9 +44,10 @@ export function isStart({ hop_index, outcome }: Hop): boolean {
   return hop_index === 1 || outcome.state === "started";
 }
 
-export function onBehalf({ originator_issuer: issuer }: Chain): string {
+export function onBehalf({ originator_issuer: issuer, originator_subject: subject, originator_status }: Chain): string {
   if (issuer === undefined) return "";
-  return issuer === agentAsHuman("").iss ? "on its own account" : `for a person signed in at ${issuer}`;
+  if (issuer === agentAsHuman("").iss) return "on its own account";
+  return `for ${subject ?? "a person"} of ${issuer} (${originator_status === "verified" ? "verified" : "claimed"})`;
 }
 
 export function verdictOf({ state, at }: Outcome, hop: Hop, names: Namer): string {

@@ -56,6 +56,9 @@ export interface Chain {
   task_ref?: string;
   /** The identity provider of the person on whose behalf it began. */
   originator_issuer?: string;
+  /** Only the originator's own audit file has it. */
+  originator_subject?: string;
+  originator_status?: string;
   time_unix_seconds: number;
   hops: Hop[];
 }
@@ -212,6 +215,8 @@ export function buildChain(events: readonly RecordedEvent[]): Chain {
     root_token_id: field(events, "root_token_id"),
     task_ref: field(events, "task_ref") ?? field(events, "task_id"),
     originator_issuer: field(events, "originator_issuer"),
+    originator_subject: field(events, "originator_subject"),
+    originator_status: field(events, "originator_status"),
     time_unix_seconds: (events[0]?.timeMs ?? 0) / 1000,
     hops: tops,
   };

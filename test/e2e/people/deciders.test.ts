@@ -3,7 +3,7 @@ import { cleanUp } from "../../support/binary.ts";
 import { eventsAbout, heard, Requester, reply, workerSite } from "../../support/hosted.ts";
 import { eventsOf, type Json, rpc, sendMessage, verdict } from "../../support/messages.ts";
 import { OpenIdProvider } from "../../support/oidc.ts";
-import { Site } from "../../support/site.ts";
+import { post, Site } from "../../support/site.ts";
 import { keyPrincipal, streaming } from "../../support/task-agent.ts";
 
 const YES = { data: { approve: true } };
@@ -121,6 +121,26 @@ test("a verdict that is streamed gets one event", async () => {
     streaming(sendMessage("", { taskId: id, parts: [YES] })),
   );
   expect((await Array.fromAsync(eventsOf(response))).map((event) => event.result.task.id)).toEqual([id]);
+});
+
+test("the HTTP+JSON binding has the same deciders and challenges", async () => {
+  const id = await waitingFor("idp:acme/*");
+  const send = async (token: string): Promise<Response> => {
+    const { params } = sendMessage("", { taskId: id, parts: [YES] });
+    return desk.fetch(
+      "/a2a/rest/message:send",
+      post(params, { "a2a-version": "1.0", authorization: `Bearer ${token}` }),
+    );
+  };
+  const unscoped = await send(await acme.person("bob", "a2a.send"));
+  expect([unscoped.status, unscoped.headers.get("www-authenticate")]).toEqual([
+    403,
+    expect.stringContaining('scope="a2a.approve"'),
+  ]);
+  expect([(await send(await acme.person("ada"))).status, (await send(await acme.person("mia"))).status]).toEqual([
+    403, 200,
+  ]);
+  expect(await eventsAbout(desk, id)).toHaveLength(2);
 });
 
 test("a list pages through a decider's own tasks and those that wait for it", async () => {
