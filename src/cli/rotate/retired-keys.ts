@@ -28,9 +28,15 @@ export function retiredKeys({ source }: Config): RetiredKey[] {
   const path = source.resolve(RETIRED_KEYS_FILE);
   if (!existsSync(path)) return [];
   return readNamedFile(path, () => {
-    const parsed = fileSchema.safeParse(JSON.parse(readText(path)));
-    if (!parsed.success) throw new Error(firstIssue(parsed.error));
-    return parsed.data.keys;
+    const text = readText(path);
+    try {
+      return fileSchema.parse(JSON.parse(text)).keys;
+    } catch (error) {
+      const problem = error instanceof z.ZodError ? firstIssue(error) : "it is not JSON";
+      throw new Error(
+        `${problem}. Restore it from a backup, or move it aside and accept that its keys can no longer be withdrawn`,
+      );
+    }
   });
 }
 
