@@ -145,4 +145,3 @@ export class ExternalAgents {
     return entry.value;
   }
 }
-export { fetchDocument };

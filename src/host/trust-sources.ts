@@ -1,6 +1,6 @@
 import type { Config } from "../config/load.ts";
 import { ConfigError } from "../config/source.ts";
-import { fetchDocument } from "../egress/external-agents.ts";
+import { fetchDocument } from "../egress/external-cards.ts";
 import type { HttpClient } from "../http/client.ts";
 import { PolledTrust, type PolledTrustOptions } from "../identity/polled-trust.ts";
 import { Trust, type TrustMaterial } from "../identity/trust.ts";

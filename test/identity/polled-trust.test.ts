@@ -1,6 +1,6 @@
 import { afterEach, beforeEach, describe, expect, test } from "bun:test";
 import type { KeyObject } from "node:crypto";
-import { fetchDocument } from "../../src/egress/external-agents.ts";
+import { fetchDocument } from "../../src/egress/external-cards.ts";
 import { HttpClient } from "../../src/http/client.ts";
 import type { Certificate } from "../../src/identity/certificate.ts";
 import { createAuthority, generateKey, issueLeaf, startingAt } from "../../src/identity/issue.ts";

@@ -2,7 +2,7 @@ import { capabilitiesOf } from "../../a2a/capabilities.ts";
 import { CARD_PATH, OLDER_CARD_PATH } from "../../a2a/card.ts";
 import { CardError, type ExternalCard, readExternalCard } from "../../a2a/external-card.ts";
 import type { Protocol } from "../../a2a/protocol.ts";
-import { fetchDocument } from "../../egress/external-agents.ts";
+import { fetchDocument } from "../../egress/external-cards.ts";
 import { HttpClient } from "../../http/client.ts";
 import { messageOf } from "../../lib/errors.ts";
 import type { JsonObject } from "../../lib/json/admit.ts";
