@@ -157,7 +157,7 @@ function parseFile(text: string): z.output<typeof fileSchema> {
   if (!parsed.success) throw new EvidenceError(`its outline is not that of evidence (${firstIssue(parsed.error)})`);
   const [given, expected] = [text.replaceAll("\r\n", "\n"), layOut(value)];
   if (!given.startsWith(expected) || !/^(\n\s*)?$/.test(given.slice(expected.length)))
-    throw new EvidenceError("its layout was changed");
+    throw new EvidenceError("its layout was changed; get the file again, exactly as `evidence` printed it");
   return parsed.data;
 }
 
