@@ -37,7 +37,9 @@ export async function cardDocument(
   if (document === "keys") return { keys: await Promise.all(signingKeys.map(cardJwk)) };
   const form = isGoClient(request) ? withBareScopes(card) : card;
   const signed = signingKeys.length > 0 ? await signCard(form, signingKeys, baseUrl + JWKS_PATH) : form;
-  return cardFor(cardReaderOf(request), signed);
+  const reader = cardReaderOf(request);
+  // The Go form is for A2A 1.0, so it gains no members of 0.3 that its signature would not cover.
+  return cardFor(isGoClient(request) && reader === "unknown" ? "1.0" : reader, signed);
 }
 
 function served(document: unknown): Served {

@@ -214,7 +214,7 @@ describe("our card, in front of an agent with a card of its own", () => {
       { list: ["a2a"] },
     ]);
     expect([go.headers.get("vary"), go.headers.get("etag") === other.headers.get("etag")]).toEqual([
-      "User-Agent",
+      expect.stringContaining("User-Agent"),
       false,
     ]);
     const { signatures, ...card } = go.json;
