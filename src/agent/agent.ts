@@ -2,7 +2,7 @@ import type { Calls } from "../api/calls.ts";
 import type { Audit } from "../audit/audit.ts";
 import type { ProviderKeys } from "../authn/provider-keys.ts";
 import { Revocation } from "../authz/revocation.ts";
-import { RecentReplies } from "../backends/proxy/recent-replies.ts";
+import type { RecentReplies } from "../backends/proxy/recent-replies.ts";
 import { cancelRevokedTasks } from "../backends/revoked-tasks.ts";
 import type { Siblings } from "../config/destinations.ts";
 import type { Config } from "../config/load.ts";
@@ -24,6 +24,7 @@ import type { PolicyStore } from "../store/policy-store.ts";
 import type { SiteDatabase } from "../store/postgres/site.ts";
 import type { Log } from "../telemetry/log.ts";
 import type { ReadPolicy } from "./jobs.ts";
+import type { MemoryState } from "./memory-state.ts";
 import { pushJobsOf } from "./push.ts";
 import { type AgentSnapshot, buildSnapshot } from "./snapshot.ts";
 import { type AgentState, openState } from "./state.ts";
@@ -42,6 +43,7 @@ export interface HostServices {
   external: ExternalAgents;
   providerKeys: ProviderKeys;
   memory: MemoryLimit;
+  memoryState: MemoryState;
   preAuthBodies: PreAuthBodyLimit;
   forwards: PendingForwards;
   /** Undefined for a site that keeps its state in SQLite. */
@@ -73,7 +75,7 @@ export class Agent {
     config: Config,
     policy: Policy | undefined,
   ) {
-    this.recentReplies = new RecentReplies(host.clock);
+    this.recentReplies = host.memoryState.recentReplies;
     this.#pushJobs = pushJobsOf(this);
     this.snapshot = buildSnapshot(this, config, policy, undefined);
   }

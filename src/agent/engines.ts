@@ -12,7 +12,7 @@ import { createStateDir } from "../store/policy.ts";
 import type { PostgresDatabase } from "../store/postgres/database.ts";
 import { LEASES_SCHEMA, PostgresLeases } from "../store/postgres/leases.ts";
 import { PostgresReplay } from "../store/postgres/replay.ts";
-import { MemoryRateCounts, type RateCounts } from "../store/rate-counts.ts";
+import type { RateCounts } from "../store/rate-counts.ts";
 import { RATE_COUNTS_SCHEMA, SqlRateCounts } from "../store/rate-counts-sql.ts";
 import { bootId, ReplayJournal } from "../store/replay-journal.ts";
 import { MemoryReplay } from "../store/replay-memory.ts";
@@ -45,17 +45,39 @@ interface Surroundings {
   /** The agent's newest configuration. */
   config(): Config;
   servedSince?: number;
+  /** Counts messages where no server does. */
+  localRateCounts: RateCounts;
   log: Log;
   clock: Clock;
 }
 
 type Counting = Pick<Engines, "valkey" | "replay" | "rateCounts">;
 
+/** Closes the databases of an agent that could not be opened, and then throws the error. */
+export async function closeAfter(error: unknown, databases: readonly (Database | undefined)[]): Promise<never> {
+  await Promise.allSettled(databases.map((database) => database?.close()));
+  throw error;
+}
+
 export async function openSqlite(paths: StatePaths, surroundings: Surroundings): Promise<Engines> {
-  const { config, clock } = surroundings;
-  prepareFolder(paths, config().sidecar.state_dir);
+  prepareFolder(paths, surroundings.config().sidecar.state_dir);
   const outcomes = paths.outcomes ? SqliteDatabase.open(paths.outcomes) : undefined;
-  const database = paths.working ? SqliteDatabase.open(paths.working) : SqliteDatabase.inMemory(MEMORY_STATE_BYTES);
+  let database: Database | undefined;
+  try {
+    database = paths.working ? SqliteDatabase.open(paths.working) : SqliteDatabase.inMemory(MEMORY_STATE_BYTES);
+    return await sqliteEngines(database, outcomes, paths, surroundings);
+  } catch (error) {
+    return closeAfter(error, [outcomes, database]);
+  }
+}
+
+async function sqliteEngines(
+  database: Database,
+  outcomes: Database | undefined,
+  paths: StatePaths,
+  surroundings: Surroundings,
+): Promise<Engines> {
+  const { config, clock } = surroundings;
   const counting = inValkey(surroundings) ?? {
     valkey: undefined,
     replay: new MemoryReplay({
@@ -66,7 +88,7 @@ export async function openSqlite(paths: StatePaths, surroundings: Surroundings):
         : undefined,
       clock,
     }),
-    rateCounts: new MemoryRateCounts(clock),
+    rateCounts: surroundings.localRateCounts,
   };
   return { database, outcomes, leases: new LocalLeases(), feed: new LocalFeed(), ...counting, sweep: async () => {} };
 }

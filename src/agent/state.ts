@@ -15,7 +15,6 @@ import type { AgentContext, SendingState } from "../pipeline/context.ts";
 import { pollerContext } from "../pipeline/polling.ts";
 import { taskRecords } from "../pipeline/task-records.ts";
 import { CALLERS_SCHEMA } from "../store/callers.ts";
-import { Continuations } from "../store/continuations.ts";
 import type { Database } from "../store/database.ts";
 import { DECIDERS_SCHEMA } from "../store/deciders.ts";
 import { EVENTS_SCHEMA, EventLog, type HistoryReader } from "../store/events.ts";
@@ -37,7 +36,7 @@ import type { Valkey } from "../store/valkey/client.ts";
 import { ValkeyContexts } from "../store/valkey/contexts.ts";
 import { withSharedContexts } from "../store/valkey/shared-contexts.ts";
 import type { HostServices } from "./agent.ts";
-import { openPostgres, openSqlite } from "./engines.ts";
+import { closeAfter, openPostgres, openSqlite } from "./engines.ts";
 
 const MAX_TASKS_PER_CALLER = { onDisk: 1_000_000, inMemory: 10_000 };
 /** How long a stepped clock is distrusted when deciding what may be forgotten: the longest retention of outcomes. */
@@ -83,16 +82,24 @@ export interface Current {
 export async function openState(
   current: Current,
   paths: StatePaths,
-  host: Pick<HostServices, "log" | "clock" | "database">,
+  host: Pick<HostServices, "log" | "clock" | "memoryState" | "database">,
 ): Promise<AgentState> {
   const { log, clock } = host;
   const { a2a } = current.config();
   const { openTasks, hostsTasks } = capabilitiesOf(a2a?.profile);
   const time = new RetentionClock(clock, DISTRUST_MS);
-  const surroundings = { config: current.config, servedSince: current.servedSince, log, clock };
+  const surroundings = {
+    config: current.config,
+    servedSince: current.servedSince,
+    localRateCounts: host.memoryState.rateCounts,
+    log,
+    clock,
+  };
   const engines = await (host.database
     ? openPostgres(host.database.agent(current.config().added?.name), surroundings)
     : openSqlite(paths, surroundings));
+  // An added agent is opened again after a failure, so its databases must not stay locked.
+  const failed = (error: unknown): Promise<never> => closeAfter(error, [engines.outcomes, engines.database]);
   const { database, outcomes, leases, feed, valkey, replay, rateCounts } = engines;
   const { isShared } = database;
   const schemas = [
@@ -106,7 +113,7 @@ export async function openState(
     hostsTasks && DECIDERS_SCHEMA,
     openTasks && outcomes && SENT_TASKS_SCHEMA,
   ];
-  for (const schema of schemas) if (schema) await database.migrate(schema);
+  for (const schema of schemas) if (schema) await database.migrate(schema).catch(failed);
 
   // A reload never adds or removes the a2a block, so every store that asks for it has it.
   const settings = (): A2aSettings => current.config().a2a as A2aSettings;
@@ -135,7 +142,9 @@ export async function openState(
   );
   // Replicas keep every chain in the ledger, so that the agent can continue it through any of them.
   const scratch =
-    outcomes && !isShared ? new Continuations(join(paths.folder as string, "continuations.tmp"), clock) : undefined;
+    outcomes && !isShared
+      ? host.memoryState.continuations(join(paths.folder as string, "continuations.tmp"))
+      : undefined;
   const tasks =
     events && hostsTasks
       ? new HostedTasks(
@@ -151,7 +160,7 @@ export async function openState(
       : undefined;
 
   const sending = outcomes && {
-    idempotency: await IdempotencyStore.open(outcomes, () => outcomeLimits(settings()), time),
+    idempotency: await IdempotencyStore.open(outcomes, () => outcomeLimits(settings()), time).catch(failed),
 
     poller:
       events &&
@@ -198,7 +207,7 @@ export async function openState(
     async close() {
       sending?.poller?.stop();
       valkey?.close();
-      scratch?.close();
+      scratch?.closeIfExpired();
       await Promise.all([outcomes?.close(), database.close()]);
     },
   };

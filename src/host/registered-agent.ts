@@ -1,6 +1,7 @@
 import { existsSync } from "node:fs";
 import { NATIVE_LIMITS } from "../a2a/native.ts";
 import { Agent, type HostServices } from "../agent/agent.ts";
+import { MemoryState } from "../agent/memory-state.ts";
 import {
   type AgentSettings,
   agentConfig,
@@ -19,15 +20,15 @@ import { type AddedAgent, FIRST_AGENT } from "../store/policy-agents.ts";
 import type { Policy } from "../store/policy-schema.ts";
 import { checkCredentials, restartOnlyChanges } from "./reload.ts";
 
-/** An agent stays open at least this long after its last request. */
-const MIN_OPEN_MS = 60_000;
+/** An agent stays open this long after its last request. Opening it again takes a few milliseconds. */
+const OPEN_MS = 10_000;
 /** It gets background work at least this long after its last request, which may not have become a call yet. */
 const MIN_ACTIVE_MS = 1000;
 /** An agent whose settings or state could not be used is not tried again sooner than this. */
 const RETRY_MS = 1000;
 
 /** The services that all agents share. */
-export type SiteServices = Omit<HostServices, "memory" | "forwards">;
+export type SiteServices = Omit<HostServices, "memory" | "forwards" | "memoryState">;
 
 /** What the registry gives to each of its agents. */
 export interface SiteContext {
@@ -40,15 +41,9 @@ export interface SiteContext {
   opened: Set<RegisteredAgent>;
 }
 
-/** How long an agent holds something in memory only: authority that it may continue, or a count of messages. */
-function memoryLastsMs({ a2a, access }: Config): number {
-  const windows = Object.values(access?.rate_limits ?? {}).map((rate) => rate?.windowMs ?? 0);
-  return Math.max(MIN_OPEN_MS, (a2a?.continuation_authority?.retention_seconds ?? 0) * 1000, ...windows);
-}
-
 /**
  * One agent of the site, whether or not it is open. An added agent's files are read when they are first needed, its
- * stores are opened at its first request, and they are closed again after it has long had nothing to do. The first
+ * stores are opened at its first request, and they are closed again once it has nothing to do. The first
  * agent is always open and active.
  */
 export class RegisteredAgent {
@@ -83,7 +78,7 @@ export class RegisteredAgent {
       memory: new MemoryLimit(() => Math.max(this.config?.a2a?.max_request_body_bytes ?? 0, NATIVE_LIMITS.maxBytes)),
       forwards: new PendingForwards(),
     };
-    this.services = { ...services, ...limits, log, audit, calls };
+    this.services = { ...services, ...limits, memoryState: new MemoryState(services.clock), log, audit, calls };
   }
 
   get id(): string {
@@ -189,14 +184,14 @@ export class RegisteredAgent {
     this.#load(this.added, this.site.config(), settings.source);
   }
 
-  /** Stops an added agent's background work if it has nothing to do, and closes it if that has long been so. */
+  /** Stops an added agent's background work if it has nothing to do, and closes it if that has been so for a while. */
   async rest(): Promise<void> {
     const [agent, usedAt] = [this.#agent, this.#usedAt];
     if (!agent || !this.added || this.isBusy || this.services.clock.elapsed() - usedAt < MIN_ACTIVE_MS) return;
     if (this.site.active.has(this) && (await agent.state.hasPendingWork())) return;
     if (this.#agent !== agent || this.#usedAt !== usedAt || this.isBusy || this.#holds > 0) return;
     this.site.active.delete(this);
-    if (this.services.clock.elapsed() - usedAt >= memoryLastsMs(agent.snapshot.config)) await this.#close();
+    if (this.services.clock.elapsed() - usedAt >= OPEN_MS) await this.#close();
   }
 
   /** Closes the agent for good. With `reason`, its calls in progress are ended first. */
@@ -204,6 +199,7 @@ export class RegisteredAgent {
     this.#isRetired = true;
     await this.#opening?.catch(() => {});
     await this.#close(reason);
+    this.services.memoryState.close();
   }
 
   /** Opens the first agent, whose failure stops the start. Throws `OperatorError`. */

@@ -9,7 +9,7 @@ export class Scheduler {
 
   constructor(
     private readonly log: Log,
-    clock: Clock,
+    private readonly clock: Clock,
   ) {
     this.#lifetime = new Lifetime(clock);
   }
@@ -46,7 +46,9 @@ export class Scheduler {
 
   async #repeat(ms: number, name: string, work: () => unknown): Promise<void> {
     const tick = async (): Promise<void> => {
-      await this.#lifetime.sleep(ms);
+      // Each job runs at whole multiples of its period, so that an idle process wakes once for many jobs.
+      const untilNext = ms - (this.clock.elapsed() % ms);
+      await this.#lifetime.sleep(untilNext < ms / 10 ? untilNext + ms : untilNext);
       await work();
     };
     let lastFailure: string | undefined;

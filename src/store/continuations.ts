@@ -61,6 +61,7 @@ function prefixOf(id: string): number {
 export class Continuations {
   #scratch: ReturnType<typeof open> | undefined;
   #kept = 0;
+  #latestExpiry = 0;
 
   constructor(
     private readonly path: string,
@@ -98,6 +99,7 @@ export class Continuations {
         holders,
       );
       queue.bytes += size;
+      this.#latestExpiry = Math.max(this.#latestExpiry, keepUntil);
       while (queue.bytes > this.maxBytes && this.#removeOldest(queue, Number.MAX_SAFE_INTEGER));
       if (++this.#kept % SWEEP_EVERY === 0) this.#sweep();
     } catch (cause) {
@@ -120,6 +122,11 @@ export class Continuations {
       keepUntil,
       chain: { text, seals, holders: holders.split(" ") },
     };
+  }
+
+  /** Gives up its file and its memory if nothing in it can still be continued. The next `keep` makes a new one. */
+  closeIfExpired(): void {
+    if (this.clock.now() >= this.#latestExpiry) this.close();
   }
 
   close(): void {

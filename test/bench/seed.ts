@@ -1,5 +1,6 @@
 // Fills a stopped site's state through the sidecar's own modules, which is quicker than calling it a million times.
 import { randomBytes } from "node:crypto";
+import { MemoryState } from "../../src/agent/memory-state.ts";
 import { type AgentState, openState } from "../../src/agent/state.ts";
 import { keyPrincipal } from "../../src/authn/api-keys.ts";
 import { readConfig } from "../../src/config/load.ts";
@@ -26,6 +27,7 @@ async function seed(site: Site, count: number, addOne: (state: AgentState) => Pr
   const state = await openState({ config: () => config, context }, paths, {
     log,
     clock: systemClock,
+    memoryState: new MemoryState(systemClock),
     database: undefined,
   });
   await inParallel(

@@ -1,0 +1,29 @@
+import { RecentReplies } from "../backends/proxy/recent-replies.ts";
+import type { Clock } from "../lib/clock.ts";
+import { Continuations } from "../store/continuations.ts";
+import { MemoryRateCounts } from "../store/rate-counts.ts";
+
+/**
+ * What an agent holds that is not in its databases. It outlasts them, so that closing an idle agent resets no rate
+ * limit and forgets no authority.
+ */
+export class MemoryState {
+  readonly rateCounts: MemoryRateCounts;
+  readonly recentReplies: RecentReplies;
+  #continuations: Continuations | undefined;
+
+  constructor(private readonly clock: Clock) {
+    this.rateCounts = new MemoryRateCounts(clock);
+    this.recentReplies = new RecentReplies(clock);
+  }
+
+  /** The scratch store, which is made at `path` when it is first asked for. */
+  continuations(path: string): Continuations {
+    this.#continuations ??= new Continuations(path, this.clock);
+    return this.#continuations;
+  }
+
+  close(): void {
+    this.#continuations?.close();
+  }
+}
