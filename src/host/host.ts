@@ -272,7 +272,7 @@ export class Host {
     };
     const admin = new AdminSocket(stateDir, async () => {
       const { adminRoutes } = await import("./admin/routes.ts");
-      this.#readPolicy();
+      await this.#refreshPolicy();
       return adminRoutes(site);
     });
     this.#admin = admin;

@@ -4,7 +4,7 @@ import { readFileSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { Sidecar } from "../../../src/client/sidecar.ts";
 import { restoredSite } from "../../support/backups.ts";
-import { cleanUp, eventually, tempFolder } from "../../support/binary.ts";
+import { cleanUp, tempFolder } from "../../support/binary.ts";
 import { jsonOf } from "../../support/console.ts";
 import { Requester, workerSite } from "../../support/hosted.ts";
 import type { Json } from "../../support/messages.ts";
@@ -64,7 +64,7 @@ describe.each(["sqlite", "postgresql"])("on %s", (storage) => {
     expect(await jsonOf(site, "task", "show", tasks[1].id)).toMatchObject({ agent: "back", state: "working" });
     expect(await jsonOf(site, "task", "cancel", tasks[0].id)).toMatchObject({ agent: "front", state: "canceled" });
     await site.must("suspend", "--as", "idle", "--reason", "repairs");
-    await eventually(async () => /idle +hosted +suspended .* repairs/.test(await site.must("status")));
+    expect(await site.must("status")).toMatch(/idle +hosted +suspended .* repairs/);
   });
 
   test("a backup holds every agent, and a restore leaves PostgreSQL alone", async () => {
