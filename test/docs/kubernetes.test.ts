@@ -113,5 +113,7 @@ describe.each(["pod.yaml", "deployment.yaml"])("%s", (file) => {
     await postgres.crash();
     await eventually(async () => !(await isReady()));
     expect(await statusOf(sidecar.livenessProbe)).toBe(200);
+    const metrics = await (await fetch(`http://127.0.0.1:${addresses.loopback_port}/metrics`)).text();
+    expect(metrics.match(/^aac_(audit_writable|outbox_notifications) /gm)).toEqual(["aac_audit_writable "]);
   });
 });
