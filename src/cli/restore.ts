@@ -14,7 +14,7 @@ import { readPolicyHome } from "../config/load.ts";
 import { ConfigSource } from "../config/source.ts";
 import { messageOf, OperatorError } from "../lib/errors.ts";
 import { syncDirectory } from "../lib/files.ts";
-import { updatePolicy } from "../store/policy.ts";
+import { updatePolicyFile } from "../store/policy.ts";
 import { damageIn, markRestored } from "../store/sqlite/copies.ts";
 import { type Manifest, readArchive } from "./backup/archive.ts";
 import { Relocation } from "./backup/relocate.ts";
@@ -72,7 +72,7 @@ async function stage(fd: number, file: string, staging: string, target: string):
   const { stateDir } = readPolicyHome(new ConfigSource(join(staging, configName)));
   if (!`${stateDir}/`.startsWith(`${staging}/`)) throw damaged("its sidecar.state_dir is outside the backup");
   const reason = `It was restored from a backup made at ${utc(Date.parse(manifest.created_at))}. It knows of no revocation, spending or dispatch id after that time.`;
-  await updatePolicy(stateDir, (policy) => {
+  await updatePolicyFile(stateDir, (policy) => {
     relocation.policy(policy);
     const earlier = policy.suspended?.reason && ` It was suspended before that: ${policy.suspended.reason}`;
     policy.suspended = { at: new Date().toISOString(), reason: reason + (earlier || ""), keeps_tasks: true };

@@ -134,6 +134,7 @@ export class AgentRegistry {
   /** Reads an agent's settings, so that a fault is logged, and makes it active if it has work left from earlier. */
   async #visit(entry: RegisteredAgent): Promise<void> {
     if (!entry.config || !entry.mayHaveState) return;
+    if ((await this.#site.services.database?.hasAgent(entry.id)) === false) return;
     const agent = await Promise.resolve(entry.wake()).catch(() => undefined);
     await agent?.state.sweep();
     await entry.rest();

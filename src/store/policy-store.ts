@@ -1,6 +1,6 @@
 import { OperatorError } from "../lib/errors.ts";
 import { assertStateIsIn, assertStateIsLocal } from "./database-marker.ts";
-import { createStateDir, readPolicyFile, updatePolicy } from "./policy.ts";
+import { createStateDir, readPolicyFile, updatePolicyFile } from "./policy.ts";
 import type { Policy } from "./policy-schema.ts";
 import { PostgresPolicyStore } from "./postgres/policy.ts";
 import { SiteDatabase } from "./postgres/site.ts";
@@ -44,7 +44,7 @@ export function filePolicyStore(place: PolicyPlace): PolicyStore {
     async update(change) {
       assertStateIsLocal(place.stateDir);
       if (place.hasValkey) throw new OperatorError(VALKEY_NEEDS_DATABASE);
-      return updatePolicy(place.stateDir, change);
+      return updatePolicyFile(place.stateDir, change);
     },
   };
 }

@@ -100,7 +100,7 @@ export function policyText(policy: Policy): string {
 }
 
 /** Lets `change` edit the current policy under the lock, and replaces the file unless it throws. */
-export async function updatePolicy<T>(stateDir: string, change: (policy: Policy) => T): Promise<T> {
+export async function updatePolicyFile<T>(stateDir: string, change: (policy: Policy) => T): Promise<T> {
   createStateDir(stateDir);
   const changed = await withLock(join(stateDir, "policy.lock"), () => {
     const policy = readPolicyFile(stateDir) ?? emptyPolicy();

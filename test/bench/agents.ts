@@ -3,7 +3,7 @@ import { readSiteAuthority } from "../../src/cli/init/identity.ts";
 import { agentFolder } from "../../src/config/agent-config.ts";
 import { readConfig } from "../../src/config/load.ts";
 import { type SpiffeId, trustDomainOf } from "../../src/identity/spiffe.ts";
-import { updatePolicy } from "../../src/store/policy.ts";
+import { updatePolicyFile } from "../../src/store/policy.ts";
 import { cpuTime, fire, keptConnections, memory, percentile } from "../support/load.ts";
 import { peerOf } from "../support/peers.ts";
 import { newAgent } from "../support/pki.ts";
@@ -28,7 +28,7 @@ async function siteWithAgents(count: number): Promise<{ site: Site; names: strin
     const plan = { name, spiffeId, profile: "full", handler: site.made.handler_url, described: {}, issuer } as const;
     await writeAgentFolder(agentFolder(site.made.config, name), await agentFiles(plan, config), async () => {});
   }
-  await updatePolicy(site.path("state"), (policy) => policy.agents.push(...agents));
+  await updatePolicyFile(site.path("state"), (policy) => policy.agents.push(...agents));
   return { site, names: agents.map(({ name }) => name) };
 }
 
@@ -120,7 +120,7 @@ export async function policyChanges(): Promise<void> {
   const peers = (await Promise.all(Array.from({ length: scaled(1000) }, () => newAgent()))).map((one) =>
     peerOf(one, { tls_cas: one.organization.ca.certificate.pem }),
   );
-  await updatePolicy(site.path("state"), (policy) => {
+  await updatePolicyFile(site.path("state"), (policy) => {
     for (const [index, peer] of peers.entries()) {
       policy.peers.push({ name: `peer-${index}`, added_at: new Date().toISOString(), peer });
       for (const direction of ["inbound", "outbound"] as const)

@@ -7,6 +7,7 @@ import { footprint } from "./footprint.ts";
 import { bodies, hops, hosted, outcomes } from "./growth.ts";
 import { large, pressure } from "./large.ts";
 import { cold, dialects, lists, streams, tasks } from "./paths.ts";
+import { postgres } from "./postgres.ts";
 import { keys, rules, verified } from "./receiving.ts";
 import { release } from "./release.ts";
 import { dispatch, endToEnd } from "./sending.ts";
@@ -29,6 +30,7 @@ const SUITES = {
   hops,
   outcomes,
   hosted,
+  postgres,
   footprint,
   budgets,
   release,

@@ -14,6 +14,8 @@ export interface Contender extends Target {
   name: string;
   /** The process whose cost is measured. */
   pid: number;
+  /** The processor time of its database server so far, if it has one. */
+  databaseCpu?(): number;
   /** Called once for every request. */
   shot(): Shot;
   /** Requests in a round. */
@@ -25,6 +27,7 @@ export interface Contender extends Target {
 export interface Measured {
   rate: number;
   cpuUs: number;
+  databaseUs: number;
   p50: number;
   p99: number;
 }
@@ -34,15 +37,16 @@ export function shotsOf({ shot, calls }: Contender): Shot[] {
 }
 
 async function round(contender: Contender): Promise<Measured> {
-  const { width = 32, calls } = contender;
+  const { width = 32, calls, databaseCpu = () => 0 } = contender;
   const [warmUp, shots] = [shotsOf({ ...contender, calls: Math.ceil(calls / 2) }), shotsOf(contender)];
   // A runtime that sat idle during the others' turns has given back memory and compiled code.
   await fire(contender, warmUp, width);
-  const [cpu, started] = [cpuTime(contender.pid), performance.now()];
+  const [database, cpu, started] = [databaseCpu(), cpuTime(contender.pid), performance.now()];
   const latencies = await fire(contender, shots, width);
   return {
     rate: shots.length / ((performance.now() - started) / 1000),
     cpuUs: (cpuTime(contender.pid) - cpu) / shots.length,
+    databaseUs: (databaseCpu() - database) / shots.length,
     p50: percentile(latencies, 0.5),
     p99: percentile(latencies, 0.99),
   };
@@ -54,7 +58,13 @@ function medianOf(rounds: readonly Measured[]): Measured {
       rounds.map((one) => one[field]),
       0.5,
     );
-  return { rate: median("rate"), cpuUs: median("cpuUs"), p50: median("p50"), p99: median("p99") };
+  return {
+    rate: median("rate"),
+    cpuUs: median("cpuUs"),
+    databaseUs: median("databaseUs"),
+    p50: median("p50"),
+    p99: median("p99"),
+  };
 }
 
 /**
@@ -70,13 +80,15 @@ export async function compare(title: string, contenders: readonly Contender[]): 
     }
   }
   const results = rounds.map(medianOf);
+  const ifDatabase = (cell: string): string[] => (contenders.some((one) => one.databaseCpu) ? [cell] : []);
   printTable(title, [
-    ["", "Calls/s", "CPU µs", "CPU ratio", "p50 ms", "p99 ms", "Peak MB"],
-    ...results.map(({ rate, cpuUs, p50, p99 }, index) => [
+    ["", "Calls/s", "CPU µs", "CPU ratio", ...ifDatabase("Database CPU µs"), "p50 ms", "p99 ms", "Peak MB"],
+    ...results.map(({ rate, cpuUs, databaseUs, p50, p99 }, index) => [
       contenders[index]?.name ?? "",
       figure(rate),
       figure(cpuUs),
       figure(cpuUs / (results[0]?.cpuUs ?? 0), 2),
+      ...ifDatabase(figure(databaseUs)),
       figure(p50, 2),
       figure(p99, 2),
       figure(memory(contenders[index]?.pid ?? 0, "VmHWM")),

@@ -1,5 +1,5 @@
 import { newKeyId, newKeySecret } from "../../src/authn/api-keys.ts";
-import { updatePolicy } from "../../src/store/policy.ts";
+import { updatePolicyFile } from "../../src/store/policy.ts";
 import { asBytes } from "../support/messages.ts";
 import { Site } from "../support/site.ts";
 import { type Contender, compare, scaled } from "./measure.ts";
@@ -64,7 +64,7 @@ export async function keys(): Promise<void> {
 export async function rules(): Promise<void> {
   const caller = await Site.init("caller");
   const [few, many] = [await receiverFor(caller, "few"), await receiverFor(caller, "many")];
-  await updatePolicy(many.path("state"), (policy) => {
+  await updatePolicyFile(many.path("state"), (policy) => {
     for (let index = 1; index < scaled(MANY); index++) {
       const [id, created_at] = [newKeyId(), new Date().toISOString()];
       policy.keys.push({ id, name: `k${index}`, sha256: newKeySecret(id).sha256, scopes: ["send"], created_at });

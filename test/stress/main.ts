@@ -9,6 +9,7 @@ import { fuzzOne } from "./fuzz.ts";
 import { fuzzTargets, type Target } from "./fuzz-targets.ts";
 import { KILLS } from "./kills.ts";
 import { OVERLOAD } from "./overload.ts";
+import { REPLICAS } from "./replicas.ts";
 import type { Scenario } from "./scenario.ts";
 import { IDLE_CONNECTION, SILENCE } from "./silence.ts";
 import { FULL_DISK, STORAGE } from "./storage.ts";
@@ -28,6 +29,7 @@ function mutatedInput(target: Target): [string, Scenario] {
 
 const SCENARIOS = {
   ...KILLS,
+  ...REPLICAS,
   ...FULL_DISK,
   ...STORAGE,
   ...SURROUNDINGS,

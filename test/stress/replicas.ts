@@ -18,6 +18,7 @@ import { type Run, type Scenario, siteAndPeer } from "./scenario.ts";
 const FULL_KILLS = Number(process.env.STRESS_REPLICA_KILLS ?? 300);
 const KILLS_PER_RESTART = 15;
 const CALLERS = 6;
+const MAX_RUNNING = 40;
 /** Each grant is offered more messages than it can pay for, all at once. */
 const GRANT = { amount: 100, price: 30, messages: 5 };
 
@@ -205,7 +206,7 @@ async function replicas({ seed, isShort }: Run): Promise<string> {
         running.delete(call),
       );
       running.add(call);
-      await Promise.race([Bun.sleep(running.size < 10 * CALLERS ? 15 : 200), ...running]);
+      await Promise.race(running.size < MAX_RUNNING ? [Bun.sleep(15), ...running] : running);
     }
     await Promise.all(running);
   };

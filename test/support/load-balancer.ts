@@ -23,7 +23,7 @@ export async function balance(site: Site, replicas: readonly Site[]): Promise<vo
   const paths = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"].map((kind) => `${kind}_temp_path ${kind};`);
   writeFileSync(
     join(folder, "nginx.conf"),
-    `daemon off; master_process off; pid pid; error_log stderr emerg; events {}
+    `daemon off; master_process off; pid pid; error_log stderr emerg; events { worker_connections 1000; }
      http { access_log off; ${paths.join(" ")} keepalive_requests 1000000; proxy_http_version 1.1; proxy_buffering off;
        proxy_next_upstream error; proxy_ssl_protocols TLSv1.2 TLSv1.3; ${side("url")} ${side("loopback_url")} }`,
   );

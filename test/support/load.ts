@@ -62,6 +62,20 @@ export function cpuTime(pid: number): number {
   return (Number(user) + Number(system)) * TICK_US;
 }
 
+/** The same for a server and its child processes, including those that have ended. */
+export function cpuTimeWithChildren(pid: number): number {
+  const fieldsOf = (id: string | number): number[] => {
+    try {
+      return readFileSync(`/proc/${id}/stat`, "latin1").replace(/.*\) /, "").split(" ").map(Number);
+    } catch {
+      return [];
+    }
+  };
+  const processes = readdirSync("/proc").filter((name) => /^\d+$/.test(name));
+  const family = [fieldsOf(pid), ...processes.map(fieldsOf).filter(([, parent]) => parent === pid)];
+  return family.flatMap((fields) => fields.slice(11, 15)).reduce((total, ticks) => total + ticks, 0) * TICK_US;
+}
+
 /** In MB: what is resident now, the most that ever was, or the part of it that is not the executable's own pages. */
 export function memory(pid: number, field: "VmRSS" | "VmHWM" | "RssAnon" = "VmRSS"): number {
   const kilobytes = new RegExp(`${field}:\\s+(\\d+)`).exec(readFileSync(`/proc/${pid}/status`, "latin1"))?.[1];

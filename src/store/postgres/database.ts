@@ -1,6 +1,6 @@
 import { messageOf, OperatorError, Refusal } from "../../lib/errors.ts";
 import { nextLoopIteration } from "../../lib/event-loop.ts";
-import type { Database, Schema, Work } from "../database.ts";
+import type { Database, Schema, Transaction, Work } from "../database.ts";
 import { type Connection, PostgresFault } from "./connection.ts";
 import { translateStep } from "./dialect.ts";
 import type { Pool } from "./pool.ts";
@@ -52,15 +52,19 @@ export class PostgresDatabase implements Database {
     readonly schema: string,
   ) {}
 
-  /** The version is read under the lock, so of the replicas that start together only one runs each step. */
+  /**
+   * The version is read again under the lock, so of the replicas that start together only one runs each step. A replica
+   * that finds it current does not wait for the lock behind the others' calls.
+   */
   async migrate({ name, steps, postgres = {} }: Schema): Promise<void> {
+    if ((await this.read((tx) => versionOf(tx, name)).catch(() => undefined)) === steps.length) return;
     await this.administer(async (connection) => {
-      if (!(await connection.get<{ found: number }>("SELECT to_regclass('formats') IS NOT NULL AS found"))?.found) {
+      const found = await versionOf(connection, name);
+      if (found === undefined) {
         await connection.script(`CREATE SCHEMA IF NOT EXISTS ${this.schema};
           CREATE TABLE formats (name TEXT PRIMARY KEY, version BIGINT NOT NULL)`);
       }
-      const { version = 0 } =
-        (await connection.get<{ version: number }>("SELECT version FROM formats WHERE name = ?", name)) ?? {};
+      const version = found ?? 0;
       if (version > steps.length)
         throw new OperatorError(
           `The database holds ${name} in format ${version}, from a newer release. Run that release.`,
@@ -135,6 +139,15 @@ export class PostgresDatabase implements Database {
     }
     queue.draining = undefined;
   }
+}
+
+/** The format of a store's tables: 0 if it has none, and undefined if the schema has never been used. */
+async function versionOf(tx: Transaction, name: string): Promise<number | undefined> {
+  // `to_regclass` could answer from a cache that predates the wait for the lock.
+  const sql = `SELECT 1 FROM pg_class JOIN pg_namespace ON pg_namespace.oid = relnamespace
+    WHERE nspname = current_setting('search_path')::name AND relname = 'formats'`;
+  if (!(await tx.get(sql))) return undefined;
+  return (await tx.get<{ version: number }>("SELECT version FROM formats WHERE name = ?", name))?.version ?? 0;
 }
 
 /** Runs the units in turn and commits. Gives the functions that tell each one its result. */

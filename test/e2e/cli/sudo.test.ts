@@ -16,7 +16,7 @@ import {
 import { dirname, join } from "node:path";
 import { readSiteAuthority } from "../../../src/cli/init/identity.ts";
 import { CA_LIFETIME_MS, createAuthority, startingAt } from "../../../src/identity/issue.ts";
-import { updatePolicy } from "../../../src/store/policy.ts";
+import { updatePolicyFile } from "../../../src/store/policy.ts";
 import { DAY_MS } from "../../support/aging.ts";
 import { cleanUp, cli, onCleanUp, type Ran, run, tempFolder } from "../../support/binary.ts";
 import { outputOf } from "../../support/release.ts";
@@ -120,7 +120,7 @@ describe.skipIf(process.getuid?.() !== 0)("root, on another user's site", () => 
       },
     });
     onCleanUp(() => mock.stop(true));
-    await updatePolicy(site.path("state"), ({ outside_agents, rules }) => {
+    await updatePolicyFile(site.path("state"), ({ outside_agents, rules }) => {
       outside_agents.push({
         name: "shop",
         added_at: new Date().toISOString(),
