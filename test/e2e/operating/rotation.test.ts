@@ -219,7 +219,7 @@ test("a peer's CA that is running out is named, with the way to replace it", asy
   await site.start();
   expect(site.log).toMatch(/WARN a peer's CA expires at .*peer add FILE --name fading --replace/);
   const metrics = await (await fetch(`${site.made.loopback_url}/metrics`)).text();
-  expect(metrics).toContain('aac_certificate_expiry_seconds{setting="peers"} 0.04');
+  expect(metrics).toMatch(/^aac_certificate_expiry_seconds\{setting="peers"\} 3[4-6]\d\d\b/m);
 });
 
 test("the page's renew commands replace an ageing certificate in a running sidecar", async () => {
