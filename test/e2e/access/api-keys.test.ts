@@ -177,7 +177,7 @@ test("the manual's commands run", async () => {
   const ran = await runShell(example("docs/guides/api-keys.md", "keys"), shop.folder);
   expect([ran.code, ran.stdout]).toEqual([
     0,
-    expect.stringMatching(/acme-portal +active +send,read .* Acme \(ada@acme.example\)/),
+    expect.stringMatching(/acme-portal +active \(old secret until \S+\) +send,read .* Acme \(ada@acme.example\)/),
   ]);
 });
 
