@@ -102,11 +102,12 @@ export async function liveGrantOf(agent: AgentContext, caller: KeptCaller): Prom
   return grant;
 }
 
-/** Finds the authority for a send, and plans the amount that it is to carry. */
+/** Finds the authority for a send, and plans its amount. The chain goes in `facts` first, so that a refusal is audited with it. */
 export async function findBasis(
   agent: AgentContext,
   request: OutboundRequest,
   destination: Destination,
+  facts: { grant?: Grant },
 ): Promise<Basis> {
   const { authority, taskRef, predicates } = request;
   if (authority.mode === "originate") return originate(agent, request, destination, authority);
@@ -120,6 +121,7 @@ export async function findBasis(
   const caller =
     authority.mode === "caller" ? authority.caller : await callerNamed(agent, authority.presenterTokenId, taskRef);
   const received = await liveGrantOf(agent, caller);
+  facts.grant = received;
   if (destination.kind === "outside") {
     if (!agent.rules.capabilities.budgets || !caller.isLimited || destination.ownAuthority)
       return { received, caller, taskRef, predicates };

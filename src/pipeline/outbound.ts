@@ -87,7 +87,7 @@ export class Outbound {
     try {
       // Mint or continue, and reserve the amount that the new token carries.
       const destination = findDestination(agent.destinations, request.destination);
-      const basis = await findBasis(agent, request, destination);
+      const basis = await findBasis(agent, request, destination, this.#facts);
       this.#facts.grant = basis.received;
       if (basis.received || basis.caller) this.authorize(request.destination, basis);
       const sign = (terms: Basis): Grant | undefined => delegate(agent, call, request.operation, destination, terms);

@@ -29,7 +29,8 @@ export interface Gathered {
 
 /** Calls under an API key, and sends that were refused before anything was minted, have a task but no root. */
 export function chainKeyOf(event: RecordedEvent): string | undefined {
-  if (event.isRetained) return undefined;
+  // A verdict names its task but is no call, so it would be drawn as a hop to nobody.
+  if (event.isRetained || event.type === "approval") return undefined;
   const task = event.text("task_ref") ?? event.text("task_id");
   return event.text("root_token_id") ?? (task && `task ${task}`);
 }

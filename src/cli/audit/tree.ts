@@ -1,7 +1,7 @@
 import { parseAmount } from "../../authority/amounts.ts";
 import { isEnforced, widens } from "../../authority/predicates.ts";
 import { MAX_CAVEATS } from "../../authority/token.ts";
-import { sum } from "../../store/budget.ts";
+import { smallest, sum } from "../../store/budget.ts";
 import type { RecordedEvent } from "./event.ts";
 import { isTrouble, type Outcome, outcomeOf } from "./outcome.ts";
 
@@ -176,6 +176,18 @@ function budgetOf(caveat: string | undefined, settlements: readonly RecordedEven
   };
 }
 
+/** A receiver's record is made when its own work ends. What it passes on after that, as a native forward does, is not its spending. */
+function countLaterSends({ budget, children }: Hop): void {
+  if (budget?.passed_on === undefined || budget.spent === undefined) return;
+  const cost = sum(children, (child) =>
+    child.budget?.returned === undefined ? 0n : BigInt(child.budget.granted) - BigInt(child.budget.returned),
+  );
+  const later = smallest(cost - BigInt(budget.passed_on), BigInt(budget.spent));
+  if (later <= 0n) return;
+  budget.passed_on = String(BigInt(budget.passed_on) + later);
+  budget.spent = String(BigInt(budget.spent) - later);
+}
+
 /** Puts together the events of one chain, from any number of sidecars. */
 export function buildChain(events: readonly RecordedEvent[]): Chain {
   const { tokens, attempts } = sortEvents(events);
@@ -211,6 +223,7 @@ export function buildChain(events: readonly RecordedEvent[]): Chain {
     }
   };
   fillLimits(tops, new Map());
+  for (const hop of hops.values()) countLaterSends(hop);
   return {
     root_token_id: field(events, "root_token_id"),
     task_ref: field(events, "task_ref") ?? field(events, "task_id"),

@@ -62,7 +62,7 @@ test.each<[string, (event: Json) => unknown]>([
 test("a request id leads to the whole chain, which is the tree that the manual shows", async () => {
   const { request_id, root_token_id } = run.booking
     .audit()
-    .find((event) => event.failure_code === "ERR_INVALID_REQUEST");
+    .find((event) => event.failure_code === "ERR_BUDGET_EXCEEDED");
   const tree = await audit(...run.files, "--request", request_id, "--tree");
   expect(steady(tree)).toStartWith(steady(example("docs/guides/monitoring.md", "tree")));
   expect(await audit(...run.files, "--chain", root_token_id.slice(0, 12))).toBe(tree);
@@ -71,7 +71,7 @@ test("a request id leads to the whole chain, which is the tree that the manual s
 
 test("a native chain ends in its receipt, and a refusal is placed from either end's file alone", async () => {
   expect(await audit(...run.files, "--task", "trip-settled")).toMatch(
-    /booking → payments {2}✓ settled\n.*amount_max=5000 \(was 8000\).*\n.*receipt verified/,
+    /passed on 5000, spent 3000.*\n.*booking → payments {2}✓ settled\n.*amount_max=5000 \(was 8000\).*\n.*\n.*receipt verified/,
   );
   const [, booking = "", payments = ""] = run.files;
   for (const files of [run.files, [booking], [payments]]) {
@@ -228,4 +228,9 @@ test("-config alone reads that site's audit file", async () => {
   const site = await Site.init("orders");
   writeFileSync(site.path("state/audit.jsonl"), lines([{ event_type: "mint", task_ref: "trip" }]));
   expect(await events("-config", site.folder)).toMatchObject([{ task_ref: "trip" }]);
+});
+
+test("a verdict on an approval is not drawn as a call", async () => {
+  const file = saved(lines([{ event_type: "approval", task_id: "t1", approval_id: "a-1", verdict: "approved" }]));
+  expect(JSON.parse((await cli(["audit", "--tree", "--json", file])).stdout).chains).toEqual([]);
 });
