@@ -1,7 +1,8 @@
-import type { Terms } from "../authority/issuer.ts";
+import type { ActionClass } from "../authority/issuer.ts";
 import type { Predicates } from "../authority/predicates.ts";
 import type { Verifier } from "../authority/verifier.ts";
 import type { Authorizer } from "../authz/authorizer.ts";
+import { callerPredicates } from "../authz/budgets.ts";
 import {
   issuerId,
   type KeyPrincipal,
@@ -26,7 +27,7 @@ export interface AuthenticatorOptions {
   /** Holds the API keys, and the rules that give a token's caller its class. */
   authorizer: Authorizer;
   providers: IdentityProviders;
-  classes: ReadonlyMap<string, Terms>;
+  classes: ReadonlyMap<string, ActionClass>;
   trustDomain: string;
   clock: Clock;
 }
@@ -108,7 +109,7 @@ export class Authenticator {
     if (className === undefined) return undefined;
     const terms = this.options.classes.get(className);
     if (!terms) throw new Refusal("ERR_CONFIG_ERROR", `the ${namedBy}'s class is no longer in classes_of_action`);
-    return terms.predicates;
+    return callerPredicates(terms);
   }
 }
 

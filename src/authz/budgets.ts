@@ -4,7 +4,7 @@ import { amountIn, grantedAmount, parseAmount } from "../authority/amounts.ts";
 import type { Grant } from "../authority/grant.ts";
 import type { ActionClass, PeriodBudget } from "../authority/issuer.ts";
 import { MAX_CHAIN_SECONDS } from "../authority/limits.ts";
-import { decodePredicates } from "../authority/predicates.ts";
+import { decodePredicates, type Predicates } from "../authority/predicates.ts";
 import { tokenId } from "../authority/token.ts";
 import { sha256 } from "../identity/keys.ts";
 import type { SpiffeId } from "../identity/spiffe.ts";
@@ -40,13 +40,20 @@ export function chainFunding(
   return { rootTokenId, ceiling, accounts: from(0), returning };
 }
 
+/** The limits of a caller that has this class. With a period's budget and no amount, one message may take all of it. */
+export function callerPredicates({ predicates, budget }: ActionClass): Predicates {
+  return budget && !predicates.has("amount_max")
+    ? new Map(predicates).set("amount_max", String(budget.limit))
+    : predicates;
+}
+
 /** The money that a caller without a chain brings to each message, by the class that the operator gave it. */
 export function classFunding(
   owner: string,
   terms: ActionClass | undefined,
   nowMs: number,
 ): Omit<Funding, "requestHash"> | undefined {
-  const ceiling = amountIn(terms?.predicates) ?? terms?.budget?.limit;
+  const ceiling = terms && amountIn(callerPredicates(terms));
   return ceiling === undefined
     ? undefined
     : { ceiling, accounts: terms?.budget ? [periodAccount(owner, terms.budget, nowMs)] : [] };

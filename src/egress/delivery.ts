@@ -6,7 +6,7 @@ import type { Lifetime } from "../lib/lifetime.ts";
 
 const ERROR_LIMITS = { maxBytes: 16_384, maxDepth: 8, maxNodes: 256 };
 
-/** Codes that a sidecar gives only before it has called its agent. */
+/** Codes that a sidecar gives before it has called its agent, unless its `AAC-Undelivered` header says otherwise. */
 const BEFORE_THE_AGENT =
   /^ERR_(A2A_OVERLOADED|A2A_AUTHORITY_REGISTRATION_FAILED|AGENT_UNAVAILABLE|AUDIT_UNAVAILABLE|POLICY_UNAVAILABLE|RATE_LIMITED|REPLAY_AUTHORITY_\w+|DPOP_\w+|UNKNOWN_TENANT_KEY|RECIPIENT_NOT_AUTHORIZED|CHAIN_UNSEALED|REQUEST_TOO_LARGE)$/;
 
@@ -89,13 +89,13 @@ async function rejection(response: Response, isSidecar: boolean): Promise<Delive
   const task =
     typeof error.task_id === "string" && /^[\w-]{1,64}$/.test(error.task_id) ? ` for task ${error.task_id}` : "";
   const advice = code in ERRORS ? `: ${ERRORS[code as ErrorCode][1]}` : "";
+  const isBeforeTheAgent =
+    BEFORE_THE_AGENT.test(code) || (code === "ERR_AGENT_UNREACHABLE" && error.detail === UNDELIVERED_DETAIL);
   const kind = code === "ERR_OUTCOME_WITHHELD" || code === "ERR_SHUTTING_DOWN" ? "uncertain" : "rejected";
   return new DeliveryFailure(
     kind,
     `the peer answered HTTP ${status} ${code}${detail}${task}${advice}`,
-    statesUndelivered(response) ||
-      BEFORE_THE_AGENT.test(code) ||
-      (code === "ERR_AGENT_UNREACHABLE" && error.detail === UNDELIVERED_DETAIL),
+    response.headers.has(UNDELIVERED_HEADER) ? statesUndelivered(response) : isBeforeTheAgent,
     status,
     code,
   );

@@ -247,7 +247,7 @@ export class Refusal extends Error {
  */
 export const UNDELIVERED_DETAIL = "nothing was delivered to it";
 
-/** A response header with which a sidecar states that it refused a call before its agent could get it. */
+/** A response header with which a sidecar states whether it refused a call before its agent could get it. */
 export const UNDELIVERED_HEADER = "aac-undelivered";
 
 export function newRequestId(): string {

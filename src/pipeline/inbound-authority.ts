@@ -51,18 +51,19 @@ export class InboundAuthority {
     const funding = budgets ? (own ?? fundingOf(agent, principal, operation)) : undefined;
     const taskId = message?.taskId || undefined;
     this.#isNewMessage = true;
-    if (!funding && !taskId) {
+    const mayBringMoney = budgets && (principal.grant !== undefined || funding !== undefined);
+    const mentions =
+      mayBringMoney && operation.kind === "a2a" && isSend(operation.request) && mentionsSpending(operation.request);
+    if (!funding && !taskId && !mentions) {
       if (!sending || (!budgets && !message)) return undefined;
       // Replicas have no scratch store. They keep every caller, so that any of them can tell whom a send is for.
       if (!callers.scratch && !caller.isLimited) return void (await ledger.keep(caller));
       if (isTransient(caller.handle)) return undefined;
       if (callers.scratch && principal.grant) return void callers.scratch.keep(caller, principal.organization);
     }
-    const mentions = operation.kind === "a2a" && isSend(operation.request) && mentionsSpending(operation.request);
     const openUntil = taskId ? caller.expiresAt : caller.isLimited ? clock.now() + timeouts.maxWaitMs : 0;
     this.admitted = await ledger.admit({ caller, taskId, funding, mentionsSpending: mentions, openUntil });
     caller.budgetId = this.admitted.budgetId;
-    if (funding?.ceiling) caller.isLimited = true;
     this.#isPlaced = taskId !== undefined;
     this.call.defer(() => {
       // If this fails, the row closes by itself at `openUntil`.
@@ -106,11 +107,22 @@ export class InboundAuthority {
   /** Work that provably never reached the agent spends nothing. */
   async #abandon(error: unknown): Promise<unknown> {
     const { agent, call, caller, admitted } = this;
-    if (!admitted || !call.provesUndelivered(error)) return error;
+    if (!call.provesUndelivered(error)) return this.#keepLimitsIfCutOff().then(() => error);
+    if (!admitted) return error;
     this.#isPlaced = true;
     const isUndone = await agent.ledger.undo(caller, admitted).catch(() => false);
     call.acted ||= !isUndone;
     return isUndone ? error : new Refusal("ERR_OUTCOME_WITHHELD", null, { cause: error });
+  }
+
+  /** An agent may go on working after its caller hangs up, so that caller's limits count as open for one more wait. */
+  async #keepLimitsIfCutOff(): Promise<void> {
+    const { agent, call, caller } = this;
+    const isCutOff = this.#isNewMessage && !this.#isPlaced && call.lifetime.reason !== undefined;
+    if (!isCutOff || !caller.isLimited || !agent.rules.capabilities.budgets) return;
+    this.#isPlaced = true;
+    // The call is failing already, and a store that is away refuses the agent's sends too.
+    await agent.ledger.keepOpen(caller, agent.clock.now() + agent.timeouts.maxWaitMs).catch(() => {});
   }
 
   async #settle(given: BackendAnswer): Promise<BackendAnswer> {
@@ -139,10 +151,13 @@ export class InboundAuthority {
     const task = reportedTask(result);
     const record = <T>(write: () => Promise<T>): Promise<T> => retryWhileAway(this.call.lifetime, write);
     const isUnplaced = this.#isNewMessage && !this.#isPlaced;
-    if (task && isOpen(task.status.state)) {
+    const openTaskId = task ? isOpen(task.status.state) && task.id : sentMessage(operation)?.taskId;
+    if (openTaskId) {
       if (isUnplaced && (this.admitted || (sending && caller.chain)))
-        await record(() => ledger.bindTask(caller, task.id));
+        await record(() => ledger.bindTask(caller, openTaskId));
       this.#isPlaced = true;
+      const total = spentInMetadata(result);
+      if (total) await record(() => ledger.reportSoFar(openTaskId, total));
       return [];
     }
     if (result.artifactUpdate) return [];

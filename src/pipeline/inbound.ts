@@ -46,9 +46,9 @@ export async function receive<Op extends Operation>(
   // Audit. The events are built when the call ends, from whatever the stages below have learned by then.
   const facts: InboundFacts = { kind: route.kind, bodyLimit: rules.limits.maxBytes };
   call.report = (failure) => {
-    // The caller's sidecar takes its money back only with this proof.
-    if (failure && rules.capabilities.budgets && call.provesUndelivered(failure))
-      call.responseHeaders[UNDELIVERED_HEADER] = "true";
+    // The caller's sidecar takes its money back, or sends again, only if the agent provably was not called.
+    if (failure && !call.provesUndelivered(failure)) call.responseHeaders[UNDELIVERED_HEADER] = "false";
+    else if (failure && rules.capabilities.budgets) call.responseHeaders[UNDELIVERED_HEADER] = "true";
     return agent.auditEvents.inbound(call, facts, failure);
   };
   call.lifetime.endAfter(route.deadlineMs, () =>

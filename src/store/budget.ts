@@ -82,12 +82,16 @@ export function recordSpending(budget: Budget, amount: bigint, roomIn: (reservat
   }
 }
 
+/** Records what an agent reports as its own total, which includes whatever it recorded or reported earlier. */
+export function recordTotal(budget: Budget, total: bigint): void {
+  const unrecorded = total - sum(budget.reservations, (reservation) => reservation.spent);
+  if (unrecorded > 0n) recordSpending(budget, unrecorded, (reservation) => reservation.amount - usedOf(reservation));
+}
+
 /** Ends the work, and sets what each reservation cost. Without a report, that is all of it. */
 export function endBudget(budget: Budget, { state, spent, spentInMetadata, goesOn }: Ending): void {
   const report = spent ?? (budget.ignoresMetadata ? undefined : spentInMetadata);
-  // A final report is the agent's own total, so it includes what the agent recorded along the way.
-  const unrecorded = (report ?? 0n) - sum(budget.reservations, (reservation) => reservation.spent);
-  if (unrecorded > 0n) recordSpending(budget, unrecorded, (reservation) => reservation.amount - usedOf(reservation));
+  recordTotal(budget, report ?? 0n);
   budget.finalState = state;
   budget.isClosed = !goesOn && (report !== undefined || budget.hasRecords === true);
   for (const reservation of budget.reservations) {

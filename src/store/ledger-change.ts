@@ -9,6 +9,7 @@ import {
   leftOf,
   type Reservation,
   recordSpending,
+  recordTotal,
   smallest,
   sum,
   usedOf,
@@ -75,17 +76,18 @@ export class LedgerChange {
       (other) => other.id !== budget?.id && !other.isClosed && sum(other.reservations, ({ amount }) => amount) > 0n,
     );
     for (const rival of rivals) await this.rows.putBudget({ ...rival, isShared: true });
-    if (reservation) {
-      budget ??= { id: Bun.randomUUIDv7(), reservations: [] };
-      budget.reservations.push(reservation);
-    }
+    // A later message may bring money to the task, so a report that the caller planted is remembered even without any.
+    if (reservation || mentionsSpending) budget ??= { id: Bun.randomUUIDv7(), reservations: [] };
     if (budget) {
+      if (reservation) budget.reservations.push(reservation);
       budget.ignoresMetadata ||= mentionsSpending;
       budget.isShared ||= rivals.length > 0;
       await this.rows.putBudget(budget, taskId);
     }
     await this.callers.put({ ...caller, budgetId: budget?.id }, openUntil, taskId);
-    return { reserved: reservation?.amount ?? 0n, left: leftOf(budget, this.nowMs), budgetId: budget?.id };
+    // Work that ended without a report counts as spent in full, so a message to its task is offered none of it.
+    const left = budget?.finalState ? 0n : leftOf(budget, this.nowMs);
+    return { reserved: reservation?.amount ?? 0n, left, budgetId: budget?.id };
   }
 
   /** Keeps a caller's authority, and its budget, for as long as its task is open. */
@@ -93,6 +95,14 @@ export class LedgerChange {
     await this.callers.put(caller, caller.expiresAt, taskId);
     const budget = caller.budgetId ? await this.rows.budget(caller.budgetId) : undefined;
     if (budget) await this.rows.putBudget(budget, taskId);
+  }
+
+  async reportSoFar(taskId: string, total: bigint): Promise<void> {
+    for (const budget of await this.rows.budgetsOfTask(taskId)) {
+      if (budget.finalState) continue;
+      recordTotal(budget, total);
+      await this.rows.putBudget(budget);
+    }
   }
 
   /** Ends a task's budgets and the authority that was kept for it, unless they have ended. Gives the budgets. */
@@ -175,7 +185,9 @@ export class LedgerChange {
   /** Releases what a peer did not spend of a send. A second settlement of the same send changes nothing. */
   async settleSend(send: Send, cost: bigint): Promise<bigint> {
     if (send.final !== undefined) return send.final;
-    const final = smallest(cost, send.amount);
+    // If the chain came back here, what it used under our own hop is known first hand, whatever the peer says.
+    const { reserved, spent } = await this.rows.balance(send.tokenId);
+    const final = smallest(cost > reserved + spent ? cost : reserved + spent, send.amount);
     const budget = send.source && (await this.rows.budget(send.source.budgetId));
     const reservation = send.source && budget?.reservations[send.source.index];
     if (budget && reservation) {
@@ -202,15 +214,14 @@ export class LedgerChange {
   /** When the limited authority that a task depends on ends, if it has any. */
   async authorityEndOf(taskId: string): Promise<number | undefined> {
     const [budget] = await this.rows.budgetsOfTask(taskId);
-    return budget
+    return budget?.reservations.length
       ? Math.max(...budget.reservations.map(({ expiresAt }) => expiresAt))
       : this.callers.limitsEndOf(taskId);
   }
 
   async #reserve(caller: KeptCaller, funding: Funding): Promise<Reservation | undefined> {
-    const { rootTokenId, requestHash, ceiling, returning, exact } = funding;
-    // Our own record decides whether the chain has been here, because a trusted relay could add a hop in our name.
-    const accounts = returning && (await this.rows.send(returning.tokenId)) ? returning.accounts : funding.accounts;
+    const { rootTokenId, requestHash, ceiling, exact } = funding;
+    const accounts = await this.#accountsOf(funding);
     if (exact !== undefined && exact > ceiling)
       throw exceeded({ limit: ceiling, spent: 0n, reserved: 0n }, exact, `the caller's limit is ${ceiling}`);
     const amount = await this.#charge(accounts, exact ?? 0n, exact ?? ceiling);
@@ -228,6 +239,16 @@ export class LedgerChange {
       outstanding: 0n,
       settled: 0n,
     };
+  }
+
+  /** A chain that comes back is charged from our own hop onward, and that hop no longer has what was released from it. */
+  async #accountsOf({ accounts, returning }: Funding): Promise<Account[]> {
+    // Our own record decides whether the chain has been here, because a trusted relay could add a hop in our name.
+    const send = returning && (await this.rows.send(returning.tokenId));
+    if (!returning || !send) return accounts;
+    return returning.accounts.map((account) =>
+      account.name === send.tokenId ? { ...account, limit: smallest(account.limit, send.final) } : account,
+    );
   }
 
   /** Reserves in every account as much as all of them have left, up to `most`. Throws if that is under `least`. */

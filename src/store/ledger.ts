@@ -1,7 +1,7 @@
 import { MAX_CHAIN_SECONDS } from "../authority/limits.ts";
 import type { Clock } from "../lib/clock.ts";
 import { batched } from "./batch.ts";
-import type { Budget, Ending } from "./budget.ts";
+import { type Budget, type Ending, sum } from "./budget.ts";
 import { CallerRows, type KeptCaller } from "./callers.ts";
 import type { Database, Transaction } from "./database.ts";
 import { type Admission, type Admitted, LedgerChange, type LedgerSettlement } from "./ledger-change.ts";
@@ -66,6 +66,19 @@ export class Ledger {
   /** For a call that ended with no word from the agent. Its money stays reserved. */
   closeCall(handle: string): Promise<void> {
     return this.#change("commit", (change) => change.callers.closeCall(handle));
+  }
+
+  /** For a call that was cut off while the agent may still be working on it. */
+  keepOpen(caller: KeptCaller, openUntil: number): Promise<void> {
+    return this.#change("commit", (change) => change.callers.put(caller, openUntil));
+  }
+
+  /** Records the total that an agent reports for a task that is still open. */
+  async reportSoFar(taskId: string, total: bigint): Promise<void> {
+    // Every read of the task may repeat the report, and only news is worth a sync.
+    const budgets = await this.#read(({ rows }) => rows.budgetsOfTask(taskId));
+    if (budgets.some(({ reservations }) => sum(reservations, ({ spent }) => spent) < total))
+      await this.#change("commitDurably", (change) => change.reportSoFar(taskId, total));
   }
 
   /** Gives the task's budgets. Most tasks have nothing here, and cost only a read. */

@@ -188,7 +188,7 @@ export class TaskChange {
     const earlier = given.contextId ? await earlierTasks(this.tables.ownership, owner, task.contextId) : [];
     if (!(await this.#save(task, []))) throw new RpcError("INVALID_PARAMS", "params.message.contextId: cannot be used");
     const { caller } = incoming;
-    if (caller && !isTransient(caller.handle)) await this.tables.ledger.bindTask(caller, task.id);
+    if (caller && (caller.budgetId || !isTransient(caller.handle))) await this.tables.ledger.bindTask(caller, task.id);
     await this.#emit("a2a.task.created", task, heard, earlier);
     return { task, opened: { message, earlier } };
   }

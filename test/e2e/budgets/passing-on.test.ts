@@ -133,7 +133,7 @@ describe("by dispatch", () => {
       await order(call, undefined, "shop", { a2a_request: sendMessage("yes", { taskId: "t1" }) });
       await order(call, 300, "shop", { a2a_request: rpc("GetTask", { id: "t1" }) });
     });
-    expect(atShop.calls.map(limitOf).slice(0, 3)).toEqual(["200", "200", "0"]);
+    expect(atShop.calls.map(limitOf).slice(0, 3)).toEqual(["200", "80", "0"]);
     expect(spent).toBe("120");
     // The relay's own poll of the task must not reach a later test.
     await heard(relay, "a2a.sent_task.updated", ({ state }) => state === "TASK_STATE_COMPLETED");
