@@ -76,7 +76,7 @@ test("a native chain ends in its receipt, and a refusal is placed from either en
   const [, booking = "", payments = ""] = run.files;
   for (const files of [run.files, [booking], [payments]]) {
     const tree = await audit(...files, "--task", "trip-blocked");
-    expect(tree).toMatch(/booking → payments {2}✗ refused at payments\n.*\n.*ERR_ACCESS_DENIED/);
+    expect(tree).toMatch(/booking → payments {2}✗ refused at payments\n.*\n(.*granted 5000.*\n)?.*ERR_ACCESS_DENIED/);
     expect(tree.includes("not in these files")).toBe(files.length === 1);
   }
   const { chains, unverified_refusals } = JSON.parse(await audit(...run.files, "--failed", "--tree", "--json"));
