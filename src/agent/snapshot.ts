@@ -21,7 +21,9 @@ import { basePathOf } from "../http/agent-path.ts";
 import { OperatorError } from "../lib/errors.ts";
 import type { JsonObject } from "../lib/json/admit.ts";
 import { writePeerFile } from "../peers/peer-file.ts";
+import type { Configured } from "../peers/peers.ts";
 import type { AgentContext } from "../pipeline/context.ts";
+import { agentIds } from "../store/policy-agents.ts";
 import type { Policy } from "../store/policy-schema.ts";
 import type { Agent, HostServices } from "./agent.ts";
 import { buildContext } from "./context.ts";
@@ -147,12 +149,14 @@ function a2aApi(
 }
 
 function inviter(
-  { trust, clock, policyStore: store }: HostServices,
+  { trust, clock, siblings, policyStore: store }: HostServices,
   config: Config,
   policy: Policy | undefined,
 ): Inviter | undefined {
   const baseUrl = config.a2a?.public_base_url;
   if (!store || !baseUrl) return undefined;
   const ownPeerFile = (): JsonObject => writePeerFile(ownPeer(config, trust, clock.now()), identityOf(config));
-  return { store, baseUrl, policy, configured: () => configuredOf(config, trust), ownPeerFile };
+  const configured = (): Configured =>
+    configuredOf(siteConfigOf(config), trust, policy ? agentIds(policy).map(siblings.configOf) : []);
+  return { store, baseUrl, policy, configured, ownPeerFile };
 }

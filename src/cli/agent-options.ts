@@ -8,13 +8,14 @@ import {
   readAgentConfig,
   siteConfigOf,
 } from "../config/agent-config.ts";
-import { identityOf } from "../config/derive.ts";
+import { configuredOf, identityOf } from "../config/derive.ts";
 import { type Config, readConfig } from "../config/load.ts";
 import { ownPeer } from "../config/own-peer.ts";
 import { messageOf, OperatorError } from "../lib/errors.ts";
 import type { JsonObject } from "../lib/json/admit.ts";
 import { bundlePeerFiles, MAX_AGENTS_PER_FILE } from "../peers/peer-bundle.ts";
 import { writePeerFile } from "../peers/peer-file.ts";
+import type { Configured } from "../peers/peers.ts";
 import { addedAgents, agentIds, FIRST_AGENT, forAgents } from "../store/policy-agents.ts";
 import { AGENT_NAME, type Policy } from "../store/policy-schema.ts";
 import { type Input, type Option, UsageError } from "./command.ts";
@@ -115,6 +116,15 @@ export function readAgent(site: Config, id: string): ReadAgent {
 /** Every agent that the policy lists, with the first one first. */
 export function eachAgent({ config, policy }: Site): ReadAgent[] {
   return agentIds(policy).map((id) => readAgent(siteConfigOf(config), id));
+}
+
+/** What the site's configuration files name, which a new peer may not contradict. */
+export function configuredFor(site: Site): Configured {
+  return configuredOf(
+    site.config,
+    site.trust,
+    eachAgent(site).map(({ config }) => config),
+  );
 }
 
 /** Every added agent that has a file, for a command that cannot read the policy. */

@@ -1,5 +1,5 @@
 import { isatty } from "node:tty";
-import { configuredOf, identityOf } from "../config/derive.ts";
+import { identityOf } from "../config/derive.ts";
 import { networkErrorName } from "../http/client.ts";
 import { JwsSigner } from "../identity/jws.ts";
 import { sha256 } from "../identity/keys.ts";
@@ -21,7 +21,7 @@ import { isSameOrganization, readPeerFile } from "../peers/peer-file.ts";
 import { FIRST_AGENT } from "../store/policy-agents.ts";
 import type { Peer, Policy } from "../store/policy-schema.ts";
 import { changePolicy } from "../store/policy-store.ts";
-import { asAgent, asHint, FOR_OPTION, grantedAgents, peerFileOf } from "./agent-options.ts";
+import { asAgent, asHint, configuredFor, FOR_OPTION, grantedAgents, peerFileOf } from "./agent-options.ts";
 import { type Command, shellWord, tell, UsageError } from "./command.ts";
 import { nameOption, openSite, policyHomeOf, type Site } from "./context.ts";
 import { warnIfRefused } from "./rules.ts";
@@ -98,7 +98,7 @@ export const inviteAccept: Command = {
     if (wanted && token.agents.length > 1) throw new UsageError("--name cannot name a bundle of agents.");
     const home = policyHomeOf(input);
     const site = await openSite(input.configPath);
-    const configured = configuredOf(site.config, site.trust);
+    const configured = configuredFor(site);
     const agents = grantedAgents(input, site.policy, configured.self);
     if (agents.length > MAX_BUNDLED_AGENTS)
       throw new UsageError(`At most ${MAX_BUNDLED_AGENTS} agents can accept together.`);

@@ -1,4 +1,3 @@
-import { configuredOf } from "../config/derive.ts";
 import { trustDomainOf } from "../identity/spiffe.ts";
 import type { Trust } from "../identity/trust.ts";
 import { OperatorError } from "../lib/errors.ts";
@@ -13,7 +12,7 @@ import { addPeer, type Configured, claimName, isOwnAgent, peersTrust } from "../
 import { agentsOf, forAgents } from "../store/policy-agents.ts";
 import type { Policy } from "../store/policy-schema.ts";
 import { changePolicy } from "../store/policy-store.ts";
-import { asHint, FOR_OPTION, grantedAgents } from "./agent-options.ts";
+import { asHint, configuredFor, FOR_OPTION, grantedAgents } from "./agent-options.ts";
 import { type Command, type Input, shellWord, tell, UsageError } from "./command.ts";
 import { nameOption, openSite, policyHomeOf, readNamedFile } from "./context.ts";
 import { CARD_OPTIONS, completeEntry, externalEntryOf } from "./peer-add-external.ts";
@@ -93,8 +92,8 @@ async function addSidecar(input: Input): Promise<Added> {
   const nowMs = Date.now();
   const peers = await readPeerFiles(readNamedFile(input.arg(0), readPeerJson), nowMs);
   const home = policyHomeOf(input);
-  const { config, trust } = await openSite(input.configPath);
-  const configured = configuredOf(config, trust);
+  const site = await openSite(input.configPath);
+  const configured = configuredFor(site);
   return changePolicy(home, (policy) => {
     if (peers.some((peer) => isOwnAgent(peer.spiffe_id, policy, configured)))
       throw new OperatorError(
@@ -106,7 +105,7 @@ async function addSidecar(input: Input): Promise<Added> {
       addPeer(policy, configured, peers[0], { name, replace: input.has("replace"), nowMs, agents });
     const names = peers.length === 1 ? [name] : addBundle(input, policy, configured, peers, agents);
     for (const added of policy.peers) if (names.includes(added.name)) added.own_authority = ownAuthorityOption(input);
-    if (peers[0].file?.withdrawals.length) warnOfKeysStillTrusted(policy, trust, peers[0]);
+    if (peers[0].file?.withdrawals.length) warnOfKeysStillTrusted(policy, site.trust, peers[0]);
     return { peers: peers.map((peer, at) => ({ name: names[at] ?? name, id: peer.spiffe_id })), agents };
   });
 }
@@ -114,11 +113,12 @@ async function addSidecar(input: Input): Promise<Added> {
 async function addExternal(input: Input): Promise<Added> {
   const given = { ...externalEntryOf(input), own_authority: ownAuthorityOption(input) };
   const home = policyHomeOf(input);
-  const { config, trust, http } = await openSite(input.configPath);
+  const site = await openSite(input.configPath);
+  const { config, http } = site;
   const agent = await completeEntry(given, config, http);
   return changePolicy(home, (policy) => {
     const agents = agentsFor(input, policy, config.agent.spiffe_id);
-    claimName(agent.name, policy, configuredOf(config, trust), input.has("replace"));
+    claimName(agent.name, policy, configuredFor(site), input.has("replace"));
     policy.outside_agents.push({ ...agent, agents: forAgents(agents) });
     allowByDefault(policy, `destination:${agent.name}`, ["outbound"], agents);
     return { peers: [{ name: agent.name, id: agent.card_url }], agents };

@@ -14,6 +14,7 @@ import {
   agentNames,
   asHint,
   assertClassExists,
+  eachAgent,
   FOR_OPTION,
   findAgent,
   findAgents,
@@ -46,7 +47,10 @@ function resolve(
   { self, tenantId }: PolicyHome,
   site: Site | undefined,
 ): [agent: string, ...organization: string[]] {
-  const { destinations = {} } = site?.config ?? {};
+  // An added agent's destination counts only if the name means nothing to the site as a whole.
+  const isTaken = [...policy.peers, ...policy.outside_agents, ...policy.agents].some((one) => one.name === name);
+  const configs = site && !isTaken ? eachAgent(site).map(({ config }) => config) : [site?.config];
+  const { destinations = {} } = configs.find((config) => Object.hasOwn(config?.destinations ?? {}, name)) ?? {};
   const given = Object.hasOwn(destinations, name)
     ? (destinations[name]?.audience_pattern ?? `destination:${name}`)
     : name;

@@ -18,7 +18,7 @@ import type { Trust } from "../identity/trust.ts";
 import type { AacDestination, Destination, OAuthClientSettings } from "../peers/destination.ts";
 import type { Configured } from "../peers/peers.ts";
 import type { Peer, Policy } from "../store/policy-schema.ts";
-import { agentNameOf, siteConfigOf } from "./agent-config.ts";
+import { agentNameOf } from "./agent-config.ts";
 import { fileProblem, readApiKey } from "./file-fields.ts";
 import type { Config } from "./load.ts";
 import type { A2aSettings, DestinationSettings } from "./schema.ts";
@@ -215,13 +215,14 @@ export function tenantResolver(config: Config, trust: Trust): (id: SpiffeId) => 
   return (id) => known.get(id) ?? trust.tenantOf(trustDomainOf(id));
 }
 
-export function configuredOf(config: Config, trust: Trust): Configured {
-  const site = siteConfigOf(config);
+/** `agents` are the configurations of the site's agents. Trust is shared, so what any of them names is protected. */
+export function configuredOf(site: Config, trust: Trust, agents: readonly (Config | undefined)[]): Configured {
+  const configs = [site, ...agents.filter((config) => config !== undefined)];
   return {
     self: site.agent.spiffe_id,
     firstAgentName: agentNameOf(site),
     trust: trust.withoutPeers(),
-    mentions: [...mentionsOf(site), ...mentionsOf(config)],
-    destinations: new Set(Object.keys(config.destinations)),
+    mentions: configs.flatMap(mentionsOf),
+    destinations: new Set(configs.flatMap((config) => Object.keys(config.destinations))),
   };
 }

@@ -35,6 +35,8 @@ export interface SiteContext {
   services: SiteServices;
   config(): Config;
   policy(): Policy | undefined;
+  /** Bounds the bodies of all agents together. */
+  memory: MemoryLimit;
   /** The agents that get background work now. An agent enters at a request, and leaves once it has nothing to do. */
   active: Set<RegisteredAgent>;
   /** The agents whose stores are open. */
@@ -75,7 +77,10 @@ export class RegisteredAgent {
     const calls = services.calls.forAgent(added?.name, audit, log);
     // Each agent has its own limits, so that a flood of calls to one refuses none to another.
     const limits = {
-      memory: new MemoryLimit(() => Math.max(this.config?.a2a?.max_request_body_bytes ?? 0, NATIVE_LIMITS.maxBytes)),
+      memory: new MemoryLimit(
+        () => Math.max(this.config?.a2a?.max_request_body_bytes ?? 0, NATIVE_LIMITS.maxBytes),
+        site.memory,
+      ),
       forwards: new PendingForwards(),
     };
     this.services = { ...services, ...limits, memoryState: new MemoryState(services.clock), log, audit, calls };

@@ -4,15 +4,16 @@ import { PolicyIndex } from "../authz/policy-index.ts";
 import type { Config } from "../config/load.ts";
 import { Refusal } from "../lib/errors.ts";
 import { nextLoopIteration } from "../lib/event-loop.ts";
+import { MemoryLimit } from "../limits/memory.ts";
 import { type AddedAgent, FIRST_AGENT } from "../store/policy-agents.ts";
 import { RegisteredAgent, type SiteContext } from "./registered-agent.ts";
 import type { Scheduler } from "./scheduler.ts";
 
 /** An agent without requests is still looked at this often, for work that is due and for state to forget. */
 const VISIT_EVERY_MS = 600_000;
-const VISIT_TICK_MS = 250;
-/** How long one tick may go on visiting agents. Calls are served between any two visits. */
-const VISIT_BUDGET_MS = 100;
+const VISIT_TICK_MS = 200;
+/** All agents together may hold this many times what one may, so that a flood of calls to one leaves room for the rest. */
+const SITE_MEMORY_SCALE = 4;
 
 /** Every agent of the site, by id. The policy says which there are. */
 export class AgentRegistry {
@@ -26,7 +27,13 @@ export class AgentRegistry {
   #nextVisitAt = 0;
 
   constructor(site: Pick<SiteContext, "services" | "config" | "policy">) {
-    this.#site = { ...site, active: new Set(), opened: new Set() };
+    const largestBody = (): number => Math.max(0, ...this.opened().map(({ host }) => host.memory.bodyBytes()));
+    this.#site = {
+      ...site,
+      memory: new MemoryLimit(largestBody, undefined, SITE_MEMORY_SCALE),
+      active: new Set(),
+      opened: new Set(),
+    };
     this.first = new RegisteredAgent(this.#site, undefined);
   }
 
@@ -92,6 +99,7 @@ export class AgentRegistry {
   }
 
   async close(): Promise<void> {
+    this.#unvisited.clear();
     await Promise.all([...this.list().map((entry) => entry.retire()), ...this.#retiring]);
   }
 
@@ -117,14 +125,15 @@ export class AgentRegistry {
   /** Visits the agents that wait for it, and otherwise all agents in turn, evenly spread over time. */
   async #visitDue(): Promise<void> {
     const { clock } = this.#site.services;
-    const until = clock.elapsed() + VISIT_BUDGET_MS;
+
     if (this.#added.size > 0 && clock.elapsed() >= this.#nextVisitAt) {
       this.#nextVisitAt = clock.elapsed() + VISIT_EVERY_MS / this.#added.size;
       if (this.#round.length === 0) this.#round = [...this.#added.values()];
       this.#unvisited.add(this.#round.pop() as RegisteredAgent);
     }
+    // Reading settings is quick, and the directory needs them all, so that comes first. Calls are served in between.
+    for (const entry of this.#unvisited) if (entry.config) await nextLoopIteration();
     for (const entry of this.#unvisited) {
-      if (clock.elapsed() >= until) return;
       this.#unvisited.delete(entry);
       await this.#visit(entry);
       await nextLoopIteration();

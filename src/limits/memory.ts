@@ -26,11 +26,17 @@ export class MemoryLimit {
   used = 0;
   readonly #accounts = new Map<string, Account>();
 
-  /** `bodyBytes` gives the largest body that any route takes. */
-  constructor(readonly bodyBytes: () => number) {}
+  /** `bodyBytes` gives the largest body that any route takes. Whatever is held here also counts against `outer`. */
+  constructor(
+    readonly bodyBytes: () => number,
+    private readonly outer?: MemoryLimit,
+    /** How many times the usual budget this one is. */
+    private readonly scale: number = 1,
+  ) {}
 
   get free(): number {
-    return Math.max(LEAST_BUDGET_BYTES, BODIES * this.bodyBytes()) - this.used;
+    const own = this.scale * Math.max(LEAST_BUDGET_BYTES, BODIES * this.bodyBytes()) - this.used;
+    return Math.min(own, this.outer?.free ?? own);
   }
 
   accountOf(holder: string): Account | undefined {
@@ -38,12 +44,14 @@ export class MemoryLimit {
   }
 
   fits(holder: string, bytes: number): boolean {
+    if (this.outer && !this.outer.fits(holder, bytes)) return false;
     const held = this.#accounts.get(holder)?.bytes ?? 0;
     return held === 0 ? bytes <= this.free : withinShare(held + bytes, this.free - bytes);
   }
 
   add(holder: string, bytes: number, replies: number): Account {
     const account = this.#accounts.get(holder) ?? { bytes: 0, replies: 0, waiting: new Set() };
+    this.outer?.add(holder, bytes, replies);
     this.used += bytes;
     account.bytes += bytes;
     account.replies += replies;

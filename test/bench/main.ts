@@ -2,6 +2,7 @@
 import { cpus } from "node:os";
 import { ensureCleanEnvironment } from "../../src/cli/environment.ts";
 import { cleanUp } from "../support/binary.ts";
+import { agents, policyChanges } from "./agents.ts";
 import { budgets } from "./budgets.ts";
 import { footprint } from "./footprint.ts";
 import { bodies, hops, hosted, outcomes } from "./growth.ts";
@@ -32,6 +33,8 @@ const SUITES = {
   hosted,
   postgres,
   footprint,
+  agents,
+  "policy-changes": policyChanges,
   budgets,
   release,
 };

@@ -105,6 +105,12 @@ test("a block covers every agent unless it is narrowed, and is lifted only where
   }
 });
 
+test("a peer file cannot bring the keys of a trust domain that only an added agent's rules name", async () => {
+  b.edit(({ access }) => access.rules.push({ peer: "spiffe://bank.example/*", action: "allow" }));
+  const file = await peerFile(await Site.init("claimant", "--trust-domain", "bank.example"));
+  expect((await site.cli("peer", "add", file, "--for", "a")).stderr).toContain("bank.example is already named");
+});
+
 test("suspend --as stops one agent, and suspend stops them all", async () => {
   await site.must("suspend", "--as", "first");
   expect(await reachOf(partner)).toEqual([403, 200, 200]);
