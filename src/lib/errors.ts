@@ -135,7 +135,7 @@ export const ERRORS = {
   ],
   ERR_POLICY_UNAVAILABLE: [
     503,
-    "The policy file cannot be read, so every call is refused. Its operator should restore it.",
+    "The policy cannot be read, so every call is refused. Its operator should restore its file or its database.",
   ],
   ERR_PRESENTER_NOT_PREVIOUS_HOLDER: [
     403,
