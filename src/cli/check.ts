@@ -32,8 +32,10 @@ function writeProblem(path: string): string | undefined {
   }
 }
 
-function stateProblems({ sidecar }: Config, { folder, working, outcomes }: StatePaths): (string | undefined)[] {
+function stateProblems({ sidecar, added }: Config, { folder, working, outcomes }: StatePaths): (string | undefined)[] {
   const { sink } = sidecar.telemetry;
+  // The sidecar makes an added agent's folder inside its own when that agent is first called.
+  if (added && folder && !existsSync(folder)) return [];
   const isInNewFolder = (path: string): boolean => dirname(path) === folder && !existsSync(folder);
   const files = [working, outcomes].flatMap((path) => (path && !isInNewFolder(path) ? [path] : []));
   return [

@@ -12,6 +12,17 @@ function holding(budget: MemoryLimit, holder: string, bytes: number): MemoryRese
   return hold;
 }
 
+test("a caller of many agents holds only its share of the site's budget, and gives it all back", () => {
+  const site = new MemoryLimit(() => BODY, undefined, 4);
+  const agents = Array.from({ length: 100 }, () => new MemoryLimit(() => BODY, site));
+  const holds = agents.flatMap((agent) => (agent.fits("greedy", BODY) ? [holding(agent, "greedy", BODY)] : []));
+  // The site has room for 32 bodies, and one holder stays under three quarters of that.
+  expect(holds.length).toBe(23);
+  expect(agents.at(-1)?.fits("another", BODY)).toBe(true);
+  for (const hold of holds) hold.release();
+  expect(site.used).toBe(0);
+});
+
 test.each([1_000_000, BODY, 2 ** 28])("with a limit of %d, a full share leaves a body for another", async (limit) => {
   const budget = new MemoryLimit(() => limit);
   const holds: MemoryReservation[] = [];

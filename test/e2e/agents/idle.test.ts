@@ -16,6 +16,7 @@ test("an agent opens at its first request, stays open while it has work, and los
   const site = await Site.init("first");
   await AddedAgent.worker(site, "desk");
   const key = bearer(await site.must("key", "create", "k", "--for", "desk", "--rate", "1/d"));
+  expect(await site.must("check")).toContain("is valid");
   const sidecar = await InProcessSidecar.open(site);
   const entry = sidecar.host.agents.get("desk") as RegisteredAgent;
   const call = (body: unknown) => sidecar.receive("/agents/desk/a2a/v1", body, key);
