@@ -18,7 +18,7 @@ import { type Run, type Scenario, siteAndPeer } from "./scenario.ts";
 const FULL_KILLS = Number(process.env.STRESS_REPLICA_KILLS ?? 300);
 const KILLS_PER_RESTART = 15;
 const CALLERS = 6;
-const MAX_RUNNING = 40;
+const MAX_RUNNING = 100;
 /** Each grant is offered more messages than it can pay for, all at once. */
 const GRANT = { amount: 100, price: 30, messages: 5 };
 

@@ -12,8 +12,8 @@ export interface Program {
   env: Record<string, string>;
 }
 
-/** Fills the new folder `target`, with `work` for scratch, or throws. */
-export type Source = (work: string, target: string) => void;
+/** Fills the new folder `target`, with `work` for scratch, or throws. `target` is then renamed to `final`. */
+export type Source = (work: string, target: string, final: string) => void;
 
 /** Gives the command's output. */
 export function mustRun(command: string[], cwd: string): string {
@@ -37,9 +37,10 @@ export function fromDebian(...packages: (string | PackageChoice)[]): Source {
   };
 }
 
+/** A conda package has its folder written into its programs, so it is told where it will end up. */
 export function fromCondaForge(name: string): Source {
-  return (work, target) =>
-    mustRun(["micromamba", "create", "-y", "-q", "-p", target, "--override-channels", "-c", "conda-forge", name], work);
+  const create = ["micromamba", "create", "-y", "-q", "--override-channels", "-c", "conda-forge", name];
+  return (work, target, final) => mustRun([...create, "-p", target, "--relocate-prefix", final], work);
 }
 
 /** The environment in which the programs of a folder from `unpacked` find their libraries. */
@@ -59,7 +60,7 @@ export function unpacked(name: string, sources: readonly Source[], advice = `Ins
     if (existsSync(folder)) break;
     const work = mkdtempSync(`${folder}-`);
     try {
-      source(work, join(work, "root"));
+      source(work, join(work, "root"), folder);
       renameSync(join(work, "root"), folder);
     } catch (error) {
       failures.push(String(error));
