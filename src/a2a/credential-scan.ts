@@ -5,8 +5,8 @@ import type { Capabilities } from "./capabilities.ts";
 
 const MAX_CREDENTIAL_CHARS = 65_536;
 const SHORTEST_TOKEN_CHARS = 300;
-/** The base64url of a token's version bytes and of the high byte of its tenant id's length. */
-const TOKEN_START = "AQAA";
+/** A token begins with the base64url of its version bytes and of the high byte of its tenant id's length. */
+const TOKEN_WORDS = /(?<![\w-])AQAA[\w-]+/g;
 const API_KEY = /aac_[0-9a-f]{16}_[0-9a-f]{64}/;
 /** The header of a JWS, wherever one stands in a text. */
 const JWS_HEADERS = /(?<![\w-])eyJ[\w-]{17,}(?=\.[\w-]+\.[\w-])/g;
@@ -23,13 +23,11 @@ function isToken(word: string): boolean {
 }
 
 function holdsToken(text: string): boolean {
-  if (text.length < SHORTEST_TOKEN_CHARS || !text.includes(TOKEN_START)) return false;
-  for (const [word] of text.matchAll(/(?<![\w-])AQAA[\w-]+/g)) if (isToken(word)) return true;
-  return false;
+  return text.length >= SHORTEST_TOKEN_CHARS && (text.match(TOKEN_WORDS)?.some(isToken) ?? false);
 }
 
 function holdsProof(text: string): boolean {
-  if (!text.includes("eyJ")) return false;
+  if (!text.includes(".") || !text.includes("eyJ")) return false;
   for (const [header] of text.matchAll(JWS_HEADERS))
     if (header.length <= MAX_CREDENTIAL_CHARS && decodeSegment(header)?.typ === PROOF_TYPE) return true;
   return false;
@@ -43,7 +41,7 @@ interface Scan {
 
 function realCredential(text: string): string | undefined {
   if (text.length < 32) return undefined;
-  if (API_KEY.test(text)) return "a sidecar's API key";
+  if (text.includes("_") && API_KEY.test(text)) return "a sidecar's API key";
   if (holdsProof(text)) return "an AAC proof";
   return holdsToken(text) ? "an AAC token" : undefined;
 }

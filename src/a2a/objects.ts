@@ -56,7 +56,7 @@ export const partMembers = {
   text: z.string().optional(),
   raw: z
     .string()
-    .refine((text) => !/[^\w+/=-]/.test(text), "must be base64")
+    .refine((text) => /^[\w+/=-]*$/.test(text), "must be base64")
     .optional(),
   url: z.string().optional(),
   data: z.unknown().optional(),

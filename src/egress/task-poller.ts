@@ -1,4 +1,4 @@
-import { isOpen, type TaskStatus } from "../a2a/objects.ts";
+import { isActive, isOpen, type TaskState, type TaskStatus } from "../a2a/objects.ts";
 import { taskOperation } from "../a2a/operation.ts";
 import { type Reply, type Result, reportedTask } from "../a2a/reply.ts";
 import { RPC_CODES } from "../a2a/rpc.ts";
@@ -22,7 +22,11 @@ import { failureBehind, type PeerClient } from "./peer-client.ts";
 /** For each destination, so that one that hangs delays no other. */
 const POLLS_AT_ONCE = 16;
 const FIRST_DELAY_MS = 500;
-const LONGEST_DELAY_MS = 5000;
+/** The pause after a poll is this many times the one before, and so a quarter of the time that nothing has changed. */
+const BACKOFF = 1.25;
+const LONGEST_DELAY_MS = { working: 30_000, waiting: 300_000 };
+/** A poll brings the whole task, so a large one is read so seldom that it moves this little on average. */
+const BYTES_PER_MS = 50;
 const POLL_TIMEOUT_MS = 10_000;
 const ANSWER_MS = 2000;
 /** How long an originator goes on following a task after its token has expired. */
@@ -122,7 +126,7 @@ export class RemoteTaskPoller {
     const polls = this.#polling.getOrInsert(destination, new Map());
     if (this.#stopped || polls.size >= POLLS_AT_ONCE) return;
     const now = this.clock.now();
-    for (const task of await this.tasks.due(destination, now, now + 2 * LONGEST_DELAY_MS, POLLS_AT_ONCE)) {
+    for (const task of await this.tasks.due(destination, now, now + 2 * LONGEST_DELAY_MS.waiting, POLLS_AT_ONCE)) {
       if (polls.size >= POLLS_AT_ONCE || polls.has(task.taskId)) continue;
       const lifetime = new Lifetime(this.clock).endAfter(POLL_TIMEOUT_MS, () => timedOut("the time for a poll"));
       polls.set(task.taskId, lifetime);
@@ -185,7 +189,7 @@ export class RemoteTaskPoller {
     if (reply.errorCode === RPC_CODES.TASK_NOT_FOUND) return { news: { reason: "task_not_found" } };
     if (!status) return this.#later({ ...task, cancelAt: null });
     const [seen, cancelAt] = [fingerprint(status, reply.result), cancelTime(destination, status)];
-    if (seen === task.seen) return this.#later({ ...task, cancelAt: wasOverdue ? null : cancelAt });
+    if (seen === task.seen) return this.#later({ ...task, cancelAt: wasOverdue ? null : cancelAt }, reply);
     const { state } = status;
     const bytes = task.bytes + reply.bytes.length;
     const isKept = bytes <= MAX_EVENT_BYTES_PER_SEND || !isOpen(state);
@@ -198,9 +202,11 @@ export class RemoteTaskPoller {
   }
 
   /** The task with its next poll set, after a pause that grows while nothing changes. */
-  #later(task: SentTask): SentTaskChange {
+  #later(task: SentTask, unchanged?: Reply): SentTaskChange {
     const now = this.clock.now();
-    const delayMs = Math.round(Math.min(Math.max(task.delayMs * 1.5, FIRST_DELAY_MS), LONGEST_DELAY_MS));
+    const longestMs = isActive(task.state as TaskState) ? LONGEST_DELAY_MS.working : LONGEST_DELAY_MS.waiting;
+    const bySizeMs = Math.min((unchanged?.bytes.length ?? 0) / BYTES_PER_MS, LONGEST_DELAY_MS.waiting);
+    const delayMs = Math.round(Math.max(Math.min(task.delayMs * BACKOFF, longestMs), FIRST_DELAY_MS, bySizeMs));
     const ahead = [task.cancelAt, task.expiresAt].filter((time) => time !== null && time > now) as number[];
     return { next: { ...task, delayMs, dueAt: Math.min(now + delayMs, ...ahead) } };
   }

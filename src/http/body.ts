@@ -37,7 +37,7 @@ export async function readBody<T>(
     return await lifetime.race(read(request));
   } catch (error) {
     if (error instanceof JsonFault) throw error.kind === "size" ? tooLarge() : error;
-    throw lifetime.reason ?? new CallerGone();
+    throw lifetime.reason ?? (error instanceof Refusal ? error : new CallerGone());
   }
 }
 

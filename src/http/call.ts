@@ -87,6 +87,8 @@ export class HttpCall extends Call {
   rpcId: string | number | null = null;
   /** The size of the body, once it has been read. */
   bodyBytes: number | undefined;
+  /** Counts the parsed body against its sender's memory, or throws. */
+  reserveMemory: ((bytes: number) => void) | undefined;
   /** What a pipeline adds to the response, whichever binding encodes it. */
   readonly responseHeaders: Record<string, string> = {};
 

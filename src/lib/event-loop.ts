@@ -10,3 +10,30 @@ export function nextLoopIteration(): Promise<void> {
   });
   return pending;
 }
+
+/** After heavy work that took longer than this, the loop rests so that light calls can finish all their steps. */
+const LONG_WORK_MS = 2;
+const REST_SHARE = 0.25;
+const waitingForTurn: (() => void)[] = [];
+
+/**
+ * Resolves when it is the caller's turn for work that keeps the processor busy for a while, such as parsing a large
+ * body. One such piece runs in each iteration of the event loop, so a light call never waits for all of them.
+ */
+export function turnForHeavyWork(): Promise<void> {
+  return new Promise((resolve) => {
+    if (waitingForTurn.push(resolve) === 1) setImmediate(giveTurn);
+  });
+}
+
+function giveTurn(): void {
+  const started = performance.now();
+  waitingForTurn[0]?.();
+  setImmediate(() => {
+    const tookMs = performance.now() - started;
+    waitingForTurn.shift();
+    if (waitingForTurn.length === 0) return;
+    if (tookMs > LONG_WORK_MS) setTimeout(giveTurn, tookMs * REST_SHARE);
+    else giveTurn();
+  });
+}

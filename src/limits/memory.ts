@@ -2,6 +2,7 @@ import type { Call } from "../http/call.ts";
 import { Refusal } from "../lib/errors.ts";
 import { withinShare } from "../lib/fair-share.ts";
 import type { Lifetime } from "../lib/lifetime.ts";
+import { ByteSemaphore } from "./byte-semaphore.ts";
 
 /** A body this small is not counted, as the number of calls already bounds them. */
 export const FREE_BYTES = 16 * 1024;
@@ -17,13 +18,15 @@ interface Account {
   readonly waiting: Set<() => void>;
 }
 
-function overloaded(): Refusal {
+export function overloaded(): Refusal {
   return new Refusal("ERR_A2A_OVERLOADED", "too many bytes are in progress", { retryAfterSeconds: 1 });
 }
 
 /** Bounds the bytes that callers can make us hold at once, and keeps any one of them from holding them all. */
 export class MemoryLimit {
   used = 0;
+  /** The requests of our own agent, which wait for room instead of being refused. */
+  readonly ownRequests = new ByteSemaphore();
   readonly #accounts = new Map<string, Account>();
 
   /** `bodyBytes` gives the largest body that any route takes. Whatever is held here also counts against `outer`. */

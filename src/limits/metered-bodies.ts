@@ -1,6 +1,8 @@
+import type { HttpCall } from "../http/call.ts";
+import { Refusal } from "../lib/errors.ts";
 import { isEventStream } from "../lib/json/admit.ts";
 import type { Lifetime } from "../lib/lifetime.ts";
-import { FREE_BYTES, type MemoryReservation } from "./memory.ts";
+import { FREE_BYTES, type MemoryLimit, type MemoryReservation, overloaded } from "./memory.ts";
 
 /** How much is handed to a socket at once, and so what stays in memory uncounted for a reader that has stopped. */
 export const PIECE_BYTES = 64 * 1024;
@@ -26,12 +28,18 @@ function metered(
   );
 }
 
-/** Counts a request's body, or throws. One of no stated length is counted as it comes, and ends `lifetime` instead. */
-export function meteredRequest(request: Request, memory: MemoryReservation, lifetime: Lifetime): Request {
+/** Counts a request's body, or throws. One of no stated length is counted as it comes, and ends the call instead. */
+export function meterRequest(call: HttpCall, memory: MemoryReservation): void {
+  const { request, lifetime } = call;
+  call.reserveMemory = (bytes) => {
+    // A call that ended while its body waited for a turn must not have it parsed.
+    lifetime.throwIfEnded();
+    memory.take(bytes);
+  };
   const declared = request.headers.get("content-length");
   // One that no route takes is left to be refused for its size.
   if (declared !== null && Number(declared) <= memory.bodyBytes) memory.take(Number(declared));
-  if (declared !== null || !request.body) return request;
+  if (declared !== null || !request.body) return;
   let total = 0;
   const body = metered(request.body, (chunk) => {
     total += chunk.length;
@@ -43,7 +51,20 @@ export function meteredRequest(request: Request, memory: MemoryReservation, life
     }
   });
   const { url, method, headers, signal } = request;
-  return new Request(url, { method, headers, signal, body });
+  call.request = new Request(url, { method, headers, signal, body });
+}
+
+/** Leaves a large body of the agent's own unread until there is room for it, and counts it until the call ends. */
+export async function waitForRoom(call: HttpCall, { ownRequests, bodyBytes }: MemoryLimit): Promise<void> {
+  const { headers } = call.request;
+  const bytes = headers.has("transfer-encoding") ? bodyBytes() : Number(headers.get("content-length"));
+  // One that no route takes is left to be refused for its size.
+  if (bytes <= FREE_BYTES || bytes > bodyBytes()) return;
+  const permit = await ownRequests.acquire(call.route, bytes, call.lifetime).catch((error: unknown) => {
+    throw error instanceof Refusal && error.status === 408 ? overloaded() : error;
+  });
+  call.defer(() => permit.shrinkTo(0));
+  call.reserveMemory = permit.shrinkTo;
 }
 
 /** The agent's response, of which no large part is read before there is room for it. */

@@ -11,7 +11,7 @@ import type { HttpCall } from "../http/call.ts";
 import { Refusal, UNDELIVERED_HEADER } from "../lib/errors.ts";
 import type { ConcurrencyLimit } from "../limits/concurrency.ts";
 import { type MemoryReservation, reserveMemory } from "../limits/memory.ts";
-import { meteredRequest } from "../limits/metered-bodies.ts";
+import { meterRequest } from "../limits/metered-bodies.ts";
 import { chargeMessage } from "../limits/rates.ts";
 import type { InboundFacts } from "./audit-events.ts";
 import type { AgentContext } from "./context.ts";
@@ -70,7 +70,7 @@ export async function receive<Op extends Operation>(
   // Take a slot, and memory for the body.
   call.defer(route.slots.take(principal.account, route.maxConcurrent, agent.rateLimits !== undefined));
   const memory = reserveMemory(agent.memory, call, principal.account);
-  call.request = meteredRequest(call.request, memory, call.lifetime);
+  meterRequest(call, memory);
 
   // Decode, then check the scope and the ownership of every id that the operation names.
   const operation = await route.decode(call, principal);

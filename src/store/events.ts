@@ -11,6 +11,7 @@ export const EVENTS_SCHEMA: Schema = {
      earlier TEXT, payload TEXT NOT NULL);
    CREATE TABLE event_log (one INTEGER PRIMARY KEY CHECK (one = 1), name TEXT NOT NULL, dropped_through INTEGER NOT NULL);
    INSERT INTO event_log VALUES (1, lower(hex(randomblob(6))), 0)`,
+    "ALTER TABLE events ADD COLUMN message_key BLOB",
   ],
   postgres: {
     1: `CREATE TABLE events (id INTEGER PRIMARY KEY, type TEXT NOT NULL, created_at INTEGER NOT NULL, earlier TEXT,
@@ -33,11 +34,20 @@ interface Row {
   type: EventType;
   created_at: number;
   earlier: string | null;
+  message_key: Uint8Array | null;
   payload: string;
 }
 
-/** Gives the messages of earlier tasks. An event stores only their ids, so that a short message stays short on disk. */
-export type HistoryReader = (tx: Transaction, taskIds: string[]) => Promise<unknown[]>;
+/** What an event refers to instead of holding it, so that no large message is on disk twice. */
+export interface EventReferences {
+  /** The ids of the tasks whose messages are the event's `history`. */
+  earlier?: string[];
+  /** The idempotency key of the message whose `parts` and `metadata` are the event's. */
+  messageKey?: Uint8Array;
+}
+
+/** Gives the members of a payload that its references stand for. */
+export type ReferenceReader = (tx: Transaction, references: EventReferences) => Promise<JsonObject>;
 
 /**
  * What the agent has to hear about, in order. A cursor is the log's name and an event's number, so one from a log that
@@ -51,13 +61,19 @@ export class EventLog {
   constructor(
     private readonly database: Database,
     private readonly time: RetentionClock,
-    private readonly historyOf: HistoryReader,
+    private readonly readReferences: ReferenceReader,
   ) {}
 
-  /** Joins the transaction of the change that the event reports. With `earlier`, its payload gains a `history`. */
-  async append(tx: Transaction, type: EventType, payload: JsonObject, earlier?: string[]): Promise<void> {
-    const sql = "INSERT INTO events (type, created_at, earlier, payload) VALUES (?, ?, ?, ?)";
-    await tx.run(sql, type, this.time.latest(), earlier ? JSON.stringify(earlier) : null, JSON.stringify(payload));
+  /** Joins the transaction of the change that the event reports. */
+  async append(
+    tx: Transaction,
+    type: EventType,
+    payload: JsonObject,
+    { earlier, messageKey }: EventReferences = {},
+  ): Promise<void> {
+    const sql = "INSERT INTO events (type, created_at, earlier, message_key, payload) VALUES (?, ?, ?, ?, ?)";
+    const references = [earlier ? JSON.stringify(earlier) : null, messageKey ?? null];
+    await tx.run(sql, type, this.time.latest(), ...references, JSON.stringify(payload));
     for (const wake of this.#waiting) wake();
   }
 
@@ -107,8 +123,12 @@ export class EventLog {
       const row = await tx.get<Row>("SELECT * FROM events WHERE id > ? ORDER BY id LIMIT 1", through);
       if (!row) break;
       const createdAt = new Date(row.created_at).toISOString();
-      const history = row.earlier && JSON.stringify(await this.historyOf(tx, JSON.parse(row.earlier)));
-      const payload = history ? `${row.payload.slice(0, -1)},"history":${history}}` : row.payload;
+      const references = {
+        earlier: row.earlier ? JSON.parse(row.earlier) : undefined,
+        messageKey: row.message_key ?? undefined,
+      };
+      const more = JSON.stringify(await this.readReferences(tx, references));
+      const payload = more === "{}" ? row.payload : `${row.payload.slice(0, -1)},${more.slice(1)}`;
       events.push(
         `{"id":"${log.name}-${row.id}","type":"${row.type}","createdAt":"${createdAt}","payload":${payload}}`,
       );

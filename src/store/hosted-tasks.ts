@@ -47,6 +47,7 @@ export const HOSTED_TASKS_SCHEMA: Schema = {
 };
 
 const MAX_HISTORY = 1000;
+const SMALL_MESSAGE_BYTES = 4096;
 const DUE_AT_ONCE = 100;
 
 export interface HostedTask extends Pending {
@@ -124,9 +125,16 @@ export class HostedTaskRows {
     return this.tx.all("SELECT id FROM hosted_tasks WHERE in_handler");
   }
 
-  async addMessage(taskId: string, message: Message, idempotencyKey: Buffer | null = null): Promise<void> {
-    const sql = "INSERT INTO hosted_messages (task_id, repeat_key, body) VALUES (?, ?, ?)";
-    await this.tx.run(sql, taskId, idempotencyKey, JSON.stringify(message));
+  /** Resolves to whether the message is large. */
+  async addMessage(taskId: string, message: Message, idempotencyKey: Buffer | null = null): Promise<boolean> {
+    const body = JSON.stringify(message);
+    await this.tx.run(
+      "INSERT INTO hosted_messages (task_id, repeat_key, body) VALUES (?, ?, ?)",
+      taskId,
+      idempotencyKey,
+      body,
+    );
+    return body.length > SMALL_MESSAGE_BYTES;
   }
 
   /** The id of the task that a message with this key went to. */
@@ -141,17 +149,31 @@ export class HostedTaskRows {
     budget: JsonBudget,
     limit: number = MAX_HISTORY,
   ): Promise<{ messages: Message[]; whole: boolean }> {
-    const sql = "SELECT id, body FROM hosted_messages WHERE task_id = +? AND id < ? ORDER BY id DESC LIMIT 1";
-    const messages: Message[] = [];
-    for (let before = Number.MAX_SAFE_INTEGER; messages.length < Math.min(limit, MAX_HISTORY); ) {
-      const row = await this.tx.get<{ id: number; body: string }>(sql, taskId, before);
-      if (!row) break;
-      this.bytesRead += row.body.length;
-      if (!budget.take(row.body, 4)) return { messages: messages.reverse(), whole: false };
-      messages.push(parseExact(row.body) as Message);
-      before = row.id;
+    // A large message is read only once all the newer ones are known to fit.
+    const sql = `SELECT id, CASE WHEN octet_length(body) <= ${SMALL_MESSAGE_BYTES} THEN body END AS body
+      FROM hosted_messages WHERE task_id = +? ORDER BY id DESC LIMIT +?`;
+    const rows = await this.tx.all<{ id: number; body: string | null }>(sql, taskId, Math.min(limit, MAX_HISTORY));
+    const bodies: string[] = [];
+    for (const { id, body: small } of rows) {
+      const body = small ?? (await this.#body(id));
+      this.bytesRead += body.length;
+      if (!budget.take(body, 4)) break;
+      bodies.push(body);
     }
-    return { messages: messages.reverse(), whole: true };
+    return { messages: parseExact(`[${bodies.reverse()}]`) as Message[], whole: bodies.length === rows.length };
+  }
+
+  /** The message that was stored under this key, unless its task has been removed. */
+  async message(idempotencyKey: Uint8Array): Promise<Message | undefined> {
+    const row = await this.tx.get<{ body: string }>(
+      "SELECT body FROM hosted_messages WHERE repeat_key = ?",
+      idempotencyKey,
+    );
+    return row && (parseExact(row.body) as Message);
+  }
+
+  async #body(id: number): Promise<string> {
+    return ((await this.tx.get("SELECT body FROM hosted_messages WHERE id = ?", id)) as { body: string }).body;
   }
 }
 

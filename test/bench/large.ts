@@ -1,12 +1,22 @@
 // Large bodies: what each costs, and what many at once do to memory and to another caller.
 import { randomBytes } from "node:crypto";
-import { fire, inParallel, keptConnections, memory, type Shot } from "../support/load.ts";
+import { inParallel, keptConnections, memory, type Shot } from "../support/load.ts";
 import { asBytes, type Json, sendMessage } from "../support/messages.ts";
 import { figure, printTable } from "../support/table.ts";
 import { type Contender, compare, scaled } from "./measure.ts";
 import { Rivals } from "./rivals.ts";
 import { instantPeer } from "./sending.ts";
-import { a2aShot, asking, inbound, newKey, siteWithAgent, startPinned, TEXT, withRequests } from "./stage.ts";
+import {
+  a2aShot,
+  asking,
+  inbound,
+  newKey,
+  serverScript,
+  siteWithAgent,
+  startPinned,
+  TEXT,
+  withRequests,
+} from "./stage.ts";
 
 const MB = 1024 * 1024;
 const ROW = { sku: "OAK-2207", description: "Eiken vloerdeel, geölied", quantity: 40, tags: ["fsc", "eu"] };
@@ -49,20 +59,18 @@ async function flood(url: string, ca: string | undefined, shots: Shot[], width: 
   return served;
 }
 
-/** The longest that a caller with small messages waits while `load` lasts. */
-async function worstWait(other: Contender, load: Promise<unknown>): Promise<number> {
-  let isOver = false;
-  let worst = 0;
-  void load.finally(() => (isOver = true));
-  using session = keptConnections(other.ca);
-  while (!isOver) {
-    const started = performance.now();
-    const answer = await (await fetch(other.url, { method: "POST", ...other.shot(), session })).text();
-    if (!answer.includes(other.expect)) throw new Error(`The other caller was refused: ${answer}`);
-    worst = Math.max(worst, performance.now() - started);
-    await Bun.sleep(5);
-  }
-  return worst;
+/** The longest that a caller with small messages waits during `load`. It has a process of its own, which `load` cannot delay. */
+async function worstWait<T>({ url, ca, shot }: Contender, load: () => Promise<T>): Promise<[T, ms: number]> {
+  const { headers, body } = shot();
+  const request = JSON.stringify({ url, ca, headers, body: Buffer.from(body).toString() });
+  const caller = Bun.spawn([process.execPath, serverScript("steady-caller"), request], { stdin: "pipe" });
+  const output = caller.stdout.getReader();
+  await output.read();
+  const result = await load();
+  await caller.stdin.end();
+  const worst = Buffer.from((await output.read()).value ?? []).toString();
+  if ((await caller.exited) !== 0) throw new Error("The other caller was refused.");
+  return [result, Number(worst)];
 }
 
 interface Load {
@@ -101,15 +109,14 @@ export async function pressure(): Promise<void> {
     const site = await siteWithAgent("receiver", "--profile", profile);
     await site.add(peer);
     const key = isSent ? { authorization: `Bearer ${site.localToken}` } : await newKey(site);
+    const otherKey = { authorization: `Bearer ${await site.must("key", "create", "other")}` };
     const pid = await startPinned(site);
-    const other = inbound("", site, () => a2aShot(peer.credentials(site)));
-    await fire(other, [other.shot()], 1);
+    const other = inbound("", site, () => a2aShot(otherKey));
     const url = isSent ? `${site.made.loopback_url}/peers/peer/a2a/v1` : other.url;
     const bodies = distinct(request(), Math.min(scaled(count), 50));
     const shots = Array.from({ length: scaled(count) }, (_, index) => a2aShot(key, bodies[index % bodies.length]));
-    const load = flood(url, site.ca, shots, width);
-    const wait = await worstWait(other, load);
-    table.push([name, ...[shots.length, width, await load, memory(pid, "VmHWM"), wait].map((one) => figure(one))]);
+    const [served, wait] = await worstWait(other, () => flood(url, site.ca, shots, width));
+    table.push([name, ...[shots.length, width, served, memory(pid, "VmHWM"), wait].map((one) => figure(one))]);
     await site.stop();
   }
   printTable("One caller's load, and another caller's wait", table);

@@ -7,8 +7,8 @@ import { budgets } from "./budgets.ts";
 import { footprint } from "./footprint.ts";
 import { bodies, hops, hosted, outcomes } from "./growth.ts";
 import { large, pressure } from "./large.ts";
-import { cold, dialects, lists, streams, tasks } from "./paths.ts";
 import { postgres } from "./postgres.ts";
+import { accessTokens, cold, dialects, lists, streams, tasks } from "./paths.ts";
 import { keys, rules, verified } from "./receiving.ts";
 import { release } from "./release.ts";
 import { dispatch, endToEnd } from "./sending.ts";
@@ -21,6 +21,7 @@ const SUITES = {
   dispatch,
   "end-to-end": endToEnd,
   tasks,
+  "access-tokens": accessTokens,
   dialects,
   cold,
   large,

@@ -45,6 +45,21 @@ export async function tasks(): Promise<void> {
   ]);
 }
 
+export async function accessTokens(): Promise<void> {
+  // The provider prints warnings as it loads.
+  const provider = await (await import("../support/oidc.ts")).OpenIdProvider.start();
+  const site = (await siteWithAgent("receiver")).edit((config) => {
+    config.identity_providers = [provider.settings()];
+  });
+  await site.must("peer", "allow", "idp:acme/*");
+  await startPinned(site);
+  const headers = { authorization: `Bearer ${await provider.program()}` };
+  await compare("Calls with an access token", [
+    await new Rivals(site).sdkWithJwt(),
+    inbound("aac-sidecar", site, () => a2aShot(headers)),
+  ]);
+}
+
 export async function dialects(): Promise<void> {
   const [ours, site, key] = await keyed("1.0 JSON-RPC");
   const headers = { ...key, "content-type": "application/json" };

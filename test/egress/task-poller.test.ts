@@ -14,7 +14,7 @@ import { taskIn } from "../support/task-agent.ts";
 test("the task after the 10,000th is reported as not followed", async () => {
   const [store, clock] = [SqliteDatabase.inMemory(64 * 1024 * 1024), new TestClock()];
   for (const schema of [EVENTS_SCHEMA, SENT_TASKS_SCHEMA]) await store.migrate(schema);
-  const events = new EventLog(store, new RetentionClock(clock, 0), async () => []);
+  const events = new EventLog(store, new RetentionClock(clock, 0), async () => ({}));
   const poller = new RemoteTaskPoller(
     new SentTaskStore(store, events),
     new LocalLeases(),

@@ -3,9 +3,9 @@ import * as fc from "fast-check";
 import { admitJson, isPlainJson, readJson } from "../../src/lib/json/admit.ts";
 import { JsonFault, type JsonLimits } from "../../src/lib/json/counter.ts";
 import { memberBytes, replaceMember } from "../../src/lib/json/member.ts";
-import { asciiJson, canonicalJson, sortedJson } from "../../src/lib/json/text.ts";
+import { asciiJson, canonicalJson } from "../../src/lib/json/text.ts";
 import { failure } from "../support/failures.ts";
-import { counted, everyChunking, shapeOf } from "../support/json-reference.ts";
+import { counted, shapeOf } from "../support/json-reference.ts";
 
 const LIMITS: JsonLimits = { maxBytes: 10_000, maxDepth: 32, maxNodes: 1000 };
 const SEEDED = { seed: 1, numRuns: 200 };
@@ -16,11 +16,15 @@ async function faultOf(work: () => unknown): Promise<string> {
   return (await failure(JsonFault, work)).kind;
 }
 
-test("the counter agrees with JSON.parse wherever the chunks end", async () => {
+test("the counter agrees with JSON.parse", async () => {
   const property = fc.property(values, fc.nat(1), (value, indent) => {
     const text = JSON.stringify(value, null, indent);
-    const shapes = new Set(everyChunking(Buffer.from(text)).map((chunks) => sortedJson(counted(chunks))));
-    expect([...shapes]).toEqual([sortedJson(shapeOf(JSON.parse(text)))]);
+    expect(counted(Buffer.from(text))).toEqual(shapeOf(JSON.parse(text)));
+    // An escape may stand on either side of the length at which strings are searched instead of stepped through.
+    for (let length = 28; length < 36; length++) {
+      const long = { ["x".repeat(length) + text]: value };
+      expect(counted(Buffer.from(JSON.stringify(long)))).toEqual(shapeOf(long));
+    }
   });
   await fc.assert(property, SEEDED);
 });

@@ -14,7 +14,7 @@ import { readPeerFile, writePeerFile } from "../../src/peers/peer-file.ts";
 import { readEvents, statusEvent } from "../support/answers.ts";
 import { presentedBy, rootBy, sealBy, TEN_MINUTES, withHops } from "../support/chains.ts";
 import { NOW_MS } from "../support/clock.ts";
-import { counted, everyChunking, hasDuplicateMember, type JsonShape, shapeOf } from "../support/json-reference.ts";
+import { counted, hasDuplicateMember, type JsonShape, shapeOf } from "../support/json-reference.ts";
 import { peerOf } from "../support/peers.ts";
 import { newAgent, trusting, type Workload } from "../support/pki.ts";
 import { requests } from "./fuzz-requests.ts";
@@ -159,13 +159,8 @@ const json: Target = {
       } catch {
         // It is not JSON, so it must be refused below.
       }
-      const whole = counted([input]);
+      const whole = counted(input);
       if (shape) deepStrictEqual(whole, shape, "the counter disagrees with JSON.parse");
-      for (const chunks of [mutator.chunks(input), ...(shape ? everyChunking(input) : [])]) {
-        const { nodes, deepest, members } = counted(chunks);
-        const agrees = nodes === whole.nodes && deepest === whole.deepest && members === whole.members;
-        ok(agrees, "the count depends on where the chunks end");
-      }
       const fits =
         shape && input.length <= limits.maxBytes && shape.nodes <= limits.maxNodes && shape.deepest <= limits.maxDepth;
       try {

@@ -1,4 +1,4 @@
-import { JsonCounter } from "../../src/lib/json/counter.ts";
+import { measureJson, NO_JSON_LIMITS } from "../../src/lib/json/counter.ts";
 
 export interface JsonShape {
   nodes: number;
@@ -33,10 +33,9 @@ export function hasDuplicateMember(json: string): boolean {
 }
 
 /** What the counter does say, without limits. */
-export function counted(chunks: readonly Uint8Array[]): JsonShape {
-  const counter = new JsonCounter({ maxBytes: Infinity, maxDepth: Infinity, maxNodes: Infinity });
-  for (const chunk of chunks) counter.write(chunk);
-  return { nodes: counter.nodes, deepest: counter.deepest, members: counter.members };
+export function counted(bytes: Uint8Array): JsonShape {
+  const { nodes, deepest, members } = measureJson(bytes, NO_JSON_LIMITS);
+  return { nodes, deepest, members };
 }
 
 /** The bytes cut in two at each position, and cut at all positions at once. */

@@ -22,7 +22,7 @@ export async function readA2aBody(call: HttpCall, rules: BodyRules): Promise<Adm
     throw new RpcError("CONTENT_TYPE_NOT_SUPPORTED", "The body must be application/json, uncompressed");
   try {
     const policy = { ...a2aBodyPolicy(rules), otherMediaType };
-    const json = await readBody(call, policy, (request) => readJson(request, rules.limits));
+    const json = await readBody(call, policy, (request) => readJson(request, rules.limits, call.reserveMemory));
     call.bodyBytes = json.bytes.length;
     call.rpcId = rpcIdOf(json.value);
     return json;

@@ -6,7 +6,7 @@ import { humanSchema } from "../../authority/human.ts";
 import { isTaskRef, predicatesFromJson, TASK_REF_RULE } from "../../authority/predicates.ts";
 import { Refusal } from "../../lib/errors.ts";
 import { admitJson, isObject, type JsonObject } from "../../lib/json/admit.ts";
-import { JsonCounter, JsonFault } from "../../lib/json/counter.ts";
+import { JsonFault, measureJson } from "../../lib/json/counter.ts";
 import { memberBytes } from "../../lib/json/member.ts";
 import { firstIssue } from "../../lib/json/text.ts";
 import type { OutboundRequest } from "../../pipeline/outbound.ts";
@@ -77,7 +77,7 @@ function parse(body: Uint8Array, { capabilities, limits }: BodyRules): Envelope 
     throw invalid("additional_predicates: task_ref must equal the envelope's");
 
   const bytes = memberBytes(body, "a2a_request");
-  new JsonCounter(limits).write(bytes);
+  measureJson(bytes, limits);
   const request = checkRequest(a2a_request, capabilities, { version: "1.0", extensions: null });
   if (isStreaming(request)) throw invalid("a2a_request: a dispatch has one answer; stream through the peer mirror");
   return {

@@ -49,7 +49,7 @@ export function nativeRoutes(api: Api): Router {
     async decode(call, { grant }) {
       const taskRef = taskRefOf(call.request, grant);
       backend.ready();
-      const read = readBody(call, NATIVE_BODY, (request) => readJson(request, NATIVE_LIMITS));
+      const read = readBody(call, NATIVE_BODY, (request) => readJson(request, NATIVE_LIMITS, call.reserveMemory));
       const { bytes, value } = await read.catch((error: unknown) => Promise.reject(nativeFault(error)));
       if (!isObject(value)) throw invalidNative("the payload must be a JSON object");
       return { kind: "native", bytes, taskRef };

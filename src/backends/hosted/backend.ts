@@ -138,7 +138,8 @@ export class HostedBackend implements A2aBackend {
           headers,
           rules,
           timeoutMs: maxWaitMs,
-          memory: memory.fork(opening.bytes + FREE_BYTES),
+          memory: memory.fork(FREE_BYTES),
+          account: principal.account,
         };
       });
     try {

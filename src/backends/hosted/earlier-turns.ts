@@ -1,5 +1,7 @@
 import type { Message } from "../../a2a/objects.ts";
+import type { JsonObject } from "../../lib/json/admit.ts";
 import { JsonBudget, type JsonLimits } from "../../lib/json/counter.ts";
+import type { EventReferences } from "../../store/events.ts";
 import type { HostedTaskRows } from "../../store/hosted-tasks.ts";
 import type { OwnershipRows } from "../../store/ownership-sql.ts";
 
@@ -14,13 +16,24 @@ export async function earlierTasks(ownership: OwnershipRows, owner: string, cont
     .reverse();
 }
 
-/** The newest turns of those tasks that fit one body, oldest first. A task's artifacts are the agent's last turn. */
+/** The parts of an event are empty if its task was removed before the event was read. */
+export async function readReferences(
+  rows: HostedTaskRows,
+  { earlier, messageKey }: EventReferences,
+  limits: JsonLimits,
+): Promise<JsonObject> {
+  const history = earlier && (await turnsOf(rows, earlier, new JsonBudget(limits)));
+  if (!messageKey) return { history };
+  const { parts = [], metadata } = (await rows.message(messageKey)) ?? {};
+  return { parts, metadata, history };
+}
+
+/** The newest turns of those tasks that fit the budget, oldest first. A task's artifacts are the agent's last turn. */
 export async function turnsOf(
   rows: HostedTaskRows,
   newestFirst: readonly string[],
-  limits: JsonLimits,
+  budget: JsonBudget,
 ): Promise<Message[]> {
-  const budget = new JsonBudget(limits);
   const turns: Message[][] = [];
   for (const taskId of newestFirst) {
     const { contextId, artifacts = [] } = (await rows.get(taskId)) ?? {};

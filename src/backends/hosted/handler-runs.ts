@@ -1,13 +1,16 @@
 import type { BodyRules } from "../../a2a/answer.ts";
-import { isTerminal } from "../../a2a/objects.ts";
+import { isTerminal, type Message } from "../../a2a/objects.ts";
 import type { A2aOperation } from "../../a2a/operation.ts";
 import type { Reply } from "../../a2a/reply.ts";
 import type { SendRequest } from "../../a2a/request.ts";
 import { spentInMetadata } from "../../authz/budgets.ts";
 import { type Clock, sleep } from "../../lib/clock.ts";
 import { messageOf, newRequestId, Refusal } from "../../lib/errors.ts";
+import { turnForHeavyWork } from "../../lib/event-loop.ts";
+import { JsonBudget } from "../../lib/json/counter.ts";
 import { jsonBytes } from "../../lib/json/text.ts";
 import { Lifetime } from "../../lib/lifetime.ts";
+import { ByteSemaphore } from "../../limits/byte-semaphore.ts";
 import type { MemoryReservation } from "../../limits/memory.ts";
 import type { Log } from "../../telemetry/log.ts";
 import type { Handler } from "../handler.ts";
@@ -27,6 +30,8 @@ export interface Run {
   extensions: A2aOperation["extensions"];
   /** Released when the run ends. */
   memory: MemoryReservation;
+  /** Whose share of memory the history counts against. */
+  account: string;
   headers: Record<string, string>;
   rules: BodyRules;
   timeoutMs: number;
@@ -35,6 +40,7 @@ export interface Run {
 /** Handler calls for hosted tasks. Each is made once, and goes on whether or not the caller stays. */
 export class HandlerRuns {
   readonly active = new Map<string, Lifetime>();
+  readonly #histories = new ByteSemaphore();
 
   constructor(
     private readonly tasks: HostedTasks,
@@ -49,7 +55,7 @@ export class HandlerRuns {
       () => new Refusal("ERR_AGENT_TIMEOUT", "a2a.max_wait_seconds"),
     );
     this.active.set(taskId, lifetime);
-    void this.#call(run, lifetime)
+    void this.#withHistory(run, lifetime)
       .catch((error: unknown) => (error === UNWANTED ? undefined : this.#failure(taskId, Refusal.from(error))))
       .then((conclusion) => this.#conclude(taskId, conclusion))
       .finally(() => {
@@ -79,13 +85,32 @@ export class HandlerRuns {
     this.active.get(taskId)?.end(UNWANTED);
   }
 
+  /** A short message may have a long history, so its call waits for room, and the message is never refused for that. */
+  async #withHistory(run: Run, lifetime: Lifetime): Promise<Conclusion> {
+    const { opening, request, account, rules } = run;
+    if (opening.earlier.length === 0) return this.#call(run, [], lifetime);
+    const permit = await this.#histories.acquire(account, rules.limits.maxBytes, lifetime).catch(beforeTheCall);
+    try {
+      // The history gets what the message leaves of the body limits.
+      const budget = new JsonBudget(rules.limits);
+      budget.take(JSON.stringify([request.id, { ...request.params, message: opening.message }]), 0);
+      await turnForHeavyWork();
+      const [history, bytes] = await this.tasks.history(opening.earlier, budget).catch(beforeTheCall);
+      permit.shrinkTo(bytes);
+      return await this.#call(run, history, lifetime);
+    } finally {
+      permit.shrinkTo(0);
+    }
+  }
+
   async #call(
     { taskId, opening, handler, request, extensions, memory, headers, rules }: Run,
+    history: Message[],
     lifetime: Lifetime,
   ): Promise<Conclusion> {
     const { id, params } = request;
     const configuration = { acceptedOutputModes: params.configuration?.acceptedOutputModes };
-    const metadata = { ...params.metadata, [HISTORY_KEY]: opening.history };
+    const metadata = { ...params.metadata, [HISTORY_KEY]: history };
     const send: SendRequest = {
       id,
       method: "SendMessage",
@@ -143,6 +168,10 @@ export class HandlerRuns {
       report: undelivered ? { spent: 0n } : undefined,
     };
   }
+}
+
+function beforeTheCall(cause: unknown): never {
+  throw cause === UNWANTED ? cause : new Refusal("ERR_A2A_OVERLOADED", null, { cause, undelivered: true });
 }
 
 function conclusionOf({ errorCode, result }: Reply): Conclusion {

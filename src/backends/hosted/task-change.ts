@@ -13,7 +13,7 @@ import type { Ending } from "../../store/budget.ts";
 import type { KeptCaller } from "../../store/callers.ts";
 import type { Transaction } from "../../store/database.ts";
 import { DeciderRows } from "../../store/deciders.ts";
-import type { EventLog, EventType } from "../../store/events.ts";
+import type { EventLog, EventReferences, EventType } from "../../store/events.ts";
 import type { EvidenceEntry } from "../../store/evidence.ts";
 import type { HostedTask, HostedTaskRows, Waiting } from "../../store/hosted-tasks.ts";
 import type { LedgerChange } from "../../store/ledger-change.ts";
@@ -173,9 +173,10 @@ export class TaskChange {
     const { task: existing, settled } = await this.check(incoming);
     const task = existing ?? this.#newTask(owner, given.contextId, hasHandler);
     const message: Message = { ...given, role: "ROLE_USER", taskId: task.id, contextId: task.contextId };
-    await this.rows.addMessage(task.id, message, idempotencyKey);
+    const isLarge = await this.rows.addMessage(task.id, message, idempotencyKey);
     task.received++;
-    const heard = { messageId: message.messageId, parts: message.parts, metadata: message.metadata, context };
+    const content = isLarge ? { messageKey: idempotencyKey } : { parts: message.parts, metadata: message.metadata };
+    const heard = { messageId: message.messageId, ...content, context };
     const { tx, push } = this.tables;
     if (webhook && push) {
       const first = existing ? undefined : await this.view(task, 0);
@@ -189,7 +190,7 @@ export class TaskChange {
     if (!(await this.#save(task, []))) throw new RpcError("INVALID_PARAMS", "params.message.contextId: cannot be used");
     const { caller } = incoming;
     if (caller && (caller.budgetId || !isTransient(caller.handle))) await this.tables.ledger.bindTask(caller, task.id);
-    await this.#emit("a2a.task.created", task, heard, earlier);
+    await this.#emit("a2a.task.created", task, { ...heard, earlier });
     return { task, opened: { message, earlier } };
   }
 
@@ -273,7 +274,7 @@ export class TaskChange {
   async #settle(
     task: HostedTask,
     settled: Settlement | undefined,
-    heard: JsonObject,
+    heard: JsonObject & EventReferences,
     decider?: Principal,
   ): Promise<void> {
     const approval = task.waiting.find((item) => item.kind === "approval" && item.id === settled?.id);
@@ -342,11 +343,10 @@ export class TaskChange {
   #emit(
     type: EventType,
     { id, contextId, status, owner }: HostedTask,
-    more: JsonObject,
-    earlier?: string[],
+    { earlier, messageKey, ...more }: JsonObject & EventReferences,
   ): Promise<void> {
     const facts = { taskId: id, contextId, state: status.state, caller: splitOwner(owner)[0] };
-    return this.tables.events.append(this.tables.tx, type, { ...facts, ...more }, earlier);
+    return this.tables.events.append(this.tables.tx, type, { ...facts, ...more }, { earlier, messageKey });
   }
 
   async #say(task: HostedTask, parts: Part[]): Promise<Message> {

@@ -7,6 +7,7 @@ import type { Call } from "../../http/call.ts";
 import type { Clock } from "../../lib/clock.ts";
 import { Refusal } from "../../lib/errors.ts";
 import { nextLoopIteration } from "../../lib/event-loop.ts";
+import type { JsonBudget } from "../../lib/json/counter.ts";
 import type { MemoryReservation } from "../../limits/memory.ts";
 import type { Database, Transaction } from "../../store/database.ts";
 import { DeciderRows, type WaitingRow } from "../../store/deciders.ts";
@@ -45,11 +46,11 @@ export interface Viewer {
   historyLength(task: HostedTask): number | undefined;
 }
 
-/** What a handler needs to begin a new task. `bytes` is the size of `history`. */
+/** What a handler needs to begin a new task. */
 export interface Opening {
   message: Message;
-  history: Message[];
-  bytes: number;
+  /** The ids of the context's earlier tasks, newest first. */
+  earlier: string[];
   /** Ends the lease on the handler call. Without a holder, a task that is still in its handler is failed. */
   release: Release;
 }
@@ -118,18 +119,24 @@ export class HostedTasks {
       if (incoming.evidence) await this.records.keepMessage(change.tables.tx, task.id, incoming.evidence);
       const watched = await this.#watch(change, task, viewer);
       if (opened && onOpen) {
-        change.rows.bytesRead = 0;
-        const history = await turnsOf(change.rows, opened.earlier, this.settings().limits);
         // The task's id is new, so nobody has its lease.
         const release = (await this.#leases.tryAcquireWithin(change.tables.tx, handlerLease(task.id))) as Release;
         try {
-          onOpen(task.id, { message: opened.message, history, bytes: change.rows.bytesRead, release });
+          onOpen(task.id, { ...opened, release });
         } catch (error) {
           release();
           throw error;
         }
       }
       return watched;
+    });
+  }
+
+  /** The turns of earlier tasks that fit the budget, and how many bytes were read for them. */
+  history(earlier: readonly string[], budget: JsonBudget): Promise<[Message[], bytes: number]> {
+    return this.database.read(async (tx) => {
+      const rows = new HostedTaskRows(tx);
+      return [await turnsOf(rows, earlier, budget), rows.bytesRead];
     });
   }
 

@@ -1,4 +1,5 @@
-import { JsonCounter, JsonFault, type JsonLimits } from "./counter.ts";
+import { turnForHeavyWork } from "../event-loop.ts";
+import { JsonFault, type JsonLimits, measureJson } from "./counter.ts";
 import { isExactNumber, parseExact } from "./exact.ts";
 
 export type JsonObject = Record<string, unknown>;
@@ -9,8 +10,13 @@ export interface AdmittedJson {
   value: unknown;
 }
 
-/** A body this small arrives in a few packets, and reading it in one step is much cheaper than streaming it. */
-const WHOLE_READ_BYTES = 65_536;
+/** Is told how much memory a body will take before it is parsed, and refuses it by throwing. */
+export type ReserveMemory = (bytes: number) => void;
+
+/** Checking a body of this size takes no longer than the rest of its call. */
+const LIGHT_BYTES = 8192;
+/** What a parsed value takes beside its text. It is what makes a body of many small values expensive. */
+const BYTES_PER_NODE = 64;
 
 /** A byte order mark is kept, so that the parser refuses it: these bytes go on to other parsers unchanged. */
 const utf8 = new TextDecoder("utf-8", { fatal: true, ignoreBOM: true });
@@ -33,55 +39,53 @@ export function isUncompressed(headers: Headers): boolean {
   return (headers.get("content-encoding")?.toLowerCase() ?? "identity") === "identity";
 }
 
-/** Reads a body of at most `maxBytes`. `inspect` sees each chunk, and stops the read by throwing. */
-export async function readBytes(
-  message: Request | Response,
-  maxBytes: number,
-  inspect?: (chunk: Uint8Array) => void,
-): Promise<Uint8Array> {
+/** Reads a body of at most `maxBytes`. A large one is returned only when it is its turn to use the processor. */
+export async function readBytes(message: Request | Response, maxBytes: number): Promise<Uint8Array> {
   const declared = Number(message.headers.get("content-length") ?? Number.NaN);
   if (declared > maxBytes) throw new JsonFault("size");
-  if (declared <= WHOLE_READ_BYTES && !message.headers.has("transfer-encoding")) {
-    const bytes = await message.bytes();
-    if (bytes.length > maxBytes) throw new JsonFault("size");
-    inspect?.(bytes);
-    return bytes;
-  }
+  const isBounded = declared <= maxBytes && !message.headers.has("transfer-encoding");
+  const bytes = isBounded ? await message.bytes() : await readChunks(message.body ?? [], maxBytes);
+  if (bytes.length > maxBytes) throw new JsonFault("size");
+  if (bytes.length > LIGHT_BYTES) await turnForHeavyWork();
+  return bytes;
+}
+
+async function readChunks(body: AsyncIterable<Uint8Array> | Uint8Array[], maxBytes: number): Promise<Uint8Array> {
   const chunks: Uint8Array[] = [];
   let length = 0;
-  for await (const chunk of message.body ?? []) {
+  for await (const chunk of body) {
     length += chunk.length;
     if (length > maxBytes) throw new JsonFault("size");
-    inspect?.(chunk);
     chunks.push(chunk);
   }
   return Buffer.concat(chunks, length);
 }
 
-export async function readJson(message: Request | Response, limits: JsonLimits): Promise<AdmittedJson> {
-  const counter = new JsonCounter(limits);
-  return parseCounted(await readBytes(message, limits.maxBytes, (chunk) => counter.write(chunk)), counter);
+export async function readJson(
+  message: Request | Response,
+  limits: JsonLimits,
+  reserve?: ReserveMemory,
+): Promise<AdmittedJson> {
+  return admitJson(await readBytes(message, limits.maxBytes), limits, reserve);
 }
 
-export function admitJson(bytes: Uint8Array, limits: JsonLimits): AdmittedJson {
-  const counter = new JsonCounter(limits);
-  counter.write(bytes);
-  return parseCounted(bytes, counter);
-}
-
-function parseCounted(bytes: Uint8Array, counter: JsonCounter): AdmittedJson {
+export function admitJson(bytes: Uint8Array, limits: JsonLimits, reserve?: ReserveMemory): AdmittedJson {
+  const { nodes, members, mayLoseDigits } = measureJson(bytes, limits);
+  reserve?.(bytes.length + nodes * BYTES_PER_NODE);
   let value: unknown;
   try {
-    value = parseExact(utf8.decode(bytes), counter.limits.maxDigits);
+    const text = utf8.decode(bytes);
+    value = mayLoseDigits ? parseExact(text, limits.maxDigits) : JSON.parse(text);
   } catch (error) {
     if (error instanceof JsonFault) throw error;
     throw new JsonFault(error instanceof SyntaxError ? "syntax" : "encoding");
   }
-  if (countMembers(value) !== counter.members) throw new JsonFault("duplicate", value);
+  if (countMembers(value) !== members) throw new JsonFault("duplicate", value);
   return { bytes, value };
 }
 
 function countMembers(value: unknown): number {
+  if (typeof value !== "object") return 0;
   let count = 0;
   if (Array.isArray(value)) for (const item of value) count += countMembers(item);
   else if (isObject(value)) for (const name in value) count += 1 + countMembers(value[name]);

@@ -39,6 +39,7 @@ export const CLOSE_OBJECT = 0x7d;
 export const OPEN_ARRAY = 0x5b;
 export const CLOSE_ARRAY = 0x5d;
 export const SPACE = 0x20;
+const NINE = 0x39;
 
 /**
  * Finds the quote that ends a string, given a position inside it that is not escaped. Returns -1 if the bytes end
@@ -57,63 +58,71 @@ export function endOfString(bytes: Uint8Array, from: number): number {
   }
 }
 
-/**
- * Measures JSON as it arrives and throws at the first limit passed, so that nothing over a limit is ever parsed.
- * The counts are exact for valid JSON; telling valid from invalid is left to the parser.
- */
-export class JsonCounter {
-  bytes = 0;
-  nodes = 0;
-  deepest = 0;
+/** A string this short is quicker to step through than to search. */
+const SHORT_STRING_BYTES = 32;
+/** The length from which a number may have more digits than a double holds. */
+const LONG_NUMBER_BYTES = 16;
+
+export interface JsonShape {
+  nodes: number;
+  deepest: number;
   /** Object members as written. A parsed value with fewer had duplicates. */
-  members = 0;
-  /** For each open container, whether it is an array. */
-  readonly #open: boolean[] = [];
-  #valueIsNext = true;
-  #inString = false;
-  #escaped = false;
+  members: number;
+  /** False if a double holds every number exactly as it was written. */
+  mayLoseDigits: boolean;
+}
 
-  constructor(readonly limits: JsonLimits) {}
+export const NO_JSON_LIMITS: JsonLimits = { maxBytes: Infinity, maxDepth: Infinity, maxNodes: Infinity };
 
-  write(chunk: Uint8Array): void {
-    this.bytes += chunk.length;
-    if (this.bytes > this.limits.maxBytes) throw new JsonFault("size");
-    if (chunk.length === 0) return;
-    const open = this.#open;
-    let at = this.#inString ? this.#skipString(chunk, this.#escaped ? 1 : 0) : 0;
-    while (at < chunk.length) {
-      const byte = chunk[at++] as number;
-      if (byte <= SPACE) continue;
-      if (byte === COMMA) {
-        this.#valueIsNext = open[open.length - 1] === true;
-      } else if (byte === COLON) {
-        this.members++;
-        this.#valueIsNext = true;
-      } else if (byte === CLOSE_OBJECT || byte === CLOSE_ARRAY) {
-        open.pop();
-        this.#valueIsNext = false;
-      } else {
-        const opens = byte === OPEN_OBJECT || byte === OPEN_ARRAY;
-        if (this.#valueIsNext || opens) this.#countValue();
-        this.#valueIsNext = byte === OPEN_ARRAY;
-        if (opens) open.push(byte === OPEN_ARRAY);
-        else if (byte === QUOTE) at = this.#skipString(chunk, at);
+/** The position after the string that begins at `from`. */
+function afterString(bytes: Uint8Array, from: number): number {
+  let at = from;
+  for (const stop = Math.min(from + SHORT_STRING_BYTES, bytes.length); at < stop; ) {
+    const byte = bytes[at++];
+    if (byte === QUOTE) return at;
+    if (byte === BACKSLASH) at++;
+  }
+  const end = endOfString(bytes, at);
+  return end < 0 ? bytes.length : end + 1;
+}
+
+/**
+ * Measures JSON and throws at the first limit passed, so that nothing over a limit is ever parsed. The counts are exact
+ * for valid JSON; telling valid from invalid is left to the parser.
+ */
+export function measureJson(bytes: Uint8Array, { maxBytes, maxDepth, maxNodes }: JsonLimits): JsonShape {
+  if (bytes.length > maxBytes) throw new JsonFault("size");
+  /** For each depth, whether the container that is open there is an array. */
+  const isArray = [false];
+  let [nodes, deepest, members, depth, numberStart] = [0, 0, 0, 0, -1];
+  let [valueIsNext, mayLoseDigits] = [true, false];
+  for (let at = 0; at < bytes.length; ) {
+    const byte = bytes[at++] as number;
+    if (byte <= SPACE) continue;
+    if (byte === COMMA) {
+      valueIsNext = isArray[depth] === true;
+    } else if (byte === COLON) {
+      members++;
+      valueIsNext = true;
+    } else if (byte === CLOSE_OBJECT || byte === CLOSE_ARRAY) {
+      if (depth > 0) depth--;
+      valueIsNext = false;
+    } else {
+      const opens = byte === OPEN_OBJECT || byte === OPEN_ARRAY;
+      if (valueIsNext || opens) {
+        if (depth >= deepest) deepest = depth + 1;
+        if (deepest > maxDepth) throw new JsonFault("depth");
+        if (++nodes > maxNodes) throw new JsonFault("nodes");
+        numberStart = byte <= NINE ? at : -1;
       }
+      valueIsNext = byte === OPEN_ARRAY;
+      if (opens) isArray[++depth] = valueIsNext;
+      else if (byte === QUOTE) at = afterString(bytes, at);
+      // The only letter in a number is the one that begins its exponent.
+      else if (numberStart >= 0 && (byte > NINE || at - numberStart + 1 >= LONG_NUMBER_BYTES)) mayLoseDigits = true;
     }
   }
-
-  #countValue(): void {
-    if (this.#open.length >= this.deepest) this.deepest = this.#open.length + 1;
-    if (this.deepest > this.limits.maxDepth) throw new JsonFault("depth");
-    if (++this.nodes > this.limits.maxNodes) throw new JsonFault("nodes");
-  }
-
-  #skipString(chunk: Uint8Array, from: number): number {
-    const end = endOfString(chunk, from);
-    this.#inString = end < 0;
-    this.#escaped = end === -2;
-    return end < 0 ? chunk.length : end + 1;
-  }
+  return { nodes, deepest, members, mayLoseDigits };
 }
 
 /** Tracks how much of a body's limits is used while a reply is put together from pieces. */
@@ -126,9 +135,9 @@ export class JsonBudget {
 
   /** Counts a piece that will have `depth` containers around it, and says whether everything so far fits. */
   take(json: string, depth: number): boolean {
-    const piece = new JsonCounter({ maxBytes: Infinity, maxDepth: Infinity, maxNodes: Infinity });
-    piece.write(Buffer.from(json));
-    this.#bytes += piece.bytes + 1;
+    const bytes = Buffer.from(json);
+    const piece = measureJson(bytes, NO_JSON_LIMITS);
+    this.#bytes += bytes.length + 1;
     this.#nodes += piece.nodes;
     const { maxBytes, maxNodes, maxDepth } = this.limits;
     return this.#bytes <= maxBytes && this.#nodes <= maxNodes && depth + piece.deepest <= maxDepth;
