@@ -90,7 +90,8 @@ async function sqliteEngines(
     }),
     rateCounts: surroundings.localRateCounts,
   };
-  return { database, outcomes, leases: new LocalLeases(), feed: new LocalFeed(), ...counting, sweep: async () => {} };
+  const sweep = async (): Promise<void> => void (await Promise.all([database.shrink(), outcomes?.shrink()]));
+  return { database, outcomes, leases: new LocalLeases(), feed: new LocalFeed(), ...counting, sweep };
 }
 
 export async function openPostgres(database: PostgresDatabase, surroundings: Surroundings): Promise<Engines> {

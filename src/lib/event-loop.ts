@@ -14,13 +14,17 @@ export function nextLoopIteration(): Promise<void> {
 /** After heavy work that took longer than this, the loop rests so that light calls can finish all their steps. */
 const LONG_WORK_MS = 2;
 const REST_SHARE = 0.25;
+/** Each large body leaves several copies of itself behind, which the runtime by itself collects too late. */
+const COLLECT_AFTER_BYTES = 32 * 1024 * 1024;
 const waitingForTurn: (() => void)[] = [];
+let uncollectedBytes = 0;
 
 /**
- * Resolves when it is the caller's turn for work that keeps the processor busy for a while, such as parsing a large
- * body. One such piece runs in each iteration of the event loop, so a light call never waits for all of them.
+ * Resolves when it is the caller's turn for work that keeps the processor busy for a while, such as parsing a body of
+ * `bytes`. One such piece runs in each iteration of the event loop, so a light call never waits for all of them.
  */
-export function turnForHeavyWork(): Promise<void> {
+export function turnForHeavyWork(bytes: number): Promise<void> {
+  uncollectedBytes += bytes;
   return new Promise((resolve) => {
     if (waitingForTurn.push(resolve) === 1) setImmediate(giveTurn);
   });
@@ -28,6 +32,10 @@ export function turnForHeavyWork(): Promise<void> {
 
 function giveTurn(): void {
   const started = performance.now();
+  if (uncollectedBytes > COLLECT_AFTER_BYTES) {
+    uncollectedBytes = 0;
+    Bun.gc(true);
+  }
   waitingForTurn[0]?.();
   setImmediate(() => {
     const tookMs = performance.now() - started;

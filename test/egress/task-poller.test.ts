@@ -1,5 +1,6 @@
 import { expect, test } from "bun:test";
-import { RemoteTaskPoller } from "../../src/egress/task-poller.ts";
+import { type PollerContext, RemoteTaskPoller } from "../../src/egress/task-poller.ts";
+import { nextLoopIteration } from "../../src/lib/event-loop.ts";
 import { Lifetime } from "../../src/lib/lifetime.ts";
 import type { Destination } from "../../src/peers/destination.ts";
 import { EVENTS_SCHEMA, EventLog } from "../../src/store/events.ts";
@@ -28,5 +29,33 @@ test("the task after the 10,000th is reported as not followed", async () => {
   expect(JSON.parse(await events.read(undefined, new Lifetime())).events).toMatchObject([
     { payload: { taskId: tasks.at(-1).id, reason: "too_many_followed" } },
   ]);
+  await store.close();
+});
+
+test.each([
+  ["INPUT_REQUIRED", 0, 40],
+  ["WORKING", 0, 140],
+  ["WORKING", 4_000_000, 50],
+])("a task that stays %s with %d bytes is read fewer than %d times in an hour", async (state, size, most) => {
+  const [store, clock] = [SqliteDatabase.inMemory(64 * 1024 * 1024), new TestClock()];
+  for (const schema of [EVENTS_SCHEMA, SENT_TASKS_SCHEMA]) await store.migrate(schema);
+  const tasks = new SentTaskStore(store, new EventLog(store, new RetentionClock(clock, 0), async () => ({})));
+  const [destination, task] = [{ name: "shop", kind: "outside" } as Destination, taskIn(state)];
+  const reply = { bytes: new Uint8Array(size), result: { task } };
+  let polls = 0;
+  const context = {
+    destinations: new Map([["shop", destination]]),
+    authorizer: { hasPolicy: true, mayCall: () => true },
+    peers: { call: async () => ++polls && { reply } },
+    settle: async () => undefined,
+  } as unknown as PollerContext;
+  const poller = new RemoteTaskPoller(tasks, new LocalLeases(), () => context, clock, new Log("warn", clock));
+  await poller.follow(destination, undefined, { task }, new Lifetime());
+  for (let second = 0; second < 3600; second++) {
+    clock.advance(1000);
+    await poller.tick();
+    await nextLoopIteration();
+  }
+  expect(polls).toBeWithin(12, most);
   await store.close();
 });

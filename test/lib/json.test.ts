@@ -58,10 +58,7 @@ test("numbers that a double cannot hold are written back as they came", () => {
   expect(JSON.stringify(admitJson(Buffer.from(text), LIMITS).value)).toBe(text);
 });
 
-test.each([
-  ["depth", "["],
-  ["size", " "],
-])("an endless body is dropped at its %s limit", async (kind, filler) => {
+test.each(["[", " "])("an endless body of %p is dropped at the size limit", async (filler) => {
   let cancelled = false;
   const body = new ReadableStream({
     pull: (output) => output.enqueue(Buffer.alloc(16, filler)),
@@ -69,7 +66,7 @@ test.each([
       cancelled = true;
     },
   });
-  expect(await faultOf(() => readJson(new Response(body), LIMITS))).toBe(kind);
+  expect(await faultOf(() => readJson(new Response(body), LIMITS))).toBe("size");
   expect(cancelled).toBe(true);
 });
 

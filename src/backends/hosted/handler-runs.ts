@@ -11,7 +11,7 @@ import { JsonBudget } from "../../lib/json/counter.ts";
 import { jsonBytes } from "../../lib/json/text.ts";
 import { Lifetime } from "../../lib/lifetime.ts";
 import { ByteSemaphore } from "../../limits/byte-semaphore.ts";
-import type { MemoryReservation } from "../../limits/memory.ts";
+import { FREE_BYTES, type MemoryReservation } from "../../limits/memory.ts";
 import type { Log } from "../../telemetry/log.ts";
 import type { Handler } from "../handler.ts";
 import type { TaskFailure } from "./task-change.ts";
@@ -94,9 +94,9 @@ export class HandlerRuns {
       // The history gets what the message leaves of the body limits.
       const budget = new JsonBudget(rules.limits);
       budget.take(JSON.stringify([request.id, { ...request.params, message: opening.message }]), 0);
-      await turnForHeavyWork();
       const [history, bytes] = await this.tasks.history(opening.earlier, budget).catch(beforeTheCall);
       permit.shrinkTo(bytes);
+      if (bytes > FREE_BYTES) await turnForHeavyWork(bytes);
       return await this.#call(run, history, lifetime);
     } finally {
       permit.shrinkTo(0);

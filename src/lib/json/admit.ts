@@ -46,7 +46,7 @@ export async function readBytes(message: Request | Response, maxBytes: number): 
   const isBounded = declared <= maxBytes && !message.headers.has("transfer-encoding");
   const bytes = isBounded ? await message.bytes() : await readChunks(message.body ?? [], maxBytes);
   if (bytes.length > maxBytes) throw new JsonFault("size");
-  if (bytes.length > LIGHT_BYTES) await turnForHeavyWork();
+  if (bytes.length > LIGHT_BYTES) await turnForHeavyWork(bytes.length);
   return bytes;
 }
 

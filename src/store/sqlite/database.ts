@@ -3,9 +3,11 @@ import { closeSync, fdatasync, openSync } from "node:fs";
 import { promisify } from "node:util";
 import { OperatorError, Refusal } from "../../lib/errors.ts";
 import type { Database, Schema, SqlValue, Transaction, Work } from "../database.ts";
-import { AUTOMATIC_CHECKPOINTS, explainStateError, openInMemory, openOwned } from "./open.ts";
+import { AUTOMATIC_CHECKPOINTS, explainStateError, openInMemory, openOwned, pragma } from "./open.ts";
 
 const BACKGROUND_SYNC_MS = 500;
+/** Free pages are given back this many (4 MiB) at a time. As many are kept, since new rows will need them. */
+const SHRINK_PAGES = 1024;
 const syncFile = promisify(fdatasync);
 
 function unavailable(cause: unknown): Refusal {
@@ -107,6 +109,18 @@ export class SqliteDatabase implements Database {
    */
   async checkpoint(next: () => Promise<void>): Promise<void> {
     if (!this.#closing) await this.#inTurn(() => this.#checkpointNow(next));
+  }
+
+  /** Gives the space of removed rows back to the file system, a little in each turn. */
+  async shrink(): Promise<void> {
+    const isDue = async (): Promise<boolean> =>
+      this.#pauses === 0 &&
+      pragma(this.connection, "auto_vacuum") !== 0 &&
+      pragma(this.connection, "freelist_count") > 2 * SHRINK_PAGES;
+    if (!(await this.read(isDue))) return;
+    do await this.commit((tx) => tx.all(`PRAGMA incremental_vacuum(${SHRINK_PAGES})`));
+    while (await this.read(isDue));
+    await this.read(async () => this.#pauses === 0 && this.#checkpointNow());
   }
 
   /** Keeps the main file as it is until the returned function is called. Meanwhile the log only grows. */

@@ -7,6 +7,10 @@ import { syncDirectory } from "../../lib/files.ts";
 /** "AACS", which marks a SQLite file as ours. */
 export const APPLICATION_ID = 0x41414353;
 export const AUTOMATIC_CHECKPOINTS = "PRAGMA wal_autocheckpoint = 6000";
+/** Lets a file give its free pages back. It takes effect in a new file, or when a file is rebuilt. */
+const SHRINKING = "PRAGMA auto_vacuum = INCREMENTAL";
+/** A file is rebuilt in memory, so only while this few of its pages (64 MiB) are in use. */
+const MAX_REBUILT_PAGES = 16_384;
 const FORMATS = "CREATE TABLE formats (name TEXT PRIMARY KEY, version INTEGER NOT NULL) WITHOUT ROWID";
 const RESTORE = "Restore it from a backup, or move it aside and accept that what it recorded is forgotten.";
 
@@ -27,6 +31,7 @@ function create(path: string): void {
   try {
     closeSync(openSync(draft, "wx", 0o600));
     const database = new Database(draft);
+    database.run(SHRINKING);
     database.run(`PRAGMA journal_mode = OFF; BEGIN; PRAGMA application_id = ${APPLICATION_ID}; ${FORMATS}; COMMIT`);
     database.close();
     linkSync(draft, path);
@@ -49,7 +54,7 @@ export function openOwned(path: string): Database {
     if (!existsSync(path)) create(path);
     database = new Database(path, { strict: true });
     database.run("PRAGMA locking_mode = EXCLUSIVE");
-    if (database.query("PRAGMA application_id").values()[0]?.[0] !== APPLICATION_ID) {
+    if (pragma(database, "application_id") !== APPLICATION_ID) {
       throw new OperatorError(`${path} is not a state file of this program. Name another file.`);
     }
     // NORMAL leaves out one sync, of the log after each commit. Store makes that one, off the event loop.
@@ -57,12 +62,24 @@ export function openOwned(path: string): Database {
     database.run(`${AUTOMATIC_CHECKPOINTS}; PRAGMA journal_size_limit = 33554432; PRAGMA cache_size = -12000`);
     // Otherwise a statement with a trigger copies pages to a file in the system's temporary folder.
     database.run("PRAGMA temp_store = MEMORY");
+    enableShrinking(database);
     syncDirectory(dirname(path));
     return database;
   } catch (error) {
     database?.close();
     throw explainStateError(path, error);
   }
+}
+
+/** Rebuilds a file that an earlier release made. */
+function enableShrinking(database: Database): void {
+  if (pragma(database, "auto_vacuum") !== 0) return;
+  if (pragma(database, "page_count") - pragma(database, "freelist_count") > MAX_REBUILT_PAGES) return;
+  database.run(`${SHRINKING}; VACUUM`);
+}
+
+export function pragma(database: Database, name: string): number {
+  return database.query(`PRAGMA ${name}`).values()[0]?.[0] as number;
 }
 
 /** For a sidecar with no folder. Past `maxBytes`, writes fail as on a full disk. */

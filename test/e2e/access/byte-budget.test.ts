@@ -3,7 +3,16 @@ import { afterAll, beforeAll, expect, test } from "bun:test";
 import { connect, type TLSSocket } from "node:tls";
 import { cleanUp, eventually } from "../../support/binary.ts";
 import { Requester, workerSite } from "../../support/hosted.ts";
-import { agentMessage, asBytes, type Json, resultFor, rpc, sendMessage, verdict } from "../../support/messages.ts";
+import {
+  agentMessage,
+  answered,
+  asBytes,
+  type Json,
+  resultFor,
+  rpc,
+  sendMessage,
+  verdict,
+} from "../../support/messages.ts";
 import { answerOk, holdAnswers, type MockAgent, Site } from "../../support/site.ts";
 import { keyPrincipal } from "../../support/task-agent.ts";
 
@@ -145,4 +154,31 @@ test("a stream that is ended inside an event is cut, so that the half is not tak
   await eventually(() => site.audit().some((event) => event.failure_code === "ERR_API_KEY_INVALID"));
   expect((await restOf(socket)).includes("\n\n")).toBe(false);
   expect([(await site.fetch("/healthz")).status, site.log]).toEqual([200, expect.not.stringMatching(/error/i)]);
+});
+
+test("a body of many small values counts for what it takes once parsed", async () => {
+  const dense = await Requester.withKey(full, "dense");
+  const message = (): Json => sendMessage("", { parts: [{ data: Array(99_000).fill({}) }] });
+  agent.behaviour = answerOk;
+  const [before, release] = [agent.calls.length, holdAnswers(agent)];
+  const held = Array.from({ length: 7 }, () => dense.call(message()));
+  await eventually(() => agent.calls.length === before + 7);
+  expect([verdict(await dense.call(message())), agent.calls.length]).toEqual([OVERLOADED, before + 7]);
+  release();
+  expect((await Promise.all(held)).map(verdict)).toEqual(Array(7).fill("200"));
+});
+
+test("the agent's own large sends wait for room, and all arrive", async () => {
+  const sender = await Site.init("sender");
+  await Promise.all([sender.add(full), full.add(sender)]);
+  await sender.start();
+  agent.behaviour = answerOk;
+  const [before, release] = [agent.calls.length, holdAnswers(agent)];
+  const sends = Array.from({ length: 5 }, () => answered(sender.mirror("full", sendMessage(LARGE))));
+  await eventually(() => agent.calls.length === before + 3);
+  const small = answered(sender.mirror("full", sendMessage("small")));
+  await eventually(() => agent.calls.length === before + 4);
+  expect(agent.calls.at(-1)?.json.params.message.parts[0].text).toBe("small");
+  release();
+  expect((await Promise.all([...sends, small])).map(verdict)).toEqual(Array(6).fill("200"));
 });

@@ -1,0 +1,25 @@
+import { expect, test } from "bun:test";
+import { Lifetime } from "../../src/lib/lifetime.ts";
+import { ByteSemaphore } from "../../src/limits/byte-semaphore.ts";
+
+const MIB = 1024 * 1024;
+
+test("a holder past its share waits in order, keeps nobody out, and leaves nothing behind if it gives up", async () => {
+  const semaphore = new ByteSemaphore();
+  const served: string[] = [];
+  const acquire = (name: string, holder: string, mib: number, lifetime = new Lifetime()) =>
+    semaphore.acquire(holder, mib * MIB, lifetime).then(
+      (permit) => served.push(name) && permit,
+      () => 0 as const,
+    );
+  const first = await acquire("first", "a", 20);
+  const impatient = new Lifetime();
+  const waiting = [acquire("gives up", "a", 8, impatient), acquire("second", "a", 8), acquire("third", "a", 1)];
+  await acquire("other", "b", 1);
+  impatient.end(new Error("time is up"));
+  await waiting[0];
+  expect(served).toEqual(["first", "other"]);
+  if (first) first.shrinkTo(MIB);
+  await Promise.all(waiting);
+  expect(served).toEqual(["first", "other", "second", "third"]);
+});
