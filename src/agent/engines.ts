@@ -62,7 +62,7 @@ export async function closeAfter(error: unknown, databases: readonly (Database |
 export async function openSqlite(paths: StatePaths, surroundings: Surroundings): Promise<Engines> {
   prepareFolder(paths, surroundings.config().sidecar.state_dir);
   const outcomes = paths.outcomes ? SqliteDatabase.open(paths.outcomes) : undefined;
-  let database: Database | undefined;
+  let database: SqliteDatabase | undefined;
   try {
     database = paths.working ? SqliteDatabase.open(paths.working) : SqliteDatabase.inMemory(MEMORY_STATE_BYTES);
     return await sqliteEngines(database, outcomes, paths, surroundings);
@@ -72,8 +72,8 @@ export async function openSqlite(paths: StatePaths, surroundings: Surroundings):
 }
 
 async function sqliteEngines(
-  database: Database,
-  outcomes: Database | undefined,
+  database: SqliteDatabase,
+  outcomes: SqliteDatabase | undefined,
   paths: StatePaths,
   surroundings: Surroundings,
 ): Promise<Engines> {

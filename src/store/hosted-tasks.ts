@@ -150,13 +150,18 @@ export class HostedTaskRows {
     limit: number = MAX_HISTORY,
   ): Promise<{ messages: Message[]; whole: boolean }> {
     // A large message is read only once all the newer ones are known to fit.
-    const sql = `SELECT id, CASE WHEN octet_length(body) <= ${SMALL_MESSAGE_BYTES} THEN body END AS body
+    const sql = `SELECT id, octet_length(body) AS bytes, CASE WHEN octet_length(body) <= ${SMALL_MESSAGE_BYTES} THEN body END AS body
       FROM hosted_messages WHERE task_id = +? ORDER BY id DESC LIMIT +?`;
-    const rows = await this.tx.all<{ id: number; body: string | null }>(sql, taskId, Math.min(limit, MAX_HISTORY));
+    const rows = await this.tx.all<{ id: number; bytes: number; body: string | null }>(
+      sql,
+      taskId,
+      Math.min(limit, MAX_HISTORY),
+    );
     const bodies: string[] = [];
-    for (const { id, body: small } of rows) {
+    for (const { id, bytes, body: small } of rows) {
+      if (!budget.hasRoomFor(bytes)) break;
       const body = small ?? (await this.#body(id));
-      this.bytesRead += body.length;
+      this.bytesRead += bytes;
       if (!budget.take(body, 4)) break;
       bodies.push(body);
     }

@@ -45,7 +45,7 @@ test.each([
   let polls = 0;
   const context = {
     destinations: new Map([["shop", destination]]),
-    authorizer: { hasPolicy: true, mayCall: () => true },
+    authorizer: { endsRefusedTasks: true, mayCall: () => true },
     peers: { call: async () => ++polls && { reply } },
     settle: async () => undefined,
   } as unknown as PollerContext;

@@ -133,6 +133,10 @@ export class JsonBudget {
 
   constructor(private readonly limits: JsonLimits) {}
 
+  hasRoomFor(bytes: number): boolean {
+    return this.#bytes + bytes < this.limits.maxBytes;
+  }
+
   /** Counts a piece that will have `depth` containers around it, and says whether everything so far fits. */
   take(json: string, depth: number): boolean {
     const bytes = Buffer.from(json);

@@ -2,7 +2,7 @@
 import { afterAll, beforeAll, expect, test } from "bun:test";
 import { connect, type TLSSocket } from "node:tls";
 import { cleanUp, eventually } from "../../support/binary.ts";
-import { Requester, workerSite } from "../../support/hosted.ts";
+import { Requester, reply, workerSite } from "../../support/hosted.ts";
 import {
   agentMessage,
   answered,
@@ -89,26 +89,26 @@ test.each(["GetTask", "SubscribeToTask"])("unread answers to %s count until thei
   expect((await eventually(() => slow.task(id))).history[0].parts[0].text.length).toBe(LARGE.length);
 });
 
-test("handler runs count with their history until they end", async () => {
+test("handler runs count with their message until they end", async () => {
   const site = await Site.init("runs", "--profile", "hosted");
   const handler = site.agent();
   const release = holdAnswers(handler);
   await site.start();
   const [heavy, other] = [await Requester.withKey(site, "heavy"), await Requester.withKey(site, "other")];
-  const more = async (): Promise<string> => verdict(await heavy.call(sendMessage("a", { contextId: "c" }, BRIEF)));
-  await heavy.send(LARGE, { contextId: "c" }, BRIEF);
+  const more = async (): Promise<string> => verdict(await heavy.call(sendMessage(LARGE, {}, BRIEF)));
   for (let sent = 0; sent < 5; sent++) expect(await more()).toBe("200");
   expect(await more()).toBe(OVERLOADED);
   await other.open();
-  await eventually(() => handler.calls.length === 7);
-  expect((await heavy.call(rpc("ListTasks", { historyLength: 0 }))).json.result.totalSize).toBe(6);
+  await eventually(() => handler.calls.length === 6);
+  expect((await heavy.call(rpc("ListTasks", { historyLength: 0 }))).json.result.totalSize).toBe(5);
   release();
   await eventually(async () => (await more()) === "200");
 });
 
-test("a page of tasks ends once a body's worth was read, even if none of it could be shown", async () => {
+test("a page of tasks ends once a body's worth was read, even if none of it is shown", async () => {
   const lister = await Requester.withKey(desk, "lister");
-  for (let sent = 0; sent < 3; sent++) await lister.send("x".repeat(8 * 1024 * 1024 - 1000), {}, BRIEF);
+  // A list leaves artifacts out, but they are read with their task.
+  for (let sent = 0; sent < 3; sent++) await reply(desk, (await lister.open()).id, "complete", "x".repeat(5_000_000));
   const first = (await lister.call(rpc("ListTasks", {}))).json.result;
   const second = (await lister.call(rpc("ListTasks", { pageToken: first.nextPageToken }))).json.result;
   expect([first.tasks.length, second.tasks.length, second.nextPageToken]).toEqual([2, 1, ""]);

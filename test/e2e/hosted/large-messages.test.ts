@@ -3,10 +3,12 @@ import { afterAll, expect, test } from "bun:test";
 import { readdirSync, statSync } from "node:fs";
 import { cleanUp, eventually } from "../../support/binary.ts";
 import { AT_ONCE, eventsAbout, Requester, reply, workerSite } from "../../support/hosted.ts";
+import type { Json } from "../../support/messages.ts";
 import { holdAnswers, Site } from "../../support/site.ts";
 
 const MB = 1_000_000;
 const BRIEF = { configuration: { ...AT_ONCE.configuration, historyLength: 0 } };
+const lengthOf = (message: Json): number => message.parts[0].text.length;
 afterAll(cleanUp);
 
 function bytesOnDisk(site: Site): number {
@@ -31,7 +33,7 @@ test("a history leaves room for its message, and waits for memory instead of hav
   release();
   for (const { id } of opened)
     await eventually(async () => (await caller.task(id, { historyLength: 0 })).status.state === "TASK_STATE_COMPLETED");
-  expect(agent.calls.at(-1)?.json.params.metadata["aac/history"][0].parts[0].text).toHaveLength(5 * MB);
+  expect(agent.calls.at(-1)?.json.params.metadata["aac/history"].map(lengthOf)).toContain(5 * MB);
 });
 
 test("a large message is on disk once, its event is whole, and the file shrinks when the task is removed", async () => {
