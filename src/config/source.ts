@@ -23,6 +23,14 @@ export class ConfigError extends OperatorError {
   }
 }
 
+const YAML_OPTIONS: Parameters<typeof parseDocument>[1] = {
+  intAsBigInt: true,
+  merge: true,
+  stringKeys: true,
+  customTags: ["timestamp"],
+  prettyErrors: false,
+};
+
 /** Mistakes that editors and web pages put into YAML and that are hard to see, each with its hint. */
 const HIDDEN_MISTAKES: readonly [RegExp, string][] = [
   [/^ *\t/, "is indented with a tab, where YAML needs spaces"],
@@ -44,34 +52,28 @@ export class ConfigSource {
   readonly problems: Problem[] = [];
   readonly #lines = new LineCounter();
   readonly #text: string;
-  readonly #document: Document;
+  /** Parsed again if a problem must be located. It is large, and a site may keep a thousand of these files. */
+  #document: Document | undefined;
 
   constructor(path: string) {
     this.path = resolve(path);
     // YAML counts a lone CR as a line break. The parser does not, and would read the next line as part of a comment.
     this.#text = this.#read().replace(/\r(?!\n)/g, "\n");
-    this.#document = parseDocument(this.#text, {
-      lineCounter: this.#lines,
-      intAsBigInt: true,
-      merge: true,
-      stringKeys: true,
-      customTags: ["timestamp"],
-      prettyErrors: false,
-    });
-    const faults = [...this.#document.errors, ...this.#document.warnings];
+    const document = parseDocument(this.#text, { ...YAML_OPTIONS, lineCounter: this.#lines });
+    const faults = [...document.errors, ...document.warnings];
     for (const { code, message, pos } of faults) {
       if (code !== "DUPLICATE_KEY")
         this.#note(pos[0], `this is not valid YAML (${withoutQuotation(message)}); correct it`);
     }
     if (this.problems.length > 0) throw new ConfigError(this.path, this.problems);
-    if (!isMap(this.#document.contents)) {
+    if (!isMap(document.contents)) {
       throw new OperatorError(
         `${this.path} holds no settings. Name a configuration, or make one with \`aac-sidecar init\`.`,
       );
     }
-    this.#refuseAmbiguities();
+    this.#refuseAmbiguities(document);
     try {
-      this.value = this.#document.toJS();
+      this.value = document.toJS();
     } catch (error) {
       const message = `${withoutQuotation(messageOf(error))}; write the value out, in quotes if it starts with *`;
       throw new ConfigError(this.path, [{ key: "", line: 1, message }]);
@@ -84,6 +86,7 @@ export class ConfigSource {
 
   /** A problem on the line of `path`, or of the nearest key above it that the file has. */
   problem(path: KeyPath, message: string): Problem {
+    this.#document ??= parseDocument(this.#text, YAML_OPTIONS);
     let node: unknown = this.#document.contents;
     let offset = 0;
     for (const step of path) {
@@ -109,10 +112,10 @@ export class ConfigSource {
   }
 
   /** YAML parsers disagree on repeated keys and on numbers such as 010, so both are refused. */
-  #refuseAmbiguities(): void {
+  #refuseAmbiguities(document: Document): void {
     const keyOf = (above: readonly unknown[], key: unknown): string =>
       [...above.filter(isPair).map((pair) => pair.key), key].join(".");
-    visit(this.#document, {
+    visit(document, {
       Map: (_, { items }, above) => {
         const seen = new Set<unknown>();
         for (const { key } of items) {
