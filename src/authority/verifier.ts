@@ -63,7 +63,7 @@ async function checkRoot({ root, caveats }: Token, trust: Trust): Promise<Key> {
       caveats.length > 2 && isTenantId(root.tenantId) ? `the originator is tenant ${root.tenantId}` : null,
     );
   const fits = key.algorithm === root.algorithm && key.isCanonical(root.signature);
-  if (!fits || !(await key.verify(root.block, root.signature))) throw new Refusal("ERR_ROOT_SIGNATURE_INVALID");
+  if (!fits || !(await key.verifyRepeated(root.block, root.signature))) throw new Refusal("ERR_ROOT_SIGNATURE_INVALID");
   return key;
 }
 
@@ -94,7 +94,7 @@ export class Verifier {
 
   constructor(private readonly options: VerifierOptions) {
     this.#proofs = new JwsVerifier(options.trust, PROOF_TYPE);
-    this.#seals = new JwsVerifier(options.trust, SEAL_TYPE);
+    this.#seals = new JwsVerifier(options.trust, SEAL_TYPE, "verifyRepeated");
   }
 
   async verify(presented: Presented): Promise<VerifiedGrant> {

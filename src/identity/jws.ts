@@ -1,4 +1,5 @@
 import { isObject, type JsonObject } from "../lib/json/admit.ts";
+import { RecentMap } from "../lib/recent-map.ts";
 import { Certificate } from "./certificate.ts";
 import type { Key } from "./keys.ts";
 import { type SpiffeId, trustDomainOf } from "./spiffe.ts";
@@ -91,12 +92,13 @@ export class JwsSigner {
 
 /** Verifies one type of JWS from trusted workloads. Validated certificates are cached until trust changes. */
 export class JwsVerifier {
-  readonly #signers = new Map<string, Svid>();
+  readonly #signers = new RecentMap<Svid>(MAX_CACHED_HEADERS);
   #generation = -1;
 
   constructor(
     private readonly trust: Trust,
     private readonly typ: string,
+    private readonly check: "verify" | "verifyRepeated" = "verify",
   ) {}
 
   /** Throws `JwsError` or `SvidError`. The signer's certificate must have been valid at some time in `during`. */
@@ -106,7 +108,7 @@ export class JwsVerifier {
     const known = this.#signers.get(jws.header);
     const signer = known && overlaps(known.validity, during) ? known : await this.#signerOf(jws.header, during);
     const generation = this.trust.generation;
-    if (!(await signer.key.verify(jws.signingInput, jws.signature))) throw new JwsError("its signature is wrong");
+    if (!(await signer.key[this.check](jws.signingInput, jws.signature))) throw new JwsError("its signature is wrong");
     const claims = decodeSegment(jws.payload);
     if (!claims) throw new JwsError("its payload is not a JSON object");
     if (signer !== known && generation === this.trust.generation) this.#remember(jws.header, signer);
@@ -137,7 +139,7 @@ export class JwsVerifier {
 
   #remember(header: string, signer: Svid): void {
     if (header.length > MAX_CACHED_HEADER_CHARS) return;
-    if (this.#signers.size >= MAX_CACHED_HEADERS) this.#signers.delete(this.#signers.keys().next().value ?? "");
+
     // Copy the header, because a slice would keep the whole request header in memory.
     this.#signers.set(Buffer.from(header, "latin1").toString("latin1"), signer);
   }

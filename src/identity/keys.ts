@@ -1,11 +1,15 @@
 import { createPrivateKey, createPublicKey, type KeyObject, sign, verify } from "node:crypto";
 import { nextLoopIteration } from "../lib/event-loop.ts";
+import { RecentMap } from "../lib/recent-map.ts";
 
 /** The signature algorithms of AAC, by their JOSE names. */
 export type Algorithm = "EdDSA" | "ES256";
 
 const P256_ORDER = 0xffffffff00000000ffffffffffffffffbce6faada7179e84f3b9cac2fc632551n;
 const SIGNATURE_BYTES = 64;
+
+/** By the hash of a signature and its data, the key under which it was found valid. */
+const validSignatures = new RecentMap<Key>(8192);
 
 const HAS_SPARE_CORE = navigator.hardwareConcurrency > 1;
 /** A direct call needs two signature checks: the token's root and the proof. */
@@ -59,6 +63,19 @@ export class Key {
     return new Promise((resolve) => {
       verify(this.#digest, data, this.#input, signature, (error, valid) => resolve(!error && valid));
     });
+  }
+
+  /**
+   * Like `verify`, for a signature that comes with many calls, such as that of a token's root. Only the arithmetic is
+   * remembered, so whether the key is still trusted is for the caller to decide each time.
+   */
+  async verifyRepeated(data: Uint8Array, signature: Uint8Array): Promise<boolean> {
+    if (signature.length !== SIGNATURE_BYTES) return false;
+    const digest = sha256(Buffer.concat([signature, data]), "base64url");
+    if (validSignatures.get(digest) === this) return true;
+    const isValid = await this.verify(data, signature);
+    if (isValid) validSignatures.set(digest, this);
+    return isValid;
   }
 
   /** Anyone can turn an ECDSA signature into a second valid one, so only low `s` counts where it serves as an id. */

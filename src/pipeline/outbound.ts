@@ -12,11 +12,12 @@ import { Refusal } from "../lib/errors.ts";
 import { findDestination } from "../peers/destination.ts";
 import { type Begun, refusalOutcome } from "../store/idempotency.ts";
 import type { OutboundFacts } from "./audit-events.ts";
-import { type AuthorityRequest, type Basis, delegate, findBasis } from "./authority.ts";
+import { type AuthorityRequest, type Basis, findBasis } from "./authority.ts";
 import type { AgentContext } from "./context.ts";
 import { deliverRequest, timeoutOf } from "./deliver.ts";
 import { keepingEvidence, MessageEvidence } from "./evidence.ts";
 import { signAndReserve, takeBack } from "./outbound-budget.ts";
+import { tokenFor } from "./poll-tokens.ts";
 import { refuseOutboundPush } from "./push.ts";
 
 /** One request of the agent's to a destination, decoded and valid. */
@@ -90,7 +91,7 @@ export class Outbound {
       const basis = await findBasis(agent, request, destination, this.#facts);
       this.#facts.grant = basis.received;
       if (basis.received || basis.caller) this.authorize(request.destination, basis);
-      const sign = (terms: Basis): Grant | undefined => delegate(agent, call, request.operation, destination, terms);
+      const sign = (terms: Basis): Grant | undefined => tokenFor(agent, call, request.operation, destination, terms);
       const { grant, isFunded } = await signAndReserve(agent, basis, request.operation, sign);
       if (isFunded) funded = grant;
       this.#facts.grant = grant ?? basis.received;

@@ -1,0 +1,43 @@
+import type { Operation } from "../a2a/operation.ts";
+import type { Grant } from "../authority/grant.ts";
+import { expiryOf } from "../authority/limits.ts";
+import type { Call } from "../http/call.ts";
+import { RecentMap } from "../lib/recent-map.ts";
+import type { Destination } from "../peers/destination.ts";
+import { type Basis, delegate } from "./authority.ts";
+import type { AgentContext } from "./context.ts";
+
+const MAX_TOKENS = 1024;
+/** A token is used again only while it has this long to live. */
+const LEAST_LIFE_MS = 60_000;
+
+/** A change of the configuration gives the agent a new context, and so new tokens. */
+const tokensOf = new WeakMap<AgentContext, RecentMap<{ destination: Destination; grant: Grant }>>();
+
+/**
+ * The token for one send. Polls of one task under the agent's own authority share a token, so that the peer verifies its
+ * root once. Each still has a proof of its own.
+ */
+export function tokenFor(
+  agent: AgentContext,
+  call: Call,
+  operation: Operation,
+  destination: Destination,
+  basis: Basis,
+): Grant | undefined {
+  const { origination, caller, predicates, draw } = basis;
+  const request = operation.kind === "a2a" ? operation.request : undefined;
+  if (request?.method !== "GetTask" || !origination || caller || predicates.size > 0 || draw?.amount)
+    return delegate(agent, call, operation, destination, basis);
+  const { iss, sub, verified } = origination.human;
+  // The mirror makes up a task_ref for each request, whereas the agent chooses that of a dispatch.
+  const taskRef = call.route === "mirror" ? undefined : basis.taskRef;
+  const key = JSON.stringify([destination.name, request.params.id, origination.className, iss, sub, verified, taskRef]);
+  const tokens = tokensOf.getOrInsertComputed(agent, () => new RecentMap(MAX_TOKENS));
+  const kept = tokens.get(key);
+  const lifeMs = kept?.destination === destination ? expiryOf(kept.grant.limits) * 1000 - agent.clock.now() : 0;
+  if (lifeMs > LEAST_LIFE_MS) return kept?.grant;
+  const grant = delegate(agent, call, operation, destination, basis);
+  if (grant) tokens.set(key, { destination, grant });
+  return grant;
+}
