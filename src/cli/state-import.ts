@@ -41,7 +41,9 @@ export const stateImport: Command = {
       const cells = rows.map((row) => [row.agent, row.table, String(row.copied), String(row.kept)]);
       const tables = rows.length > 0 ? table(["AGENT", "TABLE", "COPIED", "ALREADY THERE"], cells) : "No new rows.";
       input.result({ policy: policyResult, tables: rows }, `Policy: ${policyResult}.\n${tables}`);
-      tell("This replica now uses the database. Its files were not changed, and can be removed once it runs.");
+      tell(
+        "This replica now uses the database. Its policy file and SQLite files were not changed, and are no longer read.",
+      );
     } finally {
       await site.close();
     }

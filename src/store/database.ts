@@ -11,11 +11,15 @@ export interface Schema {
   postgres?: Readonly<Record<number, string>>;
 }
 
-/** Why a store on another machine failed. `isPassing` says that it may work again by itself, as after a restart. */
+/**
+ * Why a store on another machine failed. `isPassing` says that it may work again by itself, as after a restart.
+ * `mayHaveCommitted` says that it failed while it was committing, so that the work may be stored after all.
+ */
 export class StoreFault extends Error {
   constructor(
     message: string,
     readonly isPassing: boolean = true,
+    readonly mayHaveCommitted: boolean = false,
   ) {
     super(message);
   }

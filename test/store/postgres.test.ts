@@ -81,6 +81,26 @@ describe("two replicas", () => {
     expect(rows.map((row) => row.seen)).toEqual(Array.from({ length: 100 }, (_, index) => index));
   });
 
+  test("are not held up for long by one that freezes inside a transaction, whose work is then undone", async () => {
+    const [one, two] = await postgresPair();
+    await one.migrate(NOTES);
+    const [begun, thawed] = [Promise.withResolvers<void>(), Promise.withResolvers<void>()];
+    const frozen = refusal(() =>
+      one.commit((tx) =>
+        addNext(tx)
+          .then(begun.resolve)
+          .then(() => thawed.promise),
+      ),
+    );
+    await begun.promise;
+    await two.commit(addNext);
+    thawed.resolve();
+    expect([await frozen, await one.read((tx) => tx.all("SELECT seen FROM notes"))]).toEqual([
+      UNAVAILABLE,
+      [{ seen: 0 }],
+    ]);
+  });
+
   test("share leases, which are renewed while they are held and pass on when their holder is gone", async () => {
     const [one, two] = await postgresPair();
     await one.migrate(LEASES_SCHEMA);

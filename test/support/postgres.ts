@@ -71,6 +71,16 @@ export class PostgresServer {
     await this.process?.exited;
   }
 
+  /** Stops the server and the sidecars' sessions without closing a connection, until the function that this returns is called. */
+  async freeze(): Promise<() => void> {
+    const sessions = await this.admin("SELECT pid FROM pg_stat_activity WHERE application_name = 'aac-sidecar'");
+    const pids: number[] = [this.process?.pid, ...sessions.map(({ pid }) => pid)];
+    for (const pid of pids) process.kill(pid, "SIGSTOP");
+    return () => {
+      for (const pid of pids) process.kill(pid, "SIGCONT");
+    };
+  }
+
   /** Crashes it if it runs, and starts it on the same port. `settings` last until the next restart. */
   async restart(settings: Record<string, string> = {}): Promise<void> {
     await this.crash();

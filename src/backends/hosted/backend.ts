@@ -18,6 +18,7 @@ import { readContext } from "../../client/context.ts";
 import type { Call } from "../../http/call.ts";
 import { Refusal } from "../../lib/errors.ts";
 import { FREE_BYTES } from "../../limits/memory.ts";
+import { StoreFault } from "../../store/database.ts";
 import type { TaskRecord } from "../../store/ownership.ts";
 import { traceIdOf } from "../../telemetry/tracer.ts";
 import type { A2aBackend, BackendCall, DeciderCall } from "../backend.ts";
@@ -205,10 +206,11 @@ function senderView({ call, memory }: A2aCall, request: SendRequest): Viewer {
   };
 }
 
-/** A change that could not be stored has not reached the agent. */
+/** A change that could not be stored has not reached the agent. One whose commit went unanswered may have. */
 function asUndelivered(error: unknown): never {
   if (!(error instanceof Refusal) || error.challenge) throw error;
   const { code, detail, status, retryAfterSeconds, cause } = error;
+  if (cause instanceof StoreFault && cause.mayHaveCommitted) throw error;
   throw new Refusal(code, detail, { status, retryAfterSeconds, cause, undelivered: true });
 }
 

@@ -72,7 +72,7 @@ function unfitness({ standby, fsync, commits, encoding, version }: Fitness): str
   return version < OLDEST_VERSION ? `is release ${version}. Use ${OLDEST_VERSION} or later` : undefined;
 }
 
-type Rows = Record<string, unknown>[] & { count: number };
+type Rows = Record<string, unknown>[] & { count: number; command: string };
 
 const translations = new Map<string, Map<string, string>>();
 
@@ -154,7 +154,9 @@ export class Connection implements Transaction {
 
   /** The server answers COMMIT without an error even when it rolls back, so this checks what it did. */
   async commit(): Promise<void> {
-    const { command } = (await this.#send("COMMIT", [])) as Rows & { command: string };
+    const { command } = await this.#send("COMMIT", []).catch((error: unknown) => {
+      throw new PostgresFault(messageOf(error), true, true);
+    });
     if (command !== "COMMIT") throw new PostgresFault("the transaction was rolled back");
   }
 

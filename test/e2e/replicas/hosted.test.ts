@@ -1,5 +1,7 @@
 // Hosted tasks, streams and events on replicas that share PostgreSQL, and what happens when one of them or it goes away.
 import { afterAll, beforeAll, expect, test } from "bun:test";
+import { writeFileSync } from "node:fs";
+import { UNDELIVERED_HEADER } from "../../../src/lib/errors.ts";
 import { cleanUp, eventually } from "../../support/binary.ts";
 import { AT_ONCE, eventsAbout, eventsAt, Requester, reply } from "../../support/hosted.ts";
 import { agentMessage, envelope, eventsOf, resultFor, rpc, sendMessage, verdict } from "../../support/messages.ts";
@@ -26,7 +28,9 @@ beforeAll(async () => {
   let site: Site;
   [database, site] = await Promise.all([PostgresServer.start(), Site.init("helper", "--profile", "hosted")]);
   url = await database.createDatabase();
-  site.edit(({ sidecar }) => Object.assign(sidecar, { database_url: url }));
+  // As an editor on Windows would save it.
+  writeFileSync(site.path("database-url"), `\ufeff${url}?sslrootcert=${database.caFile}\r\n\r\n`);
+  site.edit(({ sidecar }) => Object.assign(sidecar, { database_url_file: "database-url" }));
   [one, two, agent] = [Replica.of(site), Replica.of(site), site.agent(handler)];
   await startReplicas(one, two);
   const key = await one.must("key", "create", "ann");
@@ -89,6 +93,47 @@ test("the handler call of a killed replica ends as unknown, and a start leaves t
   release();
   await atOne.reaches(living.id, "COMPLETED");
   expect(agent.calls).toHaveLength(before + 2);
+});
+
+test("TLS to the database stays on, whatever the environment says", async () => {
+  await two.stop();
+  const plain = `${url}?sslmode=disable`;
+  await two.start({ env: { PGSSLMODE: "disable", DATABASE_URL: plain, POSTGRES_URL: plain } });
+  const sql = "SELECT DISTINCT ssl FROM pg_stat_ssl JOIN pg_stat_activity USING (pid) WHERE usename = 'sidecar'";
+  expect(await database.admin(sql)).toEqual([{ ssl: true }]);
+});
+
+test("a message whose write failed is refused, and one whose commit went unanswered has an unknown outcome", async () => {
+  const hangUp = "BEGIN PERFORM pg_terminate_backend(pg_backend_pid()); PERFORM pg_sleep(1); END";
+  await database.admin(`CREATE FUNCTION aac.hang_up() RETURNS trigger LANGUAGE plpgsql AS '${hangUp}'`, url);
+  const [before, seen] = [agent.calls.length, [] as unknown[]];
+  for (const when of ["IMMEDIATE", "DEFERRED"]) {
+    const trigger = `hang_up AFTER INSERT ON aac_agent.hosted_tasks DEFERRABLE INITIALLY ${when} FOR EACH ROW`;
+    await database.admin(`CREATE CONSTRAINT TRIGGER ${trigger} EXECUTE FUNCTION aac.hang_up()`, url);
+    const answer = await atOne.call(sendMessage());
+    await database.admin("DROP TRIGGER hang_up ON aac_agent.hosted_tasks", url);
+    seen.push([verdict(answer), answer.headers.get(UNDELIVERED_HEADER)]);
+  }
+  expect(seen).toEqual([
+    ["503 ERR_STATE_STORE_UNAVAILABLE", "false"],
+    ["500 ERR_OUTCOME_WITHHELD", "false"],
+  ]);
+  expect(agent.calls).toHaveLength(before);
+});
+
+test("a replica that gets no answer about its policy refuses calls, and is not ready", async () => {
+  const [thaw, before] = [await database.freeze(), agent.calls.length];
+  try {
+    await eventually(() => one.log.includes("did not answer in time"));
+    expect([verdict(await atOne.call(sendMessage())), (await one.readiness()).status]).toEqual([
+      "503 ERR_POLICY_UNAVAILABLE",
+      503,
+    ]);
+  } finally {
+    thaw();
+  }
+  await Promise.all([one.ready(), two.ready()]);
+  expect(agent.calls).toHaveLength(before);
 });
 
 test("while the database is down nothing reaches the agent, and an answer that it gave meanwhile is kept", async () => {

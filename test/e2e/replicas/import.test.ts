@@ -1,13 +1,13 @@
 // `state import` moves sites that release 0.1.0 ran into PostgreSQL, and nothing that they held is lost.
 import { afterAll, describe, expect, test } from "bun:test";
-import { readFileSync } from "node:fs";
+import { agentAsHuman } from "../../../src/authority/human.ts";
 import { BINARY, cleanUp, onCleanUp } from "../../support/binary.ts";
-import { eventsAt, Requester, reply } from "../../support/hosted.ts";
+import { AT_ONCE, eventsAt, Requester, reply } from "../../support/hosted.ts";
 import { answered, envelope, rpc, sendMessage, verdict } from "../../support/messages.ts";
 import { sharedPostgres } from "../../support/postgres.ts";
 import { releasedBinary } from "../../support/released.ts";
 import { Replica, startReplicas } from "../../support/replica.ts";
-import { connect, Site } from "../../support/site.ts";
+import { connect, post, Site } from "../../support/site.ts";
 import { keepsTasks, keyPrincipal } from "../../support/task-agent.ts";
 import { startValkey } from "../../support/valkey.ts";
 import { valkeyReplica } from "../../support/valkey-replica.ts";
@@ -62,6 +62,32 @@ test("a hosted site keeps its policy, tasks, events, outcomes and used proofs", 
   await expect(site.start()).rejects.toThrow("keeps its state in PostgreSQL");
 });
 
+test("an added agent keeps its own tasks, and what a chain has spent there stays spent", async () => {
+  const site = await Site.init("desk", ...WORKER);
+  await site.must("agent", "add", "shop", "--profile", "hosted", "--handler", "none");
+  const key = { authorization: `Bearer ${await site.must("key", "create", "ann", "--for", "all")}` };
+  const at = (path: string, body: unknown) =>
+    answered(site.fetch(`${path}/a2a/v1`, post(body, { "a2a-version": "1.0", ...key })));
+  const terms = { audience: site.id, predicates: new Map([["amount_max", "100"]]), validForMs: 600_000 };
+  const root = site.issuer.mint(terms, agentAsHuman(site.id));
+  const grant = site.issuer.delegate(root, { ...terms, predicates: new Map([["task_ref", "order"]]) }, new Map());
+  const order = async (): Promise<string> => {
+    await site.a2a(sendMessage("buy", {}, AT_ONCE), site.issuer.present(grant, `${site.made.url}/a2a/v1`));
+    return JSON.stringify((await eventsAt(site)).at(-1).payload.context);
+  };
+  await site.start();
+  const { id } = (await at("/agents/shop", sendMessage("hello", {}, AT_ONCE))).json.result.task;
+  expect(await order()).toContain('"amount_max":"100"');
+  await site.stop();
+
+  await nameDatabase(site);
+  expect(await site.must("state", "import")).toMatch(/desk +ledger_accounts[\s\S]*shop +hosted_tasks +1/);
+  await site.start();
+  const read = rpc("GetTask", { id });
+  expect([(await at("/agents/shop", read)).json.result.id, (await at("", read)).code]).toEqual([id, -32001]);
+  expect(await order()).toContain('"amount_max":"0"');
+});
+
 describe("two replicas", () => {
   test("bring all their tasks together, once their policies agree", async () => {
     const site = await Site.initWith(RELEASED, "desk", ...WORKER);
@@ -75,7 +101,6 @@ describe("two replicas", () => {
     const message = { messageId: "twice" };
     const tasks = await Promise.all(replicas.map((at) => new Requester(keyPrincipal(at, key)).open("hello", message)));
     await Promise.all(replicas.map((replica) => replica.stop()));
-    const file = readFileSync(two.path("state/working.sqlite"));
 
     await nameDatabase(...replicas);
     await one.must("state", "import");
@@ -85,13 +110,17 @@ describe("two replicas", () => {
     });
     await one.must("key", "revoke", "eve");
     expect(await two.must("state", "import", "--keep-database-policy")).toContain("Policy: left out");
-    expect(readFileSync(two.path("state/working.sqlite")).equals(file)).toBe(true);
 
     await startReplicas(two);
     const ann = new Requester(keyPrincipal(two, key));
     for (const { id } of tasks) expect((await ann.task(id)).history).toMatchObject([message]);
     expect((await ann.call(rpc("ListTasks", {}))).json.result.totalSize).toBe(2);
     expect((await eventsAt(two)).map(({ payload }) => payload.taskId)).toEqual(tasks.map(({ id }) => id));
+
+    // The import migrated a copy, so the earlier release can still open the files.
+    one.edit(({ sidecar }) => delete sidecar.database_url).binary = RELEASED.binary;
+    await startReplicas(one);
+    expect((await new Requester(keyPrincipal(one, key)).task(tasks[0].id)).history).toMatchObject([message]);
   });
 
   test("on Valkey keep the owners of their tasks and contexts", async () => {
