@@ -1,6 +1,7 @@
 // What only the PostgreSQL engine has to get right: several replicas, and a server that can fail or be set up wrongly.
 import { afterAll, beforeAll, describe, expect, test } from "bun:test";
 import { randomUUID } from "node:crypto";
+import { writeFileSync } from "node:fs";
 import { join } from "node:path";
 import type { Proof } from "../../src/authority/proof.ts";
 import type { SpiffeId } from "../../src/identity/spiffe.ts";
@@ -169,12 +170,15 @@ describe("used proofs", () => {
     expect([await outcome(guard, old), await outcome(guard, fresh)]).toEqual(Array(2).fill("ERR_DPOP_REPLAY"));
   });
 
-  test("on another timeline, as after a failover, no proof from before it is accepted", async () => {
+  test("a standby takes no claim, and once it is promoted no proof from before then is accepted", async () => {
     const [database] = await postgresPair();
-    const guard = await PostgresReplay.open(database, systemClock, 0);
-    await database.commit((tx) => tx.run("UPDATE proof_epoch SET timeline = 'earlier'"));
-    expect(await outcome(guard, proof())).toBe("ERR_DPOP_REPLAY");
-    expect(await outcome(guard, proof(-2))).toBe("ok");
+    const [guard, earlier] = [await PostgresReplay.open(database, systemClock, 0), proof()];
+    writeFileSync(join(server.folder, "data/standby.signal"), "");
+    await server.restart();
+    expect([await outcome(guard, earlier), await guard.ready()]).toEqual(["ERR_REPLAY_AUTHORITY_UNAVAILABLE", false]);
+    expect((await failure(OperatorError, () => database.migrate(NOTES))).message).toContain("is a standby");
+    await server.admin("SELECT pg_promote()");
+    expect([await outcome(guard, earlier), await outcome(guard, proof(-5))]).toEqual(["ERR_DPOP_REPLAY", "ok"]);
   });
 });
 

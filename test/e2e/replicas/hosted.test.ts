@@ -163,6 +163,16 @@ test("while the database is down nothing reaches the agent, and an answer that i
   expect(one.log + two.log + command.stderr).not.toContain("s3cret");
 });
 
+test("another site cannot use the database, and mistakes in its settings are named", async () => {
+  const other = await Site.init("other");
+  const problem = async (settings: object): Promise<string> =>
+    (await other.edit(({ sidecar }) => Object.assign(sidecar, settings)).cli("check")).stderr;
+  expect(await problem({ database_url: url })).toContain("Give each site a database of its own");
+  expect(await problem({ database_url_file: one.path("database-url") })).toContain("keep one");
+  const noFolder = { database_url_file: undefined, state_dir: undefined };
+  expect(await problem(noFolder)).toContain("each replica still needs a folder");
+});
+
 test("a database that was emptied is refused, by a running replica and at a start", async () => {
   await database.admin("DROP SCHEMA aac CASCADE", url);
   await eventually(async () => (await one.readiness()).status === 503);
