@@ -11,12 +11,13 @@ test("polls of one task share a token, which stops working when its organization
   await connect(from, to);
   const agent = to.agent(keepsTasks());
   await Promise.all([from.start(), to.start()]);
-  const open = async (): Promise<string> => (await answered(from.mirror("to", sendMessage()))).json.result.task.id;
+  const open = async (): Promise<string> =>
+    (await answered(from.mirror("to", sendMessage("COMPLETED")))).json.result.task.id;
   const poll = async (id: string): Promise<string> =>
     verdict(await answered(from.mirror("to", rpc("GetTask", { id }))));
   const [first, second] = [await open(), await open()];
   for (const id of [first, first, second]) expect(await poll(id)).toBe("200");
-  const roots = agent.calls.map((call) => call.headers.get("x-aac-root-token-id"));
+  const roots = agent.calls.map((call) => call.context.chain?.rootTokenId);
   expect(roots.map((root) => roots.indexOf(root))).toEqual([0, 1, 2, 2, 4]);
 
   await to.must("peer", "remove", "from");
