@@ -28,13 +28,6 @@ export class RecordedEvent {
     }
   }
 
-  /**
-   * A copy that is safe to keep. The original line is a slice, which would keep a whole chunk of its file in memory.
-   */
-  detached(): RecordedEvent {
-    return RecordedEvent.parse(Buffer.from(this.line).toString()) ?? this;
-  }
-
   text(name: string): string | undefined {
     const value = this.fields[name];
     return typeof value === "string" && value !== "" ? value : undefined;

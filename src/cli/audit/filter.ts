@@ -48,14 +48,15 @@ export const FILTER_OPTIONS: Record<string, Option> = {
   until: { value: "TIME", help: "Only events before this time" },
 };
 
+/** Each passes only events that have the wanted text within a field. Those that usually pass the fewest come first. */
 const MATCHERS: Record<string, (event: RecordedEvent, wanted: string) => boolean> = {
   task: (event, wanted) => event.text("task_ref") === wanted || event.text("task_id") === wanted,
   chain: (event, wanted) => event.text("root_token_id")?.startsWith(wanted) === true,
+  request: (event, wanted) => event.text("request_id") === wanted || event.text("dispatch_id") === wanted,
+  code: (event, wanted) => event.code === wanted || event.peerCode === wanted,
   agent: (event, wanted) =>
     PARTIES.some((field) => event.text(field) === wanted || shortName(event.text(field) ?? "") === wanted),
   type: (event, wanted) => event.type === wanted,
-  code: (event, wanted) => event.code === wanted || event.peerCode === wanted,
-  request: (event, wanted) => event.text("request_id") === wanted || event.text("dispatch_id") === wanted,
 };
 
 /** An event must pass every option that is given, and any one value of an option that is repeated. */
@@ -72,5 +73,8 @@ export function filterOf(input: Input): Filter {
   if (since !== undefined) filters.push(({ timeMs }) => timeMs >= since);
   if (until !== undefined) filters.push(({ timeMs }) => timeMs < until);
   if (input.has("failed")) filters.push(({ isTrouble }) => isTrouble);
-  return (event) => filters.every((filter) => filter(event));
+  const texts = Object.keys(MATCHERS)
+    .map((name) => input.options(name))
+    .find((values) => values.length > 0);
+  return Object.assign((event: RecordedEvent) => filters.every((filter) => filter(event)), { texts });
 }

@@ -6,10 +6,10 @@ import { AdminClient } from "../admin/client.ts";
 import { type Input, tell } from "../command.ts";
 import { readNamedFile } from "../context.ts";
 import { RecordedEvent } from "./event.ts";
+import { NEWLINE } from "./lines.ts";
 import type { Filter } from "./read.ts";
 
 const CHUNK_BYTES = 1024 * 1024;
-const NEWLINE = 0x0a;
 
 /** How often followed files are looked at. */
 export const FOLLOW_MS = 200;

@@ -60,10 +60,12 @@ async function readTwice(files: readonly AuditFile[], filter: Filter, limit: num
   }
   for (const { warning } of files) if (warning) tell(`warning: ${warning}`);
 
+  const isChosen: Filter = (event) => chosen.has(chainKeyOf(event) ?? "");
+  isChosen.texts = [...chosen.keys()].map((key) => key.replace(/^task /, ""));
   let held = 0;
-  for await (const batch of merged(chosen.size > 0 ? files : [], (event) => chosen.has(chainKeyOf(event) ?? ""))) {
+  for await (const batch of merged(chosen.size > 0 ? files : [], isChosen)) {
     for (const event of batch) {
-      chosen.get(chainKeyOf(event) ?? "")?.push(event.detached());
+      chosen.get(chainKeyOf(event) ?? "")?.push(event);
       held += event.line.length;
     }
     if (held > MAX_HELD_CHARS) {

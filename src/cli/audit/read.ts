@@ -1,4 +1,4 @@
-import { createReadStream, statSync } from "node:fs";
+import { closeSync, createReadStream, openSync, readSync, statSync } from "node:fs";
 import { pipeline, type Readable } from "node:stream";
 import { createGunzip } from "node:zlib";
 import { fileProblem } from "../../config/file-fields.ts";
@@ -6,10 +6,25 @@ import { OperatorError } from "../../lib/errors.ts";
 import { counted } from "../wording.ts";
 import { RecordedEvent } from "./event.ts";
 
-const MAX_LINE_CHARS = 1024 * 1024;
+import { blocksOf, MAX_LINE_CHARS, NEWLINE, Prefilter } from "./lines.ts";
+
 const CHUNK_BYTES = 256 * 1024;
 
-export type Filter = (event: RecordedEvent) => boolean;
+export interface Filter {
+  (event: RecordedEvent): boolean;
+  /** Where it is given, every event that passes has one of these texts within a field. */
+  texts?: readonly string[];
+}
+
+/** Reads into one buffer again and again, which takes a fraction of a stream's processor time. */
+function* chunksOf(path: string): Generator<Uint8Array> {
+  const [fd, buffer] = [openSync(path, "r"), Buffer.allocUnsafe(CHUNK_BYTES)];
+  try {
+    for (let length = readSync(fd, buffer); length > 0; length = readSync(fd, buffer)) yield buffer.subarray(0, length);
+  } finally {
+    closeSync(fd);
+  }
+}
 
 /** A file of events, read a chunk at a time. `-` is standard input. */
 export class AuditFile {
@@ -33,6 +48,7 @@ export class AuditFile {
     return `${this.name}: skipped ${counted(this.#skipped, "line")} with no audit event, the first at line ${this.#firstSkipped}`;
   }
 
+  /** A chunk is valid only until the next is asked for. */
   async *bytes(): AsyncGenerator<Uint8Array> {
     try {
       yield* this.#open();
@@ -45,10 +61,16 @@ export class AuditFile {
   async *batches(filter: Filter): AsyncGenerator<RecordedEvent[]> {
     [this.#events, this.#skipped] = [0, 0];
     let number = 0;
-    for await (const lines of this.#lines()) {
+    const prefilter = Prefilter.of(filter.texts);
+    for await (const block of blocksOf(this.bytes())) {
       const batch: RecordedEvent[] = [];
-      for (const line of lines) {
+      const cannotPass = prefilter?.within(block);
+      for (let start = 0, end = 0; start < block.length; start = end + 1) {
+        end = block.indexOf(NEWLINE, start);
         number++;
+        // Every line up to the first event is parsed, so that a file of other JSON is still refused.
+        if (this.#events > 0 && cannotPass?.(start, end)) continue;
+        const line = block.toString("utf8", start, end);
         const text = line.trim();
         const event = line.length > MAX_LINE_CHARS ? undefined : RecordedEvent.parse(text);
         if (event) this.#events++;
@@ -64,23 +86,11 @@ export class AuditFile {
     }
   }
 
-  #open(): AsyncIterable<Uint8Array> {
+  #open(): AsyncIterable<Uint8Array> | Iterable<Uint8Array> {
     if (this.path === "-") return Bun.stdin.stream();
+    if (this.canBeReadTwice && !this.path.endsWith(".gz")) return chunksOf(this.path);
     const file: Readable = createReadStream(this.path, { highWaterMark: CHUNK_BYTES });
     return this.path.endsWith(".gz") ? pipeline(file, createGunzip({ chunkSize: CHUNK_BYTES }), () => {}) : file;
-  }
-
-  /** A line that is too long is cut off just past the limit, so that memory stays bounded. */
-  async *#lines(): AsyncGenerator<string[]> {
-    const decoder = new TextDecoder();
-    let rest = "";
-    for await (const chunk of this.bytes()) {
-      const lines = decoder.decode(chunk, { stream: true }).split("\n");
-      lines[0] = rest.length > MAX_LINE_CHARS ? rest : rest + lines[0];
-      rest = lines.pop() ?? "";
-      yield lines;
-    }
-    yield [rest + decoder.decode()];
   }
 }
 

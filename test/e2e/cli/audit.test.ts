@@ -234,3 +234,21 @@ test("a verdict on an approval is not drawn as a call", async () => {
   const file = saved(lines([{ event_type: "approval", task_id: "t1", approval_id: "a-1", verdict: "approved" }]));
   expect(JSON.parse((await cli(["audit", "--tree", "--json", file])).stdout).chains).toEqual([]);
 });
+
+test("a search finds a text however it is spelled and wherever a chunk ends, and still reports damage", async () => {
+  const others = lines(Array.from({ length: 3000 }, (_, at) => ({ event_type: "mint", task_ref: `other-${at}` })));
+  const wanted = lines([{ event_type: "mint", task_ref: "café/1" }]);
+  const escaped = wanted.replace("é/", "\\u00e9\\/");
+  const padding = " ".repeat(2 * 256 * 1024 - others.length - wanted.indexOf("é") - 2);
+  const text = `${others}${padding}\n${wanted}${others}${escaped}{"timestamp_un\n${others}${wanted.trim()}`;
+  for (const file of [saved(text), saved(text.replaceAll("\n", "\r\n")), saved(Bun.gzipSync(text), "audit.gz")]) {
+    expect(await cli(["audit", file, "--task", "café/1", "--json"])).toEqual({
+      code: 0,
+      stdout: wanted + escaped + wanted,
+      stderr: expect.stringContaining("skipped 1 line with no audit event, the first at line 6004"),
+    });
+  }
+  const piped = await cli(["audit", "-", "--task", "café/1", "--tree", "--json"], { stdin: text });
+  expect(JSON.parse(piped.stdout).chains).toMatchObject([{ task_ref: "café/1", hops: [{ calls: 3 }] }]);
+  expect((await cli(["audit", saved('{"level":"info"}\n'), "--task", "x"])).stderr).toContain("holds no audit event");
+});
