@@ -1,5 +1,6 @@
 import type { Grant } from "../authority/grant.ts";
-import { subjectsCovering } from "../identity/provider-names.ts";
+import type { Human } from "../authority/issuer.ts";
+import { providerCaller, subjectsCovering } from "../identity/provider-names.ts";
 import { type SpiffeId, trustDomainOf } from "../identity/spiffe.ts";
 import type { Trust } from "../identity/trust.ts";
 import { Refusal } from "../lib/errors.ts";
@@ -214,6 +215,13 @@ export class Authorizer {
   permitActingFor(owner: string, grant: Grant | undefined): void {
     if (grant) this.permitContinuing(grant);
     else if (!this.admitsOwner(owner)) throw denied("requester");
+  }
+
+  /** Throws if a rule blocks this person as a caller, since the agent would otherwise be a way around that rule. */
+  permitPerson({ iss, sub }: Pick<Human, "iss" | "sub">): void {
+    const provider = this.settings.providers?.find(({ issuer }) => issuer === iss);
+    if (provider && subjectsCovering(providerCaller(provider.name, sub)).some((subject) => this.#isBlocked(subject)))
+      throw denied("requester");
   }
 
   assertNotSuspended(): void {

@@ -4,10 +4,11 @@ import { mentionsOf, tenantResolver } from "../config/derive.ts";
 import { fileProblem } from "../config/file-fields.ts";
 import { TrustFolder } from "../identity/trust-folder.ts";
 import { OperatorError } from "../lib/errors.ts";
-import { type Command, type Input, tell } from "./command.ts";
+import { type Command, type Input, tell, UsageError } from "./command.ts";
 import { MIGRATION_OPTIONS, migrationFlags, openSite, readNamedFile } from "./context.ts";
 import { findCredentials, holdsAnyCredential, holdsUnknownJws, type Kind } from "./inspect/credentials.ts";
 import { type Decoded, read, readJws } from "./inspect/decode.ts";
+import { REQUIREMENTS } from "./inspect/evidence-checks.ts";
 import { reportEvidence } from "./inspect/evidence-report.ts";
 import { trustOfPeerFiles } from "./inspect/peer-trust.ts";
 import { OfflineVerifier, type TrustContext, type Verification } from "./inspect/verify.ts";
@@ -109,7 +110,13 @@ async function inspectEvidence(input: Input, files: { name: string; text: string
   const messages = input
     .options("message")
     .map((name) => ({ name, bytes: readNamedFile(name, (path) => readFileSync(path)) }));
-  const { ok, json, text } = await reportEvidence((await trustContextOf(input, nowMs)).trust, files, messages);
+  const requirements = input.options("require").map((given) => {
+    const requirement = REQUIREMENTS.find((name) => name === given);
+    if (!requirement) throw new UsageError(`--require takes ${REQUIREMENTS.join(" or ")}.`);
+    return requirement;
+  });
+  const { trust } = await trustContextOf(input, nowMs);
+  const { ok, json, text } = await reportEvidence(trust, files, messages, requirements);
   input.result(json, text);
   return ok ? 0 : 1;
 }
@@ -122,12 +129,13 @@ export const inspect: Command = {
     "trusted-relay": MIGRATION_OPTIONS["trusted-relay"],
     peer: { value: "FILE", repeats: true, help: "Trust the agents in this peer file instead" },
     message: { value: "FILE", repeats: true, help: "Check that evidence has the signed hash of this message" },
+    require: { value: "WHAT", repeats: true, help: "Fail unless evidence proves a person, or an approval" },
   },
   async run(input) {
     const nowMs = timeOption(input, "at") ?? Date.now();
     input.refuseTogether("trust", "config", "peer");
     const texts = await textsOf(input);
-    if (input.has("message") || texts.some(({ text }) => looksLikeEvidence(text)))
+    if (input.has("message") || input.has("require") || texts.some(({ text }) => looksLikeEvidence(text)))
       return inspectEvidence(input, texts, nowMs);
     const trusted = await trustContextOf(input, nowMs);
     const credentials = findCredentials(texts.map(({ text }) => text).join("\n"));

@@ -176,6 +176,7 @@ async function originate(
   const { taskRef } = request;
   const given = humanToken === undefined ? stated : await agent.providers.person(humanToken);
   const human = given.verified ? given : (caller?.person ?? given);
+  if (human.verified) agent.authorizer.permitPerson(human);
   if (destination.kind === "outside") return { taskRef, predicates: request.predicates };
   const className = classOfAction ?? destination.classOfAction;
   const terms = classOf(agent, className);

@@ -36,10 +36,12 @@ export function taskRecords(current: () => AgentContext): TaskRecords {
 
     async isPersonBehind(tx, taskId, caller) {
       if (caller.kind !== "token") return false;
-      const { token, seals = "" } = (await store().openingOf(tx, taskId)) ?? {};
-      const claim = humanClaimIn(seals);
-      if (!token || claim?.iss !== caller.subject.iss) return false;
-      return current().issuer.isPersonBehind(decodeToken(token).token, claim, caller.subject);
+      const answers = (await store().messagesOf(tx, taskId)).map(({ token, seals = "" }) => {
+        const claim = humanClaimIn(seals);
+        if (!token || claim?.iss !== caller.subject.iss) return false;
+        return current().issuer.isPersonBehind(decodeToken(token).token, claim, caller.subject);
+      });
+      return answers.includes(true) || (answers.includes(undefined) ? undefined : false);
     },
 
     audit(verdicts) {

@@ -104,6 +104,12 @@ export class EvidenceStore {
     return row && JSON.parse(row.content);
   }
 
+  /** The messages that one of our own tasks has accepted. */
+  async messagesOf(tx: Transaction, taskId: string): Promise<MessageRecord[]> {
+    const sql = "SELECT content FROM evidence WHERE task_id = ? AND kind = 'received'";
+    return (await tx.all<{ content: string }>(sql, taskId)).map(({ content }) => JSON.parse(content));
+  }
+
   /**
    * For a task of ours: its messages and verdicts, and all that the agent sent for it. For a task at a peer: what we sent
    * to it, and the messages and verdicts of the task that it was sent for, but nothing that went to other peers.

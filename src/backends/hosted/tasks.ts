@@ -74,7 +74,7 @@ export interface WaitingApproval extends Waiting {
 export interface TaskRecords {
   keepMessage(tx: Transaction, taskId: string, entry: EvidenceEntry): Promise<void>;
   keepVerdict(tx: Transaction, ended: EndedApproval): Promise<void>;
-  /** Whether this caller is the verified person behind the chain that opened the task. Undefined if we cannot tell. */
+  /** Whether this caller is the verified person behind one of the task's messages. Undefined if we cannot tell. */
   isPersonBehind(tx: Transaction, taskId: string, caller: Principal): Promise<boolean | undefined>;
   /** Runs once the verdicts are on disk. It never rejects. */
   audit(verdicts: readonly EndedApproval[]): Promise<unknown>;
@@ -301,7 +301,7 @@ export class HostedTasks {
   }
 
   /**
-   * The approvals that a caller may decide. The person behind the task's chain counts as its requester. If we cannot rule
+   * The approvals that a caller may decide. A person behind any of the task's messages is a requester. If we cannot rule
    * out that the caller is that person, an approval must list the caller by name, and a pattern does not do.
    */
   async #approvalsFor(change: TaskChange, task: HostedTask, caller: Principal): Promise<Waiting[]> {

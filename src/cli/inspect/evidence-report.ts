@@ -1,11 +1,11 @@
-import { partsHash, type VerdictClaims } from "../../authority/evidence.ts";
+import { partsHash } from "../../authority/evidence.ts";
 import { sha256 } from "../../identity/keys.ts";
-import { providerCaller, providerOf } from "../../identity/provider-names.ts";
 import type { Trust } from "../../identity/trust.ts";
 import type { JsonObject } from "../../lib/json/admit.ts";
 import { parseExact } from "../../lib/json/exact.ts";
 import { oneLine, pair, predicateValue, utc } from "../wording.ts";
-import { type Chain, Findings, type Hop, type SignedHash } from "./evidence.ts";
+import { type Approval, type Chain, Findings, type Hop, type SignedHash } from "./evidence.ts";
+import { type Requirement, unmetRequirements, unrelatedFiles } from "./evidence-checks.ts";
 
 const INDENT = "  ";
 const ALL_VERIFIED =
@@ -20,8 +20,12 @@ function word(text: string): string {
   return /^[!#-~]+$/.test(text) ? text : JSON.stringify(text);
 }
 
-function authorization({ originator, issuedAt, person, humanIssuer }: Chain): string[] {
+function authorization({ originator, issuedAt, person, humanIssuer, isFollowUp }: Chain): string[] {
   const started = `${originator} started it at ${utc(issuedAt * 1000)}`;
+  if (isFollowUp) {
+    const sender = person?.verified ? `, for ${JSON.stringify(person.sub)} of ${word(person.iss)}` : "";
+    return [`${started}${sender}.`, "It only carried a later message to a task, and the receiver may have refused it."];
+  }
   if (person?.verified)
     return [
       `Authorized by ${JSON.stringify(person.sub)} of ${word(person.iss)}.`,
@@ -39,26 +43,20 @@ function authorization({ originator, issuedAt, person, humanIssuer }: Chain): st
   return [`${started}. No verified person is behind it.`];
 }
 
-function isPersonBehind({ decider = "", decider_iss }: VerdictClaims, person: Chain["person"]): boolean {
-  return (
-    person !== undefined &&
-    person.iss === decider_iss &&
-    decider === providerCaller(providerOf(decider) ?? "", person.sub)
-  );
-}
-
-function approval(claims: VerdictClaims, signer: string, person?: Chain["person"]): string {
-  const { verdict, decider, decider_iss, requester, approval_id, iat } = claims;
+function approval(
+  { verdict, decider, decider_iss, byRequester, approval_id, task_id, iat }: Approval,
+  signer: string,
+): string {
   const who = `${word(decider ?? "")}${decider_iss ? ` of ${word(decider_iss)}` : ""}`;
   const what =
     verdict === "expired"
       ? "Not decided by its deadline"
       : `${verdict === "approved" ? "Approved" : "Denied"} by ${who}`;
-  const isOwn = decider === requester || isPersonBehind(claims, person);
-  return `${what} at ${utc(iat * 1000)}${isOwn ? ", WHO ALSO ASKED FOR IT" : ""} (approval ${word(approval_id)}, signed by ${signer}).`;
+  const source = `approval ${word(approval_id)} of task ${word(task_id)}, signed by ${signer}`;
+  return `${what} at ${utc(iat * 1000)}${byRequester ? ", WHO ALSO ASKED FOR IT" : ""} (${source}).`;
 }
 
-function hopLines(hop: Hop, chain: Chain): string[] {
+function hopLines(hop: Hop): string[] {
   const limits = Object.entries(hop.limits)
     .filter(([name]) => name !== "task_ref")
     .sort();
@@ -71,9 +69,9 @@ function hopLines(hop: Hop, chain: Chain): string[] {
     `${hop.from} delegated to ${hop.to}`,
     ...indented([
       `Limits: ${limits.map(([name, value]) => pair(name, predicateValue(name, value))).join(" ")}`,
-      ...hop.approvals.map((claims) => approval(claims, hop.to, chain.person)),
+      ...hop.approvals.map((claims) => approval(claims, hop.to)),
       ...(isOpen ? ["No receipt for what it spent could be verified."] : spending),
-      ...hop.next.flatMap((next) => hopLines(next, chain)),
+      ...hop.next.flatMap(hopLines),
     ]),
   ];
 }
@@ -83,8 +81,8 @@ function chainLines(chain: Chain): string[] {
     `Chain ${chain.rootTokenId.slice(0, 12)}, of tenant ${chain.tenantId}`,
     ...indented([
       ...authorization(chain),
-      ...chain.approvals.map((claims) => approval(claims, chain.originator, chain.person)),
-      ...chain.next.flatMap((hop) => hopLines(hop, chain)),
+      ...chain.approvals.map((claims) => approval(claims, chain.originator)),
+      ...chain.next.flatMap(hopLines),
     ]),
   ];
 }
@@ -115,6 +113,7 @@ export async function reportEvidence(
   trust: Trust,
   files: readonly { name: string; text: string }[],
   messages: readonly { name: string; bytes: Buffer }[],
+  requirements: readonly Requirement[] = [],
 ): Promise<EvidenceReport> {
   const findings = new Findings(trust);
   for (const { name, text } of files) await findings.add(name, text);
@@ -124,6 +123,8 @@ export async function reportEvidence(
     matches
       .filter(({ is }) => is.length === 0)
       .map(({ file }) => ({ file, reason: "it matches no signed hash in the evidence" })),
+    unrelatedFiles(findings.files),
+    unmetRequirements(chains, requirements),
   );
   const signed = findings.files.map(({ name, signer, signedAt, task }) => ({ file: name, signer, signedAt, task }));
   const paragraphs = [

@@ -17,12 +17,19 @@ import { openSpendReceipt, SPEND_RECEIPT_TYPE } from "../../authority/spend-rece
 import { decodeToken, type Token, tokenId } from "../../authority/token.ts";
 import { verifyChain } from "../../authority/verifier.ts";
 import { JwsVerifier } from "../../identity/jws.ts";
+import { providerCaller, providerOf } from "../../identity/provider-names.ts";
 import { type SpiffeId, trustDomainOf } from "../../identity/spiffe.ts";
 import { SvidError } from "../../identity/svid.ts";
 import type { Trust } from "../../identity/trust.ts";
 import { messageOf, Refusal } from "../../lib/errors.ts";
 import { meaningOf } from "../wording.ts";
 import { readJws } from "./decode.ts";
+
+/** A verified verdict. */
+export interface Approval extends VerdictClaims {
+  /** Whether the decider is the task's owner, or the person behind the chain. */
+  byRequester: boolean;
+}
 
 /** One delegation of a chain whose root, seals and custody have been verified. */
 export interface Hop {
@@ -32,7 +39,7 @@ export interface Hop {
   /** The limits in force at this hop that are the originator's word, or that no relay can widen. */
   limits: Record<string, string>;
   /** What the receiver of this hop signed. */
-  approvals: VerdictClaims[];
+  approvals: Approval[];
   receipts: { spent: string; state: string; at: number; requestHash: string }[];
   /** The hops that the receiver made from this one. */
   next: Hop[];
@@ -47,8 +54,10 @@ export interface Chain {
   humanIssuer?: string;
   /** Known only from a file that has the salt. */
   person?: { iss: string; sub: string; verified: boolean };
+  /** It carried only later messages to tasks that another chain opened, so it did not authorize those tasks. */
+  isFollowUp: boolean;
   /** What the originator signed about the task for which it started this chain. */
-  approvals: VerdictClaims[];
+  approvals: Approval[];
   next: Hop[];
 }
 
@@ -66,17 +75,25 @@ export interface Problem {
   reason: string;
 }
 
-class Untrusted extends Error {}
+/** A file whose signature holds, and the chains in it that were verified. */
+export interface VerifiedFile extends Evidence {
+  name: string;
+  chains: Set<Chain>;
+}
+
+/** A receipt is by an agent whose keys were not given. */
+class UnknownReceiver extends Error {}
 
 /** Collects what evidence files prove. Each fact is taken from the signature of the party that can know it. */
 export class Findings {
-  readonly files: (Evidence & { name: string })[] = [];
+  readonly files: VerifiedFile[] = [];
   readonly chains = new Map<string, Chain>();
   readonly hashes: SignedHash[] = [];
   readonly problems: Problem[] = [];
-  /** Parts of a sound file that a third party signed, whose keys were not given. Nothing is taken from them. */
+  /** The receipts of agents whose keys were not given. Nothing is taken from them. Any other unverified part is a problem. */
   readonly leftOut: Problem[] = [];
   readonly #hops = new Map<string, Hop>();
+  readonly #chainOf = new Map<Hop, Chain>();
   readonly #verdicts = new Map<string, { signer: SpiffeId; claims: VerdictClaims }>();
   /** The chains that an agent says it started for one of its tasks, by that agent and task. */
   readonly #startedFor: { signer: string; taskId: string; chain: Chain }[] = [];
@@ -93,14 +110,16 @@ export class Findings {
       });
     });
     if (!evidence) return;
-    this.files.push({ ...evidence, name });
+    const chains = new Set<Chain>();
+    this.files.push({ ...evidence, name, chains });
+    const tasksSeen = new Set<string>();
     for (const [index, record] of evidence.records.entries()) {
       const check = async <T>(part: string, work: () => Promise<T>): Promise<T | undefined> => {
         try {
           return await work();
         } catch (error) {
           const why = error instanceof Refusal ? meaningOf(error.code, error.detail).slice(0, -1) : messageOf(error);
-          const list = error instanceof Untrusted ? this.leftOut : this.problems;
+          const list = error instanceof UnknownReceiver ? this.leftOut : this.problems;
           list.push({ file: name, reason: `the ${part} of record ${index + 1}: ${why}` });
           return undefined;
         }
@@ -110,28 +129,34 @@ export class Findings {
         this.#addHashes(record, evidence.signer, JSON.stringify(record.caller ?? ""));
       else {
         const found = await check("chain", () => this.#addChain(record, evidence.signer));
-        const { receipt, person } = record;
-        if (found && person) await check("person", async () => addPerson(found, person));
-        if (found && receipt) await check("receipt", () => this.#addReceipt(receipt, found.hop));
+        if (!found) continue;
+        const { receipt, person, task_id } = record;
+        const { chain, hop, token } = found;
+        chains.add(chain);
+        // Records are oldest first, so the first one for a task opened it. A chain that was passed on began work too.
+        const task = `${hop.to} ${task_id}`;
+        chain.isFollowUp &&= task_id !== undefined && tasksSeen.has(task) && token.caveats.length === ORIGINATOR_HOP;
+        tasksSeen.add(task);
+        if (person) await check("person", async () => addPerson(found, person));
+        if (receipt) await check("receipt", () => this.#addReceipt(receipt, hop));
       }
     }
   }
 
   /** Puts each verdict with the hop or the chain that it is about, and gives those that belong to none. */
-  placeVerdicts(): { signer: SpiffeId; claims: VerdictClaims }[] {
-    return [...this.#verdicts.values()].filter(({ signer, claims }) => {
+  placeVerdicts(): { signer: SpiffeId; claims: Approval }[] {
+    return [...this.#verdicts.values()].flatMap(({ signer, claims }) => {
       const hop = this.#hops.get(claims.token_id ?? "");
       const started = this.#startedFor.filter((one) => one.signer === signer && one.taskId === claims.task_id);
-      const places = new Set([...(hop?.to === signer ? [hop] : []), ...started.map(({ chain }) => chain)]);
-      for (const place of places) place.approvals.push(claims);
-      return places.size === 0;
+      const chains = new Set(started.map(({ chain }) => chain));
+      for (const chain of chains) chain.approvals.push(approvalOf(claims, chain));
+      if (hop?.to === signer) hop.approvals.push(approvalOf(claims, this.#chainOf.get(hop)));
+      return hop?.to === signer || chains.size > 0 ? [] : [{ signer, claims: approvalOf(claims, undefined) }];
     });
   }
 
-  #assertKnown(jws: string): void {
-    const { signer } = readJws(jws) ?? {};
-    if (signer && this.trust.authorities(trustDomainOf(signer)).length === 0)
-      throw new Untrusted(`${signer} signed it; give that agent's peer file with --peer`);
+  #isUnknown(signer: string): boolean {
+    return this.trust.authorities(trustDomainOf(signer)).length === 0;
   }
 
   async #addVerdict(jws: string, fileSigner: SpiffeId): Promise<void> {
@@ -154,8 +179,11 @@ export class Findings {
     const { token: decoded } = decodeToken(text);
     const { tenantId, keyId, issuedAt } = decoded.root;
     if (!trust.rootKey(tenantId, keyId))
-      throw new Untrusted(`its root key is not known; give the peer file of tenant ${tenantId} with --peer`);
-    for (const jws of [...header.split(","), proof ?? ""]) this.#assertKnown(jws.trim());
+      throw new Error(`its root key is not known; give the peer file of tenant ${tenantId} with --peer`);
+    for (const jws of [...header.split(","), proof ?? ""]) {
+      const signer = readJws(jws.trim())?.signer;
+      if (signer && this.#isUnknown(signer)) throw new Error(unknownSigner(signer));
+    }
     const atMs = Math.min(record.at * 1000 + 999, expiryOf(limitsOf(decoded)) * 1000 - 1);
     const { token } = await verifyChain(text, trust, atMs);
 
@@ -176,6 +204,7 @@ export class Findings {
       originator: holders[0] ?? "",
       tenantId,
       issuedAt,
+      isFollowUp: true,
       approvals: [],
       next: [],
     };
@@ -212,6 +241,7 @@ export class Findings {
           next: [],
         };
         this.#hops.set(id, hop);
+        this.#chainOf.set(hop, chain);
         parent.next.push(hop);
       }
       parent = hop;
@@ -227,7 +257,9 @@ export class Findings {
   }
 
   async #addReceipt(jws: string, hop: Hop): Promise<void> {
-    this.#assertKnown(jws);
+    // The verified chain says who must have signed, so a forger gains nothing by signing under an unknown name.
+    if (readJws(jws)?.signer !== hop.to) throw new Error("its signer did not receive that hop");
+    if (this.#isUnknown(hop.to)) throw new UnknownReceiver(unknownSigner(hop.to));
     const { signer, claims } = await openSpendReceipt(
       new JwsVerifier(this.trust, SPEND_RECEIPT_TYPE),
       jws,
@@ -242,6 +274,19 @@ export class Findings {
         hop.receipts.push({ spent, state: claims.state, at: claims.iat, requestHash });
     }
   }
+}
+
+function unknownSigner(signer: string): string {
+  return `it names ${signer} as its signer; give that agent's peer file with --peer`;
+}
+
+function approvalOf(claims: VerdictClaims, chain: Chain | undefined): Approval {
+  const [{ decider = "", decider_iss, requester }, person] = [claims, chain?.person];
+  const isPersonBehind =
+    person !== undefined &&
+    person.iss === decider_iss &&
+    decider === providerCaller(providerOf(decider) ?? "", person.sub);
+  return { ...claims, byRequester: decider === requester || isPersonBehind };
 }
 
 /** The root's signature covers the hash, so whoever shows the salt, the name is the originator's word. */

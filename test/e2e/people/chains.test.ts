@@ -6,7 +6,7 @@ import { signSeal } from "../../../src/authority/seals.ts";
 import { identityOf } from "../../../src/config/derive.ts";
 import { readConfig } from "../../../src/config/load.ts";
 import { JwsSigner } from "../../../src/identity/jws.ts";
-import { cleanUp } from "../../support/binary.ts";
+import { cleanUp, eventually } from "../../support/binary.ts";
 import {
   type Answered,
   answered,
@@ -169,5 +169,23 @@ test.each<[string, (call: AgentCall) => Promise<unknown>]>([
   expect([agents.bank.calls.length - before, lastMint()]).toMatchObject([
     1,
     { originator_subject: decodeJwt(eve).sub, originator_status: "verified" },
+  ]);
+});
+
+test("a blocked person's token starts no chain, and the tokens of others still do", async () => {
+  const eve = await acme.person("eve");
+  await buyer.must("peer", "block", "idp:acme/eve");
+  await eventually(async () => verdict(await keyPrincipal(buyer, eve)(sendMessage())) === "403 ERR_ACCESS_DENIED");
+  const before = agents.bank.calls.length;
+  const answers = [
+    await dispatch(envelope("bank"), eve),
+    await answered(await buyer.mirror("bank", sendMessage(), { "x-aac-human-token": eve })),
+    await dispatch(envelope("bank"), ada),
+  ];
+  expect([...answers.map(verdict), agents.bank.calls.length - before]).toEqual([
+    "403 ERR_ACCESS_DENIED",
+    "403 ERR_ACCESS_DENIED",
+    "200",
+    1,
   ]);
 });

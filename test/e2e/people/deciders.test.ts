@@ -1,5 +1,6 @@
 import { afterAll, beforeAll, expect, test } from "bun:test";
-import { cleanUp } from "../../support/binary.ts";
+import { writeFileSync } from "node:fs";
+import { cleanUp, eventually } from "../../support/binary.ts";
 import { eventsAbout, heard, Requester, reply, workerSite } from "../../support/hosted.ts";
 import { eventsOf, type Json, rpc, sendMessage, verdict } from "../../support/messages.ts";
 import { OpenIdProvider } from "../../support/oidc.ts";
@@ -79,6 +80,28 @@ test.each<[string, string[], () => Requester, string]>([
     { data: { canceled: { reason: "caller" } } },
   ]);
   expect(verdict(await mia.call(rpc("GetTask", { id })))).toBe("200 -32001");
+});
+
+test("the person behind a later message of a task counts as its requester too", async () => {
+  await desk.must("agent", "add", "assistant");
+  await eventually(async () => (await desk.cli("status", "--json")).stdout.includes("assistant"));
+  writeFileSync(desk.path("ada.token"), await acme.person("ada"));
+  const send = (...flags: string[]): Promise<string> =>
+    desk.must("send", "desk", "A laptop", "--as", "assistant", ...flags);
+  const askAfter = async (event: string, more?: Json): Promise<string> => {
+    const { taskId } = await heard(desk, event, ({ caller }) => caller.endsWith("/assistant"));
+    await reply(desk, taskId, "ask_caller", "Sure?", more);
+    return taskId;
+  };
+  const [id] = await Promise.all([askAfter("a2a.task.created"), send()]);
+  await Promise.all([
+    askAfter("a2a.task.message", { approval: true, deciders: ["idp:acme/*"] }),
+    send("--task", id, "--human-token-file", desk.path("ada.token")),
+  ]);
+  expect([verdict(await ada.answer(id, YES)), verdict(await mia.answer(id, YES))]).toEqual([
+    "403 ERR_NOT_A_DECIDER",
+    "200",
+  ]);
 });
 
 test("a decider can do nothing else with the task", async () => {

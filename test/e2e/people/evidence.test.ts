@@ -112,7 +112,10 @@ test("the file for one peer leaves out what was sent to others", async () => {
   const [whole, part] = [await desk.must("evidence", "--task", id), await desk.must("evidence", "--task", "second")];
   const count = (text: string, kind: string): number => recordsOf(text).filter((record) => record.kind === kind).length;
   expect([count(whole, "sent"), count(part, "sent"), count(part, "verdict")]).toEqual([2, 1, 1]);
-  expect((await inspect([part])).stdout).toContain("WHO ALSO ASKED FOR IT");
+  expect(await inspect([part], "--require", "approval")).toMatchObject({
+    code: 1,
+    stdout: expect.stringMatching(/WHO ALSO ASKED FOR IT[\s\S]*nobody other than its requester approved/),
+  });
 });
 
 test("a change to any one byte fails", async () => {
@@ -147,6 +150,78 @@ test("a file that was saved with a byte order mark and CRLF still verifies", asy
 test("a file proves nothing to someone who does not trust its signer", async () => {
   const { code, stdout } = await cli(["inspect", saved("alone.json", files.desk), "--peer", peerFile(shop)]);
   expect([code, stdout]).toEqual([1, expect.stringMatching(/^NOT VERIFIED: .*--peer\.\n$/)]);
+});
+
+test("a chain that a third party started fails until that party's peer file is given", async () => {
+  const { code, stdout } = await cli(["inspect", saved("alone.json", files.shop), "--peer", peerFile(shop)]);
+  expect([code, stdout]).toEqual([1, expect.stringMatching(/NOT VERIFIED: .*the chain of record 1.*--peer\.\n$/)]);
+});
+
+test("only the receipt of an unknown receiver is left out without a failure", async () => {
+  const alone = (text: string): Promise<Ran> => cli(["inspect", saved("alone.json", text), "--peer", peerFile(desk)]);
+  const { code, stdout } = await alone(files.desk);
+  expect([code, stdout.includes("Spent"), stdout.includes("LEFT OUT")]).toEqual([0, false, true]);
+  const stranger = await Site.init("stranger");
+  const text = signedAgain(desk, files.desk, ([, , sent]) => {
+    sent.receipt = forged(stranger, sent.receipt, "aac-receipt+jwt", () => {});
+  });
+  expect([(await alone(text)).code, (await inspect([text])).code]).toEqual([1, 1]);
+});
+
+/** The desk's evidence of an order that Ada asked for, after Mia gave these verdicts. */
+async function orderAfter(...verdicts: boolean[]): Promise<string> {
+  const { id } = await person("ada").open();
+  const { context } = await heard(desk, "a2a.task.created", (payload) => payload.taskId === id);
+  for (const approve of verdicts) {
+    const approval = await reply(desk, id, "ask_caller", "Sure?", { approval: true, deciders: ["idp:acme/mia"] });
+    await person("mia").answer(id, { data: { id: approval, approve } });
+  }
+  await desk.client.send("shop", "One", { continue: context, predicates: { amount_max: 1 } });
+  return desk.must("evidence", "--task", id);
+}
+
+test("the files of two tasks do not verify together", async () => {
+  const { code, stdout } = await inspect([await orderAfter(), files.shop, files.desk]);
+  expect([code, stdout.match(/no chain ties it/g)?.length]).toEqual([1, 2]);
+});
+
+async function claimedOrder(): Promise<string> {
+  const human = { iss: "https://login.example", sub: "ada" };
+  await desk.client.send("shop", "One", { human, predicates: { amount_max: 1 }, taskRef: "claimed" });
+  return desk.must("evidence", "--task", "claimed");
+}
+
+test.each<[string, string, () => string | Promise<string>, number, string]>([
+  ["person", "a verified person", () => files.desk, 0, "VERIFIED: each"],
+  ["approval", "a manager's approval", () => files.desk, 0, "VERIFIED: each"],
+  ["person", "a claimed person", claimedOrder, 1, "names no verified person"],
+  ["person", "a person who is not named", () => files.shop, 1, "names no verified person"],
+  ["approval", "a person who is not named", () => files.shop, 1, "may be the one who approved"],
+  ["approval", "no approval", () => orderAfter(), 1, "nobody other than its requester"],
+  ["approval", "an approval and then a denial", () => orderAfter(true, false), 1, "was denied"],
+  ["approval", "no chain", () => signedAgain(desk, files.desk, (records) => records.pop()), 1, "no verified chain"],
+  ["manager", "anything", () => files.desk, 2, ""],
+])("--require %s, given %s", async (requirement, _, make, status, words) => {
+  const { code, stdout } = await inspect([await make()], "--require", requirement);
+  expect([code, stdout]).toEqual([status, expect.stringContaining(words)]);
+});
+
+test("a person whose later message was refused is not shown as having authorized the task", async () => {
+  const { id } = await shop.client.sendTask("desk", "For Ada", { humanToken: tokens.ada });
+  await reply(desk, id, "ask_caller", "Sure?", { approval: true, deciders: ["operator"] });
+  const asMia = ["--human-token-file", saved("mia.token", tokens.mia), "--data", '{"approve": true}'];
+  expect((await shop.cli("send", "desk", "Yes", "--task", id, ...asMia)).stderr).toContain("ERR_NOT_A_DECIDER");
+  const { stdout } = await inspect([await shop.must("evidence", "--task", id)]);
+  expect([stdout.match(/Authorized by \S+/g), stdout.includes("may have refused")]).toEqual([
+    ['Authorized by "ada"'],
+    true,
+  ]);
+  const status = async (...flags: string[]): Promise<number> => {
+    await shop.cli("send", "desk", "Yes", "--task", id, ...flags);
+    return (await inspect([await shop.must("evidence", "--task", id)], "--require", "person")).code;
+  };
+  // A later message needs no person of its own, unless it grants an amount.
+  expect([await status(), await status("--predicate", "amount_max=9")]).toEqual([0, 1]);
 });
 
 /** The claims of a JWS, changed and signed by `site`. */
