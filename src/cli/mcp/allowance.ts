@@ -5,7 +5,7 @@ import { OperatorError } from "../../lib/errors.ts";
  * proof that it was not: a refusal before delivery, or a verified receipt.
  */
 export class Allowance {
-  /** For each task without a receipt yet, the sum of the amounts that were sent to it. */
+  /** For each task that has been seen, the sum of the amounts that its next receipt will account for. */
   readonly #byTask = new Map<string, bigint>();
   #left: bigint;
 
@@ -32,12 +32,16 @@ export class Allowance {
     this.#left += amount;
   }
 
-  /** Notes an answer about `task`. `sent` is the amount of the message that it answers, and `spent` is from its receipt. */
-  settle(task: string | undefined, sent: bigint, spent: bigint | undefined): void {
-    const reserved = sent + (task === undefined ? 0n : (this.#byTask.get(task) ?? 0n));
+  /**
+   * Notes an answer about `task`. `sent` is the amount of the request that it answers, `spent` is from its receipt, and
+   * `isNewWork` says that the request named no task.
+   */
+  settle(task: string | undefined, sent: bigint, spent: bigint | undefined, isNewWork: boolean): void {
+    // An agent may answer new work with a task that it already has. The peer keeps a budget of its own for that work,
+    // so its receipt says nothing of what the task was given before.
+    const key = task !== undefined && isNewWork && this.#byTask.has(task) ? undefined : task;
+    const reserved = sent + (key === undefined ? 0n : (this.#byTask.get(key) ?? 0n));
     if (spent !== undefined && spent < reserved) this.#left += reserved - spent;
-    if (task === undefined) return;
-    if (spent === undefined && reserved > 0n) this.#byTask.set(task, reserved);
-    else this.#byTask.delete(task);
+    if (key !== undefined) this.#byTask.set(key, spent === undefined ? reserved : 0n);
   }
 }

@@ -50,7 +50,7 @@ export class Conversations {
     // A new task is asked for at once, so that the model has its id even if the work outlasts the wait.
     const configuration = agent.open_tasks && !taskId ? { returnImmediately: true } : undefined;
     const deadline = performance.now() + wait.ms;
-    const answer = this.#call(agent, "SendMessage", { message, configuration }, amount);
+    const answer = this.#call(agent, "SendMessage", { message, configuration }, amount, !taskId);
     const overdue = taskId ? [sleep(Math.max(wait.ms, LONGEST_POLL_MS), undefined, { ref: false })] : [];
     const heard = (await Promise.race([answer, ...overdue])) ?? (await this.#read(agent, taskId as string));
     return this.#follow(agent, heard, deadline, wait.signal);
@@ -89,7 +89,13 @@ export class Conversations {
   }
 
   /** Every call to a sidecar names an amount, as it would otherwise carry the whole limit of its class. */
-  async #call(agent: DirectoryEntry, method: string, params: unknown, amount: bigint): Promise<SendResult> {
+  async #call(
+    agent: DirectoryEntry,
+    method: string,
+    params: unknown,
+    amount: bigint,
+    isNewWork = false,
+  ): Promise<SendResult> {
     const { sidecar, allowance, classOfAction } = this;
     const predicates = agent.kind === "aac" ? { amount_max: String(amount) } : undefined;
     allowance.reserve(amount);
@@ -101,7 +107,8 @@ export class Conversations {
       });
     const heard = (method === "SendMessage" ? result : result && { task: result }) as SendResult | undefined;
     const taskId = heard?.task?.id;
-    allowance.settle(taskId && `${agent.name} ${taskId}`, amount, spent === undefined ? undefined : BigInt(spent));
+    const cost = spent === undefined ? undefined : BigInt(spent);
+    allowance.settle(taskId && `${agent.name} ${taskId}`, amount, cost, isNewWork);
     if (!heard) throw new OperatorError(`The agent answered with A2A error ${error?.code}: ${error?.message}`);
     return { ...heard, spent };
   }

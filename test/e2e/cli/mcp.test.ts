@@ -4,21 +4,24 @@ import { StdioClientTransport } from "@modelcontextprotocol/client/stdio";
 import { BINARY, cleanUp, onCleanUp } from "../../support/binary.ts";
 import { example } from "../../support/docs.ts";
 import { workerSite } from "../../support/hosted.ts";
-import type { Json } from "../../support/messages.ts";
+import { type Json, resultFor } from "../../support/messages.ts";
 import { sdkAgent } from "../../support/sdk.ts";
 import { connect, Site } from "../../support/site.ts";
+import { taskIn } from "../../support/task-agent.ts";
 
 let buyer: Site;
 /** A hosted agent whose worker is the test. */
 let shop: Site;
+/** An agent with its own A2A server. */
+let desk: Site;
 
 beforeAll(async () => {
-  [buyer, shop] = await Promise.all([Site.init("buyer"), workerSite("shop")]);
+  [buyer, shop, desk] = await Promise.all([Site.init("buyer"), workerSite("shop"), Site.init("desk")]);
   const closed = await workerSite("closed");
   buyer.edit((config) => Object.assign(config.classes_of_action.default.predicates, { amount_max: 5000 }));
-  await Promise.all([connect(buyer, shop), buyer.add(closed)]);
+  await Promise.all([connect(buyer, shop), connect(buyer, desk), buyer.add(closed)]);
   await buyer.must("peer", "add", `${(await sdkAgent()).url}/`);
-  await Promise.all([buyer.start(), shop.start()]);
+  await Promise.all([buyer.start(), shop.start(), desk.start()]);
 });
 afterAll(cleanUp);
 
@@ -52,7 +55,10 @@ test("a model lists the agents, and holds a conversation with the official A2A s
   const { tools } = await client.listTools();
   expect(tools.map(({ name }) => name)).toEqual(["list_agents", "send_message", "get_task", "cancel_task"]);
   const { agents, amount_left } = await call("list_agents");
-  expect([agents.map(({ name }: Json) => name).sort(), amount_left]).toEqual([["closed", "shop", "travel-agent"], "0"]);
+  expect([agents.map(({ name }: Json) => name).sort(), amount_left]).toEqual([
+    ["closed", "desk", "shop", "travel-agent"],
+    "0",
+  ]);
 
   const asked = await call("send_message", { agent: "travel-agent", message: "ask" });
   expect(asked).toMatchObject({ state: "TASK_STATE_INPUT_REQUIRED", message: ["Which city?"] });
@@ -104,6 +110,19 @@ test("sends that run together stay within the total, and only proof gives an amo
   for (const task_id of [thrifty, thrifty, silent])
     expect(await call("get_task", { agent: "shop", task_id })).toMatchObject({ amount_left: "450" });
   expect(await call("send_message", toShop({ amount_max: "451" }))).toMatchObject({ isError: true });
+});
+
+test("a receipt for one message gives back nothing of another, though the agent answers both with one task", async () => {
+  const [call] = await model("--amount-max", "100");
+  const [agent, task] = [desk.agent(), taskIn("INPUT_REQUIRED")];
+  agent.behaviour = ({ json }) => resultFor(json, json.params.message ? { task } : task);
+  const first = await call("send_message", { agent: "desk", message: "buy", amount_max: 90 });
+  expect(first).toMatchObject({ task_id: task.id, amount_left: "10" });
+
+  Object.assign(task, { status: { state: "TASK_STATE_COMPLETED" }, metadata: { "aac/spent": "100" } });
+  const second = { agent: "desk", message: "go on", context_id: first.context_id, amount_max: 10 };
+  expect(await call("send_message", second)).toMatchObject({ task_id: task.id, spent: "10", amount_left: "0" });
+  expect(await call("get_task", { agent: "desk", task_id: task.id })).toMatchObject({ amount_left: "0" });
 });
 
 test("the command refuses an amount in major units, and ends when its client does", async () => {
