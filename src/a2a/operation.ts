@@ -15,6 +15,8 @@ export interface A2aOperation<Request extends A2aRequest = A2aRequest> {
   wantsOutline?: boolean;
   /** What the caller spoke, if that was not 1.0 JSON-RPC. */
   protocol?: Protocol;
+  /** Set if `bytes` are a translation: the base64url SHA-256 of the body that the caller sent. */
+  sentBodyHash?: string;
 }
 
 /** A delivery in the vendor's own protocol, whose payload is any JSON object. */

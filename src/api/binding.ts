@@ -6,6 +6,7 @@ import { checkRequest, type Negotiation } from "../a2a/request.ts";
 import { RpcError } from "../a2a/rpc.ts";
 import { authorizationToken } from "../http/authorization.ts";
 import type { HttpCall } from "../http/call.ts";
+import { sha256 } from "../identity/keys.ts";
 import type { Refusal } from "../lib/errors.ts";
 import { admitJson, type JsonObject } from "../lib/json/admit.ts";
 import { JsonFault } from "../lib/json/counter.ts";
@@ -39,6 +40,7 @@ export function isFromSidecar({ request }: HttpCall): boolean {
  */
 export function translatedOperation(
   translated: JsonObject,
+  sentBody: Uint8Array,
   protocol: Protocol,
   { capabilities, limits }: BodyRules,
   negotiation: Negotiation,
@@ -46,7 +48,8 @@ export function translatedOperation(
   try {
     const request = checkRequest(admitJson(jsonBytes(translated), limits).value, capabilities, negotiation);
     const bytes = jsonBytes({ jsonrpc: "2.0", ...request });
-    return { kind: "a2a", request, bytes, extensions: negotiation.extensions, protocol };
+    const sentBodyHash = sha256(sentBody, "base64url");
+    return { kind: "a2a", request, bytes, extensions: negotiation.extensions, protocol, sentBodyHash };
   } catch (error) {
     throw error instanceof JsonFault ? RpcError.fromJsonFault(error) : error;
   }

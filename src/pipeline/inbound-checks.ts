@@ -30,8 +30,10 @@ export function enforceAccess({ revocation, authorizer, clock }: AgentContext, c
 }
 
 /** The proof of a vendor's sidecar names no body, and is accepted without. */
-export function checkBodyHash({ grant }: Principal, { bytes }: Operation): void {
-  if (grant?.bodyHash !== undefined && grant.bodyHash !== sha256(bytes, "base64url"))
+export function checkBodyHash({ grant }: Principal, operation: Operation): void {
+  if (grant?.bodyHash === undefined) return;
+  const ofTranslated = operation.kind === "a2a" ? operation.sentBodyHash : undefined;
+  if (grant.bodyHash !== (ofTranslated ?? sha256(operation.bytes, "base64url")))
     throw new Refusal("ERR_DPOP_BODY_MISMATCH");
 }
 

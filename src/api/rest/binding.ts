@@ -28,12 +28,16 @@ function queryParams(url: string): JsonObject {
   return Object.fromEntries(given.map(([name, text]) => [name, queryValue(name, text)]));
 }
 
-async function bodyParams(call: HttpCall, rules: BodyRules): Promise<JsonObject> {
-  const { headers, body } = call.request;
-  if (!body || headers.get("content-length") === "0") return {};
-  const { value } = await readA2aBody(call, rules);
+const NO_BODY = new Uint8Array();
+
+/** A POST has its parameters in its body, and any other request has them in its query. */
+async function readParams(call: HttpCall, rules: BodyRules): Promise<{ params: JsonObject; bytes: Uint8Array }> {
+  const { method, url, headers, body } = call.request;
+  if (method !== "POST") return { params: queryParams(url), bytes: NO_BODY };
+  if (!body || headers.get("content-length") === "0") return { params: {}, bytes: NO_BODY };
+  const { value, bytes } = await readA2aBody(call, rules);
   if (!isObject(value)) throw new RpcError("INVALID_REQUEST", "The body must be a JSON object");
-  return value;
+  return { params: value, bytes };
 }
 
 async function decodeRest(call: HttpCall, rules: BodyRules): Promise<A2aOperation> {
@@ -41,7 +45,7 @@ async function decodeRest(call: HttpCall, rules: BodyRules): Promise<A2aOperatio
   const path = pathOf(request.url);
   const route = path.slice(path.indexOf(`${REST_PATH}/`) + REST_PATH.length);
   const { method, ids } = matchRestRoute(request.method, route);
-  const params = request.method === "POST" ? await bodyParams(call, rules) : queryParams(request.url);
+  const { params, bytes } = await readParams(call, rules);
   for (const [name, id] of ids) {
     for (const spelling of [name, snakeCase(name)]) {
       if ((params[spelling] || id) !== id) throw new RpcError("INVALID_PARAMS", `${name}: differs from the path's`);
@@ -52,7 +56,7 @@ async function decodeRest(call: HttpCall, rules: BodyRules): Promise<A2aOperatio
   // HTTP+JSON has no request id, so the call's own serves as one.
   call.rpcId = call.id;
   const negotiation = negotiationOf(request, rules.capabilities);
-  return translatedOperation({ jsonrpc: "2.0", id: call.id, method, params }, "1.0-rest", rules, negotiation);
+  return translatedOperation({ jsonrpc: "2.0", id: call.id, method, params }, bytes, "1.0-rest", rules, negotiation);
 }
 
 function encodeRest(reply: Reply): Uint8Array {

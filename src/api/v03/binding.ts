@@ -35,9 +35,9 @@ export function v03Binding(): Binding {
     extensionsHeader: V03_EXTENSIONS_HEADER,
     async decode(call, rules) {
       const { headers } = call.request;
-      const { value } = await readA2aBody(call, rules);
+      const { value, bytes } = await readA2aBody(call, rules);
       const extensions = headers.get(V03_EXTENSIONS_HEADER) || headers.get("a2a-extensions") || null;
-      operation = translatedOperation(translateRequest(value), "0.3", rules, { version: "1.0", extensions });
+      operation = translatedOperation(translateRequest(value), bytes, "0.3", rules, { version: "1.0", extensions });
       return operation;
     },
     encode(reply) {

@@ -8,6 +8,7 @@ import { decodeSegment } from "../../../src/identity/jws.ts";
 import { systemClock } from "../../../src/lib/clock.ts";
 import { cleanUp, eventually } from "../../support/binary.ts";
 import { charging, limitOf } from "../../support/companies.ts";
+import { direct, inDialect, reasonOf } from "../../support/dialects.ts";
 import { answered, type Json, resultFor, rpc, sendMessage, verdict } from "../../support/messages.ts";
 import { type AgentCall, holdAnswers, Site } from "../../support/site.ts";
 
@@ -171,6 +172,17 @@ test("a proof that names another body is refused", async () => {
     answered(shop.a2a(sent, issuer.present(grant, `${shop.made.url}/a2a/v1`, Buffer.from(body))));
   expect([verdict(await send(`${body} `)), agent.calls.length]).toEqual(["403 ERR_DPOP_BODY_MISMATCH", before]);
   expect(verdict(await send(body))).toBe("200");
+
+  for (const protocol of ["1.0-rest", "0.3"] as const) {
+    const [wire, other] = [inDialect(protocol, sendMessage()), inDialect(protocol, sendMessage())];
+    const proof = () => issuer.present(grant, shop.made.url + wire.path, Buffer.from(JSON.stringify(wire.body)));
+    const reached = agent.calls.length;
+    expect([await reasonOf(direct(shop, other, proof())), agent.calls.length]).toEqual([
+      "ERR_DPOP_BODY_MISMATCH",
+      reached,
+    ]);
+    expect([await reasonOf(direct(shop, wire, proof())), agent.calls.length]).toEqual([undefined, reached + 1]);
+  }
 });
 
 describe("with amount_pointer", () => {
