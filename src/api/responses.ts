@@ -8,21 +8,25 @@ import { Refusal } from "../lib/errors.ts";
 import { meteredReply } from "../limits/metered-bodies.ts";
 import type { InboundAnswer } from "../pipeline/inbound.ts";
 import { type Binding, isFromSidecar } from "./binding.ts";
+import { JSON_RPC } from "./jsonrpc/binding.ts";
 import { eventStream, SSE_HEADERS, sseFrame } from "./sse.ts";
 
 /**
- * Some clients read every 200 as a stream, so that a JSON error would look like a stream without events. Python's
- * clients ask for only a stream too, but they read a JSON error, and the official TCK takes any stream for a success.
+ * Some clients, such as Go's, read every 200 as a stream, so that a JSON error would look like a stream without events.
+ * The official TCK sends the same `Accept` but takes any stream for a success, and only its `User-Agent` tells it apart.
+ * It shares that header with Python's clients. Those of A2A 1.0 read an error in either form, but those of 0.3 read
+ * only an event, so the exception is for 1.0 alone.
  */
-function acceptsOnlyStream(call: HttpCall): boolean {
+function acceptsOnlyStream(call: HttpCall, binding: Binding): boolean {
   const { headers } = call.request;
-  const readsJsonErrors = isFromSidecar(call) || headers.get("user-agent")?.startsWith("python-httpx/");
+  const mayBeTck = binding === JSON_RPC && headers.get("user-agent")?.startsWith("python-httpx/");
+  const readsJsonErrors = isFromSidecar(call) || mayBeTck;
   return /^\s*text\/event-stream\s*(;[^,]*)?$/i.test(headers.get("accept") ?? "") && !readsJsonErrors;
 }
 
 function errorResponse(call: HttpCall, binding: Binding, error: Reply, headers?: Record<string, string>): Response {
   const [body, status] = [binding.encode(error), binding.errorStatus(error.errorCode as number)];
-  if (status === 200 && acceptsOnlyStream(call))
+  if (status === 200 && acceptsOnlyStream(call, binding))
     return new Response(sseFrame(body, true), { headers: { ...SSE_HEADERS, ...headers } });
   return jsonResponse(body, status, { "content-type": binding.contentType, ...headers });
 }

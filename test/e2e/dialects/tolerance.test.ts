@@ -1,7 +1,7 @@
 // Ordinary replies and messages of real agents pass, and what is unsafe still does not.
 import { afterAll, describe, expect, test } from "bun:test";
 import { cleanUp, eventually } from "../../support/binary.ts";
-import { bearer } from "../../support/dialects.ts";
+import { bearer, direct, v03 } from "../../support/dialects.ts";
 import {
   agentMessage,
   answered,
@@ -199,6 +199,13 @@ test("a client that accepts only a stream gets an error as an event", async () =
     const python = { accept: "text/event-stream", "user-agent": "python-httpx/0.28.1" };
     expect(verdict(await answered(open(python)))).toBe("200 -32001");
   }
+});
+
+test("Python's 0.3 client, which reads no plain JSON in place of a stream, gets an error as an event", async () => {
+  const python = { ...bearer(key), accept: "text/event-stream", "user-agent": "python-httpx/0.28.1" };
+  const response = await direct(shop, v03("tasks/resubscribe", { id: "none" }), python);
+  expect(response.headers.get("content-type")).toBe("text/event-stream");
+  expect(await Array.fromAsync(eventsOf(response))).toMatchObject([{ id: 1, error: { code: -32001 } }]);
 });
 
 describe("a caller's message", () => {
