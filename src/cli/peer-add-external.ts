@@ -162,13 +162,18 @@ function destinationName(cardName: string): string {
     .slice(0, 64);
 }
 
-function describeCredential({ oauth }: ExternalEntry, { keyHeader }: Discovered): void {
+function describeCredential({ oauth }: ExternalEntry, { keyHeader, card }: Discovered): void {
   if (oauth) {
     const scope = oauth.scope ? ` for the scope ${oauth.scope}` : "";
     tell(`Tokens come from ${oauth.token_url}${scope}. The secret goes only there, even if the card changes.`);
   } else if (keyHeader) {
     const header = keyHeader.prefix === BEARER_HEADER.prefix ? "Authorization: Bearer" : keyHeader.name;
     tell(`The key is sent in the header ${header}. If the agent expects another, give --api-key-header.`);
+  } else if (card.declaresSchemes) {
+    const options = card.clientCredentials ? "--client-id and --client-secret-file" : "--api-key-file";
+    tell(
+      `No credential is sent, though the card offers a way to authenticate. If the agent answers 401, add it again with ${options}, and with --name and --replace.`,
+    );
   }
 }
 

@@ -65,9 +65,10 @@ const BEFORE_THE_MESSAGE = [401, 429];
 /** For an HTTP status that came without an error that we can read. */
 export function statusFailure(status: number, undelivered = false): DeliveryFailure {
   const fromProxy = status === 502 || status === 504;
+  const advice = status === 401 ? "; for an external agent, check the destination's API key or OAuth client" : "";
   return new DeliveryFailure(
     fromProxy ? "uncertain" : "rejected",
-    `the peer answered HTTP ${status}`,
+    `the peer answered HTTP ${status}${advice}`,
     undelivered,
     status,
   );

@@ -1,6 +1,6 @@
 import { afterAll, beforeAll, beforeEach, expect, test } from "bun:test";
 import { readFileSync, writeFileSync } from "node:fs";
-import { cleanUp } from "../../support/binary.ts";
+import { cleanUp, eventually } from "../../support/binary.ts";
 import { example, runShell } from "../../support/docs.ts";
 import { ExternalAgentServer, sendTo } from "../../support/external-agent.ts";
 import { envelope, type Json, verdict } from "../../support/messages.ts";
@@ -70,6 +70,15 @@ test("the manual's command shows and pins the token URL, and one token serves ca
   expect([served > 1, thief.requests]).toEqual([true, []]);
   const written = site.log + JSON.stringify(site.audit()) + readFileSync(site.path("state/policy.json"), "utf8");
   expect(written).not.toMatch(/s3cret|token-\d/);
+});
+
+test("an agent that was added without the credential that it needs is named as such, then and at a call", async () => {
+  agent.documents.set("/unrequired", () => ({ ...oauthCard(), securityRequirements: [] }));
+  const { stderr } = await site.cli("peer", "add", `${agent.url}/unrequired`, "--name", "bare");
+  expect(stderr).toContain("--client-id and --client-secret-file");
+  const detail = async (): Promise<string> => (await sendTo(site, "bare")).json.error.detail ?? "";
+  await eventually(async () => (await detail()).includes("401"));
+  expect(await detail()).toContain("check the destination's API key or OAuth client");
 });
 
 test("a token that the agent refuses is replaced once, and one that has expired is not sent", async () => {
