@@ -102,7 +102,7 @@ test("--handler takes the description from the agent's own card, and its text st
   const { a2a, access } = settingsOf(await Site.init("own", "--handler", `${agent.url}/rpc`));
   expect([a2a.local_handler_url, a2a.agent_card, access.discoverable]).toEqual([
     `${agent.url}/rpc`,
-    described,
+    { ...described, streaming: false },
     undefined,
   ]);
 });
