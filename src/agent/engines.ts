@@ -1,6 +1,7 @@
 import { dirname } from "node:path";
 import type { ReplayGuard } from "../authority/replay.ts";
 import { LocalFeed, SharedFeed, type TaskFeed } from "../backends/hosted/task-feed.ts";
+import { siteConfigOf } from "../config/agent-config.ts";
 import type { Config } from "../config/load.ts";
 import { type StatePaths, stateFolderProblem } from "../config/state-paths.ts";
 import { systemRoots } from "../http/client.ts";
@@ -122,7 +123,7 @@ function inValkey(surroundings: Surroundings): Counting | undefined {
   return (
     valkey && {
       valkey,
-      replay: new ValkeyReplay(valkey, { quarantineMs, clock }),
+      replay: new ValkeyReplay(valkey, { quarantineMs, clock, site: siteConfigOf(config()).agent.spiffe_id }),
       rateCounts: new ValkeyRateCounts(valkey),
     }
   );

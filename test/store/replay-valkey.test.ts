@@ -71,6 +71,15 @@ test("a new replica of an established epoch is ready at once, and knows the clai
   expect(await outcome(await replica(QUARANTINE_MS, { namespace: `${RECEIVER}2` }))).toBe(QUARANTINED);
 });
 
+test("an agent that connects late shares its site's epoch, and so has no quarantine of its own", async () => {
+  await established();
+  const valkey = await server.connect({ namespace: `${RECEIVER}2` });
+  const [late, used] = [new ValkeyReplay(valkey, { quarantineMs: QUARANTINE_MS, clock, site: RECEIVER }), proof()];
+  expect([await outcome(late, used), await outcome(late, used)]).toEqual(["ok", "ERR_DPOP_REPLAY"]);
+  await server.flush();
+  expect(await outcome(late, used)).toBe(QUARANTINED);
+});
+
 test("of many claims of one proof at two replicas, one wins", async () => {
   const [guards, presented] = [[await established(), await replica()], proof()];
   const outcomes = await Promise.all(

@@ -25,6 +25,11 @@ export interface ValkeyOptions {
   namespace: string;
 }
 
+/** The start of every key of the agent with this SPIFFE ID. */
+export function keyPrefix(namespace: string): string {
+  return `aac:${KEY_FORMAT}:{${namespace}}:`;
+}
+
 function isPercentEncoded(text: string): boolean {
   try {
     decodeURIComponent(text);
@@ -132,7 +137,7 @@ export class Valkey {
   constructor(options: ValkeyOptions, log: Log) {
     this.#options = options;
     this.#log = log;
-    this.#prefix = `aac:${KEY_FORMAT}:{${options.namespace}}:`;
+    this.#prefix = keyPrefix(options.namespace);
   }
 
   /** Resolves after the first attempt to connect, whatever came of it. Attempts go on until `close`. */

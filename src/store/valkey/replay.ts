@@ -3,7 +3,7 @@ import { CLAIM_RETENTION_MS, type ReplayGuard } from "../../authority/replay.ts"
 import { sha256 } from "../../identity/keys.ts";
 import { type Clock, unixSeconds } from "../../lib/clock.ts";
 import { type ErrorCode, Refusal } from "../../lib/errors.ts";
-import { Script, type Valkey, ValkeyError, type ValkeyTrouble } from "./client.ts";
+import { keyPrefix, Script, type Valkey, ValkeyError, type ValkeyTrouble } from "./client.ts";
 
 /** How far ahead of our clock a proof may be dated. */
 const MAX_AHEAD_MS = 30_000;
@@ -31,6 +31,7 @@ const CLAIM = new Script(
   "read when full",
   `local digest, ourNow, quarantine, ahead = args[1], tonumber(args[2]), tonumber(args[3]), tonumber(args[4])
   local issuedAt, keepUntil = tonumber(args[5]), tonumber(args[6])
+  local epochKey = (args[7] == '' and prefix or args[7]) .. 'epoch'
   local info = redis.call('INFO', 'server', 'memory', 'stats', 'replication', 'cluster')
   local function fact(name)
     local _, last = string.find(info, '\\n' .. name .. ':', 1, true)
@@ -42,22 +43,22 @@ const CLAIM = new Script(
   if now >= keepUntil then return redis.error_reply('UNFIT its clock is ahead of ours; synchronize them') end
 
   local server = fact('run_id') .. ' ' .. fact('master_replid') .. ' ' .. fact('evicted_keys')
-  local epoch = redis.call('HMGET', prefix .. 'epoch', 'server', 'began', 'replicated')
+  local epoch = redis.call('HMGET', epochKey, 'server', 'began', 'replicated')
   local isReplicated = epoch[3] or fact('repl_backlog_active') ~= '0' or string.find(fact('master_replid2'), '[^0]')
-  if isReplicated and not epoch[3] then redis.call('HSET', prefix .. 'epoch', 'replicated', 1) end
+  if isReplicated and not epoch[3] then redis.call('HSET', epochKey, 'replicated', 1) end
   if isReplicated and not string.find(info, '\\nmin_slaves_good_slaves:', 1, true) then
     return redis.error_reply('UNFIT it has had replicas, so set min-replicas-to-write')
   end
   local began = epoch[1] == server and tonumber(epoch[2])
   if not began then
     began = math.max(now, ourNow)
-    redis.call('HSET', prefix .. 'epoch', 'server', server, 'began', began)
+    redis.call('HSET', epochKey, 'server', server, 'began', began)
   end
   local knownSince = (math.floor((began + ahead) / 1000) + 1) * 1000
   local opensAt = math.max(began + quarantine, knownSince)
   if ourNow < opensAt then return {'quarantined', opensAt - ourNow} end
   if digest == '' then
-    redis.call('HSET', prefix .. 'epoch', 'checked', now)
+    redis.call('HSET', epochKey, 'checked', now)
     return {'ready'}
   end
 
@@ -67,6 +68,16 @@ const CLAIM = new Script(
   redis.call('SET', key, '', 'PXAT', math.max(now + ${CLAIM_RETENTION_MS}, keepUntil))
   return {'claimed'}`,
 );
+
+interface ValkeyReplayOptions {
+  quarantineMs: number;
+  clock: Clock;
+  /**
+   * The SPIFFE ID of the site's first agent, whose epoch all of its agents use. The others connect only at their first
+   * request, so an epoch of their own would begin, with a quarantine, just when they are needed.
+   */
+  site?: string;
+}
 
 /**
  * Claims in Valkey, shared by the replicas of one receiver.
@@ -79,7 +90,7 @@ export class ValkeyReplay implements ReplayGuard {
 
   constructor(
     private readonly valkey: Valkey,
-    private readonly options: { quarantineMs: number; clock: Clock },
+    private readonly options: ValkeyReplayOptions,
   ) {
     this.#aheadMs = Math.min(options.quarantineMs, MAX_AHEAD_MS);
     // A new server's quarantine runs from when we reach it, and not from the first call.
@@ -119,11 +130,11 @@ export class ValkeyReplay implements ReplayGuard {
   }
 
   async #ask(digest: string, issuedAt: number, expiresAt: number): Promise<unknown[]> {
-    const { clock, quarantineMs } = this.options;
+    const { clock, quarantineMs, site } = this.options;
     const keepUntil = expiresAt * 1000 + CLOCK_MARGIN_MS;
     try {
       const args = [digest, Math.floor(clock.now()), quarantineMs, this.#aheadMs, issuedAt * 1000, keepUntil];
-      const reply = await this.valkey.run(CLAIM, args);
+      const reply = await this.valkey.run(CLAIM, [...args, site ? keyPrefix(site) : ""]);
       return Array.isArray(reply) ? reply : [];
     } catch (cause) {
       const trouble = cause instanceof ValkeyError ? cause.trouble : "down";
