@@ -284,6 +284,7 @@ export class Authorizer {
   }
 
   #blocksCreator(hash: string): boolean {
+    if (this.#index?.removedCreators.has(hash)) return true;
     return this.#rules.blocksCreator(hash) || this.#index?.rules.blocksCreator(hash, this.agent) === true;
   }
 

@@ -1,3 +1,4 @@
+import { sha256 } from "../identity/keys.ts";
 import { trustDomainOf } from "../identity/spiffe.ts";
 import { withdrawnByPeers } from "../peers/withdrawals.ts";
 import { type AddedAgent, addedAgents, FIRST_AGENT, ruleCovers } from "../store/policy-agents.ts";
@@ -16,6 +17,8 @@ export class PolicyIndex {
   readonly agents: ReadonlyMap<string, AddedAgent>;
   /** The SPIFFE IDs of the agents that were removed. */
   readonly removedIds: ReadonlySet<string>;
+  /** Their hashes, by which a token names the creators of its caveats. */
+  readonly removedCreators: ReadonlySet<string>;
   /** The keys that peers' CAs have withdrawn, by trust domain. */
   readonly withdrawnKeys: ReadonlyMap<string, string[]>;
   readonly #suspended: ReadonlySet<string>;
@@ -27,6 +30,7 @@ export class PolicyIndex {
     this.peersByTrustDomain = Map.groupBy(policy.peers, ({ peer }) => trustDomainOf(peer.spiffe_id));
     this.agents = new Map(addedAgents(policy).map((agent) => [agent.name, agent]));
     this.removedIds = new Set(policy.agents.filter((agent) => agent.removed_at).map((agent) => agent.spiffe_id));
+    this.removedCreators = new Set([...this.removedIds].map((id) => sha256(id)));
     this.withdrawnKeys = withdrawnByPeers(policy);
     this.#suspended = new Set(policy.suspended_agents.map(({ agent }) => agent));
   }
