@@ -8,6 +8,7 @@ import { loopbackUrlOf } from "../config/derive.ts";
 import { readCertificates } from "../config/file-fields.ts";
 import type { Config } from "../config/load.ts";
 import { ConfigError } from "../config/source.ts";
+import { agentStateFolder } from "../config/state-paths.ts";
 import { agentPrefix, basePathOf, RESERVED_SEGMENTS } from "../http/agent-path.ts";
 import type { CertificateAuthority } from "../identity/issue.ts";
 import { isSpiffeId, type SpiffeId, trustDomainOf } from "../identity/spiffe.ts";
@@ -32,6 +33,10 @@ function checkFree(name: string, spiffeId: string, policy: Policy, site: Config)
     [
       earlier || name === agentNameOf(site) || spiffeId === site.agent.spiffe_id,
       "already belongs to an agent of this site",
+    ],
+    [
+      existsSync(agentStateFolder(site.sidecar.state_dir ?? "", name)),
+      "has an earlier agent's tasks and records in the state folder, which a new agent must not get",
     ],
     [name === "all" || RESERVED_SEGMENTS.includes(name), "is a reserved word"],
     [basePathOf(site.a2a?.public_base_url) === agentPrefix(name), "would be served at the site's own public path"],

@@ -4,6 +4,8 @@ import { PolicyIndex } from "../authz/policy-index.ts";
 import { AGENT_FILE, agentFolder } from "../config/agent-config.ts";
 import { loopbackUrlOf } from "../config/derive.ts";
 import { OperatorError } from "../lib/errors.ts";
+import { invitationStatus } from "../peers/invitations.ts";
+import { isFor } from "../store/policy-agents.ts";
 import { changePolicy } from "../store/policy-store.ts";
 import { eachAgent, findAgent } from "./agent-options.ts";
 import { type Command, table, tell } from "./command.ts";
@@ -36,7 +38,7 @@ export const agentRemove: Command = {
     const home = policyHomeOf(input);
     const { self } = home;
     const name = input.arg(0);
-    await changePolicy(home, (policy) => {
+    const spoiled = await changePolicy(home, (policy) => {
       const id = findAgent(name, policy, self);
       const agent = policy.agents.find((one) => one.name === id);
       if (!agent)
@@ -44,12 +46,22 @@ export const agentRemove: Command = {
           `${name} is the site's first agent. To stop its calls, run \`aac-sidecar suspend --as ${name}\`.`,
         );
       agent.removed_at = new Date().toISOString();
+      // An invitation is accepted for all of its agents or for none.
+      const pending = policy.invitations.filter(
+        (one) => isFor(one, id) && invitationStatus(one, Date.now()) === "pending",
+      );
+      for (const invitation of pending) invitation.revoked_at = agent.removed_at;
+      return pending.map((invitation) => invitation.id);
     });
     // Commands that read no policy, such as `renew`, go by this file.
     const folder = agentFolder(input.configPath, name);
     const file = join(folder, AGENT_FILE);
     if (existsSync(file)) renameSync(file, `${file}.removed`);
-    input.result({ removed: name }, `Removed ${name}.`);
+    input.result({ removed: name, revoked_invitations: spoiled }, `Removed ${name}.`);
+    if (spoiled.length > 0)
+      tell(
+        `These invitations included it, and are now revoked: ${spoiled.join(", ")}. Make new ones for the other agents.`,
+      );
     tell(`Its files stay in ${folder}, and its tasks and records in the site's state.`);
   },
 };

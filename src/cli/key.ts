@@ -6,7 +6,7 @@ import { policyPlaceOf } from "../config/database.ts";
 import { type Config, readConfig } from "../config/load.ts";
 import { DURATION_HINT, parseDuration } from "../lib/clock.ts";
 import { OperatorError } from "../lib/errors.ts";
-import { agentsOf, forAgents } from "../store/policy-agents.ts";
+import { agentIds, agentsOf, forAgents } from "../store/policy-agents.ts";
 import { type ApiKey, KEY_NAME, type Policy, SCOPES, type Scope } from "../store/policy-schema.ts";
 import { changePolicy } from "../store/policy-store.ts";
 import { parseRate, RATE_HINT } from "../store/rate-counts.ts";
@@ -132,9 +132,13 @@ export const keyList: Command = {
     const home = policyHomeOf(input);
     const { self } = home;
     const policy = await policyOf(home);
+    const served = new Set(agentIds(policy));
     const keys = policy.keys.map((key) => ({
       ...publicPart(key),
-      agents: agentNames(agentsOf(key), self),
+      agents: agentNames(
+        agentsOf(key).filter((id) => served.has(id)),
+        self,
+      ),
       status: keyStatus(key, Date.now()),
     }));
     const rows = keys.map(
@@ -146,7 +150,7 @@ export const keyList: Command = {
         class_of_action ?? "-",
         rate ?? "-",
         organization ? `${organization.name} (${organization.owner})` : "ours",
-        ...(policy.agents.length > 0 ? [agents.join(",")] : []),
+        ...(policy.agents.length > 0 ? [agents.join(",") || "-"] : []),
       ],
     );
     input.result(

@@ -38,9 +38,19 @@ interface Added {
   agents: string[];
 }
 
-/** A peer that is replaced stays with its agents, so `--for` is then needed only to add others. */
-function agentsFor(input: Input, policy: Policy, self: string): string[] {
-  const replaced = [...policy.peers, ...policy.outside_agents].find(({ name }) => name === input.option("name"));
+/**
+ * The agents that a peer file is opened to. A newer file of a known peer leaves its agents and their rules as they are,
+ * so `--for` is then needed only to add others. Another identity under the old name is a new grant.
+ */
+function agentsToOpen(input: Input, policy: Policy, self: string, peers: readonly ReceivedPeer[]): string[] {
+  const named = policy.peers.find(({ name }) => name === input.option("name"))?.peer;
+  const isUpdate = input.has("replace") && peers.some(({ spiffe_id }) => spiffe_id === named?.spiffe_id);
+  return isUpdate && !input.has("for") ? [] : grantedAgents(input, policy, self);
+}
+
+/** An external agent that is replaced stays with its agents, unless `--for` names others. */
+function agentsForExternal(input: Input, policy: Policy, self: string): string[] {
+  const replaced = policy.outside_agents.find(({ name }) => name === input.option("name"));
   return replaced && input.has("replace") && !input.has("for")
     ? agentsOf(replaced)
     : grantedAgents(input, policy, self);
@@ -66,10 +76,9 @@ function addBundle(
   return peers.map((peer) => {
     const known = isUpdate ? policy.peers.find((one) => one.peer.spiffe_id === peer.spiffe_id) : undefined;
     const name = known?.name ?? freeName(peer.name, policy, configured);
-    // Without --for, an update opens nothing new.
-    const granted = !isUpdate || input.has("for") ? agents : known ? agentsOf(known) : undefined;
-    if (!granted) throw new UsageError(`This file also has a new agent, ${peer.name}. Say whom it is for, with --for.`);
-    addPeer(policy, configured, peer, { name, replace: known !== undefined, nowMs: Date.now(), agents: granted });
+    if (!known && agents.length === 0)
+      throw new UsageError(`This file also has a new agent, ${peer.name}. Say whom it is for, with --for.`);
+    addPeer(policy, configured, peer, { name, replace: known !== undefined, nowMs: Date.now(), agents });
     return name;
   });
 }
@@ -99,14 +108,18 @@ async function addSidecar(input: Input): Promise<Added> {
       throw new OperatorError(
         "This is this agent's own peer file. Give it to the other side to add, and add theirs here.",
       );
-    const agents = agentsFor(input, policy, configured.self);
+    const agents = agentsToOpen(input, policy, configured.self, peers);
     const name = nameOption(input) ?? peers[0].name;
     if (peers.length === 1)
       addPeer(policy, configured, peers[0], { name, replace: input.has("replace"), nowMs, agents });
     const names = peers.length === 1 ? [name] : addBundle(input, policy, configured, peers, agents);
     for (const added of policy.peers) if (names.includes(added.name)) added.own_authority = ownAuthorityOption(input);
     if (peers[0].file?.withdrawals.length) warnOfKeysStillTrusted(policy, site.trust, peers[0]);
-    return { peers: peers.map((peer, at) => ({ name: names[at] ?? name, id: peer.spiffe_id })), agents };
+    const kept = agentsOf(policy.peers.find((one) => one.name === names[0]) ?? {});
+    return {
+      peers: peers.map((peer, at) => ({ name: names[at] ?? name, id: peer.spiffe_id })),
+      agents: agents.length > 0 ? agents : kept,
+    };
   });
 }
 
@@ -117,7 +130,7 @@ async function addExternal(input: Input): Promise<Added> {
   const { config, http } = site;
   const agent = await completeEntry(given, config, http);
   return changePolicy(home, (policy) => {
-    const agents = agentsFor(input, policy, config.agent.spiffe_id);
+    const agents = agentsForExternal(input, policy, config.agent.spiffe_id);
     claimName(agent.name, policy, configuredFor(site), input.has("replace"));
     policy.outside_agents.push({ ...agent, agents: forAgents(agents) });
     allowByDefault(policy, `destination:${agent.name}`, ["outbound"], agents);

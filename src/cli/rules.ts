@@ -1,20 +1,16 @@
 import { directionsOf } from "../authz/rules.ts";
-import { nameFromId } from "../config/agent-config.ts";
-import { tenantResolver } from "../config/derive.ts";
-import type { PolicyHome } from "../config/load.ts";
 import { providerOf, subjectsCovering } from "../identity/provider-names.ts";
-import { isSpiffeId, trustDomainOf } from "../identity/spiffe.ts";
+import { isSpiffeId } from "../identity/spiffe.ts";
 import { OperatorError } from "../lib/errors.ts";
 import { extendSubject, narrowed, setRule } from "../peers/grants.ts";
 import { misdirectedKind } from "../peers/peers.ts";
-import { addedAgents, agentIds, ruleCovers } from "../store/policy-agents.ts";
-import { type Direction, isSubject, type Policy, SUBJECT_RULE } from "../store/policy-schema.ts";
+import { agentIds, ruleCovers } from "../store/policy-agents.ts";
+import type { Direction } from "../store/policy-schema.ts";
 import { changePolicy } from "../store/policy-store.ts";
 import {
   agentNames,
   asHint,
   assertClassExists,
-  eachAgent,
   FOR_OPTION,
   findAgent,
   findAgents,
@@ -23,6 +19,7 @@ import {
 } from "./agent-options.ts";
 import { type Command, type Input, tell } from "./command.ts";
 import { authorizerOf, openSite, policyHomeOf, type Site } from "./context.ts";
+import { ruleSubjects } from "./rule-subjects.ts";
 
 const OPTIONS = {
   direction: { value: "WAY", help: "inbound, outbound or both (the default)" },
@@ -40,42 +37,6 @@ function siteOf(input: Input): Promise<Site | undefined> {
   return openSite(input.configPath, { offline: true }).catch(() => undefined);
 }
 
-/** The rule subjects for a name: the agent first and then, unless it is one of ours, its trust domain and tenant. */
-function resolve(
-  name: string,
-  policy: Policy,
-  { self, tenantId }: PolicyHome,
-  site: Site | undefined,
-): [agent: string, ...organization: string[]] {
-  // An added agent's destination counts only if the name means nothing to the site as a whole.
-  const isTaken = [...policy.peers, ...policy.outside_agents, ...policy.agents].some((one) => one.name === name);
-  const configs = site && !isTaken ? eachAgent(site).map(({ config }) => config) : [site?.config];
-  const { destinations = {} } = configs.find((config) => Object.hasOwn(config?.destinations ?? {}, name)) ?? {};
-  const given = Object.hasOwn(destinations, name)
-    ? (destinations[name]?.audience_pattern ?? `destination:${name}`)
-    : name;
-  const agents = addedAgents(policy);
-  const id =
-    agents.find((one) => one.name === given)?.spiffe_id ??
-    policy.peers.find((one) => one.name === given)?.peer.spiffe_id ??
-    (agents.length > 0 && given === nameFromId(self) && !policy.outside_agents.some((one) => one.name === given)
-      ? self
-      : given);
-  if (isSpiffeId(id)) {
-    const domain = trustDomainOf(id);
-    const sibling = policy.peers.find((one) => trustDomainOf(one.peer.spiffe_id) === domain)?.peer;
-    const tenant = sibling?.tenant_id ?? (site && tenantResolver(site.config, site.trust)(id));
-    if (domain === trustDomainOf(self) || tenant === tenantId) return [id];
-    return [id, `spiffe://${domain}/*`, ...(tenant ? [`tenant:${tenant}`] : [])];
-  }
-  if (policy.outside_agents.some((one) => one.name === given)) return [`destination:${given}`];
-  if (!isSubject(given))
-    throw new OperatorError(`There is no such peer. Give a name from \`aac-sidecar peer list\`, or ${SUBJECT_RULE}.`);
-  if (given.startsWith("key:") && !policy.keys.some((key) => `key:${key.name}` === given))
-    tell("warning: no key has that name yet. See `aac-sidecar key list`.");
-  return [given];
-}
-
 function directionIn(input: Input): Direction | "both" {
   return input.choice("direction", ["inbound", "outbound", "both"]) ?? "both";
 }
@@ -91,9 +52,10 @@ export const peerBlock: Command = {
     const misdirected = misdirectedKind(input.arg(0), directionIn(input));
     if (misdirected) throw new OperatorError(MISDIRECTED[misdirected]);
     const subjects = await changePolicy(home, (policy) => {
-      const covered = resolve(input.arg(0), policy, home, site).slice(0, input.has("agent") ? 1 : undefined);
       const names = input.option("for") ?? "all";
       const agents = names === "all" ? undefined : findAgents(names, policy, home.self);
+      const all = ruleSubjects(input.arg(0), agents ?? agentIds(policy), policy, home, site);
+      const covered = all.slice(0, input.has("agent") ? 1 : undefined);
       for (const subject of covered) setRule(policy, subject, "block", directions, { agents });
       return covered;
     });
@@ -130,8 +92,8 @@ export const peerAllow: Command = {
     const [home, directions, site] = [policyHomeOf(input), directionsOf(directionIn(input)), await siteOf(input)];
     checkProviderRule(input, site);
     const { subject, unblocked, policy, agents } = await changePolicy(home, (policy) => {
-      const [subject, ...organization] = resolve(input.arg(0), policy, home, site);
       const agents = grantedAgents(input, policy, home.self);
+      const [subject, ...organization] = ruleSubjects(input.arg(0), agents, policy, home, site);
       const lifted = policy.rules.filter(
         (rule) =>
           !input.has("agent") &&
