@@ -10,6 +10,7 @@ import {
   OctetString,
   Primitive,
 } from "asn1js";
+import { RecentMap } from "../lib/recent-map.ts";
 
 const BASIC_CONSTRAINTS = "2.5.29.19";
 const KEY_USAGE = "2.5.29.15";
@@ -114,13 +115,22 @@ export class Certificate {
   }
 }
 
+/** Decoding is slow, and a site has its CA's certificate in several files. A `Certificate` never changes. */
+const decoded = new RecentMap<Certificate>(16);
+
+function certificateIn(block: string): Certificate {
+  const certificate = decoded.get(block) ?? new Certificate(block);
+  decoded.set(block, certificate);
+  return certificate;
+}
+
 /** Every certificate in a PEM file, in order. Throws if there is none, or if one is cut short. */
 export function parseCertificates(pem: string): [Certificate, ...Certificate[]] {
   let certificates: Certificate[];
   try {
     certificates = pem
       .split(/(?=-----BEGIN CERTIFICATE-----)/)
-      .flatMap((block) => (block.startsWith("-----BEGIN CERTIFICATE-----") ? [new Certificate(block)] : []));
+      .flatMap((block) => (block.startsWith("-----BEGIN CERTIFICATE-----") ? [certificateIn(block)] : []));
   } catch {
     throw new Error("it holds a damaged certificate; copy the file again");
   }

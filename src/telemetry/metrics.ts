@@ -1,4 +1,6 @@
-import { Counter, Gauge, Histogram, Registry } from "prom-client";
+import type * as Prometheus from "prom-client";
+
+type Library = typeof Prometheus;
 
 export type Route = "a2a" | "dispatch" | "mirror" | "receive" | "chain_start" | "forward";
 
@@ -6,6 +8,10 @@ type Reading = number | Record<string, number>;
 
 /** A scrape must not wait long for a database that is away. */
 const READ_TIMEOUT_MS = 2000;
+
+function library(): Library {
+  return require("prom-client");
+}
 
 /** Undefined if the reading fails or is late. */
 async function attempt(read: () => Reading | Promise<Reading>): Promise<Reading | undefined> {
@@ -20,27 +26,37 @@ async function attempt(read: () => Reading | Promise<Reading>): Promise<Reading 
   }
 }
 
-/** Prometheus metrics. Every label comes from a fixed set, never from a caller. */
+/**
+ * Prometheus metrics. Every label comes from a fixed set, never from a caller. The library brings several of the
+ * runtime's modules with it, so it is loaded by the first count or scrape and does not delay the start.
+ */
 export class Metrics {
-  readonly #registry = new Registry();
-  readonly #calls = new Counter({
-    name: "aac_calls_total",
-    help: "Calls answered, by route and by error code or ok",
-    labelNames: ["route", "code", "agent"],
-    registers: [this.#registry],
-  });
-  readonly #latency = new Histogram({
-    name: "aac_call_duration_seconds",
-    help: "Time from a call's arrival to its answer, or to the start of its stream",
-    labelNames: ["route"],
-    buckets: [0.001, 0.0025, 0.01, 0.025, 0.1, 0.25, 1, 2.5, 10, 60, 300],
-    registers: [this.#registry],
-  });
+  #registry: Prometheus.Registry | undefined;
+  readonly #declared: (() => unknown)[] = [];
+  readonly #calls = this.#declare(
+    ({ Counter }, registers) =>
+      new Counter({
+        name: "aac_calls_total",
+        help: "Calls answered, by route and by error code or ok",
+        labelNames: ["route", "code", "agent"],
+        registers,
+      }),
+  );
+  readonly #latency = this.#declare(
+    ({ Histogram }, registers) =>
+      new Histogram({
+        name: "aac_call_duration_seconds",
+        help: "Time from a call's arrival to its answer, or to the start of its stream",
+        labelNames: ["route"],
+        buckets: [0.001, 0.0025, 0.01, 0.025, 0.1, 0.25, 1, 2.5, 10, 60, 300],
+        registers,
+      }),
+  );
 
   /** The calls of the site's first agent have no `agent` label. */
   observe(route: Route, code: string, latencyMs: number, agent?: string): void {
-    this.#calls.inc(agent === undefined ? { route, code } : { route, code, agent });
-    this.#latency.observe({ route }, latencyMs / 1000);
+    this.#calls().inc(agent === undefined ? { route, code } : { route, code, agent });
+    this.#latency().observe({ route }, latencyMs / 1000);
   }
 
   /** A counter whose labels take these values. Every series starts at 0, so that its first increase shows in a rate. */
@@ -49,13 +65,16 @@ export class Metrics {
     help: string,
     labels: Record<Label, readonly string[]>,
   ): (labels: Record<Label, string>, by?: number) => void {
-    const counter = new Counter({ name, help, labelNames: Object.keys(labels), registers: [this.#registry] });
-    let series: Record<string, string>[] = [{}];
-    for (const [label, values] of Object.entries<readonly string[]>(labels)) {
-      series = series.flatMap((others) => values.map((value) => ({ ...others, [label]: value })));
-    }
-    for (const one of series) counter.inc(one, 0);
-    return (chosen, by = 1) => counter.inc(chosen, by);
+    const counter = this.#declare(({ Counter }, registers) => {
+      const made = new Counter({ name, help, labelNames: Object.keys(labels), registers });
+      let series: Record<string, string>[] = [{}];
+      for (const [label, values] of Object.entries<readonly string[]>(labels)) {
+        series = series.flatMap((others) => values.map((value) => ({ ...others, [label]: value })));
+      }
+      for (const one of series) made.inc(one, 0);
+      return made;
+    });
+    return (chosen, by = 1) => counter().inc(chosen, by);
   }
 
   /**
@@ -63,22 +82,40 @@ export class Metrics {
    * fails, the scrape has no value for this gauge, and still has the others.
    */
   gauge(name: string, help: string, read: () => Reading | Promise<Reading>, label?: string): void {
-    new Gauge({
-      name,
-      help,
-      labelNames: label ? [label] : [],
-      registers: [this.#registry],
-      async collect() {
-        const reading = await attempt(read);
-        this.reset();
-        if (reading === undefined) this.remove({});
-        else if (typeof reading === "number") this.set(reading);
-        else for (const [key, value] of Object.entries(reading)) this.labels(key).set(value);
-      },
-    });
+    this.#declare(
+      ({ Gauge }, registers) =>
+        new Gauge({
+          name,
+          help,
+          labelNames: label ? [label] : [],
+          registers,
+          async collect() {
+            const reading = await attempt(read);
+            this.reset();
+            if (reading === undefined) this.remove({});
+            else if (typeof reading === "number") this.set(reading);
+            else for (const [key, value] of Object.entries(reading)) this.labels(key).set(value);
+          },
+        }),
+    );
   }
 
   async response(): Promise<Response> {
-    return new Response(await this.#registry.metrics(), { headers: { "content-type": this.#registry.contentType } });
+    for (const metric of this.#declared) metric();
+    const registry = this.#openRegistry();
+    return new Response(await registry.metrics(), { headers: { "content-type": registry.contentType } });
+  }
+
+  #openRegistry(): Prometheus.Registry {
+    this.#registry ??= new (library().Registry)();
+    return this.#registry;
+  }
+
+  /** Gives a function that makes the metric when it is first called, and returns the same one from then on. */
+  #declare<Metric>(make: (library: Library, registers: Prometheus.Registry[]) => Metric): () => Metric {
+    let metric: Metric | undefined;
+    const get = (): Metric => (metric ??= make(library(), [this.#openRegistry()]));
+    this.#declared.push(get);
+    return get;
   }
 }

@@ -63,7 +63,11 @@ async function stageWith(tasks: number): Promise<Stage> {
 }
 
 /** The processor time in milliseconds that both sidecars and `others` spend while `work` runs. */
-async function cpuMsDuring({ site, sender }: Stage, work: () => Promise<unknown>, others: number[] = []): Promise<number> {
+async function cpuMsDuring(
+  { site, sender }: Stage,
+  work: () => Promise<unknown>,
+  others: number[] = [],
+): Promise<number> {
   const pids = [site.process?.pid ?? 0, sender.process?.pid ?? 0, ...others];
   const total = (): number => pids.reduce((sum, pid) => sum + cpuTime(pid), 0) / 1000;
   const before = total();

@@ -1,4 +1,5 @@
-import { type ReservedSQL, SQL } from "bun";
+// The client is reached as `Bun.SQL`, because importing it would load it on every site, with or without PostgreSQL.
+import type { ReservedSQL, SQL } from "bun";
 import { systemRoots } from "../../http/client.ts";
 import { codeOf, messageOf } from "../../lib/errors.ts";
 import { readText } from "../../lib/json/text.ts";
@@ -52,7 +53,7 @@ const CONNECT_ADVICE: [code: RegExp, advice: string][] = [
 ];
 
 function sqlStateOf(error: unknown): string {
-  return error instanceof SQL.PostgresError ? String(error.errno ?? "") : "";
+  return error instanceof Bun.SQL.PostgresError ? String(error.errno ?? "") : "";
 }
 
 function connectFault({ hostname, port }: DatabaseAddress, error: unknown): PostgresFault {
@@ -93,7 +94,7 @@ export class Connection implements Transaction {
   #silentSeconds = 0;
 
   private constructor({ hostname, port, username, password, database }: DatabaseAddress, ca: string | undefined) {
-    this.#client = new SQL({
+    this.#client = new Bun.SQL({
       adapter: "postgres",
       hostname,
       port,
