@@ -3,7 +3,7 @@ import { afterAll, expect, test } from "bun:test";
 import { writeFileSync } from "node:fs";
 import { cleanUp, eventually } from "../../support/binary.ts";
 import { AT_ONCE, heard, Requester, reply, workerSite } from "../../support/hosted.ts";
-import { envelope, type Json, sendMessage } from "../../support/messages.ts";
+import { answered, type Json, sendMessage } from "../../support/messages.ts";
 import { connect, Site } from "../../support/site.ts";
 import { keepsTasks } from "../../support/task-agent.ts";
 
@@ -47,8 +47,7 @@ test("a task of the new key stays open, unless the leaked key has added a messag
   await leaky.must("rotate", "workload", "--leaked");
   await leaky.start();
   const open = async (): Promise<string> =>
-    (await leaky.dispatch(envelope("shop", { a2a_request: sendMessage("INPUT_REQUIRED", {}, AT_ONCE) }))).json.result
-      .task.id;
+    (await answered(leaky.mirror("shop", sendMessage("INPUT_REQUIRED", {}, AT_ONCE)))).json.result.task.id;
   const [joined, untouched] = [await open(), await open()];
   await thief.send("WORKING", { taskId: joined });
 
@@ -59,4 +58,23 @@ test("a task of the new key stays open, unless the leaked key has added a messag
     "TASK_STATE_CANCELED",
     "TASK_STATE_INPUT_REQUIRED",
   ]);
+});
+
+test("the agent cannot pass on a chain that a withdrawn key presented without a seal", async () => {
+  const [leaky, desk] = await Promise.all([Site.init("leaky"), workerSite("desk")]);
+  await connect(leaky, desk);
+  const onward = leaky.agent();
+  await Promise.all([desk.start(), leaky.start()]);
+  const headers = new Headers(leaky.credentials(desk));
+  headers.delete("AAC-Seals");
+  expect((await desk.a2a(sendMessage("hello", {}, AT_ONCE), Object.fromEntries(headers))).status).toBe(200);
+  const { context } = await heard(desk, "a2a.task.created", () => true);
+  await leaky.must("rotate", "workload", "--leaked");
+  await takeNewFile(desk, leaky);
+  await canceledAt(desk);
+  await expect(desk.client.send("leaky", "onward", { continue: context })).rejects.toMatchObject({
+    code: "ERR_CONTINUATION_AUTHORITY_UNAVAILABLE",
+    detail: "the caller's key was withdrawn by its CA",
+  });
+  expect(onward.calls).toEqual([]);
 });
