@@ -155,7 +155,8 @@ export class Agent {
         const newest = this.snapshot.api.agent.authorizer;
         return newest.hasPolicy && !newest.admitsOwner(owner);
       };
-      const report = release ? await cancelRevokedTasks(hasLostAccess, ownership, a2a.backend) : [];
+      const access = { hasLostAccess, withdrawnKeysOf: (owner: string) => authorizer.withdrawnKeysOf(owner) };
+      const report = release ? await cancelRevokedTasks(access, ownership, a2a.backend) : [];
       isDone = release !== undefined;
       if (report.length > 0) await audit.record(...report);
     } finally {

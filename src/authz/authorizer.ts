@@ -10,7 +10,7 @@ import type { ApiKey, Direction, Policy, RuleAction } from "../store/policy-sche
 import { decide, type FilterMode, type Verdict } from "./decide.ts";
 import { secretExpiry } from "./key-secrets.ts";
 import { PolicyIndex } from "./policy-index.ts";
-import { issuerId, type Principal, splitOwner } from "./principal.ts";
+import { issuerId, KeyWithdrawn, type Principal, splitOwner } from "./principal.ts";
 import { type Rule, RuleIndex, stricter } from "./rules.ts";
 
 export interface AccessSettings {
@@ -196,6 +196,14 @@ export class Authorizer {
     return this.trust.isWithdrawn(trustDomainOf(workload), { fingerprint });
   }
 
+  /** The fingerprints of the withdrawn workload keys and root keys with which this owner could once have called. */
+  withdrawnKeysOf(owner: string): Set<string> {
+    const [name, tenantId] = splitOwner(owner);
+    if (!name.startsWith("spiffe://")) return new Set();
+    const ofDomain = this.trust.withdrawals(trustDomainOf(name)).flatMap(({ keys }) => keys);
+    return new Set([...ofDomain, ...this.trust.withdrawnRootKeys(tenantId)]);
+  }
+
   mayCall(destination: Destination): boolean {
     return this.verdict("outbound", this.destinationParty(destination)).allowed;
   }
@@ -257,7 +265,7 @@ export class Authorizer {
     const { grant, organization } = principal;
     const { tenantId, keyId } = grant.token.root;
     if (this.trust.isWithdrawn(organization, grant.presenterKey)) {
-      throw new Refusal("ERR_DPOP_CHAIN", "the certificate's key was withdrawn by its CA");
+      throw new KeyWithdrawn();
     }
     if (this.trust.hasRootKey(tenantId, keyId, grant.rootKey) && this.trust.hasAuthority(organization, grant.anchor))
       return;

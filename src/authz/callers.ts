@@ -38,6 +38,7 @@ export function keptCaller(principal: Principal, isKept: boolean, retentionMs: n
     id,
     owner,
     chain: grant && { text: grant.text, seals: grant.seals, holders: grant.holders },
+    workloadKey: grant?.presenterKey?.fingerprint,
     predicates: !grant && predicates ? Object.fromEntries(predicates) : undefined,
     person,
     isLimited,

@@ -79,6 +79,18 @@ export function workloadPrincipal(grant: VerifiedGrant): WorkloadPrincipal {
   };
 }
 
+/** A caller's workload key was withdrawn after its call had been verified. */
+export class KeyWithdrawn extends Refusal {
+  constructor() {
+    super("ERR_DPOP_CHAIN", "the certificate's key was withdrawn by its CA");
+  }
+}
+
+/** The fingerprints of the workload key and the root key that authenticated a caller. A CA can withdraw either. */
+export function signingKeysOf({ grant }: Principal): string[] {
+  return [grant?.presenterKey, grant?.rootKey].flatMap((key) => key?.fingerprint ?? []);
+}
+
 /** A credential is checked when the headers arrive, but the body may come much later, so it is checked again. */
 export function assertUnexpired({ expiresAt, expiredCode }: Principal, nowMs: number): void {
   if (nowMs >= expiresAt) throw new Refusal(expiredCode, "it expired before the agent was called");

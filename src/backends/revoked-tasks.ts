@@ -31,16 +31,29 @@ export async function cancelTasks(
   };
 }
 
-/** Cancels the open tasks of every owner that has lost access, with one audit event for each owner. */
+/** What the policy and the trust now say about the owner of a task. */
+export interface OwnerAccess {
+  hasLostAccess(owner: string): Promise<boolean>;
+  withdrawnKeysOf(owner: string): ReadonlySet<string>;
+}
+
+/** A task that a withdrawn key has sent a message to counts as revoked, because nobody can tell it from a thief's. */
+async function revokedTasksOf(owner: string, access: OwnerAccess, records: OwnershipStore): Promise<TaskRecord[]> {
+  if (await access.hasLostAccess(owner)) return openTasks(records, owner, MAX_TASKS_PER_PASS);
+  const withdrawn = access.withdrawnKeysOf(owner);
+  return withdrawn.size > 0 ? records.openTasksSignedBy(owner, (key) => withdrawn.has(key), MAX_TASKS_PER_PASS) : [];
+}
+
+/** Cancels the open tasks whose owner has lost access or whose key was withdrawn, with one audit event for each owner. */
 export async function cancelRevokedTasks(
-  hasLostAccess: (owner: string) => Promise<boolean>,
+  access: OwnerAccess,
   records: OwnershipStore,
   backend: A2aBackend,
 ): Promise<AuditEvent[]> {
   const events: AuditEvent[] = [];
   for (const owner of await records.ownersWithOpenTasks()) {
-    if (!(await hasLostAccess(owner))) continue;
-    const open = new Map((await openTasks(records, owner, MAX_TASKS_PER_PASS)).map((task) => [task.id, task]));
+    const open = new Map((await revokedTasksOf(owner, access, records)).map((task) => [task.id, task]));
+    if (open.size === 0) continue;
     events.push(await cancelTasks(owner, [...open.keys()], (id) => backend.revoke(open.get(id) as TaskRecord)));
   }
   return events;

@@ -61,6 +61,7 @@ export class Trust {
   #withdrawals: readonly Withdrawal[] = [];
   /** The withdrawals of the CAs that are trusted now, by trust domain. */
   #inForce = new Map<string, Withdrawal[]>();
+  #inForceByTenant = new Map<string, Withdrawal[]>();
   #withdrawnKeys = new Map<string, Set<string>>();
   #rootKeys = new Map<string, RootKey[]>();
   #authorities = new Map<string, Authority[]>();
@@ -86,6 +87,17 @@ export class Trust {
 
   withdrawals(trustDomain: string): readonly Withdrawal[] {
     return this.#inForce.get(trustDomain) ?? [];
+  }
+
+  /**
+   * The fingerprints of a tenant's former root keys that were withdrawn. Anyone can list a public key, so one that is
+   * still trusted, or whose source cannot be read just now, does not count.
+   */
+  withdrawnRootKeys(tenantId: string): string[] {
+    const listed = this.#inForceByTenant.get(tenantId)?.flatMap((one) => one.keys);
+    if (!listed || this.isUnreadable(tenantId)) return [];
+    const trusted = new Set(this.rootKeys(tenantId).map(({ key }) => key.fingerprint));
+    return listed.filter((fingerprint) => !trusted.has(fingerprint));
   }
 
   /** Whether a CA of the trust domain has withdrawn this key, whatever certificate it has. */
@@ -165,9 +177,9 @@ export class Trust {
     this.#withdrawnKeys = new Map(
       [...this.#inForce].map(([domain, all]) => [domain, new Set(all.flatMap((one) => one.keys))]),
     );
-    const byTenant = Map.groupBy(inForce, (one) => one.tenant_id);
+    this.#inForceByTenant = Map.groupBy(inForce, (one) => one.tenant_id);
     const isWithdrawn = (entry: RootKey): boolean =>
-      (byTenant.get(entry.tenantId) ?? []).some(
+      (this.#inForceByTenant.get(entry.tenantId) ?? []).some(
         ({ trust_domain: domain }) => this.#ownsRootKey(domain, entry) && this.isWithdrawn(domain, entry.key),
       );
     const current = rootKeys.filter((entry) => !isWithdrawn(entry));

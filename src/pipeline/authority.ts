@@ -6,6 +6,7 @@ import { agentAsHuman, isPerson } from "../authority/human.ts";
 import type { ActionClass, Human, Terms } from "../authority/issuer.ts";
 import { conflict, NO_LIMITS } from "../authority/limits.ts";
 import type { Predicates } from "../authority/predicates.ts";
+import { splitOwner } from "../authz/principal.ts";
 import type { Call } from "../http/call.ts";
 import { Refusal } from "../lib/errors.ts";
 import type { Destination } from "../peers/destination.ts";
@@ -95,6 +96,9 @@ export async function callerNamed(
 export async function liveGrantOf(agent: AgentContext, caller: KeptCaller): Promise<Grant | undefined> {
   const grant = grantOf(caller);
   agent.authorizer.permitActingFor(caller.owner, grant);
+  // A thief can leave out its seal, and the chain itself then shows nothing of the key that presented it.
+  if (caller.workloadKey && agent.authorizer.isKeyWithdrawn(splitOwner(caller.owner)[0], caller.workloadKey))
+    throw new Refusal("ERR_CONTINUATION_AUTHORITY_UNAVAILABLE", "the caller's key was withdrawn by its CA");
   await (grant && agent.verifier.checkBeforeContinuing(grant))?.catch((error: unknown) => {
     const { code, detail } = Refusal.from(error);
     throw new Refusal("ERR_CONTINUATION_AUTHORITY_UNAVAILABLE", `it can no longer be passed on: ${detail ?? code}`);

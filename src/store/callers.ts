@@ -31,6 +31,8 @@ export interface KeptCaller {
   owner: string;
   /** The chain that it presented, if it did. */
   chain?: { text: string; seals: string; holders: readonly string[] };
+  /** The fingerprint of the key that presented that chain. */
+  workloadKey?: string;
   /** The predicates of its class, for a caller without a chain. */
   predicates?: Record<string, string>;
   /** The person who called with their own token. A chain that the agent starts for this caller names them. */

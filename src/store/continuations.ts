@@ -20,6 +20,7 @@ interface Row {
   text: string;
   seals: string;
   holders: string;
+  workloadKey: string | null;
 }
 
 /** One organization's rows, which take consecutive ids in order of arrival. */
@@ -37,12 +38,12 @@ function open(path: string) {
   database.run(`PRAGMA page_size = 16384; PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = OFF;
     PRAGMA synchronous = OFF; PRAGMA cache_size = -6000; BEGIN;
     CREATE TABLE grants (place INTEGER PRIMARY KEY, prefix INTEGER, keepUntil INTEGER, size INTEGER, handle, id, owner,
-      limited, expiresAt, text, seals, holders);
+      limited, expiresAt, text, seals, holders, workloadKey);
     CREATE INDEX grants_by_prefix ON grants (prefix)`);
   return {
     database,
     queues: new Map<string, Queue>(),
-    insert: database.prepare("INSERT INTO grants VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"),
+    insert: database.prepare("INSERT INTO grants VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"),
     find: database.prepare<Row, [number, number, string]>(
       "SELECT * FROM grants WHERE prefix = +?1 AND keepUntil > ?2 AND ?3 IN (id, handle) ORDER BY place DESC LIMIT 1",
     ),
@@ -71,7 +72,10 @@ export class Continuations {
     this.#scratch = open(path);
   }
 
-  keep({ handle, id, owner, isLimited, expiresAt, keepUntil, chain }: KeptCaller, organization: string): void {
+  keep(
+    { handle, id, owner, isLimited, expiresAt, keepUntil, chain, workloadKey }: KeptCaller,
+    organization: string,
+  ): void {
     if (!chain) return;
     try {
       this.#scratch ??= open(this.path);
@@ -97,6 +101,7 @@ export class Continuations {
         chain.text,
         chain.seals,
         holders,
+        workloadKey ?? null,
       );
       queue.bytes += size;
       this.#latestExpiry = Math.max(this.#latestExpiry, keepUntil);
@@ -121,6 +126,7 @@ export class Continuations {
       expiresAt,
       keepUntil,
       chain: { text, seals, holders: holders.split(" ") },
+      workloadKey: row.workloadKey ?? undefined,
     };
   }
 

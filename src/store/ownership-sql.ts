@@ -5,7 +5,10 @@ import { type Leases, LocalLeases, type Release } from "./leases.ts";
 import type { OwnershipStore, Retention, TaskPage, TaskQuery, TaskRecord } from "./ownership.ts";
 import type { RetentionClock } from "./retention-clock.ts";
 
-/** States are stored as their numbers in the protocol. Contexts are counted as state -1. */
+/**
+ * States are stored as their numbers in the protocol. Contexts are counted as state -1. `signing_keys` holds fingerprints,
+ * with spaces between.
+ */
 export const OWNERSHIP_SCHEMA: Schema = {
   name: "ownership",
   steps: [
@@ -28,6 +31,7 @@ export const OWNERSHIP_SCHEMA: Schema = {
    CREATE TRIGGER task_moved AFTER UPDATE OF state ON tasks WHEN old.state != new.state BEGIN
      UPDATE owner_counts SET count = count - 1 WHERE owner = old.owner AND state = old.state;
      INSERT INTO owner_counts VALUES (new.owner, new.state, 1) ON CONFLICT DO UPDATE SET count = count + 1; END`,
+    "ALTER TABLE tasks ADD COLUMN signing_keys TEXT NOT NULL DEFAULT ''",
   ],
   postgres: {
     1: `CREATE TABLE owners (id INTEGER PRIMARY KEY, name TEXT NOT NULL UNIQUE);
@@ -66,6 +70,8 @@ const ALL_STATES = TASK_STATES.map((_, number) => number);
 const OPEN = OPEN_STATES.map((state) => TASK_STATES.indexOf(state));
 /** A context that is used again within this time is not written again. */
 const TOUCH_MS = 60_000;
+/** A task keeps its newest signing keys. That is enough, because a withdrawal covers every earlier key of its kind too. */
+const MAX_SIGNING_KEYS = 16;
 const SWEEP_ROWS = 500;
 const SWEEP_OWNERS = 100;
 const LOCK_RETRIES = 5;
@@ -80,6 +86,8 @@ type TaskRow = Omit<TaskRecord, "state"> & { state: number };
 
 const COLUMNS = `tasks.id, context_id AS "contextId", state, updated_at AS "updatedAt"`;
 const READ_TASK = `SELECT ${COLUMNS}, name AS owner FROM tasks JOIN owners ON owners.id = owner WHERE tasks.id = +?`;
+const READ_TO_UPDATE = `SELECT name AS owner, context_id AS "contextId", signing_keys AS "signingKeys"
+  FROM tasks JOIN owners ON owners.id = owner WHERE tasks.id = +?`;
 const DROP_CONTEXTS =
   "DELETE FROM contexts WHERE id IN (SELECT id FROM contexts WHERE owner = +? AND used_at < ? ORDER BY used_at LIMIT +?)";
 
@@ -130,15 +138,26 @@ export class OwnershipRows {
     return results;
   }
 
-  async recordTask({ id, owner, contextId, state, updatedAt }: TaskRecord): Promise<boolean> {
+  async recordTask(
+    { id, owner, contextId, state, updatedAt }: TaskRecord,
+    signingKeys: readonly string[] = [],
+  ): Promise<boolean> {
     const [number, now] = [TASK_STATES.indexOf(state), this.time.latest()];
-    const known = await this.tx.get<TaskRow>(READ_TASK, id);
+    const known = await this.tx.get<{ owner: string; contextId: string; signingKeys: string }>(READ_TO_UPDATE, id);
     if (known && known.owner !== owner) return false;
     if (!known) {
       const ownerId = await this.#addOwner(owner);
       if ((await this.#count(ownerId, ALL_STATES)) >= this.retention.maxPerOwner) await this.#evictTask(ownerId);
-      await this.tx.run("INSERT INTO tasks VALUES (?, ?, ?, ?, ?, ?)", id, ownerId, contextId, number, updatedAt, now);
-    } else if (number > 0) {
+      const values = [id, ownerId, contextId, number, updatedAt, now, signingKeys.join(" ")];
+      await this.tx.run("INSERT INTO tasks VALUES (?, ?, ?, ?, ?, ?, ?)", ...values);
+      return true;
+    }
+    const added = signingKeys.filter((key) => !known.signingKeys.includes(key));
+    if (added.length > 0) {
+      const keys = [...known.signingKeys.split(" "), ...added].filter(Boolean).slice(-MAX_SIGNING_KEYS);
+      await this.tx.run("UPDATE tasks SET signing_keys = ? WHERE id = ?", keys.join(" "), id);
+    }
+    if (number > 0) {
       const sql = "UPDATE tasks SET context_id = ?, state = ?, updated_at = ?, used_at = ? WHERE id = ?";
       await this.tx.run(sql, contextId || known.contextId, number, updatedAt, now, id);
     }
@@ -166,6 +185,23 @@ export class OwnershipRows {
     }
     rows.sort((a, b) => b.updatedAt - a.updatedAt || Buffer.compare(Buffer.from(b.id), Buffer.from(a.id)));
     return { records: rows.slice(0, limit).map((row) => toRecord({ ...row, owner })), total };
+  }
+
+  async openTasksSignedBy(
+    owner: string,
+    matches: (fingerprint: string) => boolean,
+    limit: number,
+  ): Promise<TaskRecord[]> {
+    const ownerId = await this.#findOwner(owner);
+    const open = `FROM tasks WHERE owner = ? AND state IN (${OPEN})`;
+    const groups = await this.tx.all<{ signing_keys: string }>(`SELECT DISTINCT signing_keys ${open}`, ownerId);
+    const matching = groups
+      .map((row) => row.signing_keys)
+      .filter((keys) => keys.split(" ").some(matches))
+      .slice(0, limit);
+    if (matching.length === 0) return [];
+    const sql = `SELECT ${COLUMNS} ${open} AND signing_keys IN ${marks(matching)} LIMIT ?`;
+    return (await this.tx.all<TaskRow>(sql, ownerId, ...matching, limit)).map((row) => toRecord({ ...row, owner }));
   }
 
   async openCount(owner: string): Promise<number> {
@@ -248,8 +284,8 @@ export class SqlOwnershipStore implements OwnershipStore {
     return row && toRecord(row);
   }
 
-  recordTask(record: TaskRecord): Promise<boolean> {
-    return this.database.commit((tx) => this.within(tx).recordTask(record));
+  recordTask(record: TaskRecord, signingKeys?: readonly string[]): Promise<boolean> {
+    return this.database.commit((tx) => this.within(tx).recordTask(record, signingKeys));
   }
 
   async forgetTask(id: string): Promise<void> {
@@ -263,6 +299,10 @@ export class SqlOwnershipStore implements OwnershipStore {
   async ownersWithOpenTasks(): Promise<string[]> {
     const sql = `SELECT DISTINCT name FROM owner_counts JOIN owners ON owners.id = owner WHERE state IN (${OPEN}) AND count > 0`;
     return (await this.database.read((tx) => tx.all<{ name: string }>(sql))).map((row) => row.name);
+  }
+
+  openTasksSignedBy(owner: string, matches: (fingerprint: string) => boolean, limit: number): Promise<TaskRecord[]> {
+    return this.database.read((tx) => this.within(tx).openTasksSignedBy(owner, matches, limit));
   }
 
   /** A replica answers before its release is committed, so a caller's next message gets a moment for that. */

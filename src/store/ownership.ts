@@ -47,12 +47,17 @@ export interface OwnershipStore {
   /** Gives an unseen context to `owner`, atomically. False if it is another's. */
   claimContext(owner: string, contextId: string): Promise<boolean>;
   task(id: string): Promise<TaskRecord | undefined>;
-  /** Adds or updates a task. False if it is another's. An unspecified state never replaces a known one. */
-  recordTask(record: TaskRecord): Promise<boolean>;
+  /**
+   * Adds or updates a task. False if it is another's. An unspecified state never replaces a known one. `signingKeys` are
+   * the fingerprints of the keys that authenticated a message to it, and are added to those of earlier messages.
+   */
+  recordTask(record: TaskRecord, signingKeys?: readonly string[]): Promise<boolean>;
   forgetTask(id: string): Promise<void>;
 
   page(owner: string, query: TaskQuery): Promise<TaskPage>;
   ownersWithOpenTasks(): Promise<string[]>;
+  /** Up to `limit` of an owner's open tasks that have a signing key whose fingerprint `matches`. */
+  openTasksSignedBy(owner: string, matches: (fingerprint: string) => boolean, limit: number): Promise<TaskRecord[]>;
   /** Returns the function that releases the lock, or undefined if another message holds it. */
   lockTask(id: string): Promise<(() => void) | undefined>;
 }

@@ -5,7 +5,7 @@ import { RpcError, taskFinished, taskNotFound } from "../../a2a/rpc.ts";
 import { isTransient } from "../../authz/callers.ts";
 import { contextKey } from "../../authz/context-key.ts";
 import { listsDecider } from "../../authz/deciders.ts";
-import { type Principal, splitOwner } from "../../authz/principal.ts";
+import { type Principal, signingKeysOf, splitOwner } from "../../authz/principal.ts";
 import { Refusal } from "../../lib/errors.ts";
 import type { JsonObject } from "../../lib/json/admit.ts";
 import { JsonBudget, type JsonLimits } from "../../lib/json/counter.ts";
@@ -17,6 +17,7 @@ import type { EventLog, EventReferences, EventType } from "../../store/events.ts
 import type { EvidenceEntry } from "../../store/evidence.ts";
 import type { HostedTask, HostedTaskRows, Waiting } from "../../store/hosted-tasks.ts";
 import type { LedgerChange } from "../../store/ledger-change.ts";
+import type { TaskRecord } from "../../store/ownership.ts";
 import type { OwnershipRows } from "../../store/ownership-sql.ts";
 import type { PushStore } from "../../store/push.ts";
 import { Author, type Output } from "./authoring.ts";
@@ -82,6 +83,10 @@ export interface TaskTables {
   ledger: LedgerChange;
   /** Absent while push is off. */
   push: PushStore | undefined;
+}
+
+function recordOf({ id, owner, contextId, status }: HostedTask): TaskRecord {
+  return { id, owner, contextId, state: status.state, updatedAt: Date.parse(status.timestamp ?? "") };
 }
 
 /** The state machine of a hosted task, within one transaction. A change and its events are stored together. */
@@ -182,12 +187,15 @@ export class TaskChange {
       const first = existing ? undefined : await this.view(task, 0);
       await push.webhooks.add(tx, { owner, taskId: task.id, webhook, first });
     }
+    const signingKeys = signingKeysOf(incoming.principal);
     if (existing) {
+      if (signingKeys.length > 0) await this.tables.ownership.recordTask(recordOf(task), signingKeys);
       await this.#settle(task, settled, heard, incoming.principal);
       return { task };
     }
     const earlier = given.contextId ? await earlierTasks(this.tables.ownership, owner, task.contextId) : [];
-    if (!(await this.#save(task, []))) throw new RpcError("INVALID_PARAMS", "params.message.contextId: cannot be used");
+    if (!(await this.#save(task, [], signingKeys)))
+      throw new RpcError("INVALID_PARAMS", "params.message.contextId: cannot be used");
     const { caller } = incoming;
     if (caller && (caller.budgetId || !isTransient(caller.handle))) await this.tables.ledger.bindTask(caller, task.id);
     await this.#emit("a2a.task.created", task, { ...heard, earlier });
@@ -321,17 +329,11 @@ export class TaskChange {
   }
 
   /** Resolves to whether the task's context is its owner's. */
-  async #save(task: HostedTask, updates: Result[]): Promise<boolean> {
-    const { id, owner, contextId, status } = task;
+  async #save(task: HostedTask, updates: Result[], signingKeys?: readonly string[]): Promise<boolean> {
+    const { id, owner, contextId } = task;
     const { ownership } = this.tables;
     const ownsContext = await ownership.claimContext(owner, contextKey(contextId));
-    await ownership.recordTask({
-      id,
-      owner,
-      contextId,
-      state: status.state,
-      updatedAt: Date.parse(status.timestamp ?? ""),
-    });
+    await ownership.recordTask(recordOf(task), signingKeys);
     await this.rows.put(task);
     const { tx, push } = this.tables;
     if (updates.length > 0)

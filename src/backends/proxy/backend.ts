@@ -18,6 +18,7 @@ import { askForSummary, askOrConfirmCancel, isUnreadable } from "../../a2a/task-
 import type { Audit } from "../../audit/audit.ts";
 import { spentInMetadata } from "../../authz/budgets.ts";
 import { openTasks } from "../../authz/ownership.ts";
+import { KeyWithdrawn, signingKeysOf } from "../../authz/principal.ts";
 import type { Clock } from "../../lib/clock.ts";
 import { messageOf, Refusal } from "../../lib/errors.ts";
 import type { JsonObject } from "../../lib/json/admit.ts";
@@ -137,7 +138,10 @@ export class ProxyBackend implements A2aBackend {
       if (isUnnamed && isWithdrawal(call.lifetime.reason)) this.#unnamed.cancelTaskOf(principal.owner, sent);
     });
     const answer = await answerWithFallback(handler, operation, rules, handlerCall(sending));
-    const recorder = new ReplyRecorder(ownership, principal.owner, call.lifetime, sent.contextId);
+    const recorder = new ReplyRecorder(ownership, principal.owner, call.lifetime, {
+      contextId: sent.contextId,
+      signingKeys: signingKeysOf(principal),
+    });
     return inspectAnswer(answer, async (reply) => {
       await this.#check(request, recorder, reply);
       const task = reportedTask(reply.result);
@@ -252,6 +256,7 @@ function handlerCall({ call, headers, memory }: A2aCall): HandlerCall {
 }
 
 function isWithdrawal(reason: Error | undefined): boolean {
+  if (reason instanceof KeyWithdrawn) return true;
   return (
     reason instanceof Refusal &&
     ["ERR_API_KEY_INVALID", "ERR_ACCESS_TOKEN_INVALID", "ERR_ACCESS_DENIED"].includes(reason.code)

@@ -16,12 +16,12 @@ export class ReplyRecorder {
     private readonly owner: string,
     /** While the store is away, a write is tried again for this long. */
     private readonly lifetime: Lifetime,
-    /** A context that the request has already claimed. */
-    claimed?: string,
+    /** For a message: the context that it has already claimed, and the keys that authenticated it. */
+    private readonly sent?: { contextId: string | undefined; signingKeys: readonly string[] },
     /** The task that a read is about. Without a timestamp from the agent, reading it must not move it in the list. */
     private readonly known?: TaskRecord,
   ) {
-    if (claimed) this.#contexts.add(claimed);
+    if (sent?.contextId) this.#contexts.add(sent.contextId);
   }
 
   /** False if the result names something that is another caller's. */
@@ -41,7 +41,8 @@ export class ReplyRecorder {
       const written = this.#tasks.get(id ?? "");
       if (!id || (written && (state === written || state === "TASK_STATE_UNSPECIFIED"))) return;
       this.#tasks.set(id, state);
-      writes.push(retryWhileAway(lifetime, () => records.recordTask({ id, owner, contextId, state, updatedAt })));
+      const record = { id, owner, contextId, state, updatedAt };
+      writes.push(retryWhileAway(lifetime, () => records.recordTask(record, this.sent?.signingKeys)));
     };
     const reported = reportedTask(result);
     const named = [...messagesIn(result), ...(result.artifactUpdate ? [result.artifactUpdate] : [])];

@@ -8,10 +8,11 @@ export function withSharedContexts(local: OwnershipStore, shared: SharedContexts
   return {
     claimContext: (owner, id) => shared.claimContext(owner, id),
     task: (id) => local.task(id),
-    recordTask: (record) => local.recordTask(record),
+    recordTask: (record, signingKeys) => local.recordTask(record, signingKeys),
     forgetTask: (id) => local.forgetTask(id),
     page: (owner, query) => local.page(owner, query),
     ownersWithOpenTasks: () => local.ownersWithOpenTasks(),
+    openTasksSignedBy: (owner, matches, limit) => local.openTasksSignedBy(owner, matches, limit),
     lockTask: (id) => local.lockTask(id),
   };
 }
