@@ -213,6 +213,12 @@ export class Sidecar {
     return ((await this.#safely({ path: "/v1/agent/peers", body: {}, signal })) as { peers: DirectoryEntry[] }).peers;
   }
 
+  /** The destination of this name, unless there is none or this agent may not call it. */
+  async peer(name: string, { signal }: { signal?: AbortSignal } = {}): Promise<DirectoryEntry | undefined> {
+    const answer = await this.#safely({ path: "/v1/agent/peers", body: { name }, signal });
+    return (answer as { peers: DirectoryEntry[] }).peers[0];
+  }
+
   #safely(call: Post, forMs: number = this.#retryForMs): Promise<unknown> {
     const isRetryable = ({ status, code }: SidecarError): boolean => status === 0 || RETRYABLE.test(code);
     return retrying(() => post(this.#url, this.#secret, call), isRetryable, forMs, call.signal);

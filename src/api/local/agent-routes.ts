@@ -110,8 +110,8 @@ export function agentRoutes({ agent, calls }: Api, { secret, directory, events, 
       DISPATCH_PATH,
       calls.handler("dispatch", (call) => dispatch(agent, secret, call)),
     );
-    post("/v1/agent/peers", z.strictObject({}), async () =>
-      jsonResponse(JSON.stringify({ peers: await directory.entries() })),
+    post("/v1/agent/peers", z.strictObject({ name: z.string().optional() }), async ({ name }) =>
+      jsonResponse(JSON.stringify({ peers: await directory.entries(name) })),
     );
   }
   if (rules.capabilities.budgets) post("/v1/agent/spend", spendSchema, (payment) => spend(agent, payment));

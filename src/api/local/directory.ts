@@ -21,12 +21,12 @@ export class Directory {
     private readonly signingKeys: readonly KeyObject[],
   ) {}
 
-  entries(): Promise<DirectoryEntry[]> {
+  /** With `name`, it looks at no other destination, and so waits for no other agent's card. */
+  entries(name?: string): Promise<DirectoryEntry[]> {
     const { destinations, authorizer } = this.agent;
     authorizer.assertPolicyReadable();
-    const callable = [...destinations.values()].filter(
-      (one) => DESTINATION_NAME.test(one.name) && authorizer.mayCall(one),
-    );
+    const named = name === undefined ? [...destinations.values()] : [destinations.get(name) ?? []].flat();
+    const callable = named.filter((one) => DESTINATION_NAME.test(one.name) && authorizer.mayCall(one));
     return Promise.all(callable.map((destination) => this.#entry(destination)));
   }
 

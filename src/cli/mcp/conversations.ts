@@ -66,7 +66,7 @@ export class Conversations {
   }
 
   async #find(name: string): Promise<DirectoryEntry> {
-    const agent = (await this.agents()).find((one) => one.name === name);
+    const agent = await this.sidecar.peer(name);
     if (!agent) throw new OperatorError("No agent of that name may be called. Use a name from list_agents.");
     return agent;
   }

@@ -129,3 +129,11 @@ test("the command refuses an amount in major units, and ends when its client doe
   expect(await buyer.cli("mcp", "--amount-max", "9.99")).toMatchObject({ code: 2, stdout: "" });
   expect(await buyer.cli("mcp")).toMatchObject({ code: 0, stdout: "" });
 });
+
+test("the directory gives one destination by name, unless it is unknown or blocked", async () => {
+  const listed = (await buyer.client.peers()).find(({ name }) => name === "closed");
+  expect(listed).toBeDefined();
+  expect(await buyer.client.peer("closed")).toEqual(listed);
+  await buyer.must("peer", "block", "closed");
+  for (const name of ["closed", "nobody", "", "constructor"]) expect(await buyer.client.peer(name)).toBeUndefined();
+});
