@@ -1,4 +1,3 @@
-import { BINARY } from "../support/binary.ts";
 import { inParallel, keptConnections, memory, percentile } from "../support/load.ts";
 import { sendMessage } from "../support/messages.ts";
 import { Site } from "../support/site.ts";
@@ -6,25 +5,29 @@ import { figure, printTable } from "../support/table.ts";
 import { IS_QUICK, scaled } from "./measure.ts";
 import { a2aShot, MEASURED_CORE, newKey, siteWithAgent, startPinned } from "./stage.ts";
 
-const STARTS = IS_QUICK ? 1 : 15;
+export const STARTS = IS_QUICK ? 1 : 15;
 const SETTLE_MS = IS_QUICK ? 0 : 3000;
 const STREAMS = 2000;
 
-/** The median time from spawning a stopped site's sidecar to its `ready` line, in milliseconds. */
+/** Starts a stopped site's sidecar once, and gives the milliseconds from the spawn to its `ready` line. */
+export async function timeOneStart(site: Site): Promise<number> {
+  const started = performance.now();
+  const child = Bun.spawn([...MEASURED_CORE, site.binary, "-config", site.made.config], { stderr: "pipe" });
+  let log = "";
+  for await (const chunk of child.stderr) {
+    log += Buffer.from(chunk).toString();
+    if (log.includes(" INFO ready ")) break;
+  }
+  const ms = performance.now() - started;
+  child.kill();
+  if ((await child.exited) !== 0) throw new Error(log);
+  return ms;
+}
+
+/** The median of several starts. */
 export async function timeToReady(site: Site): Promise<number> {
   const times: number[] = [];
-  while (times.length < STARTS) {
-    const started = performance.now();
-    const child = Bun.spawn([...MEASURED_CORE, BINARY, "-config", site.made.config], { stderr: "pipe" });
-    let log = "";
-    for await (const chunk of child.stderr) {
-      log += Buffer.from(chunk).toString();
-      if (log.includes(" INFO ready ")) break;
-    }
-    times.push(performance.now() - started);
-    child.kill();
-    if ((await child.exited) !== 0) throw new Error(log);
-  }
+  while (times.length < STARTS) times.push(await timeOneStart(site));
   return percentile(times, 0.5);
 }
 

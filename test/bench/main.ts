@@ -3,6 +3,7 @@ import { cpus } from "node:os";
 import { ensureCleanEnvironment } from "../../src/cli/environment.ts";
 import { cleanUp } from "../support/binary.ts";
 import { agents, policyChanges } from "./agents.ts";
+import { audit } from "./audit.ts";
 import { budgets } from "./budgets.ts";
 import { footprint } from "./footprint.ts";
 import { bodies, hops, hosted, outcomes } from "./growth.ts";
@@ -11,6 +12,7 @@ import { accessTokens, cold, dialects, lists, streams, tasks } from "./paths.ts"
 import { postgres } from "./postgres.ts";
 import { keys, rules, verified } from "./receiving.ts";
 import { release } from "./release.ts";
+import { scale } from "./scale.ts";
 import { dispatch, endToEnd } from "./sending.ts";
 import { LOAD_CORE } from "./stage.ts";
 
@@ -37,6 +39,8 @@ const SUITES = {
   agents,
   "policy-changes": policyChanges,
   budgets,
+  audit,
+  scale,
   release,
 };
 

@@ -1,6 +1,10 @@
 // This build beside the last release, on the paths that both have.
+
+import { percentile } from "../support/load.ts";
 import { releasedBinary } from "../support/released.ts";
 import { Site } from "../support/site.ts";
+import { figure, printTable } from "../support/table.ts";
+import { STARTS, timeOneStart } from "./footprint.ts";
 import { type Contender, compare } from "./measure.ts";
 import { instantPeer } from "./sending.ts";
 import { a2aShot, dispatches, inbound, launchAgent, newKey, startPinned } from "./stage.ts";
@@ -21,7 +25,24 @@ async function pathsOf(name: string, binary: string | undefined, peer: Site): Pr
   };
 }
 
+/** Each build starts a site as its own `init` writes it. They take turns. */
+async function compareStarts(released: string): Promise<void> {
+  const [old, current] = [await Site.initWith({ binary: released }, "old"), await Site.init("current")];
+  const [oldTimes, currentTimes]: [number[], number[]] = [[], []];
+  while (oldTimes.length < STARTS) {
+    oldTimes.push(await timeOneStart(old));
+    currentTimes.push(await timeOneStart(current));
+  }
+  const [before, now] = [percentile(oldTimes, 0.5), percentile(currentTimes, 0.5)];
+  printTable("From spawn to ready", [
+    ["", "ms", "Ratio"],
+    ["0.1.0", figure(before), figure(1, 2)],
+    ["This build", figure(now), figure(now / before, 2)],
+  ]);
+}
+
 export async function release(): Promise<void> {
+  await compareStarts(releasedBinary("0.1.0"));
   const peer = await instantPeer();
   const [before, now] = [
     await pathsOf("0.1.0", await releasedBinary("0.1.0"), peer),

@@ -15,6 +15,7 @@ import { a2aShot, startPinned, TEXT } from "./stage.ts";
 
 const SMALL_TASKS = 40;
 const TASKS_PER_CALLER = 500;
+const TASKS_PER_DESTINATION = 4;
 /** One stored task in this many is left waiting for an approval. */
 const WAITING_ONE_IN = 10;
 const REPEATS = scaled(100);
@@ -33,6 +34,12 @@ async function stageWith(tasks: number): Promise<Stage> {
   const hooks = new WebhookServer();
   const [site, sender] = await Promise.all([workerSite("desk"), Site.init("sender")]);
   site.edit(({ a2a }) => Object.assign(a2a, { push: { allowed_origins: [hooks.url] } }));
+  // These only fill the sender's directory, and nothing is sent to them.
+  const others = Array.from({ length: tasks / TASKS_PER_DESTINATION }, (_, index) => [
+    `other-${index}`,
+    { url: `${site.made.url}/a2a/v1`, audience_pattern: `${site.id}-${index}`, valid_for: "5m" },
+  ]);
+  sender.edit((config) => Object.assign(config, { destinations: Object.fromEntries(others) }));
   await connect(site, sender);
   const keys: string[] = [];
   while (keys.length * TASKS_PER_CALLER < tasks) keys.push(await site.must("key", "create", `caller-${keys.length}`));
@@ -59,6 +66,8 @@ async function stageWith(tasks: number): Promise<Stage> {
   );
   const metrics = (): Promise<string> => fetch(`${site.made.loopback_url}/metrics`).then((answer) => answer.text());
   await eventually(async () => (await metrics()).includes("\naac_outbox_notifications 0\n"), 120_000);
+  // Filling the large site has warmed it up, which would flatter it.
+  if (!IS_QUICK) await Promise.all([site, sender].map((one) => one.stop().then(() => startPinned(one))));
   return { site, sender, hooks, open };
 }
 
