@@ -63,6 +63,22 @@ describe.each([
     expect(claims).toEqual([true, false, true]);
   });
 
+  test("ids of the greatest length are kept exactly, in any script", async () => {
+    const { records } = await open(ROOMY);
+    // Varied characters, because PostgreSQL compresses an index entry before it measures it.
+    const unit = fc.oneof(fc.integer({ min: 0x800, max: 0xd7ff }), fc.integer({ min: 0xe000, max: 0xffff }));
+    const text = String.fromCharCode(...(await fc.sample(fc.noBias(unit), { seed: 1, numRuns: 1024 })));
+    const ids = [text, `${text.slice(2)}😀`, ...[800, 801, 1022, 1023].map((length) => text.slice(0, length))];
+    for (const [index, id] of ids.entries()) {
+      expect([await records.claimContext("ann", id), await records.claimContext("bob", id)]).toEqual([true, false]);
+      for (const record of [task(crypto.randomUUID(), "ann", WORKING, index, id), task(id, "bob")]) {
+        await records.recordTask(record);
+        expect(await records.task(record.id)).toEqual(record);
+      }
+      expect((await records.page("ann", { limit: 9, contextId: id })).total).toBe(1);
+    }
+  });
+
   test("a task is changed by its owner alone, and keeps what an update does not say", async () => {
     const { records } = await open(ROOMY);
     expect(await records.recordTask(task("t", "ann", WORKING, 1, "c"))).toBe(true);

@@ -1,6 +1,7 @@
 // Stores are written in the SQL that SQLite and PostgreSQL have in common. This file covers the few differences that
 // remain, so that a statement means the same on both.
 import type { SqlValue } from "../database.ts";
+import { packLongId, unpackLongId } from "./long-ids.ts";
 
 const PARAMETER_OR_STRING = /'[^']*'|\+?\?(\d*)/g;
 const SUM = /\bsum\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\)/gi;
@@ -44,13 +45,14 @@ export function translateStep(step: string): string {
 
 /**
  * PostgreSQL's text cannot hold U+0000, which a caller may put in an id. So U+0000 is stored as U+0001 U+0001, and
- * U+0001 as U+0001 U+0002, which keeps the order of any two strings.
+ * U+0001 as U+0001 U+0002, which keeps the order of any two strings. Only a packed long id sorts differently.
  */
 export function encodeValue(value: SqlValue): SqlValue {
   // SQLite compares any number with an integer column, where PostgreSQL takes only one that fits it.
   if (typeof value === "number") return Math.round(Math.min(Math.max(value, -LARGEST), LARGEST));
   if (typeof value !== "string") return value;
-  return value.toWellFormed().replaceAll("\x01", "\x01\x02").replaceAll("\x00", "\x01\x01");
+  const text = value.toWellFormed();
+  return packLongId(text) ?? text.replaceAll("\x01", "\x01\x02").replaceAll("\x00", "\x01\x01");
 }
 
 /** Gives a row the values that SQLite would. */
@@ -59,6 +61,6 @@ export function decodeRow(row: Record<string, unknown>): void {
     const value = row[name];
     if (typeof value === "bigint" || typeof value === "boolean") row[name] = Number(value);
     else if (typeof value === "string" && value.includes("\x01"))
-      row[name] = value.replaceAll("\x01\x01", "\x00").replaceAll("\x01\x02", "\x01");
+      row[name] = unpackLongId(value) ?? value.replaceAll("\x01\x01", "\x00").replaceAll("\x01\x02", "\x01");
   }
 }
