@@ -7,7 +7,7 @@ import { Refusal } from "../lib/errors.ts";
 
 export const PROOF_TYPE = "aac-dpop+jwt";
 const MAX_LIFETIME_SECONDS = 60;
-const MAX_AHEAD_SECONDS = 30;
+export const MAX_AHEAD_SECONDS = 30;
 
 /** A verified DPoP proof (claims as in RFC 9449 §4.2). `ReplayGuard` checks separately that it is used only once. */
 export interface Proof {

@@ -40,6 +40,7 @@ describe("a database URL", () => {
     ["postgresql://u:p@10.0.0.1:6432/x?sslmode=require", true],
     ["postgres://u:p@127.0.0.1.example/x", true],
     ["postgres://u:p@127.0.0.1/x?sslrootcert=/ca.pem", true],
+    ["postgres://u:p@127.0.0.999/x", true],
     ["postgres://u@localhost/x", false],
     ["postgres://u:p@[::1]/x?sslmode=disable", false],
   ])("%s uses TLS: %p", (url, usesTls) => expect(parseDatabaseUrl(url)).toMatchObject({ usesTls }));
@@ -172,13 +173,19 @@ describe("used proofs", () => {
 
   test("a standby takes no claim, and once it is promoted no proof from before then is accepted", async () => {
     const [database] = await postgresPair();
-    const [guard, earlier] = [await PostgresReplay.open(database, systemClock, 0), proof()];
+    let skippedMs = 0;
+    const clock = { ...systemClock, now: () => systemClock.now() + skippedMs };
+    // The sender of `ahead` has a clock that is as far ahead as is allowed.
+    const [guard, earlier, ahead] = [await PostgresReplay.open(database, clock, 0), proof(), proof(-30)];
     writeFileSync(join(server.folder, "data/standby.signal"), "");
     await server.restart();
     expect([await outcome(guard, earlier), await guard.ready()]).toEqual(["ERR_REPLAY_AUTHORITY_UNAVAILABLE", false]);
     expect((await failure(OperatorError, () => database.migrate(NOTES))).message).toContain("is a standby");
     await server.admin("SELECT pg_promote()");
-    expect([await outcome(guard, earlier), await outcome(guard, proof(-5))]).toEqual(["ERR_DPOP_REPLAY", "ok"]);
+    for (const presented of [earlier, ahead, proof()])
+      expect(await outcome(guard, presented)).toBe("ERR_REPLAY_AUTHORITY_QUARANTINED");
+    skippedMs = 31_000;
+    expect([await outcome(guard, ahead), await outcome(guard, proof(-31))]).toEqual(["ERR_DPOP_REPLAY", "ok"]);
   });
 });
 

@@ -8,6 +8,7 @@ import { messageOf, OperatorError } from "../../lib/errors.ts";
 import { OWNERSHIP_SCHEMA } from "../../store/ownership-sql.ts";
 import type { PostgresDatabase } from "../../store/postgres/database.ts";
 import { AgentImport, IMPORTS_SCHEMA, type TableReport } from "../../store/postgres/import.ts";
+import { PostgresReplay } from "../../store/postgres/replay.ts";
 import type { SiteDatabase } from "../../store/postgres/site.ts";
 import { SqliteDatabase } from "../../store/sqlite/database.ts";
 import { explainStateError, openOwned } from "../../store/sqlite/open.ts";
@@ -72,7 +73,10 @@ async function importValkey(config: Config, target: PostgresDatabase, work: Agen
   const timeouts = { connect_timeout_ms: VALKEY_TIMEOUT_MS, operation_timeout_ms: VALKEY_TIMEOUT_MS };
   const patient = { ...config, replay_protection: { ...config.replay_protection, ...timeouts } };
   const valkey = valkeyOf(() => patient, new Log("warn", systemClock, (line) => tell(line.trimEnd())));
-  if (!valkey || !config.a2a) return;
+  if (!valkey) return;
+  // The used proofs in Valkey are not copied, so the database must not take its own record for complete.
+  await PostgresReplay.endEpoch(target);
+  if (!config.a2a) return;
   const { retention } = config.a2a.tasks;
   const usedAt = (leftMs: number): number => Date.now() - Math.max(0, retention - leftMs);
   try {

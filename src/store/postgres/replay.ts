@@ -1,4 +1,4 @@
-import type { Proof } from "../../authority/proof.ts";
+import { MAX_AHEAD_SECONDS, type Proof } from "../../authority/proof.ts";
 import { CLAIM_RETENTION_MS, type ReplayGuard } from "../../authority/replay.ts";
 import { type Clock, unixSeconds } from "../../lib/clock.ts";
 import { Refusal } from "../../lib/errors.ts";
@@ -102,6 +102,8 @@ export class PostgresReplay implements ReplayGuard {
     const declare = `UPDATE ${schema}.proof_epoch
       SET forgotten_through = greatest(forgotten_through, least(?, ${SERVER_SECONDS}) - ?)`;
     await pool.use(schema, async (tx) => {
+      // A quiet site then begins its quarantine soon after a failover, and not at its next call.
+      await beginEpoch(tx, schema, unixSeconds(this.clock));
       while ((await tx.run(forget, SWEEP_ROWS)) === SWEEP_ROWS);
       await tx.run(declare, unixSeconds(this.clock), CLAIM_RETENTION_MS / 2000);
     });
@@ -115,22 +117,30 @@ export class PostgresReplay implements ReplayGuard {
       (await insert()) ?? (await beginEpoch(tx, this.database.schema, unixSeconds(this.clock)).then(insert));
     if (!epoch) throw new Error("the record of proofs has no epoch");
     const claimed = new Set(epoch.keys?.split(","));
+    const now = unixSeconds(this.clock);
     // Of two copies in one batch, only the first finds its key.
-    return proofs.map((proof, index) => refusalOf(proof, epoch, claimed.delete(keys[index] as string)));
+    return proofs.map((proof, index) => refusalOf(proof, epoch, claimed.delete(keys[index] as string), now));
   }
 }
 
 /**
- * Begins an epoch, unless one is in progress on this timeline. Proofs are dated in whole seconds, so one from the present
- * second could belong to the epoch before.
+ * Begins an epoch, unless one is in progress on this timeline. A proof may be dated ahead of our clock, so one
+ * that was used in the epoch before can be dated inside this one. The record is therefore complete only after that margin.
  */
 async function beginEpoch(tx: Transaction, schema: string, nowSeconds: number, firstSince = nowSeconds): Promise<void> {
   const sql = `INSERT INTO ${schema}.proof_epoch AS epoch VALUES (1, ${TIMELINE}, ?, 0) ON CONFLICT (one) DO UPDATE
     SET timeline = excluded.timeline, known_since = ? WHERE epoch.timeline <> excluded.timeline`;
-  await tx.run(sql, firstSince, nowSeconds + 1);
+  await tx.run(sql, firstSince, nowSeconds + MAX_AHEAD_SECONDS + 1);
 }
 
-function refusalOf({ issuedAt, expiresAt }: Proof, epoch: Epoch, isClaimed: boolean): Refusal | undefined {
+function refusalOf(
+  { issuedAt, expiresAt }: Proof,
+  epoch: Epoch,
+  isClaimed: boolean,
+  nowSeconds: number,
+): Refusal | undefined {
+  if (issuedAt < epoch.known_since && nowSeconds < epoch.known_since)
+    return new Refusal("ERR_REPLAY_AUTHORITY_QUARANTINED", null, { retryAfterSeconds: epoch.known_since - nowSeconds });
   if (issuedAt < epoch.known_since)
     return new Refusal("ERR_DPOP_REPLAY", "it was issued before the receiver's record of proofs begins");
   if (expiresAt <= epoch.forgotten_through)

@@ -1,7 +1,7 @@
+import { isIPv4 } from "node:net";
 import { isAbsolute } from "node:path";
 
 const URL_FORM = "postgres://user:password@host:5432/database";
-const LOOPBACK = /^(localhost|::1|127(\.\d{1,3}){3})$/;
 /** libpq's `require` and `verify-ca` check less than `verify-full`. We accept the names and make the full check. */
 const TLS_MODES = ["require", "verify-ca", "verify-full"];
 const PLAIN_MODES = ["disable", "allow", "prefer"];
@@ -38,7 +38,8 @@ export function parseDatabaseUrl(text: string): DatabaseAddress | string {
 
   const hostname = url.hostname.replace(/^\[|\]$/g, "").toLowerCase();
   const [mode, caFile] = [url.searchParams.get("sslmode"), url.searchParams.get("sslrootcert") ?? undefined];
-  const isLocal = LOOPBACK.test(hostname);
+  // A name such as 127.0.0.999 is no address, and DNS could lead it anywhere.
+  const isLocal = isIPv4(hostname) ? hostname.startsWith("127.") : ["localhost", "::1"].includes(hostname);
   if (mode !== null && !TLS_MODES.includes(mode) && !(isLocal && PLAIN_MODES.includes(mode)))
     return "must use TLS unless the database is on loopback; remove sslmode, or write sslmode=verify-full";
   if (caFile !== undefined && caFile !== "system" && !isAbsolute(caFile))

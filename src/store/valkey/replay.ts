@@ -1,12 +1,10 @@
-import type { Proof } from "../../authority/proof.ts";
+import { MAX_AHEAD_SECONDS, type Proof } from "../../authority/proof.ts";
 import { CLAIM_RETENTION_MS, type ReplayGuard } from "../../authority/replay.ts";
 import { sha256 } from "../../identity/keys.ts";
 import { type Clock, unixSeconds } from "../../lib/clock.ts";
 import { type ErrorCode, Refusal } from "../../lib/errors.ts";
 import { keyPrefix, Script, type Valkey, ValkeyError, type ValkeyTrouble } from "./client.ts";
 
-/** How far ahead of our clock a proof may be dated. */
-const MAX_AHEAD_MS = 30_000;
 /** How far the server's clock may be ahead of ours before it could forget a proof that we still accept. */
 const CLOCK_MARGIN_MS = 30_000;
 
@@ -92,7 +90,7 @@ export class ValkeyReplay implements ReplayGuard {
     private readonly valkey: Valkey,
     private readonly options: ValkeyReplayOptions,
   ) {
-    this.#aheadMs = Math.min(options.quarantineMs, MAX_AHEAD_MS);
+    this.#aheadMs = Math.min(options.quarantineMs, MAX_AHEAD_SECONDS * 1000);
     // A new server's quarantine runs from when we reach it, and not from the first call.
     valkey.onConnect(() => void this.ready());
   }
