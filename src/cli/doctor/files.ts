@@ -13,7 +13,8 @@ function existing(paths: readonly (string | undefined)[]): string[] {
   return [...new Set(paths)].flatMap((path) => (path && existsSync(path) ? [path] : []));
 }
 
-function holdsPassword({ replay_protection, destinations }: Config): boolean {
+function holdsPassword({ sidecar, replay_protection, destinations }: Config): boolean {
+  if (sidecar.database_url?.password) return true;
   const urls = [replay_protection.url, ...Object.values(destinations).map(({ proxy }) => proxy)];
   return urls.some((url) => url?.includes("@"));
 }
@@ -22,6 +23,7 @@ function secretsOf({ config, policy }: Site): string[] {
   const { sidecar, tenant, agent, a2a, destinations, source } = config;
   const named = [
     sidecar.tls_key_file,
+    sidecar.database_url_file,
     sidecar.agent_invoke_auth?.secret_file,
     tenant.signing_key_file,
     agent.svid_key_file,

@@ -1,6 +1,6 @@
 // Hosted tasks, streams and events on replicas that share PostgreSQL, and what happens when one of them or it goes away.
 import { afterAll, beforeAll, expect, test } from "bun:test";
-import { writeFileSync } from "node:fs";
+import { chmodSync, writeFileSync } from "node:fs";
 import { UNDELIVERED_HEADER } from "../../../src/lib/errors.ts";
 import { cleanUp, eventually } from "../../support/binary.ts";
 import { AT_ONCE, eventsAbout, eventsAt, Requester, reply } from "../../support/hosted.ts";
@@ -161,6 +161,11 @@ test("while the database is down nothing reaches the agent, and an answer that i
   await Promise.all([one.ready(), two.ready()]);
   expect((await atTwo.send()).status.state).toBe("TASK_STATE_COMPLETED");
   expect(one.log + two.log + command.stderr).not.toContain("s3cret");
+});
+
+test("doctor finds a database password that any user may read", async () => {
+  chmodSync(one.path("database-url"), 0o644);
+  expect((await one.cli("doctor")).stdout).toContain("database-url is a secret that any user may read");
 });
 
 test("another site cannot use the database, and mistakes in its settings are named", async () => {
