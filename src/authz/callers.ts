@@ -37,6 +37,7 @@ export function keptCaller(principal: Principal, isKept: boolean, retentionMs: n
     handle: (isLimited || person || (isKept && grant) ? id.slice(0, 12) : TRANSIENT) + randomHex(),
     id,
     owner,
+    organization: principal.organization,
     chain: grant && { text: grant.text, seals: grant.seals, holders: grant.holders },
     workloadKey: grant?.presenterKey?.fingerprint,
     predicates: !grant && predicates ? Object.fromEntries(predicates) : undefined,

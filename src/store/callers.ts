@@ -15,9 +15,16 @@ export const CALLERS_SCHEMA: Schema = {
      CREATE INDEX callers_by_task ON callers (task_id) WHERE task_id IS NOT NULL;
      CREATE INDEX callers_by_age ON callers (keep_until);
      CREATE INDEX callers_with_limits ON callers (open_until) WHERE limited = 1 AND open_until > 0`,
+    // `place` is how many bytes the organization's rows had taken, in order of arrival, once this one was added.
+    `ALTER TABLE callers ADD COLUMN organization TEXT;
+     ALTER TABLE callers ADD COLUMN place INTEGER;
+     CREATE INDEX callers_by_organization ON callers (organization, place) WHERE organization IS NOT NULL`,
   ],
 };
 
+/** Past this, an organization's oldest authority makes room for its newest. Nobody else's is touched. */
+export const MAX_BYTES_PER_ORGANIZATION = 256 * 1024 * 1024;
+export const ROW_OVERHEAD_BYTES = 256;
 const SWEEP_ROWS = 500;
 /** One token may come with any number of messages. Only the newest of their budgets are looked at. */
 const MAX_BUDGETS_PER_TOKEN = 16;
@@ -29,6 +36,8 @@ export interface KeptCaller {
   /** The id of its token. A caller without a chain gets a random one for each call. */
   id: string;
   owner: string;
+  /** The organization against whose limit on kept authority it counts. */
+  organization?: string;
   /** The chain that it presented, if it did. */
   chain?: { text: string; seals: string; holders: readonly string[] };
   /** The fingerprint of the key that presented that chain. */
@@ -57,12 +66,17 @@ export class CallerRows {
   constructor(
     private readonly tx: Transaction,
     private readonly nowMs: number,
+    private readonly maxBytes: number = MAX_BYTES_PER_ORGANIZATION,
   ) {}
 
   /** Keeps a caller whose work is open until `openUntil` at the latest. */
   async put(caller: KeptCaller, openUntil: number, taskId?: string): Promise<void> {
     const { handle, id, budgetId = null, isLimited, expiresAt, keepUntil } = caller;
-    const sql = `INSERT INTO callers VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8)
+    const content = JSON.stringify(caller);
+    // The rows of tasks and of money stay for as long as those need them.
+    const organization = taskId || budgetId ? null : (caller.organization ?? null);
+    const [place = null] = await this.#makeRoom(organization, [content]);
+    const sql = `INSERT INTO callers VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10)
       ON CONFLICT (handle) DO UPDATE SET task_id = ?3, open_until = ?6`;
     const until = Math.ceil(Math.min(openUntil, expiresAt));
     await this.tx.run(
@@ -74,15 +88,30 @@ export class CallerRows {
       Number(isLimited),
       until,
       keepUntil,
-      JSON.stringify(caller),
+      content,
+      organization,
+      place,
     );
   }
 
-  /** Keeps new callers that have no limits, in one statement. Gives their handles. */
+  /** Keeps new callers that have no limits, in one statement for each organization. Gives their handles. */
   async addClosed(callers: readonly KeptCaller[]): Promise<string[]> {
-    const rows = callers.map((caller) => [caller.handle, caller.id, 0, 0, caller.keepUntil, JSON.stringify(caller)]);
-    const columns = "handle, id, limited, open_until, keep_until, content";
-    await this.tx.run(`INSERT INTO callers (${columns}) VALUES ${rowMarks(rows)}`, ...rows.flat());
+    const columns = "handle, id, limited, open_until, keep_until, content, organization, place";
+    for (const [organization, group] of Map.groupBy(callers, (caller) => caller.organization ?? null)) {
+      const contents = group.map((caller) => JSON.stringify(caller));
+      const places = await this.#makeRoom(organization, contents);
+      const rows = group.map(({ handle, id, keepUntil }, at) => [
+        handle,
+        id,
+        0,
+        0,
+        keepUntil,
+        contents[at] as string,
+        organization,
+        places[at] ?? null,
+      ]);
+      await this.tx.run(`INSERT INTO callers (${columns}) VALUES ${rowMarks(rows)}`, ...rows.flat());
+    }
     return callers.map((caller) => caller.handle);
   }
 
@@ -131,6 +160,23 @@ export class CallerRows {
   async sweep(beforeMs: number): Promise<boolean> {
     const expired = `SELECT handle FROM callers WHERE keep_until < ?1 AND open_until < ?1 LIMIT ${SWEEP_ROWS}`;
     return (await this.tx.run(`DELETE FROM callers WHERE handle IN (${expired})`, beforeMs)) === SWEEP_ROWS;
+  }
+
+  /** Gives the places of an organization's new rows, and drops the rows that they push past its limit, unless those are open. */
+  async #makeRoom(organization: string | null, contents: readonly string[]): Promise<number[]> {
+    if (organization === null) return [];
+    const last = "SELECT place FROM callers WHERE organization = ? ORDER BY place DESC LIMIT 1";
+    const start = (await this.tx.get<{ place: number }>(last, organization))?.place ?? 0;
+    let end = start;
+    const places = contents.map((content) => {
+      end += content.length + ROW_OVERHEAD_BYTES;
+      return end;
+    });
+    if (end <= this.maxBytes) return places;
+    const drop = `DELETE FROM callers WHERE organization = ? AND place > ? AND place <= ? AND open_until <= ?
+      AND task_id IS NULL`;
+    await this.tx.run(drop, organization, start - this.maxBytes, end - this.maxBytes, this.nowMs);
+    return places;
   }
 
   async #live(column: "handle" | "id", value: string): Promise<KeptCaller | undefined> {

@@ -2,13 +2,10 @@ import { Database } from "bun:sqlite";
 import { closeSync, openSync, rmSync } from "node:fs";
 import type { Clock } from "../lib/clock.ts";
 import { Refusal } from "../lib/errors.ts";
-import type { KeptCaller } from "./callers.ts";
+import { type KeptCaller, MAX_BYTES_PER_ORGANIZATION, ROW_OVERHEAD_BYTES } from "./callers.ts";
 
-/** Past this, an organization's oldest authority makes room for its newest. Nobody else's is touched. */
-const MAX_BYTES_PER_ORGANIZATION = 256 * 1024 * 1024;
 const SWEEP_EVERY = 64;
 const SWEEP_ROWS = 2 * SWEEP_EVERY;
-const ROW_OVERHEAD_BYTES = 256;
 
 interface Row {
   handle: string;

@@ -36,7 +36,7 @@ test("authority is found only by its whole token id or its whole handle", () => 
   const { kept } = open();
   const grant = grantFrom(a);
   kept.keep(grant, "a.example");
-  expect([kept.find(grant.id), kept.find(grant.handle)]).toEqual([grant, grant]);
+  expect([kept.find(grant.id), kept.find(grant.handle)]).toEqual(Array(2).fill({ ...grant, organization: undefined }));
   for (const id of [grant.id.slice(0, 12), grant.handle.slice(0, -1), "", "nonsense"])
     expect(kept.find(id)).toBeUndefined();
 });
