@@ -1,16 +1,16 @@
 // `state import` moves sites that release 0.1.0 ran into PostgreSQL, and nothing that they held is lost.
 import { afterAll, describe, expect, test } from "bun:test";
-import { agentAsHuman } from "../../../src/authority/human.ts";
-import { BINARY, cleanUp, onCleanUp } from "../../support/binary.ts";
-import { AT_ONCE, eventsAt, Requester, reply } from "../../support/hosted.ts";
-import { answered, envelope, rpc, sendMessage, verdict } from "../../support/messages.ts";
-import { sharedPostgres } from "../../support/postgres.ts";
-import { releasedBinary } from "../../support/released.ts";
-import { Replica, startReplicas } from "../../support/replica.ts";
-import { connect, post, Site } from "../../support/site.ts";
-import { keepsTasks, keyPrincipal } from "../../support/task-agent.ts";
-import { startValkey } from "../../support/valkey.ts";
-import { valkeyReplica } from "../../support/valkey-replica.ts";
+import { agentAsHuman } from "../../src/authority/human.ts";
+import { BINARY, cleanUp, onCleanUp } from "../support/binary.ts";
+import { AT_ONCE, eventsAt, Requester, reply } from "../support/hosted.ts";
+import { answered, envelope, rpc, sendMessage, verdict } from "../support/messages.ts";
+import { sharedPostgres } from "../support/postgres.ts";
+import { releasedBinary } from "../support/released.ts";
+import { Replica, startReplicas } from "../support/replica.ts";
+import { connect, post, Site } from "../support/site.ts";
+import { keepsTasks, keyPrincipal } from "../support/task-agent.ts";
+import { startValkey } from "../support/valkey.ts";
+import { valkeyReplica } from "../support/valkey-replica.ts";
 
 const RELEASED = { binary: releasedBinary("0.1.0") };
 const WORKER = ["--profile", "hosted", "--handler", "none"];
