@@ -3,7 +3,7 @@ import type { Agent } from "../agent/agent.ts";
 import type { AuditEvent } from "../audit/events.ts";
 import { classPeriod } from "../pipeline/outbound-budget.ts";
 import { countTasks } from "../store/all-tasks.ts";
-import { countApprovals, countOutbox, shareUsed } from "../store/backlog.ts";
+import { countOutbox } from "../store/backlog.ts";
 import type { Metrics } from "../telemetry/metrics.ts";
 import type { AgentRegistry } from "./registry.ts";
 
@@ -43,7 +43,12 @@ function classShares({ snapshot, state, host }: Agent): Promise<[name: string, s
     const account = classPeriod(name, actionClass, host.clock.now());
     return account ? [{ name, account }] : [];
   });
-  return Promise.all(accounts.map(async ({ name, account }) => [name, await shareUsed(state.database, account)]));
+  return Promise.all(
+    accounts.map(async ({ name, account }) => [
+      name,
+      account.limit > 0n ? Number(await state.ledger.usedIn(account)) / Number(account.limit) : 1,
+    ]),
+  );
 }
 
 /** Only the open agents are read. An agent with an open task or a queued notification is never closed. */
@@ -67,8 +72,10 @@ export function registerWorkGauges(agents: AgentRegistry, metrics: Metrics): voi
     Object.fromEntries((await each(classShares)).flat().sort(([, a], [, b]) => a - b));
 
   metrics.gauge("aac_open_tasks", "Tasks of callers that have not ended, by state", openTasks, "state");
-  metrics.gauge("aac_waiting_approvals", "Approvals that wait for a verdict", async () =>
-    sum(await each(({ state }) => state.hosted && countApprovals(state.database))),
+  metrics.gauge(
+    "aac_waiting_approvals",
+    "Approvals that wait for a verdict",
+    async () => (await each(({ state }) => state.hosted?.tasks.waitingApprovals())).flat().length,
   );
   metrics.gauge(
     "aac_class_budget_used_ratio",
