@@ -7,7 +7,21 @@ import { isTrouble } from "./outcome.ts";
 import { isStart, Names, notesOf, onBehalf, reasonOf, verdictOf } from "./phrases.ts";
 import type { Chain, Hop, Limit } from "./tree.ts";
 
-const LISTED = ["change", "subject", "step", "method", "task_ref", "request_id"];
+const LISTED = [
+  "change",
+  "subject",
+  "step",
+  "method",
+  "approval_id",
+  "verdict",
+  "decider",
+  "side",
+  "amount_spent",
+  "task_ref",
+  "request_id",
+];
+/** These events are about one agent, and not about a call from one party to another. */
+const OF_ONE_AGENT = ["mint", "admin", "approval", "budget", "push"];
 
 /** Any organization can choose any agent name, so a name from another trust domain is shown with that domain. */
 function nameAt({ actor = "" }: RecordedEvent, party = "?"): string {
@@ -19,12 +33,14 @@ function nameAt({ actor = "" }: RecordedEvent, party = "?"): string {
 export function eventLine(event: RecordedEvent): string {
   const { type, timeMs, sender, receiver, code } = event;
   const [from, to] = [sender, receiver].map((party) => nameAt(event, party));
-  const parties = type === "mint" ? from : type === "respond" ? to : (sender ?? receiver) && `${from} -> ${to}`;
+  const parties =
+    (sender ?? receiver) && (OF_ONE_AGENT.includes(type) ? from : type === "respond" ? to : `${from} -> ${to}`);
   const root = event.text("root_token_id")?.slice(0, 12);
   const facts = Object.entries({
     code,
     action: event.text("action") ?? event.text("agent_decision_action"),
     ...Object.fromEntries(LISTED.map((name) => [name, event.text(name)])),
+    task_id: OF_ONE_AGENT.includes(type) ? event.text("task_id") : undefined,
     chain: root,
     receipt: event.text("terminal_attestation_verification"),
     detail: event.text("failure_detail"),

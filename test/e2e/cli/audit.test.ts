@@ -213,6 +213,20 @@ test("the manual's commands run, and it names every field and type that was writ
   expect([...written].filter((name) => !page("docs/guides/monitoring.md").includes(`\`${name}\``))).toEqual([]);
 });
 
+test("the list says who decided an approval, and how", async () => {
+  const decided = {
+    event_type: "approval",
+    actor_spiffe_id: "spiffe://ours.example/agents/bob",
+    task_id: "t-1",
+    approval_id: "a-1",
+    verdict: "denied",
+    decider: "operator",
+  };
+  expect((await cli(["audit", saved(lines([decided]))])).stdout).toEndWith(
+    " bob  approval_id=a-1 verdict=denied decider=operator task_id=t-1\n",
+  );
+});
+
 test("the list shows the trust domain of a party from another", async () => {
   const received = ["ours", "other"].map((domain) => ({
     event_type: "receive",
