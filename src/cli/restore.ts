@@ -102,9 +102,10 @@ function nextSteps({ suspendedBecause }: Restored, config: string): string {
   return `The site is suspended. ${suspendedBecause}
 Before it serves again:
   1. Stop the old sidecar for good.
-  2. Repeat each block, revocation and removal that was made after the backup.
+  2. Repeat each block, revocation, removal and key rotation that was made after the backup, and add each newer peer file again.
   3. Make sure that no agent retries a dispatch or reuses a budget from after the backup.
-  4. aac-sidecar resume -config ${config}`;
+  4. Start the sidecar without its agent, and cancel each task in \`aac-sidecar task list\` that has ended since.
+  5. aac-sidecar resume -config ${config}`;
 }
 
 export const restore: Command = {
