@@ -93,6 +93,32 @@ export function externalEntryOf(input: Input): ExternalEntry {
   };
 }
 
+function withCardPath(base: string, path: string): string {
+  const url = new URL(base);
+  url.pathname = url.pathname.replace(/\/$/, path);
+  return url.href;
+}
+
+/**
+ * Replacing an agent by the same card keeps each setting that is not given again, so that a pinned key is never dropped
+ * by omission. Another card inherits nothing, because it must not be sent the earlier agent's credential.
+ */
+export function withEarlierSettings(given: ExternalEntry, earlier: ExternalEntry | undefined): ExternalEntry {
+  const cardUrls = [CARD_PATH, OLDER_CARD_PATH].map((path) => withCardPath(given.card_url, path));
+  if (!earlier || !cardUrls.includes(earlier.card_url)) return given;
+  const { api_key_file, api_key_header, oauth } = given.api_key_file || given.oauth ? given : earlier;
+  return {
+    ...given,
+    api_key_file,
+    api_key_header,
+    oauth,
+    interface_url: given.interface_url ?? earlier.interface_url,
+    card_key: given.card_key ?? earlier.card_key,
+    tls_cas: given.tls_cas ?? earlier.tls_cas,
+    own_authority: given.own_authority ?? earlier.own_authority,
+  };
+}
+
 /** Completes an entry from the agent's card, and checks that calls could be made with it. Throws `OperatorError`. */
 export async function completeEntry(given: ExternalEntry, config: Config, http: HttpClient): Promise<ExternalEntry> {
   const agents = new ExternalAgents(http, systemClock);
@@ -122,9 +148,7 @@ async function findCard(entry: ExternalEntry, config: Config, agents: ExternalAg
   const base = entry.card_url;
   const oauth = entry.oauth?.token_url ? entry.oauth : undefined;
   const readAt = async (path: string): Promise<ReadCard> => {
-    const url = new URL(base);
-    url.pathname = url.pathname.replace(/\/$/, path);
-    entry.card_url = url.href;
+    entry.card_url = withCardPath(base, path);
     return agents.readCard(externalDestination(config, { ...entry, oauth }));
   };
   return readAt(CARD_PATH).catch((error: unknown) => {

@@ -15,7 +15,8 @@ import { changePolicy } from "../store/policy-store.ts";
 import { asHint, configuredFor, FOR_OPTION, grantedAgents } from "./agent-options.ts";
 import { type Command, type Input, shellWord, tell, UsageError } from "./command.ts";
 import { nameOption, openSite, policyHomeOf, readNamedFile } from "./context.ts";
-import { CARD_OPTIONS, completeEntry, externalEntryOf } from "./peer-add-external.ts";
+import { CARD_OPTIONS, completeEntry, externalEntryOf, withEarlierSettings } from "./peer-add-external.ts";
+import { counted } from "./wording.ts";
 
 const PEER_FILE_LIMITS = { maxBytes: 16 * 1024 * 1024, maxDepth: 10, maxNodes: 500_000 };
 
@@ -36,6 +37,12 @@ function ownAuthorityOption(input: Input): true | undefined {
 interface Added {
   peers: { name: string; id: string }[];
   agents: string[];
+  /** How many keys the file withdrew that had not been withdrawn before. */
+  withdrawn?: number;
+}
+
+function countWithdrawn({ withdrawals = [] }: Policy): number {
+  return withdrawals.flatMap(({ keys }) => keys).length;
 }
 
 /**
@@ -109,16 +116,18 @@ async function addSidecar(input: Input): Promise<Added> {
         "This is this agent's own peer file. Give it to the other side to add, and add theirs here.",
       );
     const agents = agentsToOpen(input, policy, configured.self, peers);
+    const withdrawnBefore = countWithdrawn(policy);
     const name = nameOption(input) ?? peers[0].name;
     if (peers.length === 1)
       addPeer(policy, configured, peers[0], { name, replace: input.has("replace"), nowMs, agents });
     const names = peers.length === 1 ? [name] : addBundle(input, policy, configured, peers, agents);
-    for (const added of policy.peers) if (names.includes(added.name)) added.own_authority = ownAuthorityOption(input);
+    for (const added of policy.peers) if (names.includes(added.name)) added.own_authority ??= ownAuthorityOption(input);
     if (peers[0].file?.withdrawals.length) warnOfKeysStillTrusted(policy, site.trust, peers[0]);
     const kept = agentsOf(policy.peers.find((one) => one.name === names[0]) ?? {});
     return {
       peers: peers.map((peer, at) => ({ name: names[at] ?? name, id: peer.spiffe_id })),
       agents: agents.length > 0 ? agents : kept,
+      withdrawn: countWithdrawn(policy) - withdrawnBefore,
     };
   });
 }
@@ -128,7 +137,8 @@ async function addExternal(input: Input): Promise<Added> {
   const home = policyHomeOf(input);
   const site = await openSite(input.configPath);
   const { config, http } = site;
-  const agent = await completeEntry(given, config, http);
+  const replaced = site.policy.outside_agents.find(({ name }) => input.has("replace") && name === given.name);
+  const agent = await completeEntry(withEarlierSettings(given, replaced), config, http);
   return changePolicy(home, (policy) => {
     const agents = agentsForExternal(input, policy, config.agent.spiffe_id);
     claimName(agent.name, policy, configuredFor(site), input.has("replace"));
@@ -152,12 +162,16 @@ export const peerAdd: Command = {
     if (input.has("replace") && !input.has("name"))
       throw new UsageError("--replace needs --name, the peer to replace.");
     const isUrl = /^https?:\/\//i.test(input.arg(0));
-    const { peers, agents } = await (isUrl ? addExternal : addSidecar)(input);
+    const { peers, agents, withdrawn } = await (isUrl ? addExternal : addSidecar)(input);
     const listed = peers.map(({ name, id }) => ({ name, [isUrl ? "card_url" : "spiffe_id"]: id }));
     input.result(
       listed.length > 1 ? { peers: listed } : listed[0],
       peers.map(({ name, id }) => `Added ${name}: ${id}`).join("\n"),
     );
+    if (withdrawn)
+      tell(
+        `The file withdraws ${counted(withdrawn, "leaked key")}. Such a key is refused from now on, and its open tasks are canceled.`,
+      );
     tell(`Try it: aac-sidecar send ${peers[0]?.name} hello${asHint(agents)} -config ${shellWord(input.configPath)}`);
   },
 };

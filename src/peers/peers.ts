@@ -171,7 +171,7 @@ export function addPeer(
     agents = [FIRST_AGENT],
   }: { name: string; replace: boolean; nowMs: number; agents?: readonly string[] },
 ): void {
-  // A peer's newer file stays with the agents that had the older one.
+  // A peer's newer file keeps what the operator set for the older one: its agents, and `own_authority`.
   const earlier = policy.peers.find((one) => replace && one.name === name && one.peer.spiffe_id === peer.spiffe_id);
   const replaced = replace ? policy.peers.find((one) => one.name === name)?.peer : undefined;
   const twin = policy.peers.find((one) => one.peer.spiffe_id === peer.spiffe_id && one.peer !== replaced);
@@ -185,6 +185,7 @@ export function addPeer(
   claimName(name, policy, configured, replace);
   if (keptRules) policy.rules = keptRules;
   policy.peers.push({
+    ...earlier,
     name,
     added_at: new Date(nowMs).toISOString(),
     agents: forAgents([...(earlier ? agentsOf(earlier) : []), ...agents]),

@@ -51,7 +51,7 @@ test("a task of the new key stays open, unless the leaked key has added a messag
   const [joined, untouched] = [await open(), await open()];
   await thief.send("WORKING", { taskId: joined });
 
-  await takeNewFile(shop, leaky);
+  expect(await takeNewFile(shop, leaky)).toContain("withdraws 2 leaked keys");
   expect(await canceledAt(shop)).toEqual([stolen.id, joined].sort());
   expect([stolen.id, joined, untouched].map((id) => tasks.get(id).status.state)).toEqual([
     "TASK_STATE_CANCELED",
