@@ -4,7 +4,7 @@ export const MAX_LINE_CHARS = 1024 * 1024;
 /** A character of a JavaScript string takes at most three bytes in UTF-8. */
 const MAX_LINE_BYTES = 3 * MAX_LINE_CHARS;
 /** Searching for more texts than this takes longer than parsing every line. */
-const MAX_TEXTS = 40;
+const MAX_TEXTS = 16;
 export const NEWLINE = 0x0a;
 const RETURN = 0x0d;
 const OPEN = 0x7b;
