@@ -19,6 +19,7 @@ const FULL_KILLS = Number(process.env.STRESS_REPLICA_KILLS ?? 300);
 const KILLS_PER_RESTART = 15;
 const CALLERS = 6;
 const MAX_RUNNING = 100;
+const FINAL_ANSWER_WITHIN_MS = 60_000;
 /** Each grant is offered more messages than it can pay for, all at once. */
 const GRANT = { amount: 100, price: 30, messages: 5 };
 
@@ -35,6 +36,8 @@ class Traffic {
   readonly grants: string[][] = [];
   readonly events: Json[] = [];
   retries = 0;
+  longestWaitMs = 0;
+  lastFaultAt = 0;
   #cursor: string | undefined;
 
   constructor(
@@ -42,11 +45,16 @@ class Traffic {
     private readonly peer: Site,
   ) {}
 
-  /** Repeats a call, as a real client would, until its answer is final. */
+  /**
+   * Repeats a call, as a real client would, until its answer is final. Each start of the database extends every lease,
+   * so a dead replica's work can wait for as long as the crashes go on. The time allowed therefore runs from the last fault.
+   */
   async persist(call: () => Promise<Answered>): Promise<Answered> {
-    for (const deadline = performance.now() + 120_000; performance.now() < deadline; await Bun.sleep(50)) {
+    const began = performance.now();
+    for (; performance.now() < Math.max(began, this.lastFaultAt) + FINAL_ANSWER_WITHIN_MS; await Bun.sleep(50)) {
       // A replica that dies after its headers have left makes nginx cut the connection.
       const answer = await call().catch(() => undefined);
+      this.longestWaitMs = Math.max(this.longestWaitMs, performance.now() - began);
       if (answer && !isPassing(answer)) return answer;
       this.retries++;
     }
@@ -196,6 +204,7 @@ async function replicas({ seed, isShort }: Run): Promise<string> {
       const crashesDatabase = kill % KILLS_PER_RESTART === 2;
       if (crashesDatabase) restarts++;
       await Promise.all([restart(fleet[random.below(fleet.length)] as Replica), crashesDatabase && database.restart()]);
+      traffic.lastFaultAt = performance.now();
     }
   };
   // A call may wait out a dead replica's lease, so calls start at a steady pace and do not wait for each other.
@@ -224,7 +233,8 @@ async function replicas({ seed, isShort }: Run): Promise<string> {
   return (
     `${figure(kills)} kills of replicas and ${figure(restarts)} crashes of the database caused ${figure(retries)} retries. ` +
     `Of ${figure(dispatches.length)} dispatches, ${figure(tasks.length)} tasks (${figure(uncertain)} ended by a failure) and ` +
-    `${figure(events.length)} events, none was lost and none arrived twice. None of ${figure(grants.length)} grants was overspent`
+    `${figure(events.length)} events, none was lost and none arrived twice. None of ${figure(grants.length)} grants was overspent. ` +
+    `The longest wait for a final answer was ${figure(traffic.longestWaitMs / 1000)} s`
   );
 }
 
