@@ -16,6 +16,7 @@ import { cleanUp, eventually, onCleanUp, type Ran } from "../../support/binary.t
 import { example, runShell } from "../../support/docs.ts";
 import { answered, envelope, type Json, sendMessage, verdict } from "../../support/messages.ts";
 import { connect, holdAnswers, Site } from "../../support/site.ts";
+import { sendsTo } from "../../support/task-agent.ts";
 
 afterAll(cleanUp);
 
@@ -59,14 +60,16 @@ test("a leaked workload key is refused on both sides, its calls end, and nothing
   await eventually(async () => verdict(await us.dispatch(envelope("billing"))) === "200");
 
   const release = holdAnswers(theirAgent);
-  const callsBefore = theirAgent.calls.length;
+  const callsBefore = sendsTo(theirAgent).length;
   const waiting = us.call(partner);
-  await eventually(() => theirAgent.calls.length > callsBefore);
+  await eventually(() => sendsTo(theirAgent).length > callsBefore);
   copyFileSync(us.path("orders.json"), partner.path("orders.json"));
   expect(await runShell(example(PAGE, "partner"), partner.folder)).toMatchObject({ code: 0 });
   expect(verdict(await waiting)).toBe(REFUSED);
   release();
-  expect([verdict(await us.call(partner)), theirAgent.calls.length]).toEqual([REFUSED, callsBefore + 1]);
+  expect([verdict(await us.call(partner)), sendsTo(theirAgent).length]).toEqual([REFUSED, callsBefore + 1]);
+  // The call ended before it named its task, so the sidecar looks for that task in order to cancel it.
+  await eventually(() => theirAgent.calls.some(({ json }) => json.method === "ListTasks"));
   expect(verdict(await us.dispatch(envelope("billing")))).toBe("200");
   await eventually(() =>
     partner.audit().some((event) => event.change === "signing_key.withdrawn" && event.subject.endsWith(oldReceiptKey)),
