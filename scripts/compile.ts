@@ -1,16 +1,16 @@
 import { join } from "node:path";
+import { hostRuntime } from "../packaging/npm/host-runtime.js";
 
 export const ROOT = join(import.meta.dir, "..");
 
 /** No `.env`, `bunfig.toml` or `BUN_BE_BUN` changes what the executable does, and it can run no code but its own. */
 const FLAGS = [
   "--compile",
-  "--bytecode",
+
   "--format=esm",
   "--minify",
   "--splitting",
-  // Code that runs once, at the start, is not worth compiling. The sidecar lifts this when it is ready.
-  "--compile-jit-policy=40",
+
   "--no-compile-autoload-dotenv",
   "--no-compile-autoload-bunfig",
   "--disallow-code-generation-from-strings=strict",
@@ -18,6 +18,15 @@ const FLAGS = [
   "--trim-locales=en",
   "--compile-exec-argv=--max-http-header-size=65536",
 ];
+
+/** Code that runs once, at the start, is not worth compiling. The sidecar lifts the JIT policy when it is ready. */
+const BYTECODE = ["--bytecode", "--compile-jit-policy=40"];
+
+/**
+ * Compiling ahead of time to machine code is experimental in Bun, and works only for the platform of the build. It is
+ * used on the one platform where all the tests run with it.
+ */
+const IS_MACHINE_CODE = hostRuntime() === "@oven/bun-linux-x64" && !process.env.AAC_BUILD_BYTECODE;
 
 /** Runs a build tool, whose output is shown only if it fails. */
 export async function runTool(command: string[], cwd: string = ROOT): Promise<void> {
@@ -28,5 +37,6 @@ export async function runTool(command: string[], cwd: string = ROOT): Promise<vo
 
 /** Compiles `entry` into one executable. `more` may name another platform. */
 export function compile(entry: string, outfile: string, more: readonly string[] = []): Promise<void> {
-  return runTool([process.execPath, "build", entry, ...FLAGS, ...more, "--outfile", outfile]);
+  const code = IS_MACHINE_CODE && !more.some((flag) => flag.startsWith("--target")) ? ["--aot"] : BYTECODE;
+  return runTool([process.execPath, "build", entry, ...FLAGS, ...code, ...more, "--outfile", outfile]);
 }

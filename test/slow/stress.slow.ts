@@ -1,11 +1,11 @@
 import { afterEach, test } from "bun:test";
+import { BAD_ANSWERS } from "../stress/bad-answers.ts";
+import { KILLS } from "../stress/kills.ts";
+import { OVERLOAD } from "../stress/overload.ts";
+import { SILENCE } from "../stress/silence.ts";
+import { STORAGE } from "../stress/storage.ts";
+import { SURROUNDINGS } from "../stress/surroundings.ts";
 import { cleanUp } from "../support/binary.ts";
-import { BAD_ANSWERS } from "./bad-answers.ts";
-import { KILLS } from "./kills.ts";
-import { OVERLOAD } from "./overload.ts";
-import { SILENCE } from "./silence.ts";
-import { STORAGE } from "./storage.ts";
-import { SURROUNDINGS } from "./surroundings.ts";
 
 afterEach(cleanUp);
 

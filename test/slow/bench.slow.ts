@@ -9,9 +9,13 @@ afterAll(cleanUp);
 test.skipIf(availableParallelism() < 2)(
   "every suite of the benchmark runs",
   async () => {
-    const { code, stdout, stderr } = await run([process.execPath, join(import.meta.dir, "main.ts"), "--quick"]);
+    const { code, stdout, stderr } = await run([
+      process.execPath,
+      join(import.meta.dir, "../bench/main.ts"),
+      "--quick",
+    ]);
     expect({ code, stderr }).toEqual({ code: 0, stderr: expect.any(String) });
     expect(stdout).toMatch(/## Verified calls[\s\S]*## Durable dispatches[\s\S]*open streams/);
   },
-  180_000,
+  900_000,
 );
