@@ -19,10 +19,13 @@ const SPELLED_ONCE = "must be spelled once, in camelCase or snake_case";
  * members that are absent, as most are.
  */
 export function protoObject<Shape extends z.ZodRawShape>(shape: Shape): z.ZodType<z.output<z.ZodObject<Shape>>> {
-  const members = Object.entries(shape).map(([name, schema]) => ({ name, schema }));
+  const members = Object.entries(shape).map(([name, given]) => {
+    const isOptional = given instanceof z.ZodOptional;
+    return { name, schema: isOptional ? given.unwrap() : given, isOptional };
+  });
   const spellings = new Map(members.flatMap((one) => [[one.name, one] as const, [snakeCase(one.name), one] as const]));
   const folded = new Map(members.map(({ name }) => [foldName(name), name]));
-  const required = members.filter(({ schema }) => !(schema instanceof z.ZodOptional));
+  const required = members.filter(({ isOptional }) => !isOptional);
 
   return z.transform((value: unknown, { issues }) => {
     const read: JsonObject = {};
@@ -37,7 +40,7 @@ export function protoObject<Shape extends z.ZodRawShape>(shape: Shape): z.ZodTyp
         issues.push({ code: "custom", path: [twin], input: value, message: SPELLED_ONCE });
         return z.NEVER;
       }
-      const isSet = member && (value[given] !== null || member.name === "data");
+      const isSet = member && value[given] !== undefined && (value[given] !== null || member.name === "data");
       if (isSet && !readMember(member, value[given], read, issues)) return z.NEVER;
     }
     for (const member of required) {
