@@ -13,19 +13,21 @@ import { authorizerOf, openSite, policyHomeOf } from "./context.ts";
 
 export const peerExport: Command = {
   options: { as: { value: "NAMES", help: "The agents to describe, with commas between, or all (default: the first)" } },
-  async run(input) {
-    const site = await openSite(input.configPath);
-    const names = input.option("as");
-    const ids = names === undefined ? [FIRST_AGENT] : findAgents(names, site.policy, site.config.agent.spiffe_id);
-    print(JSON.stringify(peerFileOf(site, ids), null, 2));
-    const peer = ownPeer(asAgent(site, ids[0] ?? FIRST_AGENT).config, site.trust, Date.now());
-    if (!peer.tls_cas) {
-      tell(
-        `Peers will verify ${peer.url} against public CAs. If a private CA issued its certificate, set a2a.public_tls_ca_file and export again.`,
-      );
-    }
-  },
+  run: (input) => printPeerFile(input.configPath, input.option("as")),
 };
+
+/** `names` is the value of `--as`. */
+export async function printPeerFile(configPath: string, names: string | undefined): Promise<void> {
+  const site = await openSite(configPath);
+  const ids = names === undefined ? [FIRST_AGENT] : findAgents(names, site.policy, site.config.agent.spiffe_id);
+  print(JSON.stringify(peerFileOf(site, ids), null, 2));
+  const peer = ownPeer(asAgent(site, ids[0] ?? FIRST_AGENT).config, site.trust, Date.now());
+  if (!peer.tls_cas) {
+    tell(
+      `Peers will verify ${peer.url} against public CAs. If a private CA issued its certificate, set a2a.public_tls_ca_file and export again.`,
+    );
+  }
+}
 
 function describe(verdict: Verdict | undefined): string {
   return verdict ? `${verdict.allowed ? "allowed" : "refused"} (step ${verdict.step}: ${verdict.reason})` : "-";

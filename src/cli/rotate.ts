@@ -3,6 +3,7 @@ import { changePolicy } from "../store/policy-store.ts";
 import { actingConfig, agentsOnDisk } from "./agent-options.ts";
 import { type Command, type Input, tell, UsageError } from "./command.ts";
 import { policyHomeOf } from "./context.ts";
+import { printPeerFile } from "./peer.ts";
 import { readCaKey } from "./renew/reissue.ts";
 import { rotateCard } from "./rotate/card-key.ts";
 import { rotateTls, rotateWorkload } from "./rotate/certified-keys.ts";
@@ -77,6 +78,7 @@ export const rotate: Command = {
   arguments: ["KEY"],
   options: {
     leaked: { help: "End the old key now. Your next peer file withdraws a workload, root or TLS key" },
+    export: { help: "Print your new peer file, as `peer export` does" },
     activate: { help: "For root: start signing with the new key, once every peer has it" },
     retire: { help: "For root, card and pairing: end the old key, once nobody needs it" },
     as: { value: "NAME", help: "For workload, card and pairing: only this agent's key (default: every agent's)" },
@@ -99,7 +101,11 @@ export const rotate: Command = {
     const { next, ...result } = await (withdraws
       ? rotateAndWithdraw(input, kind, rotation)
       : ROTATIONS[kind].run(rotation));
-    input.result({ key: kind, step, ...result }, result.files.map((file) => `Changed ${file}`).join("\n"));
+    const changed = result.files.map((file) => `Changed ${file}`).join("\n");
+    if (input.has("export")) {
+      tell(changed);
+      await printPeerFile(input.configPath, input.option("as"));
+    } else input.result({ key: kind, step, ...result }, changed);
     for (const line of [next, ...problems]) tell(line);
     return problems.length > 0 ? 1 : 0;
   },

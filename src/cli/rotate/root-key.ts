@@ -14,7 +14,7 @@ import { type Rotated, type Rotation, UPTAKE_MS } from "./rotation.ts";
 import { readSiteFile, removeSiteFile, replaceTogether, writeLike } from "./site-writes.ts";
 
 export const SHARE_PEER_FILE =
-  "Run `aac-sidecar peer export` (with --as for agents that you added), and have each peer run `aac-sidecar peer add FILE --name NAME --replace`";
+  "Send your new peer file, which --export or `aac-sidecar peer export` prints (with --as for agents that you added), and have each peer run `aac-sidecar peer add FILE --name NAME --replace`";
 
 /** The site's root key, the next one if it has been made, and the folder that holds their public halves. */
 class RootKeyFiles {
