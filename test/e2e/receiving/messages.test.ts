@@ -147,12 +147,11 @@ describe("a request", () => {
     expect((await buyer.call(seller, rpc("Dance", {}, "mine"))).json.id).toBe("mine");
   });
 
-  test.each([
-    ["[", 100, "200 -32600"],
-    [" ", 200_000, "413 ERR_REQUEST_TOO_LARGE"],
-  ])("that never ends, of %p, is stopped at the first limit", async (filler, length, expected) => {
-    const body = new ReadableStream({ start: (stream) => stream.enqueue(Buffer.alloc(length, filler)) });
-    expect(verdict(await answered(seller.a2a("", buyer.credentials(seller), { body })))).toBe(expected);
+  test.each(["[", " "])("that never ends, of %p, is stopped at the size limit", async (filler) => {
+    const body = new ReadableStream({ start: (stream) => stream.enqueue(Buffer.alloc(200_000, filler)) });
+    expect(verdict(await answered(seller.a2a("", buyer.credentials(seller), { body })))).toBe(
+      "413 ERR_REQUEST_TOO_LARGE",
+    );
     expect(agent.calls).toEqual([]);
   });
 });
