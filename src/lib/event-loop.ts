@@ -11,6 +11,8 @@ export function nextLoopIteration(): Promise<void> {
   return pending;
 }
 
+/** Work on a body of this size takes no longer than the rest of its call. */
+const LIGHT_BYTES = 8192;
 /** After heavy work that took longer than this, the loop rests so that light calls can finish all their steps. */
 const LONG_WORK_MS = 2;
 const REST_SHARE = 0.25;
@@ -23,7 +25,8 @@ let uncollectedBytes = 0;
  * Resolves when it is the caller's turn for work that keeps the processor busy for a while, such as parsing a body of
  * `bytes`. One such piece runs in each iteration of the event loop, so a light call never waits for all of them.
  */
-export function turnForHeavyWork(bytes: number): Promise<void> {
+export function turnForHeavyWork(bytes: number): Promise<void> | undefined {
+  if (bytes <= LIGHT_BYTES) return undefined;
   uncollectedBytes += bytes;
   return new Promise((resolve) => {
     if (waitingForTurn.push(resolve) === 1) setImmediate(giveTurn);

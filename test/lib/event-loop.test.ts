@@ -3,7 +3,7 @@ import { nextLoopIteration, turnForHeavyWork } from "../../src/lib/event-loop.ts
 
 test("light work goes on between pieces of heavy work, which keep their order", async () => {
   const done: (number | "light")[] = [];
-  const heavy = Array.from({ length: 10 }, (_, index) => turnForHeavyWork(0).then(() => done.push(index)));
+  const heavy = Array.from({ length: 10 }, (_, index) => turnForHeavyWork(10_000)?.then(() => done.push(index)));
   await nextLoopIteration();
   await nextLoopIteration();
   done.push("light");

@@ -17,6 +17,7 @@ import { RpcError, taskFinished, taskNotFound } from "../../a2a/rpc.ts";
 import { readContext } from "../../client/context.ts";
 import type { Call } from "../../http/call.ts";
 import { Refusal } from "../../lib/errors.ts";
+import { turnForHeavyWork } from "../../lib/event-loop.ts";
 import { FREE_BYTES } from "../../limits/memory.ts";
 import { StoreFault } from "../../store/database.ts";
 import type { TaskRecord } from "../../store/ownership.ts";
@@ -135,6 +136,7 @@ export class HostedBackend implements A2aBackend {
           opening,
           handler,
           request,
+          bytes: operation.bytes.length,
           extensions: operation.extensions,
           headers,
           rules,
@@ -159,6 +161,9 @@ export class HostedBackend implements A2aBackend {
           ...readContext(headers),
         },
       };
+      await turnForHeavyWork(operation.bytes.length);
+      // The caller may have lost its access meanwhile.
+      sending.call.lifetime.throwIfEnded();
       const watched = await tasks.accept(incoming, senderView(sending, request), onOpen);
       if (run) runs.start(run);
       return watched;
@@ -186,7 +191,13 @@ export class HostedBackend implements A2aBackend {
   }
 
   /** For an answer that cannot be refused any more, because the task has changed. */
-  async #viewWhenRoom({ call, memory }: A2aCall, id: string, historyLength: number | undefined): Promise<Task> {
+  async #viewWhenRoom(
+    { call, memory, operation }: A2aCall,
+    id: string,
+    historyLength: number | undefined,
+  ): Promise<Task> {
+    // The history holds the message that was just sent.
+    await turnForHeavyWork(operation.bytes.length);
     const view = (): Promise<Task | undefined> =>
       this.parts.tasks.view(id, { call, memory, historyLength: () => historyLength });
     for (;;) {

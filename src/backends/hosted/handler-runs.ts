@@ -11,7 +11,7 @@ import { JsonBudget } from "../../lib/json/counter.ts";
 import { jsonBytes } from "../../lib/json/text.ts";
 import { Lifetime } from "../../lib/lifetime.ts";
 import { ByteSemaphore } from "../../limits/byte-semaphore.ts";
-import { FREE_BYTES, type MemoryReservation } from "../../limits/memory.ts";
+import type { MemoryReservation } from "../../limits/memory.ts";
 import type { Log } from "../../telemetry/log.ts";
 import type { Handler } from "../handler.ts";
 import type { TaskFailure } from "./task-change.ts";
@@ -26,6 +26,8 @@ export interface Run {
   opening: Opening;
   handler: Handler;
   request: SendRequest;
+  /** The size of the caller's request. */
+  bytes: number;
   /** The caller's `A2A-Extensions`. */
   extensions: A2aOperation["extensions"];
   /** Released when the run ends. */
@@ -88,6 +90,7 @@ export class HandlerRuns {
   /** A short message may have a long history, so its call waits for room, and the message is never refused for that. */
   async #withHistory(run: Run, lifetime: Lifetime): Promise<Conclusion> {
     const { opening, request, account, rules } = run;
+    await turnForHeavyWork(run.bytes);
     if (opening.earlier.length === 0) return this.#call(run, [], lifetime);
     const permit = await this.#histories.acquire(account, rules.limits.maxBytes, lifetime).catch(beforeTheCall);
     try {
@@ -96,7 +99,7 @@ export class HandlerRuns {
       budget.take(JSON.stringify([request.id, { ...request.params, message: opening.message }]), 0);
       const [history, bytes] = await this.tasks.history(opening.earlier, budget).catch(beforeTheCall);
       permit.shrinkTo(bytes);
-      if (bytes > FREE_BYTES) await turnForHeavyWork(bytes);
+      await turnForHeavyWork(bytes);
       return await this.#call(run, history, lifetime);
     } finally {
       permit.shrinkTo(0);

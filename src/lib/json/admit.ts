@@ -13,8 +13,6 @@ export interface AdmittedJson {
 /** Is told how much memory a body will take before it is parsed, and refuses it by throwing. */
 export type ReserveMemory = (bytes: number) => void;
 
-/** Checking a body of this size takes no longer than the rest of its call. */
-const LIGHT_BYTES = 8192;
 /** What a parsed value takes beside its text. It is what makes a body of many small values expensive. */
 const BYTES_PER_NODE = 64;
 
@@ -46,7 +44,7 @@ export async function readBytes(message: Request | Response, maxBytes: number): 
   const isBounded = declared <= maxBytes && !message.headers.has("transfer-encoding");
   const bytes = isBounded ? await message.bytes() : await readChunks(message.body ?? [], maxBytes);
   if (bytes.length > maxBytes) throw new JsonFault("size");
-  if (bytes.length > LIGHT_BYTES) await turnForHeavyWork(bytes.length);
+  await turnForHeavyWork(bytes.length);
   return bytes;
 }
 
