@@ -3,6 +3,9 @@ import type { Lifetime } from "../lib/lifetime.ts";
 
 const CAPACITY_BYTES = 32 * 1024 * 1024;
 
+/** A larger request counts as this much. Otherwise a raised body limit would make a holder's requests run one at a time. */
+const LARGEST_REQUEST_BYTES = CAPACITY_BYTES / 4;
+
 /** Bytes that were acquired. */
 export interface BytePermit {
   /** Keeps only `bytes`, and gives the rest back. With 0 it is released. */
@@ -19,7 +22,8 @@ export class ByteSemaphore {
   /** By holder, each request that waits. It returns whether it could take its bytes. */
   readonly #waiting = new Map<string, Set<() => boolean>>();
 
-  async acquire(holder: string, wanted: number, lifetime: Lifetime): Promise<BytePermit> {
+  async acquire(holder: string, asked: number, lifetime: Lifetime): Promise<BytePermit> {
+    const wanted = Math.min(asked, LARGEST_REQUEST_BYTES);
     let bytes = 0;
     const { promise, resolve } = Promise.withResolvers<void>();
     const tryTake = (): boolean => {
@@ -47,7 +51,7 @@ export class ByteSemaphore {
     return { shrinkTo };
   }
 
-  /** A holder that has nothing may take any amount while there is room at all, so that no request is too large. */
+  /** A holder that has nothing is served while there is any room at all. */
   #fits(holder: string, bytes: number): boolean {
     const [held, free] = [this.#held.get(holder), CAPACITY_BYTES - this.#used];
     return held === undefined ? free > 0 : withinShare(held + bytes, free - bytes);

@@ -12,14 +12,15 @@ test("a holder past its share waits in order, keeps nobody out, and leaves nothi
       (permit) => served.push(name) && permit,
       () => 0 as const,
     );
-  const first = await acquire("first", "a", 20);
+  const first = await acquire("first", "a", 8);
+  await acquire("huge", "a", 256);
   const impatient = new Lifetime();
   const waiting = [acquire("gives up", "a", 8, impatient), acquire("second", "a", 8), acquire("third", "a", 1)];
   await acquire("other", "b", 1);
   impatient.end(new Error("time is up"));
   await waiting[0];
-  expect(served).toEqual(["first", "other"]);
+  expect(served).toEqual(["first", "huge", "other"]);
   if (first) first.shrinkTo(MIB);
   await Promise.all(waiting);
-  expect(served).toEqual(["first", "other", "second", "third"]);
+  expect(served).toEqual(["first", "huge", "other", "second", "third"]);
 });

@@ -1,12 +1,14 @@
 // No caller can make the sidecar hold more than its share of bytes, or shut another out by trying.
 import { afterAll, beforeAll, expect, test } from "bun:test";
 import { connect, type TLSSocket } from "node:tls";
+import { signPairing } from "../../../src/client/pairing.ts";
 import { cleanUp, eventually } from "../../support/binary.ts";
 import { Requester, reply, workerSite } from "../../support/hosted.ts";
 import {
   agentMessage,
   answered,
   asBytes,
+  envelope,
   type Json,
   resultFor,
   rpc,
@@ -181,4 +183,22 @@ test("the agent's own large sends wait for room, and all arrive", async () => {
   expect(agent.calls.at(-1)?.json.params.message.parts[0].text).toBe("small");
   release();
   expect((await Promise.all([...sends, small])).map(verdict)).toEqual(Array(6).fill("200"));
+});
+
+test("the agent's small dispatches of no stated length do not wait for each other", async () => {
+  const sender = await Site.init("chunked");
+  await Promise.all([sender.add(full), full.add(sender)]);
+  await sender.start();
+  const [before, release] = [agent.calls.length, holdAnswers(agent)];
+  const path = "/v1/agent/a2a/dispatch";
+  const sends = Array.from({ length: 8 }, () => {
+    const bytes = asBytes(envelope("full"));
+    const covered = { "content-type": "application/json", "x-aac-envelope-schema": "aac.a2a.egress.v1" };
+    const headers = signPairing(sender.secret, { path, headers: covered, body: bytes }, Date.now());
+    const body = new Blob([bytes]).stream().pipeThrough(new TransformStream());
+    return answered(fetch(sender.made.loopback_url + path, { method: "POST", headers, body }));
+  });
+  await eventually(() => agent.calls.length === before + 8);
+  release();
+  expect((await Promise.all(sends)).map(verdict)).toEqual(Array(8).fill("200"));
 });
