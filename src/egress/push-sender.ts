@@ -10,7 +10,7 @@ import { splitOwner } from "../authz/principal.ts";
 import { mayNotify } from "../authz/webhooks.ts";
 import { type ConnectOptions, type HttpClient, networkErrorName } from "../http/client.ts";
 import { sha256 } from "../identity/keys.ts";
-import { type Clock, unixSeconds } from "../lib/clock.ts";
+import { type Clock, DAY_MS, unixSeconds } from "../lib/clock.ts";
 import { parseExact } from "../lib/json/exact.ts";
 import { jsonBytes } from "../lib/json/text.ts";
 import type { Lifetime } from "../lib/lifetime.ts";
@@ -21,7 +21,7 @@ import { type JobKind, withinJob } from "./leased-jobs.ts";
 const TIMEOUT_MS = 15_000;
 const FIRST_RETRY_MS = 500;
 const LONGEST_RETRY_MS = 300_000;
-const GIVE_UP_MS = 86_400_000;
+const GIVE_UP_MS = DAY_MS;
 const SIGNATURE_SECONDS = 300;
 /** A webhook with a long queue yields its turn after this many notifications. */
 const PER_TURN = 100;

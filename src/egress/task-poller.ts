@@ -6,7 +6,7 @@ import type { Grant } from "../authority/grant.ts";
 import { expiryOf, MAX_CHAIN_SECONDS } from "../authority/limits.ts";
 import type { Authorizer } from "../authz/authorizer.ts";
 import { sha256 } from "../identity/keys.ts";
-import type { Clock } from "../lib/clock.ts";
+import { type Clock, DAY_MS } from "../lib/clock.ts";
 import { messageOf, Refusal } from "../lib/errors.ts";
 import { isObject } from "../lib/json/admit.ts";
 import { sortedJson } from "../lib/json/text.ts";
@@ -30,7 +30,7 @@ const BYTES_PER_MS = 50;
 const POLL_TIMEOUT_MS = 10_000;
 const ANSWER_MS = 2000;
 /** How long an originator goes on following a task after its token has expired. */
-const MAX_RENEWAL_MS = 30 * 86_400_000;
+const MAX_RENEWAL_MS = 30 * DAY_MS;
 /** Each event holds the whole task, so without this a peer that keeps changing a large one would fill our disk. */
 const MAX_EVENT_BYTES_PER_SEND = 32 * 1024 * 1024;
 

@@ -3,10 +3,10 @@ import { expiryOfCertificate, ownCertificates } from "../config/expiry.ts";
 import type { Config } from "../config/load.ts";
 import { type Certificate, longestLived } from "../identity/certificate.ts";
 import { trustDomainOf } from "../identity/spiffe.ts";
+import { DAY_MS } from "../lib/clock.ts";
 import { trustOf } from "../peers/peer-file.ts";
 import type { Policy } from "../store/policy-schema.ts";
 
-const DAY_MS = 86_400_000;
 /** A warning is repeated this often in a certificate's life, but at least daily. */
 const WARNINGS_PER_LIFETIME = 50;
 

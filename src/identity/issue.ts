@@ -2,11 +2,11 @@ import "reflect-metadata";
 import { createPublicKey, generateKeyPairSync, type KeyObject, randomBytes } from "node:crypto";
 import { isIP } from "node:net";
 import * as x509 from "@peculiar/x509";
+import { DAY_MS } from "../lib/clock.ts";
 import { Certificate } from "./certificate.ts";
 import { type Algorithm, Key, keyFingerprint } from "./keys.ts";
 import type { Period } from "./svid.ts";
 
-const DAY_MS = 86_400_000;
 /** Lets a host whose clock is a little behind accept a new certificate. */
 const BACKDATE_MS = 300_000;
 const CA_NAME_PREFIX = "CN=aac-sidecar CA ";

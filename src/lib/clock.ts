@@ -1,3 +1,5 @@
+export const DAY_MS = 86_400_000;
+
 /** Both readings are in milliseconds. */
 export interface Clock {
   /** Unix time, which an operator or NTP may step either way. */

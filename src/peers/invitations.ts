@@ -5,6 +5,7 @@ import { isBaseUrl } from "../http/agent-path.ts";
 import { decodeSegment, encodeSegment } from "../identity/jws.ts";
 import { sha256 } from "../identity/keys.ts";
 import { trustDomainOf } from "../identity/spiffe.ts";
+import { DAY_MS } from "../lib/clock.ts";
 import { OperatorError, Refusal } from "../lib/errors.ts";
 import type { JsonObject } from "../lib/json/admit.ts";
 import { agentsOf, FIRST_AGENT, isFor, ruleCovers } from "../store/policy-agents.ts";
@@ -14,7 +15,6 @@ import { hasDerivedNames } from "./peer-file.ts";
 import { addPeer, type Configured, isNameTaken, isOwnAgent, removePeer, subjectsOf } from "./peers.ts";
 
 const HOUR_MS = 3_600_000;
-const DAY_MS = 24 * HOUR_MS;
 const PREFIX = "aaci1_";
 const WITHDRAWAL_MS = 600_000;
 

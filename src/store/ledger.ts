@@ -1,5 +1,5 @@
 import { MAX_CHAIN_SECONDS } from "../authority/limits.ts";
-import type { Clock } from "../lib/clock.ts";
+import { type Clock, DAY_MS } from "../lib/clock.ts";
 import { batched } from "./batch.ts";
 import { type Budget, type Ending, sum } from "./budget.ts";
 import { CallerRows, type KeptCaller } from "./callers.ts";
@@ -7,8 +7,6 @@ import type { Database, Transaction } from "./database.ts";
 import { type Admission, type Admitted, LedgerChange, type LedgerSettlement } from "./ledger-change.ts";
 import { type Account, LedgerRows, type Send } from "./ledger-rows.ts";
 import type { RetentionClock } from "./retention-clock.ts";
-
-const DAY_MS = 86_400_000;
 
 /** What a peer's verified receipt says about one token. */
 export interface ReceiptEntry {

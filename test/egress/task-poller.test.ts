@@ -12,17 +12,17 @@ import { Log } from "../../src/telemetry/log.ts";
 import { TestClock } from "../support/clock.ts";
 import { taskIn } from "../support/task-agent.ts";
 
-test("the task after the 10,000th is reported as not followed", async () => {
+async function newPoller(context: () => PollerContext) {
   const [store, clock] = [SqliteDatabase.inMemory(64 * 1024 * 1024), new TestClock()];
   for (const schema of [EVENTS_SCHEMA, SENT_TASKS_SCHEMA]) await store.migrate(schema);
   const events = new EventLog(store, new RetentionClock(clock, 0), async () => ({}));
-  const poller = new RemoteTaskPoller(
-    new SentTaskStore(store, events),
-    new LocalLeases(),
-    () => expect.unreachable(),
-    clock,
-    new Log("warn", clock, console.error),
-  );
+  const log = new Log("warn", clock, console.error);
+  const poller = new RemoteTaskPoller(new SentTaskStore(store, events), new LocalLeases(), context, clock, log);
+  return { store, clock, events, poller };
+}
+
+test("the task after the 10,000th is reported as not followed", async () => {
+  const { store, events, poller } = await newPoller(() => expect.unreachable());
   const destination = { name: "shop", kind: "outside" } as Destination;
   const tasks = Array.from({ length: 10_001 }, () => taskIn("WORKING"));
   await Promise.all(tasks.map((task) => poller.follow(destination, undefined, { task }, new Lifetime())));
@@ -37,9 +37,6 @@ test.each([
   ["WORKING", 0, 140],
   ["WORKING", 4_000_000, 50],
 ])("a task that stays %s with %d bytes is read fewer than %d times in an hour", async (state, size, most) => {
-  const [store, clock] = [SqliteDatabase.inMemory(64 * 1024 * 1024), new TestClock()];
-  for (const schema of [EVENTS_SCHEMA, SENT_TASKS_SCHEMA]) await store.migrate(schema);
-  const tasks = new SentTaskStore(store, new EventLog(store, new RetentionClock(clock, 0), async () => ({})));
   const [destination, task] = [{ name: "shop", kind: "outside" } as Destination, taskIn(state)];
   const reply = { bytes: new Uint8Array(size), result: { task } };
   let polls = 0;
@@ -49,7 +46,7 @@ test.each([
     peers: { call: async () => ++polls && { reply } },
     settle: async () => undefined,
   } as unknown as PollerContext;
-  const poller = new RemoteTaskPoller(tasks, new LocalLeases(), () => context, clock, new Log("warn", clock));
+  const { store, clock, poller } = await newPoller(() => context);
   await poller.follow(destination, undefined, { task }, new Lifetime());
   for (let second = 0; second < 3600; second++) {
     clock.advance(1000);

@@ -1,10 +1,6 @@
-import { measureJson, NO_JSON_LIMITS } from "../../src/lib/json/counter.ts";
+import { type JsonShape as Measured, measureJson, NO_JSON_LIMITS } from "../../src/lib/json/counter.ts";
 
-export interface JsonShape {
-  nodes: number;
-  deepest: number;
-  members: number;
-}
+export type JsonShape = Omit<Measured, "mayLoseDigits">;
 
 /** What the counter should say of a value, found by walking what `JSON.parse` made of it. */
 export function shapeOf(value: unknown): JsonShape {
