@@ -5,6 +5,7 @@ import { type SpiffeId, trustDomainOf } from "../identity/spiffe.ts";
 import type { Trust } from "../identity/trust.ts";
 import { Refusal } from "../lib/errors.ts";
 import type { Destination } from "../peers/destination.ts";
+import { isClosedFor } from "../peers/directions.ts";
 import { FIRST_AGENT, isFor } from "../store/policy-agents.ts";
 import type { ApiKey, Direction, Policy, RuleAction } from "../store/policy-schema.ts";
 import { decide, type FilterMode, type Verdict } from "./decide.ts";
@@ -96,15 +97,26 @@ export class Authorizer {
     let rule = this.#rule(direction, party.name) ?? (party.allowed ? "allow" : undefined);
     for (const alias of party.aliases ?? []) rule = stricter(rule, this.#rule(direction, alias));
     const { filterMode, discoverable, allowPublicEgress } = this.settings;
+    const isClosed = rule === undefined && !party.sameOrganization && this.#isClosed(direction, party.name);
     const needsRule = party.needsRule || (party.sameOrganization && this.settings.sameOrganization === "rules");
     const isPublic = direction === "inbound" ? discoverable : allowPublicEgress && party.isPublic === true;
     return decide({
       suspended: this.#index?.isSuspended(this.agent) ?? true,
       rule,
       sameOrganization: party.sameOrganization && !needsRule,
+      isClosed,
       isPublic: isPublic && !needsRule,
       filterMode: needsRule || party.isForOthers ? "whitelist" : filterMode,
     });
+  }
+
+  /** The verdict on each direction. An external agent has none for `inbound`, as it cannot call us under its name. */
+  verdictsOn(destination: Destination): Record<Direction, Verdict | undefined> {
+    const caller = destination.kind === "aac" ? this.workloadParty(destination.terms.audience) : undefined;
+    return {
+      inbound: caller && this.verdict("inbound", caller),
+      outbound: this.verdict("outbound", this.destinationParty(destination)),
+    };
   }
 
   workloadParty(id: string): Party {
@@ -300,6 +312,16 @@ export class Authorizer {
   #rule(direction: Direction, subject: string): RuleAction | undefined {
     if (this.#index?.removedIds.has(subject)) return "block";
     return stricter(this.#rules.lookup(direction, subject), this.#index?.rules.lookup(direction, subject, this.agent));
+  }
+
+  /** Whether a workload is known through peers that were added without this direction. */
+  #isClosed(direction: Direction, name: string): boolean {
+    if (!name.startsWith("spiffe://")) return false;
+    const domain = trustDomainOf(name);
+    const peers = this.#index?.peersByTrustDomain.get(domain);
+    if (!peers || !isClosedFor(peers, name, direction, this.agent)) return false;
+    // Adding a peer takes nothing from a caller that the configuration trusts by itself.
+    return direction === "outbound" || !this.trust.configuredNames().has(domain);
   }
 
   #isTrustedOnlyForOthers(trustDomain: string): boolean {

@@ -8,6 +8,8 @@ export interface Situation {
   /** The rule for the other side in this direction. Where both kinds match, it is the block. */
   rule: RuleAction | undefined;
   sameOrganization: boolean;
+  /** It is a peer that was added without this direction, and no rule mentions it. */
+  isClosed?: boolean;
   /** Inbound: we are discoverable. Outbound: we allow public egress, and the destination is public. */
   isPublic: boolean;
   filterMode: FilterMode;
@@ -21,10 +23,11 @@ export interface Verdict {
 }
 
 /** The five steps. The first that applies decides, and a call goes through only if both ends allow it. */
-export function decide({ suspended, rule, sameOrganization, isPublic, filterMode }: Situation): Verdict {
+export function decide({ suspended, rule, sameOrganization, isClosed, isPublic, filterMode }: Situation): Verdict {
   if (suspended) return { allowed: false, step: 1, reason: "suspended" };
   if (rule === "block") return { allowed: false, step: 2, reason: "blocked" };
   if (sameOrganization) return { allowed: true, step: 3, reason: "same organization" };
+  if (isClosed) return { allowed: false, step: 5, reason: "not added for this" };
   if (isPublic) return { allowed: true, step: 4, reason: "public" };
   if (rule === "allow") return { allowed: true, step: 5, reason: "allow rule" };
   return { allowed: filterMode === "blacklist", step: 5, reason: `no rule, ${filterMode}` };

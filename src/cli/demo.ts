@@ -9,6 +9,7 @@ import type { SendResult } from "../client/types.ts";
 import { readConfig } from "../config/load.ts";
 import { OperatorError } from "../lib/errors.ts";
 import { readText } from "../lib/json/text.ts";
+import type { PeerDirection } from "../store/policy-schema.ts";
 import { type Command, print } from "./command.ts";
 import { untilStopped } from "./context.ts";
 import { selfCommand } from "./environment.ts";
@@ -16,14 +17,14 @@ import { SITE_FILES } from "./site-files.ts";
 
 const GRANT = 500;
 const PRICE = 400;
-/** Whose peer file goes to whom. The supplier also needs the buyer's, because the buyer starts the chain. */
+/** Whose peer file goes to whom, and in which direction. The supplier also needs the buyer's, who starts the chain. */
 const INTRODUCTIONS = [
-  ["procurement", "buyer"],
-  ["buyer", "procurement"],
-  ["supplier", "procurement"],
-  ["procurement", "supplier"],
-  ["buyer", "supplier"],
-  ["supplier", "stranger"],
+  ["procurement", "buyer", "outbound"],
+  ["buyer", "procurement", "inbound"],
+  ["supplier", "procurement", "outbound"],
+  ["procurement", "supplier", "inbound"],
+  ["buyer", "supplier", "none"],
+  ["supplier", "stranger", "outbound"],
 ] as const;
 
 /** Several organizations in a temporary folder, each with its own sidecar process. */
@@ -42,10 +43,10 @@ class DemoSites {
     return output;
   }
 
-  async introduce(known: string, to: string): Promise<void> {
+  async introduce(known: string, to: string, direction: PeerDirection): Promise<void> {
     const file = join(this.#folder, `${known}-for-${to}.json`);
     writeFileSync(file, await this.run("peer", "export", "-config", this.configOf(known)));
-    await this.run("peer", "add", file, "-config", this.configOf(to));
+    await this.run("peer", "add", file, "--direction", direction, "-config", this.configOf(to));
   }
 
   /** Resolves to the agent's view of the sidecar, once that is ready. */
@@ -113,7 +114,7 @@ async function runSteps(sites: DemoSites, show: (step: Step) => void): Promise<v
   );
   const buyerConfig = sites.configOf("buyer");
   writeFileSync(buyerConfig, readText(buyerConfig).replace("predicates: {}", `predicates: {amount_max: ${GRANT}}`));
-  await Promise.all(INTRODUCTIONS.map(([known, to]) => sites.introduce(known, to)));
+  await Promise.all(INTRODUCTIONS.map(([known, to, direction]) => sites.introduce(known, to, direction)));
   const [buyer, procurement, stranger] = await Promise.all([
     sites.start("buyer"),
     sites.start("procurement"),

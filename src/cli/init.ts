@@ -101,7 +101,7 @@ export const init: Command = {
         ? ""
         : `aac-sidecar echo ${config} &    # or your own agent, at ${made.handler_url}`,
       `aac-sidecar peer export ${config} > ${file}    # public; give it to the other side`,
-      `aac-sidecar peer add THEIR.peer.json ${config}`,
+      `aac-sidecar peer add THEIR.peer.json ${config}    # to be called by them, add --direction inbound or both`,
       `aac-sidecar send THEIR-NAME hello ${config}`,
     ];
     tell(["\nNext:", ...steps.filter(Boolean)].join("\n  "));

@@ -14,6 +14,7 @@ import {
   INVITATION_PATH,
   type InvitationToken,
   MAX_BUNDLED_AGENTS,
+  type Opened,
   readInvitationToken,
   type Step,
 } from "../peers/invitations.ts";
@@ -21,13 +22,28 @@ import { isSameOrganization, readPeerFile } from "../peers/peer-file.ts";
 import { FIRST_AGENT } from "../store/policy-agents.ts";
 import type { Peer, Policy } from "../store/policy-schema.ts";
 import { changePolicy } from "../store/policy-store.ts";
-import { asAgent, asHint, configuredFor, FOR_OPTION, grantedAgents, peerFileOf } from "./agent-options.ts";
-import { type Command, shellWord, tell, UsageError } from "./command.ts";
+import { asAgent, configuredFor, FOR_OPTION, grantedAgents, peerFileOf } from "./agent-options.ts";
+import { type Command, tell, UsageError } from "./command.ts";
 import { nameOption, openSite, policyHomeOf, type Site } from "./context.ts";
-import { warnIfRefused } from "./rules.ts";
+import {
+  accessOfPeers,
+  allowedDirections,
+  directionOption,
+  peerDirectionIn,
+  suggestSending,
+  tellAccess,
+} from "./peer-access.ts";
 
 const ANSWER_LIMITS = { maxBytes: 256 * 1024, maxDepth: 8, maxNodes: 5000 };
 const TIMEOUT_MS = 20_000;
+
+interface InviterAnswer {
+  peer: Peer;
+  /** It had already accepted us. */
+  repeated: boolean;
+  /** Its invitation lets us call it. */
+  takesCalls: boolean;
+}
 
 /** One of the agents that an invitation token connects us with. */
 class Inviter {
@@ -39,8 +55,8 @@ class Inviter {
     private readonly agent: InvitationToken["agents"][number],
   ) {}
 
-  /** Asks the inviter to apply one step. Returns its peer file's content, and whether it had already accepted us. */
-  async ask(step: Step): Promise<{ peer: Peer; repeated: boolean }> {
+  /** Asks the inviter to apply one step. */
+  async ask(step: Step): Promise<InviterAnswer> {
     const { url } = this.agent;
     const { status, value } = await this.#post(step);
     if (status !== 200) {
@@ -57,7 +73,11 @@ class Inviter {
     if (sha256(peer.identity_cas) !== this.token.pin || peer.url !== url) {
       throw new OperatorError(`${url} is not the agent that made this invitation. Ask for a new one.`);
     }
-    return { peer, repeated: value.repeated === true };
+    return {
+      peer,
+      repeated: value.repeated === true,
+      takesCalls: value.direction !== "outbound" && value.direction !== "none",
+    };
   }
 
   async #post(step: Step): Promise<{ status: number; value: Record<string, unknown> }> {
@@ -89,12 +109,16 @@ class Inviter {
 
 export const inviteAccept: Command = {
   arguments: ["[TOKEN]"],
-  options: { ...FOR_OPTION, name: { value: "NAME", help: "What to call the inviter here (default: its own name)" } },
+  options: {
+    ...FOR_OPTION,
+    ...directionOption("both"),
+    name: { value: "NAME", help: "What to call the inviter here (default: its own name)" },
+  },
   async run(input) {
     const given = input.args[0] ?? "-";
     if (given === "-" && isatty(0)) tell("Paste the token, then press Enter and Ctrl-D.");
     const token = readInvitationToken(given === "-" ? readText(0) : given);
-    const wanted = nameOption(input);
+    const [wanted, direction = "both"] = [nameOption(input), peerDirectionIn(input)];
     if (wanted && token.agents.length > 1) throw new UsageError("--name cannot name a bundle of agents.");
     const home = policyHomeOf(input);
     const site = await openSite(input.configPath);
@@ -112,9 +136,9 @@ export const inviteAccept: Command = {
       throw new OperatorError("The agents of this invitation are of several organizations. Ask each for its own.");
     }
     const draft = structuredClone(site.policy);
-    const connectAll = (policy: Policy): ReturnType<typeof connectPeer>[] =>
-      peers.map((peer) => connectPeer(policy, configured, peer, { agents, wanted, nowMs: Date.now() }));
-    const opensNothing = connectAll(draft).every((opened) => opened.agents.length === 0);
+    const connectAll = (policy: Policy): Opened[] =>
+      peers.map((peer) => connectPeer(policy, configured, peer, { agents, direction, wanted, nowMs: Date.now() }));
+    const opensNothing = connectAll(draft).every((opened) => opened.agents.length === 0 && !opened.widened);
     if (previews.every(({ repeated }) => repeated) && opensNothing) {
       throw new OperatorError("This invitation has already been accepted here. See `aac-sidecar peer list`.");
     }
@@ -126,11 +150,16 @@ export const inviteAccept: Command = {
         await inviter.ask("accept");
       }
       const names = (await changePolicy(home, connectAll)).map((opened) => opened.peer_name);
-      const added = peers.map(({ spiffe_id }, index) => ({ name: names[index], spiffe_id }));
+      const changed = { ...site, policy: draft };
+      const access = accessOfPeers(changed, names, agents);
+      const added = peers.map(({ spiffe_id }, index) => {
+        const name = names[index] ?? "";
+        return { name, spiffe_id, allowed: allowedDirections(access, name) };
+      });
       input.result({ peers: added }, added.map(({ name, spiffe_id }) => `Added ${name}: ${spiffe_id}`).join("\n"));
-      for (const { spiffe_id } of peers)
-        warnIfRefused({ ...site, policy: draft }, spiffe_id, ["inbound", "outbound"], agents);
-      tell(`Try it: aac-sidecar send ${names[0]} hello${asHint(agents)} -config ${shellWord(input.configPath)}`);
+      tellAccess(changed, access, direction);
+      if (previews.every(({ takesCalls }) => takesCalls)) suggestSending(access, input.configPath);
+      else tell("On the inviter's side, this invitation does not allow calls from us.");
     } catch (error) {
       for (const inviter of asked) {
         await inviter.ask("withdraw").catch((failure: unknown) => {

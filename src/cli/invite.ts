@@ -15,14 +15,22 @@ import {
 import { isSameOrganization } from "../peers/peer-file.ts";
 import { databaseMarkerPath } from "../store/database-marker.ts";
 import { FIRST_AGENT, forAgents } from "../store/policy-agents.ts";
-import type { Invitation, Peer } from "../store/policy-schema.ts";
+import type { Invitation, Peer, PeerDirection } from "../store/policy-schema.ts";
 import { changePolicy, type PolicyPlace } from "../store/policy-store.ts";
 import { asAgent, FOR_OPTION, grantedAgents } from "./agent-options.ts";
 import { type Command, configAt, type Input, table, tell, UsageError } from "./command.ts";
 import { emailOption, openSite, policyHomeOf, policyOf } from "./context.ts";
+import { directionOption, peerDirectionIn } from "./peer-access.ts";
 import { becomeOwnerOf } from "./site-owner.ts";
 
 const DEFAULT_LIFETIME_MS = 7 * 86_400_000;
+
+const ALLOWS: Record<PeerDirection, string> = {
+  both: "It allows inbound and outbound calls: whoever accepts it may call us, and we may call them.",
+  inbound: "It allows only inbound calls: whoever accepts it may call us.",
+  outbound: "It allows only outbound calls: we may call whoever accepts it.",
+  none: "It allows no calls. Whoever accepts it is trusted only as the originator of relayed chains.",
+};
 
 interface Inviter {
   home: PolicyHome;
@@ -72,7 +80,7 @@ function emailText({ email, expires_at }: Invitation, names: string, token: stri
   return `To: ${email}
 Subject: An invitation to connect your agent with ${names}
 
-To let our agents call each other, save the token below as token.txt on your sidecar's host,
+To connect our agents, save the token below as token.txt on your sidecar's host,
 and run this there before ${expires_at}:
 
   aac-sidecar invite accept < token.txt
@@ -85,6 +93,7 @@ ${token}`;
 export const inviteCreate: Command = {
   options: {
     ...FOR_OPTION,
+    ...directionOption("both"),
     to: { value: "ID|DOMAIN", help: "The only SPIFFE ID or trust domain that may accept" },
     email: { value: "EMAIL", help: "Print a message ready to send to this address. It does not limit who can accept" },
     expires: { value: "DURATION", help: "How long it can be accepted, up to 30d (default: 7d)" },
@@ -92,7 +101,7 @@ export const inviteCreate: Command = {
   },
   async run(input) {
     const to = input.parsed("to", "a SPIFFE ID or a trust domain", addresseeOf);
-    const email = emailOption(input, "email");
+    const [email, direction = "both"] = [emailOption(input, "email"), peerDirectionIn(input)];
     const lifetimeMs = input.parsed("expires", "a duration of at most 30d, such as 12h", (text) => {
       const ms = parseDuration(text);
       return ms !== undefined && ms <= INVITATION_LIMITS.maxLifetimeMs ? ms : undefined;
@@ -107,6 +116,7 @@ export const inviteCreate: Command = {
       expires_at: new Date(now + (lifetimeMs ?? DEFAULT_LIFETIME_MS)).toISOString(),
       to,
       email,
+      direction: direction === "both" ? undefined : direction,
       bundled: [],
     };
     // If this fails partway, it leaves only hashes of a token that was never shown.
@@ -120,12 +130,13 @@ export const inviteCreate: Command = {
     const agents = peers.map((peer) => peer.name);
     const message = email && emailText(invitation, agents.join(", "), token);
     const { id, expires_at } = invitation;
-    input.result({ id, token, expires_at, to, email, agents, message }, token);
+    input.result({ id, token, expires_at, to, email, direction, agents, message }, token);
 
     tell(
       message ??
         `Invitation ${id} works once, until ${expires_at}. Keep this sidecar running, and have the other side run:\n  aac-sidecar invite accept TOKEN`,
     );
+    tell(ALLOWS[direction]);
     if (email && !to)
       tell("\nwarning: --email is only a label. Anyone who has the token can accept it, unless you also give --to.");
   },
@@ -134,17 +145,19 @@ export const inviteCreate: Command = {
 export const inviteList: Command = {
   async run(input) {
     const invitations = (await policyOf(policyHomeOf(input))).invitations.map((invitation) => {
-      const { id, created_at, expires_at, to, email, accepted } = invitation;
-      return { id, status: invitationStatus(invitation, Date.now()), created_at, expires_at, to, email, accepted };
+      const { id, created_at, expires_at, to, email, name, direction = "both", accepted } = invitation;
+      const status = invitationStatus(invitation, Date.now());
+      return { id, status, created_at, expires_at, to, email, name, direction, accepted };
     });
     const rows = invitations.map((one) => [
       one.id,
       one.status,
       one.expires_at,
+      one.direction,
       [one.email, one.to].filter(Boolean).join(" ") || "-",
       one.accepted?.peer_name ?? "-",
     ]);
-    input.result({ invitations }, table(["ID", "STATUS", "EXPIRES", "FOR", "ACCEPTED BY"], rows));
+    input.result({ invitations }, table(["ID", "STATUS", "EXPIRES", "DIRECTION", "FOR", "ACCEPTED BY"], rows));
     if (rows.length === 0) tell("There are no invitations. Make one with `aac-sidecar invite create`.");
   },
 };

@@ -10,11 +10,19 @@ import { readPeerFiles } from "../peers/peer-bundle.ts";
 import type { ReceivedPeer } from "../peers/peer-file.ts";
 import { addPeer, type Configured, claimName, isOwnAgent, peersTrust } from "../peers/peers.ts";
 import { agentsOf, forAgents } from "../store/policy-agents.ts";
-import type { Policy } from "../store/policy-schema.ts";
+import type { PeerDirection, Policy } from "../store/policy-schema.ts";
 import { changePolicy } from "../store/policy-store.ts";
-import { asHint, configuredFor, FOR_OPTION, grantedAgents } from "./agent-options.ts";
-import { type Command, type Input, shellWord, tell, UsageError } from "./command.ts";
-import { nameOption, openSite, policyHomeOf, readNamedFile } from "./context.ts";
+import { configuredFor, FOR_OPTION, grantedAgents } from "./agent-options.ts";
+import { type Command, type Input, tell, UsageError } from "./command.ts";
+import { nameOption, openSite, policyHomeOf, readNamedFile, type Site } from "./context.ts";
+import {
+  accessOfPeers,
+  allowedDirections,
+  directionOption,
+  peerDirectionIn,
+  suggestSending,
+  tellAccess,
+} from "./peer-access.ts";
 import { CARD_OPTIONS, completeEntry, externalEntryOf, withEarlierSettings } from "./peer-add-external.ts";
 import { counted } from "./wording.ts";
 
@@ -37,6 +45,10 @@ function ownAuthorityOption(input: Input): true | undefined {
 interface Added {
   peers: { name: string; id: string }[];
   agents: string[];
+  /** The site, with its policy as it now is. */
+  site: Site;
+  /** What the command was to allow. A peer's newer file alone asks for nothing. */
+  asked?: PeerDirection;
   /** How many keys the file withdrew that had not been withdrawn before. */
   withdrawn?: number;
 }
@@ -45,14 +57,10 @@ function countWithdrawn({ withdrawals = [] }: Policy): number {
   return withdrawals.flatMap(({ keys }) => keys).length;
 }
 
-/**
- * The agents that a peer file is opened to. A newer file of a known peer leaves its agents and their rules as they are,
- * so `--for` is then needed only to add others. Another identity under the old name is a new grant.
- */
-function agentsToOpen(input: Input, policy: Policy, self: string, peers: readonly ReceivedPeer[]): string[] {
+/** Whether the file is a newer one of the peer that `--name` names. Another identity under that name is a new grant. */
+function isUpdate(input: Input, policy: Policy, peers: readonly ReceivedPeer[]): boolean {
   const named = policy.peers.find(({ name }) => name === input.option("name"))?.peer;
-  const isUpdate = input.has("replace") && peers.some(({ spiffe_id }) => spiffe_id === named?.spiffe_id);
-  return isUpdate && !input.has("for") ? [] : grantedAgents(input, policy, self);
+  return input.has("replace") && peers.some(({ spiffe_id }) => spiffe_id === named?.spiffe_id);
 }
 
 /** An external agent that is replaced stays with its agents, unless `--for` names others. */
@@ -74,18 +82,17 @@ function addBundle(
   peers: ReceivedPeer[],
   agents: string[],
 ): string[] {
-  const named = policy.peers.find(({ name }) => name === input.option("name"))?.peer;
-  const isUpdate = input.has("replace") && peers.some(({ spiffe_id }) => spiffe_id === named?.spiffe_id);
-  if (input.has("name") && !isUpdate)
+  const [updates, direction] = [isUpdate(input, policy, peers), peerDirectionIn(input)];
+  if (input.has("name") && !updates)
     throw new UsageError(
       "This file has several agents, so --name goes only with --replace, and names one that is a peer already.",
     );
   return peers.map((peer) => {
-    const known = isUpdate ? policy.peers.find((one) => one.peer.spiffe_id === peer.spiffe_id) : undefined;
+    const known = updates ? policy.peers.find((one) => one.peer.spiffe_id === peer.spiffe_id) : undefined;
     const name = known?.name ?? freeName(peer.name, policy, configured);
     if (!known && agents.length === 0)
       throw new UsageError(`This file also has a new agent, ${peer.name}. Say whom it is for, with --for.`);
-    addPeer(policy, configured, peer, { name, replace: known !== undefined, nowMs: Date.now(), agents });
+    addPeer(policy, configured, peer, { name, replace: known !== undefined, nowMs: Date.now(), agents, direction });
     return name;
   });
 }
@@ -105,7 +112,7 @@ function warnOfKeysStillTrusted(policy: Policy, trust: Trust, { tenant_id, spiff
 async function addSidecar(input: Input): Promise<Added> {
   const misplaced = Object.keys(CARD_OPTIONS).find((option) => input.has(option));
   if (misplaced) throw new UsageError(`--${misplaced} goes with a card URL, not with a peer file.`);
-  const nowMs = Date.now();
+  const [nowMs, direction] = [Date.now(), peerDirectionIn(input)];
   const peers = await readPeerFiles(readNamedFile(input.arg(0), readPeerJson), nowMs);
   const home = policyHomeOf(input);
   const site = await openSite(input.configPath);
@@ -115,11 +122,14 @@ async function addSidecar(input: Input): Promise<Added> {
       throw new OperatorError(
         "This is this agent's own peer file. Give it to the other side to add, and add theirs here.",
       );
-    const agents = agentsToOpen(input, policy, configured.self, peers);
+    // A newer file leaves the peer's agents and their rules as they are, so it needs `--for` only to change those.
+    const updates = isUpdate(input, policy, peers);
+    const changesRules = !updates || input.has("for") || direction !== undefined;
+    const agents = changesRules ? grantedAgents(input, policy, configured.self) : [];
     const withdrawnBefore = countWithdrawn(policy);
     const name = nameOption(input) ?? peers[0].name;
     if (peers.length === 1)
-      addPeer(policy, configured, peers[0], { name, replace: input.has("replace"), nowMs, agents });
+      addPeer(policy, configured, peers[0], { name, replace: input.has("replace"), nowMs, agents, direction });
     const names = peers.length === 1 ? [name] : addBundle(input, policy, configured, peers, agents);
     for (const added of policy.peers) if (names.includes(added.name)) added.own_authority ??= ownAuthorityOption(input);
     if (peers[0].file?.withdrawals.length) warnOfKeysStillTrusted(policy, site.trust, peers[0]);
@@ -127,12 +137,19 @@ async function addSidecar(input: Input): Promise<Added> {
     return {
       peers: peers.map((peer, at) => ({ name: names[at] ?? name, id: peer.spiffe_id })),
       agents: agents.length > 0 ? agents : kept,
+      site: { ...site, policy },
+      asked: direction ?? (updates ? undefined : "outbound"),
       withdrawn: countWithdrawn(policy) - withdrawnBefore,
     };
   });
 }
 
 async function addExternal(input: Input): Promise<Added> {
+  if ((peerDirectionIn(input) ?? "outbound") !== "outbound") {
+    throw new UsageError(
+      "An external agent can only be called, so its --direction is outbound. To let it call us, give it a key from `aac-sidecar key create`.",
+    );
+  }
   const given = { ...externalEntryOf(input), own_authority: ownAuthorityOption(input) };
   const home = policyHomeOf(input);
   const site = await openSite(input.configPath);
@@ -144,7 +161,7 @@ async function addExternal(input: Input): Promise<Added> {
     claimName(agent.name, policy, configuredFor(site), input.has("replace"));
     policy.outside_agents.push({ ...agent, agents: forAgents(agents) });
     allowByDefault(policy, `destination:${agent.name}`, ["outbound"], agents);
-    return { peers: [{ name: agent.name, id: agent.card_url }], agents };
+    return { peers: [{ name: agent.name, id: agent.card_url }], agents, site: { ...site, policy }, asked: "outbound" };
   });
 }
 
@@ -152,6 +169,7 @@ export const peerAdd: Command = {
   arguments: ["FILE|URL"],
   options: {
     ...FOR_OPTION,
+    ...directionOption("outbound"),
     name: { value: "NAME", help: "The peer's name here (default: the name that it gives itself)" },
     replace: { help: "Replace the peer that --name names" },
     "own-authority": { help: "Call it on the agent's own authority, even while serving a caller who set limits" },
@@ -162,8 +180,17 @@ export const peerAdd: Command = {
     if (input.has("replace") && !input.has("name"))
       throw new UsageError("--replace needs --name, the peer to replace.");
     const isUrl = /^https?:\/\//i.test(input.arg(0));
-    const { peers, agents, withdrawn } = await (isUrl ? addExternal : addSidecar)(input);
-    const listed = peers.map(({ name, id }) => ({ name, [isUrl ? "card_url" : "spiffe_id"]: id }));
+    const { peers, agents, site, asked, withdrawn } = await (isUrl ? addExternal : addSidecar)(input);
+    const access = accessOfPeers(
+      site,
+      peers.map(({ name }) => name),
+      agents,
+    );
+    const listed = peers.map(({ name, id }) => ({
+      name,
+      [isUrl ? "card_url" : "spiffe_id"]: id,
+      allowed: allowedDirections(access, name),
+    }));
     input.result(
       listed.length > 1 ? { peers: listed } : listed[0],
       peers.map(({ name, id }) => `Added ${name}: ${id}`).join("\n"),
@@ -172,6 +199,7 @@ export const peerAdd: Command = {
       tell(
         `The file withdraws ${counted(withdrawn, "leaked key")}. Such a key is refused from now on, and its open tasks are canceled.`,
       );
-    tell(`Try it: aac-sidecar send ${peers[0]?.name} hello${asHint(agents)} -config ${shellWord(input.configPath)}`);
+    tellAccess(site, access, asked);
+    suggestSending(access, input.configPath);
   },
 };

@@ -5,7 +5,6 @@ import { ownPeer } from "../config/own-peer.ts";
 import { messageOf } from "../lib/errors.ts";
 import { removePeer } from "../peers/peers.ts";
 import { addedAgents, FIRST_AGENT, ruleCovers } from "../store/policy-agents.ts";
-import type { Direction } from "../store/policy-schema.ts";
 import { changePolicy } from "../store/policy-store.ts";
 import { AS_OPTION, actingSite, asAgent, findAgents, peerFileOf } from "./agent-options.ts";
 import { type Command, print, table, tell } from "./command.ts";
@@ -42,10 +41,7 @@ export const peerList: Command = {
     const destinations = destinationsOf(config, policy, (error) => tell(`warning: ${messageOf(error)}`));
     const peers = [...destinations.values()].map((destination) => {
       const id = destination.kind === "aac" ? destination.terms.audience : undefined;
-      const verdicts: Record<Direction, Verdict | undefined> = {
-        inbound: id ? authorizer.verdict("inbound", authorizer.workloadParty(id)) : undefined,
-        outbound: authorizer.verdict("outbound", authorizer.destinationParty(destination)),
-      };
+      const verdicts = authorizer.verdictsOn(destination);
       const url = destination.kind === "aac" ? destination.url : destination.cardUrl;
       return { name: destination.name, kind: destination.kind, spiffe_id: id, url, ...verdicts };
     });

@@ -105,7 +105,7 @@ export const peerAllow: Command = {
       policy.rules = policy.rules.flatMap((rule) => (lifted.includes(rule) ? narrowed(policy, rule, agents) : [rule]));
       setRule(policy, subject, "allow", directions, { className: input.option("class"), agents });
       if (!misdirectedKind(subject, "outbound") || directions.includes("inbound"))
-        extendSubject(policy, subject, agents);
+        extendSubject(policy, subject, agents, directions);
       return { subject, unblocked: [...new Set(lifted.map((rule) => rule.peer))], policy, agents };
     });
     const also = unblocked.length > 0 ? `\nNo longer blocked: ${unblocked.join(", ")}` : "";
@@ -117,8 +117,8 @@ export const peerAllow: Command = {
   },
 };
 
-/** Warns if a suspension or a wider block still refuses a subject that was just allowed or added. */
-export function warnIfRefused(site: Site, subject: string, directions: Direction[], agents: readonly string[]): void {
+/** Warns if a suspension or a wider block still refuses a subject that was just allowed. */
+function warnIfRefused(site: Site, subject: string, directions: Direction[], agents: readonly string[]): void {
   for (const id of agents) {
     const { config } = readAgent(site.config, id);
     if (config) warnForAgent({ ...site, config }, subject, directions);

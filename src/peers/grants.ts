@@ -1,14 +1,16 @@
 import { agentIds, agentsOf, FIRST_AGENT, type ForAgents, forAgents, ruleCovers } from "../store/policy-agents.ts";
 import type { Direction, Policy, RuleAction } from "../store/policy-schema.ts";
+import { BOTH_DIRECTIONS, givePeer, setClosed } from "./directions.ts";
 
 type StoredRule = Policy["rules"][number];
+type PeerEntry = Policy["peers"][number];
 
 function without(ids: readonly string[], removed: readonly string[]): string[] {
   return [...new Set(ids).difference(new Set(removed))];
 }
 
-/** Gives a key or a peer to more agents. */
-export function extend(grant: ForAgents, agents: readonly string[]): void {
+/** Gives a key, a rule or an external agent to more agents. */
+function extend(grant: ForAgents, agents: readonly string[]): void {
   grant.agents = forAgents([...agentsOf(grant), ...agents]);
 }
 
@@ -77,7 +79,7 @@ export function setRule(
   }
 }
 
-/** Allows a subject wherever no rule has decided yet, so that adding a peer never lifts a block. */
+/** Allows a subject wherever no rule has decided yet, so that adding a peer never lifts a block that was asked for. */
 export function allowByDefault(
   policy: Policy,
   peer: string,
@@ -85,28 +87,57 @@ export function allowByDefault(
   agents: readonly string[] = [FIRST_AGENT],
 ): void {
   for (const direction of directions) {
-    const rules = policy.rules.filter((rule) => rule.peer === peer && rule.direction === direction);
+    const rules = policy.rules.filter(
+      (rule) => rule.peer === peer && rule.direction === direction && !rule.from_removal,
+    );
     const undecided = agents.filter((agent) => !rules.some((rule) => ruleCovers(rule, agent)));
     if (undecided.length > 0) setRule(policy, peer, "allow", [direction], { agents: undecided });
   }
 }
 
 /** Gives the key, the peer or the external agent that a rule's subject names to more agents. */
-export function extendSubject(policy: Policy, subject: string, agents: readonly string[]): void {
+export function extendSubject(
+  policy: Policy,
+  subject: string,
+  agents: readonly string[],
+  directions: readonly Direction[],
+): void {
+  for (const entry of policy.peers) if (subject === entry.peer.spiffe_id) givePeer(entry, agents, directions);
   const grants = [
     ...policy.keys.filter(({ name }) => subject === `key:${name}`),
-    ...policy.peers.filter(({ peer }) => subject === peer.spiffe_id),
     ...policy.outside_agents.filter(({ name }) => subject === `destination:${name}`),
   ];
   for (const grant of grants) extend(grant, agents);
 }
 
+/** Gives a peer to some agents, and allows its calls in these directions. */
+export function openPeer(
+  policy: Policy,
+  entry: PeerEntry,
+  agents: readonly string[],
+  directions: readonly Direction[],
+): void {
+  givePeer(entry, agents, directions);
+  allowByDefault(policy, entry.peer.spiffe_id, directions, agents);
+}
+
+/** Takes one direction of a peer away from some agents, with their allow rule for it. */
+export function closePeer(policy: Policy, entry: PeerEntry, agents: readonly string[], direction: Direction): void {
+  setClosed(entry, direction, agents, true);
+  policy.rules = policy.rules.flatMap((rule) =>
+    rule.action === "allow" && rule.direction === direction && rule.peer === entry.peer.spiffe_id
+      ? narrowed(policy, rule, agents)
+      : [rule],
+  );
+}
+
 /** Takes a peer away from some agents, with their allow rules for it. Returns whether any agent still has it. */
-export function takeFromAgents(policy: Policy, entry: Policy["peers"][number], agents: readonly string[]): boolean {
+export function takeFromAgents(policy: Policy, entry: PeerEntry, agents: readonly string[]): boolean {
   const left = without(agentsOf(entry), agents);
   entry.agents = forAgents(left);
-  policy.rules = policy.rules.flatMap((rule) =>
-    rule.action === "allow" && rule.peer === entry.peer.spiffe_id ? narrowed(policy, rule, agents) : [rule],
-  );
+  for (const direction of BOTH_DIRECTIONS) {
+    closePeer(policy, entry, agents, direction);
+    setClosed(entry, direction, agents, false);
+  }
   return left.length > 0;
 }

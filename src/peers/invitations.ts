@@ -9,8 +9,9 @@ import { DAY_MS } from "../lib/clock.ts";
 import { OperatorError, Refusal } from "../lib/errors.ts";
 import type { JsonObject } from "../lib/json/admit.ts";
 import { agentsOf, FIRST_AGENT, isFor, ruleCovers } from "../store/policy-agents.ts";
-import type { Invitation, Peer, Policy } from "../store/policy-schema.ts";
-import { allowByDefault, extend, takeFromAgents } from "./grants.ts";
+import type { Invitation, Peer, PeerDirection, Policy } from "../store/policy-schema.ts";
+import { BOTH_DIRECTIONS, isClosed, openedBy } from "./directions.ts";
+import { closePeer, openPeer, takeFromAgents } from "./grants.ts";
 import { hasDerivedNames } from "./peer-file.ts";
 import { addPeer, type Configured, isNameTaken, isOwnAgent, removePeer, subjectsOf } from "./peers.ts";
 
@@ -129,7 +130,9 @@ function checkInvitee(invitation: Invitation, invitee: Peer, policy: Policy, con
     throw new Refusal("ERR_INVITATION_INVALID");
   }
   const subjects: string[] = subjectsOf(invitee);
-  const blocks = policy.rules.filter((rule) => rule.action === "block" && subjects.includes(rule.peer));
+  const blocks = policy.rules.filter(
+    (rule) => rule.action === "block" && !rule.from_removal && subjects.includes(rule.peer),
+  );
   const refuses = (agent: string): boolean =>
     policy.suspended_agents.some((one) => one.agent === agent) || blocks.some((rule) => ruleCovers(rule, agent));
   if (policy.suspended || agentsOf(invitation).some(refuses)) {
@@ -137,32 +140,49 @@ function checkInvitee(invitation: Invitation, invitee: Peer, policy: Policy, con
   }
 }
 
-/**
- * Makes a peer one of these agents' peers, adding it unless it is known. Returns its name, and the agents that did not
- * have it before.
- */
+/** What connecting one peer changed. */
+export type Opened = NonNullable<NonNullable<Invitation["accepted"]>["opened"]>[number];
+
+interface Connection {
+  agents: readonly string[];
+  direction?: PeerDirection;
+  /** Its name here, unless it is a peer already. */
+  wanted?: string;
+  nowMs: number;
+}
+
+/** Makes a peer one of these agents' peers, adding it unless it is known. It takes nothing from a known peer. */
 export function connectPeer(
   policy: Policy,
   configured: Configured,
   peer: Peer,
-  { agents, wanted, nowMs }: { agents: readonly string[]; wanted?: string; nowMs: number },
-): { peer_name: string; agents: string[] } {
+  { agents, direction = "both", wanted, nowMs }: Connection,
+): Opened {
   const known = knownAs(policy, peer);
   const entry = policy.peers.find((one) => one.name === known);
-  const name = known ?? wanted ?? freeName(peer.name, policy, configured);
-  const opened = agents.filter((agent) => !entry || !isFor(entry, agent));
-  if (entry) {
-    extend(entry, opened);
-    allowByDefault(policy, peer.spiffe_id, ["inbound", "outbound"], opened);
-  } else addPeer(policy, configured, peer, { name, replace: false, nowMs, agents });
-  return { peer_name: name, agents: opened };
+  if (!entry) {
+    const name = wanted ?? freeName(peer.name, policy, configured);
+    addPeer(policy, configured, peer, { name, replace: false, nowMs, agents, direction });
+    return { peer_name: name, agents: [...agents] };
+  }
+  const opened: Opened = { peer_name: entry.name, agents: agents.filter((agent) => !isFor(entry, agent)) };
+  for (const way of openedBy(direction)) {
+    const widened = agents.filter((agent) => isClosed(entry, way, agent));
+    if (widened.length > 0) opened.widened = { ...opened.widened, [way]: widened };
+  }
+  openPeer(policy, entry, opened.agents, openedBy(direction));
+  for (const way of BOTH_DIRECTIONS) openPeer(policy, entry, opened.widened?.[way] ?? [], [way]);
+  return opened;
 }
 
 /** Takes back what an acceptance opened, and nothing that the invitee had before it. */
 function undoAcceptance(policy: Policy, { peer_name, was_known, opened }: NonNullable<Invitation["accepted"]>): void {
-  for (const one of opened ?? [{ peer_name, agents: was_known ? [] : [FIRST_AGENT] }]) {
+  const changes: Opened[] = opened ?? [{ peer_name, agents: was_known ? [] : [FIRST_AGENT] }];
+  for (const one of changes) {
     const entry = policy.peers.find(({ name }) => name === one.peer_name);
-    if (entry && !takeFromAgents(policy, entry, one.agents)) removePeer(policy, entry.name);
+    if (!entry) continue;
+    for (const way of BOTH_DIRECTIONS) closePeer(policy, entry, one.widened?.[way] ?? [], way);
+    if (!takeFromAgents(policy, entry, one.agents)) removePeer(policy, entry.name);
   }
 }
 
@@ -205,9 +225,10 @@ export function applyStep(
   if (step === "withdraw") return { repeated: true };
   const invitees = [invitee, ...others];
   for (const peer of invitees) checkInvitee(invitation, peer, policy, configured);
-  let opened: { peer_name: string; agents: string[] }[];
+  const connection = { agents: agentsOf(invitation), direction: invitation.direction, nowMs };
+  let opened: Opened[];
   try {
-    opened = invitees.map((peer) => connectPeer(policy, configured, peer, { agents: agentsOf(invitation), nowMs }));
+    opened = invitees.map((peer) => connectPeer(policy, configured, peer, connection));
   } catch (cause) {
     if (!(cause instanceof OperatorError)) throw cause;
     throw new Refusal("ERR_INVITATION_REFUSED", "the inviter knows this agent, tenant or trust domain by other keys", {

@@ -4,9 +4,10 @@ import { isSpiffePattern, trustDomainOf } from "../identity/spiffe.ts";
 import { mergeTrust, type Trust, type TrustMaterial } from "../identity/trust.ts";
 import { isWithdrawnBy } from "../identity/withdrawal.ts";
 import { OperatorError } from "../lib/errors.ts";
-import { addedAgents, agentsOf, FIRST_AGENT, forAgents } from "../store/policy-agents.ts";
-import type { Direction, Peer, Policy } from "../store/policy-schema.ts";
-import { allowByDefault } from "./grants.ts";
+import { addedAgents, FIRST_AGENT, isFor } from "../store/policy-agents.ts";
+import type { Direction, Peer, PeerDirection, Policy } from "../store/policy-schema.ts";
+import { BOTH_DIRECTIONS, openedBy } from "./directions.ts";
+import { closePeer, openPeer } from "./grants.ts";
 import { hasDerivedNames, isSameOrganization, type ReceivedPeer, trustOf } from "./peer-file.ts";
 import { recordWithdrawal } from "./withdrawals.ts";
 
@@ -159,19 +160,26 @@ function takeWithdrawals(policy: Policy, peer: Peer, file: ReceivedPeer["file"])
   }
 }
 
+export interface Addition {
+  name: string;
+  replace: boolean;
+  nowMs: number;
+  agents?: readonly string[];
+  /**
+   * The calls that `agents` are to allow, also where they have the peer already. Without it, such agents keep their
+   * rules, and the others get `outbound`.
+   */
+  direction?: PeerDirection;
+}
+
 /** Adds a peer's trust, destination and allow rules. If it throws `OperatorError`, discard `policy`. */
 export function addPeer(
   policy: Policy,
   configured: Configured,
   { file, ...peer }: ReceivedPeer,
-  {
-    name,
-    replace,
-    nowMs,
-    agents = [FIRST_AGENT],
-  }: { name: string; replace: boolean; nowMs: number; agents?: readonly string[] },
+  { name, replace, nowMs, agents = [FIRST_AGENT], direction }: Addition,
 ): void {
-  // A peer's newer file keeps what the operator set for the older one: its agents, and `own_authority`.
+  // A peer's newer file keeps what the operator set for the older one: its agents, directions and `own_authority`.
   const earlier = policy.peers.find((one) => replace && one.name === name && one.peer.spiffe_id === peer.spiffe_id);
   const replaced = replace ? policy.peers.find((one) => one.name === name)?.peer : undefined;
   const twin = policy.peers.find((one) => one.peer.spiffe_id === peer.spiffe_id && one.peer !== replaced);
@@ -184,14 +192,12 @@ export function addPeer(
   const keptRules = replaced?.spiffe_id === peer.spiffe_id ? policy.rules : undefined;
   claimName(name, policy, configured, replace);
   if (keptRules) policy.rules = keptRules;
-  policy.peers.push({
-    ...earlier,
-    name,
-    added_at: new Date(nowMs).toISOString(),
-    agents: forAgents([...(earlier ? agentsOf(earlier) : []), ...agents]),
-    peer,
-  });
-  allowByDefault(policy, peer.spiffe_id, ["inbound", "outbound"], agents);
+  const entry = { ...(earlier ?? { agents: [] }), name, added_at: new Date(nowMs).toISOString(), peer };
+  policy.peers.push(entry);
+  const [had, isNew] = [agents.filter((agent) => isFor(entry, agent)), (agent: string) => !had.includes(agent)];
+  const opened = openedBy(direction ?? "outbound");
+  openPeer(policy, entry, direction ? agents : agents.filter(isNew), opened);
+  for (const other of BOTH_DIRECTIONS) if (direction && !opened.includes(other)) closePeer(policy, entry, had, other);
 }
 
 /** Removes a peer and its allow rules, except rules that still cover another peer. Block rules stay. */

@@ -14,6 +14,10 @@ export const DESTINATION_NAME_RULE = "1 to 128 of a-z, 0-9, _, . and -, starting
 export type Direction = "inbound" | "outbound";
 export type RuleAction = "allow" | "block";
 
+/** The calls that adding a peer allows. With `none`, it is trusted only as the originator of relayed chains. */
+export const PEER_DIRECTIONS = ["outbound", "inbound", "both", "none"] as const;
+export type PeerDirection = (typeof PEER_DIRECTIONS)[number];
+
 export const KEY_NAME = /^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$/;
 export const SUBJECT_RULE =
   "a SPIFFE ID, a SPIFFE pattern ending in /*, key:NAME, idp:NAME/SUB, idp:NAME/*, tenant:ID or destination:NAME";
@@ -31,6 +35,8 @@ export const AGENT_NAME_RULE = "1 to 63 of a-z, 0-9, _ and -, starting with a le
 
 /** Ids of the site's agents. `policy-agents.ts` says what an absent list means. */
 const agents = z.array(z.string()).optional();
+
+const agentsByDirection = z.strictObject({ inbound: agents, outbound: agents }).optional();
 
 export const SCOPES = ["send", "read", "approve"] as const;
 export type Scope = (typeof SCOPES)[number];
@@ -129,7 +135,14 @@ export const policySchema = z.strictObject({
   suspended_agents: z
     .array(z.strictObject({ agent: z.string(), at: time, reason: z.string().optional() }))
     .default(() => []),
-  peers: z.array(z.strictObject({ ...named, peer: storedPeerSchema })),
+  peers: z.array(
+    z.strictObject({
+      ...named,
+      /** For each direction, the agents that were given the peer without it. Only a rule allows such calls. */
+      closed: agentsByDirection,
+      peer: storedPeerSchema,
+    }),
+  ),
   outside_agents: z.array(
     z.strictObject({
       ...named,
@@ -158,6 +171,8 @@ export const policySchema = z.strictObject({
       /** For a block without `agents`: the agents for which it was lifted. */
       except: agents,
       class: z.string().optional(),
+      /** A block that only removing the peer made. Adding the peer again lifts it, unlike any other block. */
+      from_removal: z.literal(true).optional(),
     }),
   ),
   /** The keys that our own CA, or a peer's, has declared leaked. */
@@ -171,6 +186,10 @@ export const policySchema = z.strictObject({
       expires_at: time,
       to: z.string().optional(),
       email: z.string().optional(),
+      /** The destination name that is reserved for the invitee. */
+      name: z.string().regex(DESTINATION_NAME).optional(),
+      /** The calls that the acceptance allows on our side. Absent, it is `both`. */
+      direction: z.enum(PEER_DIRECTIONS).optional(),
       /** The state folders of the other agents that the same token opens. */
       bundled: z.array(z.string()),
       agents,
@@ -182,8 +201,13 @@ export const policySchema = z.strictObject({
           peer_name: z.string(),
           /** The invitee was a peer already, so a withdrawal leaves it one. */
           was_known: z.literal(true).optional(),
-          /** For each of the invitee's agents: its name here, and the agents of ours that the acceptance opened to it. */
-          opened: z.array(z.strictObject({ peer_name: z.string(), agents: z.array(z.string()) })).optional(),
+          /**
+           * For each of the invitee's agents: its name here, the agents of ours that the acceptance gave it to, and
+           * those that had it already and got another direction.
+           */
+          opened: z
+            .array(z.strictObject({ peer_name: z.string(), agents: z.array(z.string()), widened: agentsByDirection }))
+            .optional(),
         })
         .optional(),
     }),

@@ -18,7 +18,7 @@ const sibling = await newWorkload(partner.organization, "sibling");
 const { tenantId } = partner.organization;
 
 function add(policy: Policy, name: string, peer: Peer, replace = false, changes: Partial<Configured> = {}): Policy {
-  addPeer(policy, configuredAs(self, changes), peer, { name, replace, nowMs: NOW_MS });
+  addPeer(policy, configuredAs(self, changes), peer, { name, replace, nowMs: NOW_MS, direction: "both" });
   return policy;
 }
 

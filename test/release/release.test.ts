@@ -115,8 +115,8 @@ test.skipIf(!CAN_ISOLATE)(
     await inRoot(`sh /1.0.0/install.sh
       aac-sidecar init /etc/aac --name a --url https://127.0.0.1:443
       aac-sidecar init /b --name b
-      aac-sidecar peer export >/tmp/a.json; aac-sidecar peer add /tmp/a.json -config /b/sidecar-config.yaml
-      aac-sidecar peer export -config /b/sidecar-config.yaml >/tmp/b.json; aac-sidecar peer add /tmp/b.json`);
+      aac-sidecar peer export >/tmp/a.json; aac-sidecar peer add /tmp/a.json --direction both -config /b/sidecar-config.yaml
+      aac-sidecar peer export -config /b/sidecar-config.yaml >/tmp/b.json; aac-sidecar peer add /tmp/b.json --direction both`);
     // Each delivery gets a reply with a new id, so an equal reply is the stored one.
     const firstReply = await inRoot("converse 1");
     expect(firstReply).toMatch(/Echo for spiffe:\S+\/agents\/a: message 1/);

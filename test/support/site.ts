@@ -135,11 +135,12 @@ export class Site {
     return this;
   }
 
-  /** Makes this site trust and know `other`, as its operator would. */
+  /** Makes this site trust and know `other`, and allow calls both ways, as its operator would. */
   async add(other: Site): Promise<void> {
     const file = this.path(`${other.name}.peer.json`);
     writeFileSync(file, await other.must("peer", "export"));
-    await this.must("peer", "add", file);
+    // Release 0.1.0 has no --direction, and always allows both.
+    await this.must("peer", "add", file, ...(this.binary === BINARY ? ["--direction", "both"] : []));
   }
 
   /** Resolves once it is ready. If it exits instead, the error is its log. */

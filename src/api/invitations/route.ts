@@ -79,7 +79,7 @@ async function answerInvitee(
   // Only a step that changes something may cost a write of the policy.
   const changes = step === (invitation.accepted ? "withdraw" : "accept");
   const { repeated } = changes ? await store.update(apply) : apply(structuredClone(policy));
-  return jsonResponse(JSON.stringify({ peer_file: peerFile, repeated }));
+  return jsonResponse(JSON.stringify({ peer_file: peerFile, repeated, direction: invitation.direction }));
 }
 
 async function readRequest(

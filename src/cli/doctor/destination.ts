@@ -2,6 +2,7 @@ import { randomUUID } from "node:crypto";
 import { agentAsHuman } from "../../authority/human.ts";
 import { Issuer } from "../../authority/issuer.ts";
 import type { Authorizer } from "../../authz/authorizer.ts";
+import { agentNameOf } from "../../config/agent-config.ts";
 import { identityOf } from "../../config/derive.ts";
 import { DeliveryFailure, deliver } from "../../egress/delivery.ts";
 import { ExternalAgents } from "../../egress/external-agents.ts";
@@ -10,6 +11,8 @@ import { trustDomainOf } from "../../identity/spiffe.ts";
 import { systemClock } from "../../lib/clock.ts";
 import { messageOf } from "../../lib/errors.ts";
 import type { AacDestination, Destination, ExternalDestination } from "../../peers/destination.ts";
+import { isClosed } from "../../peers/directions.ts";
+import { addedAgents } from "../../store/policy-agents.ts";
 import type { Direction } from "../../store/policy-schema.ts";
 import { shellWord } from "../command.ts";
 import type { Site } from "../context.ts";
@@ -32,12 +35,15 @@ const PROBE_TERMS = {
 function refusalFix(refusal: string, self: string): string {
   const fixes: [RegExp, string][] = [
     [/ERR_DPOP_TIME|ERR_TOKEN_EXPIRED|receiver's clock/, "Turn on NTP on both hosts."],
-    [/ERR_UNKNOWN_TENANT_KEY/, `${ADD_US}.`],
+    [/ERR_UNKNOWN_TENANT_KEY/, `${ADD_US}, using --direction inbound.`],
     [
       /ERR_ROOT_SIGNATURE_INVALID|ERR_DPOP_CHAIN/,
       `Run \`aac-sidecar renew\`. If that is not it: ${ADD_US} --name NAME --replace.`,
     ],
-    [/ERR_ACCESS_DENIED/, `Have its operator run \`aac-sidecar peer allow ${self}\`, or end a suspension.`],
+    [
+      /ERR_ACCESS_DENIED/,
+      `Have its operator run \`aac-sidecar peer allow ${self} --direction inbound\`, or end a suspension.`,
+    ],
     [
       /ERR_RECIPIENT_NOT_AUTHORIZED/,
       "Another agent answers there. Correct the URL or audience_pattern, or add its new peer file.",
@@ -111,11 +117,23 @@ export class DestinationCheck {
       ? authorizer.workloadParty(destination.terms.audience)
       : authorizer.destinationParty(destination);
     const { allowed, reason, step } = authorizer.verdict(direction, party);
-    const command = step === 1 ? "resume" : `peer allow ${shellWord(party.name)} --direction ${direction}`;
-    const message = `our rules refuse calls ${isInbound ? "from" : "to"} it (${reason})`;
-    if (!allowed)
-      this.findings.add("warning", direction, message, `If that is not meant, run \`aac-sidecar ${command}\`.`);
-    return allowed;
+    const command =
+      step === 1 ? "resume" : `peer allow ${shellWord(party.name)} --direction ${direction}${this.#forHint()}`;
+    const calls = `calls ${isInbound ? "from" : "to"} it`;
+    if (allowed) return true;
+    const entry = this.site.policy.peers.find(({ peer }) => peer.spiffe_id === party.name);
+    if (step === 5 && entry && isClosed(entry, direction, authorizer.agent))
+      this.findings.ok(direction, `it was added without ${direction} calls, so our rules refuse ${calls}`);
+    else {
+      const fix = `If that is not meant, run \`aac-sidecar ${command}\`.`;
+      this.findings.add("warning", direction, `our rules refuse ${calls} (${reason})`, fix);
+    }
+    return false;
+  }
+
+  /** On a site with several agents, a command that grants access must say which it is for. */
+  #forHint(): string {
+    return addedAgents(this.site.policy).length > 0 ? ` --for ${agentNameOf(this.site.config)}` : "";
   }
 
   #checkOurTrust({ terms, connect, tenantId }: AacDestination): void {

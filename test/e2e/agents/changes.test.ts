@@ -30,7 +30,7 @@ async function access(agent: string, peer: string): Promise<boolean[]> {
 
 test("a peer's newer file opens no direction, and another identity under its name needs --for", async () => {
   const file = await peerFile(await Site.init("partner"));
-  await site.must("peer", "add", file, "--for", "a");
+  await site.must("peer", "add", file, "--direction", "both", "--for", "a");
   await site.must("peer", "allow", "partner", "--for", "b", "--direction", "outbound");
   await site.must("peer", "add", file, "--name", "partner", "--replace");
   expect([await access("a", "partner"), await access("b", "partner")]).toEqual([

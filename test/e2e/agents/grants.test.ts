@@ -69,7 +69,7 @@ test("a grant needs --for, and `all` does not cover an agent that is added later
 
 test("a peer that was added for one agent is not admitted by another's blacklist mode", async () => {
   const narrow = await Site.init("narrow");
-  await site.must("peer", "add", await peerFile(narrow), "--for", "a");
+  await site.must("peer", "add", await peerFile(narrow), "--direction", "both", "--for", "a");
   expect(await reachOf(narrow)).toEqual([403, 200, 403]);
   await site.must("peer", "add", await peerFile(narrow), "--name", "narrow", "--replace");
   expect(await reachOf(narrow)).toEqual([403, 200, 403]);
@@ -159,7 +159,7 @@ test("the directory and a private card show an agent only to those who may reach
 test("one peer file describes several agents, and the first agent's own keeps version 1", async () => {
   expect(JSON.parse(await site.must("peer", "export"))).toMatchObject({ version: 1, url: site.made.url });
   const file = await peerFile(site, "--as", "a,b");
-  expect(await partner.must("peer", "add", file)).toBe(`Added a: ${a.id}\nAdded b: ${b.id}`);
+  expect(await partner.must("peer", "add", file, "--direction", "both")).toBe(`Added a: ${a.id}\nAdded b: ${b.id}`);
   expect(await partner.must("send", "b", "hello")).toBe("ok");
   expect(await site.must("send", "partner", "hello", "--as", "a")).toBe("ok");
   await partner.must("peer", "add", file, "--name", "a", "--replace");
@@ -185,7 +185,7 @@ test("one invitation connects several agents on each side, and no others", async
 
 test("a 0.1.0 sidecar calls an added agent through an ordinary destination", async () => {
   const old = await Site.initWith({ binary: await releasedBinary("0.1.0") }, "old");
-  await site.must("peer", "add", await peerFile(old), "--for", "a");
+  await site.must("peer", "add", await peerFile(old), "--direction", "both", "--for", "a");
   old.edit((config) => {
     config.destinations = {
       a: { url: `${a.made.url}/a2a/v1`, audience_pattern: a.id, valid_for: "10m", ca_file: a.path("agent/ca.crt") },

@@ -46,7 +46,7 @@ beforeAll(async () => {
   ]);
   for (const site of [first, a, b]) mocks.set(site, site.agent(keepsTasks()));
   await Bun.write(first.path("partner.json"), await partner.must("peer", "export"));
-  await first.must("peer", "add", first.path("partner.json"), "--for", "a,b");
+  await first.must("peer", "add", first.path("partner.json"), "--direction", "both", "--for", "a,b");
   await first.must("peer", "allow", "idp:acme/*", "--for", "a");
   keyOfA = await first.must("key", "create", "of-a", "--for", "a");
   keyOfAll = await first.must("key", "create", "of-all", "--for", "all");

@@ -155,9 +155,9 @@ test("on a site with several agents, a leak of one agent's key ends that key alo
   const [us, partner] = await Promise.all([Site.init("orders"), Site.init("billing")]);
   for (const name of ["stock", "broken"]) await us.must("agent", "add", name);
   writeFileSync(partner.path("all.json"), await us.must("peer", "export", "--as", "orders,stock"));
-  await partner.must("peer", "add", partner.path("all.json"));
+  await partner.must("peer", "add", partner.path("all.json"), "--direction", "both");
   writeFileSync(us.path("billing.json"), await partner.must("peer", "export"));
-  await us.must("peer", "add", us.path("billing.json"), "--for", "all");
+  await us.must("peer", "add", us.path("billing.json"), "--direction", "both", "--for", "all");
   partner.agent();
   await Promise.all([us.start(), partner.start()]);
 
