@@ -18,6 +18,7 @@ import { ConcurrencyLimit } from "../limits/concurrency.ts";
 import type { PendingForwards } from "../limits/forwards.ts";
 import type { MemoryLimit } from "../limits/memory.ts";
 import type { PreAuthBodyLimit } from "../limits/pre-auth-bodies.ts";
+import type { UsageMonitor } from "../limits/usage.ts";
 import type { Release } from "../store/leases.ts";
 import type { Policy } from "../store/policy-schema.ts";
 import type { PolicyStore } from "../store/policy-store.ts";
@@ -46,6 +47,9 @@ export interface HostServices {
   memoryState: MemoryState;
   preAuthBodies: PreAuthBodyLimit;
   forwards: PendingForwards;
+  /** How full this agent's limits are, and how full those are that all agents share. */
+  usage: UsageMonitor;
+  siteUsage: UsageMonitor;
   /** Undefined for a site that keeps its state in SQLite. */
   database: SiteDatabase | undefined;
   /** Undefined for a sidecar without a state folder. */

@@ -80,6 +80,7 @@ export function buildContext(
     ownership: state.ownership,
     copies: state.leases,
     memory: host.memory,
+    usage: host.usage,
     rateCounts: state.rateCounts,
     rateLimits: config.access?.rate_limits,
     rules,

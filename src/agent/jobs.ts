@@ -1,4 +1,5 @@
 import type { Agent } from "./agent.ts";
+import { measureUsage, sampleUsage } from "./usage.ts";
 
 /** Brings every active agent up to date with the stored policy. Unless `isStrict`, a very recent reading will do. */
 export type ReadPolicy = (options?: { isStrict: boolean }) => unknown;
@@ -27,6 +28,8 @@ export const AGENT_JOBS: readonly AgentJob[] = [
     run: ({ state }) => state.isShared && state.hosted?.runs.reconcile(),
   },
   { everyMs: 100, name: "sending push notifications", run: (agent, readPolicy) => agent.runPushJobs(readPolicy) },
+  { everyMs: 200, name: "checking the limits", run: sampleUsage },
+  { everyMs: 10_000, name: "measuring the stores", run: measureUsage },
   { everyMs: 5000, name: "forgetting expired state", run: ({ state }) => state.sweep() },
   { everyMs: 200, name: "denying overdue questions", run: ({ state }) => state.hosted?.tasks.expire() },
   { everyMs: 100, name: "following sent tasks", run: ({ state }) => state.sending?.poller?.tick() },

@@ -2,6 +2,7 @@ import { RecentReplies } from "../backends/proxy/recent-replies.ts";
 import type { Clock } from "../lib/clock.ts";
 import { Continuations } from "../store/continuations.ts";
 import { MemoryRateCounts } from "../store/rate-counts.ts";
+import type { Held } from "../store/usage.ts";
 
 /**
  * What an agent holds that is not in its databases. It outlasts them, so that closing an idle agent resets no rate
@@ -21,6 +22,11 @@ export class MemoryState {
   continuations(path: string): Continuations {
     this.#continuations ??= new Continuations(path, this.clock);
     return this.#continuations;
+  }
+
+  /** The bytes that each organization has in the scratch store. */
+  keptAuthority(): Held[] {
+    return this.#continuations?.held() ?? [];
   }
 
   close(): void {

@@ -11,6 +11,7 @@ import type { Config } from "../config/load.ts";
 import type { A2aSettings } from "../config/schema.ts";
 import type { StatePaths } from "../config/state-paths.ts";
 import { RemoteTaskPoller } from "../egress/task-poller.ts";
+import type { UsageMonitor } from "../limits/usage.ts";
 import type { AgentContext, SendingState } from "../pipeline/context.ts";
 import { pollerContext } from "../pipeline/polling.ts";
 import { taskRecords } from "../pipeline/task-records.ts";
@@ -64,6 +65,8 @@ export interface AgentState {
   push: PushStore | undefined;
   evidence: EvidenceStore | undefined;
   sending: SendingState | undefined;
+  /** How long tasks and contexts are remembered, and how many for each caller. */
+  retention(): Retention;
   /** Whether anything must happen without a request. An added agent gets background work only while this is so. */
   hasPendingWork(): Promise<boolean>;
   /** Forgets whatever has passed its retention. */
@@ -82,7 +85,7 @@ export interface Current {
 export async function openState(
   current: Current,
   paths: StatePaths,
-  host: Pick<HostServices, "log" | "clock" | "memoryState" | "database">,
+  host: Pick<HostServices, "log" | "clock" | "memoryState" | "usage" | "database">,
 ): Promise<AgentState> {
   const { log, clock } = host;
   const { a2a } = current.config();
@@ -153,7 +156,7 @@ export async function openState(
           local,
           events,
           ledger,
-          () => hostedSettings(settings(), retention()),
+          () => hostedSettings(settings(), retention(), host.usage),
           clock,
           taskRecords(current.context),
           () => (isPushOn() ? push : undefined),
@@ -192,6 +195,7 @@ export async function openState(
     push,
     evidence,
     sending,
+    retention,
     async hasPendingWork() {
       if (openTasks && (await ownership.ownersWithOpenTasks()).length > 0) return true;
       return (await push?.hasWork()) || (await sending?.poller?.hasTasks()) || false;
@@ -214,9 +218,9 @@ export async function openState(
   };
 }
 
-function hostedSettings(a2a: A2aSettings, { maxPerOwner }: Retention): HostedSettings {
+function hostedSettings(a2a: A2aSettings, { maxPerOwner }: Retention, usage: UsageMonitor): HostedSettings {
   const maxOpenPerCaller = Math.min(a2a.tasks.max_open_per_caller, maxPerOwner);
-  return { label: a2a.ai_label || undefined, limits: bodyRulesOf(a2a).limits, maxOpenPerCaller };
+  return { label: a2a.ai_label || undefined, limits: bodyRulesOf(a2a).limits, usage, maxOpenPerCaller };
 }
 
 function outcomeLimits(a2a: A2aSettings): OutcomeLimits {

@@ -7,7 +7,7 @@ const STDOUT = 1;
 const NEWLINE = Buffer.from("\n");
 const RETRY_MS = 200;
 const BLOCKED_AFTER_MS = 2000;
-const MAX_BACKLOG_BYTES = 8 * 1024 * 1024;
+export const MAX_BACKLOG_BYTES = 8 * 1024 * 1024;
 
 const writeLater = promisify(write);
 
@@ -52,6 +52,11 @@ export class LineSink {
     } catch (error) {
       throw new OperatorError(`sidecar.telemetry.sink: ${messageOf(error)}. Name a file that this user may write.`);
     }
+  }
+
+  /** How much waits to be written. */
+  get backlogBytes(): number {
+    return this.#lines.length;
   }
 
   /** Resolves to whether the lines reached the sink. */

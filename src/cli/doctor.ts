@@ -11,6 +11,7 @@ import { DestinationCheck } from "./doctor/destination.ts";
 import { checkFiles } from "./doctor/files.ts";
 import { type Finding, Findings } from "./doctor/finding.ts";
 import { checkHandlers } from "./doctor/handler.ts";
+import { checkLimits } from "./doctor/limits.ts";
 import { addProblem, checkConfiguration, checkSidecar } from "./doctor/own.ts";
 import { counted, oneLine } from "./wording.ts";
 
@@ -60,7 +61,7 @@ async function examine(input: Input): Promise<Finding[]> {
     if (id === FIRST_AGENT) shared = findings;
     else added.push(...ofAgent(name, findings, shared));
   }
-  return [...shared, ...added];
+  return [...shared, ...added, ...(await checkLimits(site, only))];
 }
 
 async function examineAgent(site: Site, input: Input, flags: ReturnType<typeof migrationFlags>): Promise<Finding[]> {

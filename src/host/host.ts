@@ -16,6 +16,7 @@ import { type Clock, sleep, unixSeconds } from "../lib/clock.ts";
 import { messageOf, OperatorError, Refusal } from "../lib/errors.ts";
 import { VERSION } from "../lib/version.ts";
 import { PreAuthBodyLimit } from "../limits/pre-auth-bodies.ts";
+import { UsageMonitor } from "../limits/usage.ts";
 import { createStateDir, POLICY_FRESH_MS } from "../store/policy.ts";
 import type { Log } from "../telemetry/log.ts";
 import { Metrics } from "../telemetry/metrics.ts";
@@ -37,6 +38,7 @@ import { SiteRoutes } from "./site-routes.ts";
 import { openSiteStorage, type SiteStorage } from "./site-storage.ts";
 import { openTracer } from "./tracing.ts";
 import { TrustSources } from "./trust-sources.ts";
+import { registerUsageGauges, sampleSiteUsage } from "./usage.ts";
 import { eventCounter } from "./work-metrics.ts";
 
 const DRAIN_MS = 60_000;
@@ -101,6 +103,7 @@ export class Host {
       providerKeys: new ProviderKeys((url, connect) => fetchDocument(http, url, connect), clock),
 
       preAuthBodies: new PreAuthBodyLimit(),
+      siteUsage: new UsageMonitor(log, clock),
       database,
       policyStore,
       trustedRelays,
@@ -292,6 +295,7 @@ export class Host {
       clock,
     });
     registerGauges(this.agents, this.#metrics, expiries);
+    registerUsageGauges(this.agents, this.#metrics);
     expiries.warn();
 
     scheduler.every(200, "reading the policy", () => this.#refreshPolicy());
@@ -299,6 +303,7 @@ export class Host {
 
     scheduler.every(250, "reading the trust folders", () => this.#trustSources.scan());
     scheduler.every(250, "taking up changed certificates and keys", () => files.poll());
+    scheduler.every(200, "checking the limits", () => sampleSiteUsage(this.#services, this.agents, this.#sink));
     scheduler.every(10_000, "checking expiry", () => expiries.warn());
     this.agents.schedule(scheduler, ({ isStrict } = { isStrict: false }) =>
       isStrict || this.#sharedPolicy?.isCurrent === false ? this.#refreshPolicy(0) : this.#readPolicy(),

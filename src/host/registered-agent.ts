@@ -16,6 +16,7 @@ import { messageOf, OperatorError, Refusal } from "../lib/errors.ts";
 import { fileStamp } from "../lib/files.ts";
 import { PendingForwards } from "../limits/forwards.ts";
 import { MemoryLimit } from "../limits/memory.ts";
+import { UsageMonitor } from "../limits/usage.ts";
 import { type AddedAgent, FIRST_AGENT } from "../store/policy-agents.ts";
 import type { Policy } from "../store/policy-schema.ts";
 import { checkCredentials, restartOnlyChanges } from "./reload.ts";
@@ -28,7 +29,7 @@ const MIN_ACTIVE_MS = 1000;
 const RETRY_MS = 1000;
 
 /** The services that all agents share. */
-export type SiteServices = Omit<HostServices, "memory" | "forwards" | "memoryState">;
+export type SiteServices = Omit<HostServices, "memory" | "forwards" | "memoryState" | "usage">;
 
 /** What the registry gives to each of its agents. */
 export interface SiteContext {
@@ -82,6 +83,7 @@ export class RegisteredAgent {
         site.memory,
       ),
       forwards: new PendingForwards(),
+      usage: new UsageMonitor(log, services.clock),
     };
     this.services = { ...services, ...limits, memoryState: new MemoryState(services.clock), log, audit, calls };
   }

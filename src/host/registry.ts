@@ -1,5 +1,6 @@
 import type { Agent } from "../agent/agent.ts";
 import { AGENT_JOBS, type ReadPolicy } from "../agent/jobs.ts";
+import { measureUsage } from "../agent/usage.ts";
 import { PolicyIndex } from "../authz/policy-index.ts";
 import type { Config } from "../config/load.ts";
 import { Refusal } from "../lib/errors.ts";
@@ -35,6 +36,11 @@ export class AgentRegistry {
       opened: new Set(),
     };
     this.first = new RegisteredAgent(this.#site, undefined);
+  }
+
+  /** Bounds the bodies of all agents together. */
+  get memory(): MemoryLimit {
+    return this.#site.memory;
   }
 
   /** Every agent, with the first one first. Listing them opens none. */
@@ -146,6 +152,7 @@ export class AgentRegistry {
     if ((await this.#site.services.database?.hasAgent(entry.id)) === false) return;
     const agent = await Promise.resolve(entry.wake()).catch(() => undefined);
     await agent?.state.sweep();
+    if (agent) await measureUsage(agent);
     await entry.rest();
   }
 }

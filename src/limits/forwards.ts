@@ -1,7 +1,7 @@
 import { Refusal } from "../lib/errors.ts";
 
-const MAX_PENDING = 4096;
-const MAX_PENDING_BYTES = 64 * 1024 * 1024;
+export const MAX_PENDING = 4096;
+export const MAX_PENDING_BYTES = 64 * 1024 * 1024;
 
 /** The forwards that have been acknowledged and have not ended. */
 export class PendingForwards {

@@ -16,6 +16,11 @@ function isSmall({ headers }: Request): boolean {
 export class PreAuthBodyLimit {
   readonly #waiting = new Map<CallRoute, Set<HttpCall>>();
 
+  /** How many bodies are arriving on the route that has the most. */
+  get fullest(): number {
+    return Math.max(0, ...[...this.#waiting.values()].map(({ size }) => size));
+  }
+
   /** `read` must end with the call's lifetime. Each route has places of its own. */
   async during<T>(call: HttpCall, read: () => Promise<T>): Promise<T> {
     if (isSmall(call.request)) return read();

@@ -1,5 +1,6 @@
 import { Refusal } from "../lib/errors.ts";
 import type { Bucket, Rate, RateCounts } from "../store/rate-counts.ts";
+import type { UsageMonitor } from "./usage.ts";
 
 export interface RateLimits {
   total?: Rate;
@@ -12,6 +13,7 @@ export async function chargeMessage(
   counts: RateCounts,
   limits: RateLimits,
   principal: { name: string; organization: string; account: string; rate?: Rate },
+  usage: UsageMonitor,
 ): Promise<void> {
   const { total, per_organization, per_caller } = limits;
   const buckets: Bucket[] = [];
@@ -32,6 +34,15 @@ export async function chargeMessage(
       // An organization that issues its own callers' names can open only so many buckets.
       group: principal.account === principal.organization ? principal.organization : undefined,
     });
+  }
+  const holders: Record<string, string> = {
+    total: "all callers",
+    [`organization ${principal.organization}`]: principal.organization,
+  };
+  for (const bucket of buckets) {
+    const { key, count: limit, setting } = bucket;
+    const holder = `from ${holders[key] ?? principal.name}`;
+    bucket.onCharged = (used) => usage.note({ name: "rate", used, limit, holder, setting });
   }
   const refused = buckets.length > 0 ? await counts.charge(buckets) : undefined;
   if (refused) {

@@ -16,6 +16,7 @@ import type { SpiffeId } from "../identity/spiffe.ts";
 import type { Clock } from "../lib/clock.ts";
 import type { MemoryLimit } from "../limits/memory.ts";
 import type { RateLimits } from "../limits/rates.ts";
+import type { UsageMonitor } from "../limits/usage.ts";
 import type { Destinations } from "../peers/destination.ts";
 import type { EvidenceStore } from "../store/evidence.ts";
 import type { IdempotencyStore } from "../store/idempotency.ts";
@@ -43,6 +44,7 @@ export interface AgentContext {
   /** Makes copies of one message, which arrive together, take turns. */
   copies: Leases;
   memory: MemoryLimit;
+  usage: UsageMonitor;
   rateCounts: RateCounts;
   /** Present with an `access` block, which also keeps one caller from taking every slot. */
   rateLimits: RateLimits | undefined;

@@ -140,6 +140,6 @@ async function admitMessage<Op extends Operation>(
   }
   if (!taskId) agent.authorizer.admitNewWork(principal);
   await backend.check?.(work);
-  await chargeMessage(agent.rateCounts, agent.rateLimits ?? {}, principal);
+  await chargeMessage(agent.rateCounts, agent.rateLimits ?? {}, principal, agent.usage);
   assertUnexpired(principal, agent.clock.now());
 }

@@ -3,6 +3,7 @@ import { closeSync, openSync, rmSync } from "node:fs";
 import type { Clock } from "../lib/clock.ts";
 import { Refusal } from "../lib/errors.ts";
 import { type KeptCaller, MAX_BYTES_PER_ORGANIZATION, ROW_OVERHEAD_BYTES } from "./callers.ts";
+import type { Held } from "./usage.ts";
 
 const SWEEP_EVERY = 64;
 const SWEEP_ROWS = 2 * SWEEP_EVERY;
@@ -125,6 +126,11 @@ export class Continuations {
       chain: { text, seals, holders: holders.split(" ") },
       workloadKey: row.workloadKey ?? undefined,
     };
+  }
+
+  /** The bytes that each organization has here. */
+  held(): Held[] {
+    return [...(this.#scratch?.queues ?? [])].map(([holder, { bytes }]) => ({ holder, used: bytes }));
   }
 
   /** Gives up its file and its memory if nothing in it can still be continued. The next `keep` makes a new one. */

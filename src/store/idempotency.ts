@@ -100,6 +100,15 @@ export class IdempotencyStore {
     return this.#totals.entries;
   }
 
+  /** How many outcomes fit, and the setting that decides it. */
+  get capacity(): { limit: number; setting: string } {
+    const { maxEntries, maxBodyBytes, maxReservedBytes } = this.limits();
+    const limit = Math.min(maxEntries, Math.floor(maxReservedBytes / maxBodyBytes));
+    return limit === maxEntries
+      ? { limit, setting: "a2a.egress_idempotency.max_entries_per_pair" }
+      : { limit, setting: "a2a.egress_idempotency.max_reserved_cached_bytes_per_pair" };
+  }
+
   /** The pressure on the store, as `a2a_egress` events report it. */
   gauges(): Record<`egress_${string}`, number> {
     const counts = this.#counts;
@@ -173,13 +182,10 @@ export class IdempotencyStore {
   }
 
   async #makeRoom(tx: Transaction): Promise<void> {
-    const { maxEntries, maxBodyBytes, maxReservedBytes } = this.limits();
-    const capacity = Math.min(maxEntries, Math.floor(maxReservedBytes / maxBodyBytes));
-    if ((await this.#count(tx)) < capacity) return;
+    const { limit, setting } = this.capacity;
+    if ((await this.#count(tx)) < limit) return;
     await this.#dropExpired(tx);
-    if (this.#totals.entries < capacity) return;
-    const setting = capacity === maxEntries ? "max_entries_per_pair" : "max_reserved_cached_bytes_per_pair";
-    throw this.#refuse("saturated", "ERR_EGRESS_IDEMPOTENCY_SATURATED", `a2a.egress_idempotency.${setting}`);
+    if (this.#totals.entries >= limit) throw this.#refuse("saturated", "ERR_EGRESS_IDEMPOTENCY_SATURATED", setting);
   }
 
   /** Forgets a bounded number of expired outcomes, and says whether more may be due. */

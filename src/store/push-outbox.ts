@@ -8,8 +8,8 @@ import { taskKey } from "./push-schema.ts";
 import { type RowLease, RowLeases } from "./row-leases.ts";
 
 /** Beyond either limit, one notification with the whole task replaces those that wait for a webhook. */
-const MAX_QUEUED = 1000;
-const MAX_QUEUED_BYTES = 16 * 1024 * 1024;
+export const MAX_QUEUED = 1000;
+export const MAX_QUEUED_BYTES = 16 * 1024 * 1024;
 /** How long the config of a finished task can still be read, after its last notification. */
 export const KEEP_FINISHED_MS = 86_400_000;
 

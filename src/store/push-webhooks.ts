@@ -10,8 +10,8 @@ import { taskKey } from "./push-schema.ts";
 
 const MAX_PER_TASK = 10;
 /** These two count the webhooks whose task is open, or for which notifications wait. */
-const MAX_ACTIVE_PER_OWNER = 1000;
-const MAX_QUEUED_BYTES_PER_OWNER = 256 * 1024 * 1024;
+export const MAX_ACTIVE_PER_OWNER = 1000;
+export const MAX_QUEUED_BYTES_PER_OWNER = 256 * 1024 * 1024;
 const SWEEP_ROWS = 500;
 
 /** A caller's webhook for one of its tasks. */

@@ -23,6 +23,8 @@ export interface Bucket extends Rate {
   key: string;
   /** The organization of a caller's bucket. Stores bound the number of buckets that one organization can open. */
   group?: string;
+  /** Is told how many messages the window holds once this one is counted. */
+  onCharged?(used: number): void;
 }
 
 /** The bucket that refused a message, and how long it stays full. */
@@ -76,6 +78,7 @@ export function chargeWindows(
     const { group, windowMs } = bucket;
     if (window) window.used++;
     else windows.set(key, { used: 1, endsAt: now + windowMs, group });
+    bucket.onCharged?.(window?.used ?? 1);
     if (!known && group !== undefined) groupSizes.set(group, (groupSizes.get(group) ?? 0) + 1);
   }
   return undefined;

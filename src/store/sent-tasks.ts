@@ -20,7 +20,7 @@ export const SENT_TASKS_SCHEMA: Schema = {
   },
 };
 
-const MAX_FOLLOWED = 10_000;
+export const MAX_FOLLOWED = 10_000;
 
 interface Key {
   destination: string;

@@ -56,10 +56,7 @@ export async function outcomes(): Promise<void> {
   const peer = await instantPeer();
   const [contenders, starts] = [[] as Contender[], [["", "ms"]]];
   for (const stored of [1000, MILLION]) {
-    const site = (await Site.init("sender")).edit(({ a2a: { egress_idempotency: limits } }) => {
-      limits.max_entries_per_pair *= 2;
-      limits.max_reserved_cached_bytes_per_pair *= 2;
-    });
+    const site = await Site.init("sender");
     await site.add(peer);
     await seedOutcomes(site, scaled(stored));
     starts.push([figure(stored), figure(await timeToReady(site))]);

@@ -18,7 +18,7 @@ import { newRouter, type Router } from "../router.ts";
 import type { Api } from "../routes.ts";
 import { CHAIN_START_PATHS, startChain } from "./chain-start.ts";
 
-const MAX_CONCURRENT_DELIVERIES = 1024;
+export const MAX_CONCURRENT_DELIVERIES = 1024;
 
 /** No signature covers the header, so it may only repeat a reference that the chain has. */
 function taskRefOf({ headers }: Request, grant: Grant | undefined): string | undefined {

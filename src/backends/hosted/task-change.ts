@@ -9,6 +9,7 @@ import { type Principal, signingKeysOf, splitOwner } from "../../authz/principal
 import { Refusal } from "../../lib/errors.ts";
 import type { JsonObject } from "../../lib/json/admit.ts";
 import { JsonBudget, type JsonLimits } from "../../lib/json/counter.ts";
+import type { UsageMonitor } from "../../limits/usage.ts";
 import type { Ending } from "../../store/budget.ts";
 import type { KeptCaller } from "../../store/callers.ts";
 import type { Transaction } from "../../store/database.ts";
@@ -22,7 +23,7 @@ import type { OwnershipRows } from "../../store/ownership-sql.ts";
 import type { PushStore } from "../../store/push.ts";
 import { Author, type Output } from "./authoring.ts";
 import { earlierTasks } from "./earlier-turns.ts";
-import { isOverdue, newWaiting, type Settlement, settlementBy, textOf } from "./waiting.ts";
+import { isOverdue, MAX_WAITING, newWaiting, type Settlement, settlementBy, textOf } from "./waiting.ts";
 
 const MAX_MESSAGES_PER_TASK = 1000;
 const TIME_TO_ACT_MS = 60_000;
@@ -43,6 +44,7 @@ export interface HostedSettings {
   label: string | undefined;
   limits: JsonLimits;
   maxOpenPerCaller: number;
+  usage: UsageMonitor;
 }
 
 /** A caller's message, with what the worker is told about who sent it. */
@@ -129,14 +131,20 @@ export class TaskChange {
     message,
   }: Pick<Incoming, "principal" | "message">): Promise<{ task?: HostedTask; settled?: Settlement }> {
     if (!message.taskId) {
-      const { maxOpenPerCaller } = this.settings;
-      if ((await this.tables.ownership.openCount(principal.owner)) < maxOpenPerCaller) return {};
+      const { maxOpenPerCaller, usage } = this.settings;
+      const used = (await this.tables.ownership.openCount(principal.owner)) + 1;
+      if (used <= maxOpenPerCaller) {
+        usage.note({ name: "open_tasks", used, limit: maxOpenPerCaller, holder: `of ${principal.name}` });
+        return {};
+      }
       const detail = `the caller has a2a.tasks.max_open_per_caller (${maxOpenPerCaller}) tasks open; finish or cancel one`;
       throw new Refusal("ERR_RATE_LIMITED", detail, { retryAfterSeconds: 5 });
     }
     const task = await this.get(message.taskId);
     // A2A 1.0 §3.1.1: a task in a terminal state takes no more messages.
     if (!isOpen(task.status.state)) throw taskFinished();
+    const holder = `of task ${task.id}`;
+    this.settings.usage.note({ name: "task_messages", used: task.received, limit: MAX_MESSAGES_PER_TASK, holder });
     if (task.received >= MAX_MESSAGES_PER_TASK) {
       throw new RpcError("UNSUPPORTED_OPERATION", `A task takes ${MAX_MESSAGES_PER_TASK} messages; start a new one`);
     }
@@ -271,6 +279,8 @@ export class TaskChange {
   ): Promise<string> {
     const item = newWaiting(task, approval ? "approval" : "question", parts, await this.#deadline(task, deadlineMs));
     task.waiting = [...task.waiting, { ...item, deciders }];
+    const holder = `of task ${task.id}`;
+    this.settings.usage.note({ name: "task_questions", used: task.waiting.length, limit: MAX_WAITING, holder });
     await this.#move(
       task,
       "TASK_STATE_INPUT_REQUIRED",

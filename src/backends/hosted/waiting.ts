@@ -8,7 +8,7 @@ import { isObject } from "../../lib/json/admit.ts";
 import { firstIssue } from "../../lib/json/text.ts";
 import type { Pending, Waiting } from "../../store/hosted-tasks.ts";
 
-const MAX_WAITING = 32;
+export const MAX_WAITING = 32;
 export const MAX_PROMPT_LENGTH = 1000;
 
 /** How a waiting item ended. Only the sidecar writes one, so a worker can rely on it. */

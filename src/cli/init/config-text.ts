@@ -7,7 +7,8 @@ import type { Plan } from "./plan.ts";
 
 /** Holds a 5 MB file in base64. */
 const BODY_BYTES = 8 * 1024 * 1024;
-const SENDS_PER_DAY = 1_000_000;
+/** Over a thousand a second, sustained. It takes no disk space until it is used. */
+const SENDS_PER_DAY = 100_000_000;
 
 /** JSON's strings are YAML's too, and cannot be read as anything but text. */
 const quoted = JSON.stringify;

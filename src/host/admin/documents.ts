@@ -26,6 +26,8 @@ export interface Warning {
   /** Absent where it concerns the whole site. */
   agent?: string;
   message: string;
+  /** For a limit: what happens when it is reached, and what to do. */
+  advice?: string;
 }
 
 export interface Status {

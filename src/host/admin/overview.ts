@@ -58,7 +58,7 @@ async function read(agent: Agent, name: string): Promise<Reading> {
       isListening,
       submitted: total(counts, ({ state, count }) => (state === "TASK_STATE_SUBMITTED" ? count : 0)),
     },
-    warnings: (await agentWarnings(agent, counts)).map((warning) => ({ ...warning, agent: name })),
+    warnings: (await agentWarnings(agent)).map((warning) => ({ ...warning, agent: name })),
   };
 }
 

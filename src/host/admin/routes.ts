@@ -11,6 +11,7 @@ import { Observer } from "./overview.ts";
 import type { AdminSite } from "./site.ts";
 import { lineStream, untilAborted } from "./streams.ts";
 import { cancelTask, findTask, listTasks, showTask, stateName } from "./tasks.ts";
+import { limitWarnings } from "./warnings.ts";
 
 /** A command that hangs while it copies must not make the databases' logs grow for ever. */
 const MAX_FREEZE_MS = 30 * 60_000;
@@ -83,6 +84,10 @@ export function adminRoutes(site: AdminSite): Hono {
   app.get(
     "/v1/status",
     audited("status", async () => (await new Observer(site).overview()).status),
+  );
+  app.get(
+    "/v1/limits",
+    audited("status", (c) => limitWarnings(site, c.req.query("agent"))),
   );
   app.get(
     "/v1/tasks",

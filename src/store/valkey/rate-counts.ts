@@ -2,7 +2,7 @@ import { Refusal } from "../../lib/errors.ts";
 import { type Bucket, MAX_CALLERS_PER_ORGANIZATION, type RateCounts } from "../rate-counts.ts";
 import { Script, type Valkey } from "./client.ts";
 
-/** Takes four arguments per bucket. Returns the number of a full bucket and its wait, or 0 after charging all. */
+/** Takes four arguments per bucket. Returns the number of a full bucket and its wait, or two zeros and each new count. */
 const CHARGE = new Script(
   "refuse when full",
   `local charges, full, longest = {}, 0, 0
@@ -19,10 +19,10 @@ const CHARGE = new Script(
     if left > longest and tonumber(redis.call('GET', key)) >= count then full, longest = #charges, left end
   end
   if full > 0 then return {full, longest} end
+  local counts = {0, 0}
   for _, charge in ipairs(charges) do
-    if charge.open then
-      redis.call('INCR', charge.key)
-    else
+    counts[#counts + 1] = charge.open and redis.call('INCR', charge.key) or 1
+    if not charge.open then
       redis.call('SET', charge.key, 1, 'PXAT', charge.endsAt)
       if charge.members then
         redis.call('ZADD', charge.members, charge.endsAt, charge.name)
@@ -30,7 +30,7 @@ const CHARGE = new Script(
       end
     end
   end
-  return {0, 0}`,
+  return counts`,
 );
 
 /** Counts that replicas share. An organization's callers beyond the first thousand in a window share one bucket. */
@@ -39,7 +39,8 @@ export class ValkeyRateCounts implements RateCounts {
 
   async charge(buckets: readonly Bucket[]): Promise<{ full: Bucket; waitMs: number } | undefined> {
     const args = buckets.flatMap(({ key, count, windowMs, group = "" }) => [key, count, Math.ceil(windowMs), group]);
-    const [number, waitMs] = (await this.valkey.runOnState(CHARGE, args)) as [number, number];
+    const [number, waitMs, ...counts] = (await this.valkey.runOnState(CHARGE, args)) as [number, number, ...number[]];
+    for (const [at, used] of counts.entries()) buckets[at]?.onCharged?.(used);
     if (number === 0) return undefined;
     const full = buckets[number - 1];
     if (!full) throw new Refusal("ERR_STATE_STORE_UNAVAILABLE");

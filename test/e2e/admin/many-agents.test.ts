@@ -54,7 +54,11 @@ describe.each(["sqlite", "postgresql"])("on %s", (storage) => {
         { name: "idle", health: "ok", open_tasks: 0 },
       ],
       warnings: expect.arrayContaining([
-        { check: "budget", agent: "back", message: expect.stringContaining("key:ana: 90 of 100") },
+        expect.objectContaining({
+          check: "budget",
+          agent: "back",
+          message: expect.stringContaining("key:ana: 90 of 100"),
+        }),
       ]),
     });
     expect((await jsonOf(site, "task", "list")).tasks.map(({ agent }: Json) => agent)).toEqual(["back", "front"]);
