@@ -47,9 +47,9 @@ data:
       egress_idempotency:
         state_file: /var/lib/aac/state/outcomes.sqlite
         retention_seconds: 86400
-        max_entries_per_pair: 1000000
+        max_entries_per_pair: 100000000
         max_cached_response_body_bytes: 1100000
-        max_reserved_cached_bytes_per_pair: 1100000000000
+        max_reserved_cached_bytes_per_pair: 110000000000000
 ---
 apiVersion: v1
 kind: Service
