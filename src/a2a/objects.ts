@@ -1,4 +1,5 @@
 import * as z from "zod";
+import { hasOnlyBase64Characters } from "../lib/base64.ts";
 import { protoEnum, protoList, protoObject, protoStruct } from "./proto.ts";
 
 export const TASK_STATES = [
@@ -54,10 +55,7 @@ export function contentCount(value: object): number {
 
 export const partMembers = {
   text: z.string().optional(),
-  raw: z
-    .string()
-    .refine((text) => /^[\w+/=-]*$/.test(text), "must be base64")
-    .optional(),
+  raw: z.string().refine(hasOnlyBase64Characters, "must be base64").optional(),
   url: z.string().optional(),
   data: z.unknown().optional(),
   mediaType: z.string().optional(),

@@ -1,3 +1,5 @@
+import { gcAndSweep } from "bun:jsc";
+
 let pending: Promise<void> | undefined;
 
 /** Resolves once the event loop has taken in everything that is ready now. All who wait go on together. */
@@ -37,7 +39,8 @@ function giveTurn(): void {
   const started = performance.now();
   if (uncollectedBytes > COLLECT_AFTER_BYTES) {
     uncollectedBytes = 0;
-    Bun.gc(true);
+    // `Bun.gc` would also return the memory to the system, and the next body would have to fetch each page of it again.
+    gcAndSweep();
   }
   waitingForTurn[0]?.();
   setImmediate(() => {

@@ -1,7 +1,8 @@
 import { expect, test } from "bun:test";
 import * as fc from "fast-check";
 import { admitJson, isPlainJson, readJson } from "../../src/lib/json/admit.ts";
-import { JsonFault, type JsonLimits } from "../../src/lib/json/counter.ts";
+import { JsonFault, type JsonLimits, NO_JSON_LIMITS } from "../../src/lib/json/counter.ts";
+import { parseExact } from "../../src/lib/json/exact.ts";
 import { memberBytes, replaceMember } from "../../src/lib/json/member.ts";
 import { asciiJson, canonicalJson } from "../../src/lib/json/text.ts";
 import { failure } from "../support/failures.ts";
@@ -99,4 +100,21 @@ test("a top-level member is cut out or replaced, and no other byte moves", async
 test("the canonical form sorts by UTF-16 code unit and shortens numbers", () => {
   const value = JSON.parse('{"\\ufb00":1.50,"😀":1E21,"9":[],"10":"\\u00e9\\u000a"}');
   expect(canonicalJson(value)).toBe('{"10":"é\\n","9":[],"😀":1e+21,"\ufb00":1.5}');
+});
+
+test.each([
+  ["9007199254740993", true],
+  ["-0.12345678901234567890", true],
+  ["1e400", true],
+  ["1.5E-400", true],
+  ["1e2", false],
+  ["-1.0", false],
+  ["9007199254740991", false],
+])("whether %s is kept as it was written is the same for a body and for stored text", (literal, isKept) => {
+  const written = isKept ? literal : String(Number(literal));
+  for (const around of ["#", "[#]", '{"a":["\\"",true,#,1e400]}']) {
+    const text = around.replace("#", literal);
+    for (const value of [admitJson(Buffer.from(text), NO_JSON_LIMITS).value, parseExact(text)])
+      expect(JSON.stringify(value)).toBe(around.replace("#", written));
+  }
 });

@@ -1,6 +1,6 @@
 import { turnForHeavyWork } from "../event-loop.ts";
 import { JsonFault, type JsonLimits, measureJson } from "./counter.ts";
-import { isExactNumber, parseExact } from "./exact.ts";
+import { isExactNumber, parseLongNumbers } from "./exact.ts";
 
 export type JsonObject = Record<string, unknown>;
 
@@ -73,7 +73,7 @@ export function admitJson(bytes: Uint8Array, limits: JsonLimits, reserve?: Reser
   let value: unknown;
   try {
     const text = utf8.decode(bytes);
-    value = mayLoseDigits ? parseExact(text, limits.maxDigits) : JSON.parse(text);
+    value = mayLoseDigits ? parseLongNumbers(text, limits.maxDigits) : JSON.parse(text);
   } catch (error) {
     if (error instanceof JsonFault) throw error;
     throw new JsonFault(error instanceof SyntaxError ? "syntax" : "encoding");
