@@ -3,16 +3,16 @@ import type { ReplayGuard } from "../authority/replay.ts";
 import { LocalFeed, SharedFeed, type TaskFeed } from "../backends/hosted/task-feed.ts";
 import { siteConfigOf } from "../config/agent-config.ts";
 import type { Config } from "../config/load.ts";
-import { type StatePaths, stateFolderProblem } from "../config/state-paths.ts";
+import type { StatePaths } from "../config/state-paths.ts";
 import { systemRoots } from "../http/client.ts";
 import { type Clock, unixSeconds } from "../lib/clock.ts";
 import { OperatorError } from "../lib/errors.ts";
 import type { Database } from "../store/database.ts";
 import { type Leases, LocalLeases } from "../store/leases.ts";
-import { createStateDir } from "../store/policy.ts";
 import type { PostgresDatabase } from "../store/postgres/database.ts";
 import { LEASES_SCHEMA, PostgresLeases } from "../store/postgres/leases.ts";
 import { PostgresReplay } from "../store/postgres/replay.ts";
+import { prepareStateFolder } from "../store/private-paths.ts";
 import type { RateCounts } from "../store/rate-counts.ts";
 import { RATE_COUNTS_SCHEMA, SqlRateCounts } from "../store/rate-counts-sql.ts";
 import { bootId, ReplayJournal } from "../store/replay-journal.ts";
@@ -145,10 +145,9 @@ export function valkeyOf(newest: () => Config, log: Log): Valkey | undefined {
 }
 
 function prepareFolder({ folder, outcomes }: StatePaths, stateDir: string | undefined): void {
-  if (stateDir) createStateDir(stateDir);
   // An added agent's folder lies two levels inside the site's.
-  if (stateDir && folder && folder !== stateDir) for (const path of [dirname(folder), folder]) createStateDir(path);
-  const problem = (outcomes && stateFileProblem(outcomes)) || (folder && stateFolderProblem(folder));
+  if (stateDir && folder && folder !== stateDir) for (const path of [dirname(folder), folder]) prepareStateFolder(path);
+  const problem = outcomes && stateFileProblem(outcomes);
   if (problem) throw new OperatorError(problem);
-  if (folder) createStateDir(folder);
+  if (folder) prepareStateFolder(folder);
 }

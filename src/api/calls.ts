@@ -55,6 +55,7 @@ export class Calls {
       const { raw: request } = context.req;
       const call = new HttpCall(route, this.clock, request);
       const binding = bindingOf(request);
+      call.remote = () => context.env.requestIP?.(request);
       context.env.timeout(request, 0);
       const answer = await this.#run(call, () => steps(call, context, binding));
       context.env.timeout(request, IDLE_SECONDS);

@@ -10,6 +10,7 @@ export interface Connection {
   /** The address that it is bound to. */
   readonly hostname?: string;
   timeout(request: Request, seconds: number): void;
+  requestIP?(request: Request): Bun.SocketAddress | null;
 }
 
 type HonoOptions<E extends RouterEnv> = NonNullable<ConstructorParameters<typeof Hono<E>>[0]>;

@@ -1,4 +1,4 @@
-import { accessSync, constants, existsSync } from "node:fs";
+import { accessSync, constants, existsSync, statSync } from "node:fs";
 import { dirname } from "node:path";
 import { A2A_PATH } from "../a2a/card.ts";
 import { credentialFaults, receiptCredentialOf } from "../config/credentials.ts";
@@ -7,11 +7,12 @@ import { destinationsOf } from "../config/destinations.ts";
 import { expiryOfCertificate, ownCertificates } from "../config/expiry.ts";
 import type { Config } from "../config/load.ts";
 import { ConfigError } from "../config/source.ts";
-import { type StatePaths, stateFolderProblem, statePathsOf } from "../config/state-paths.ts";
+import { type StatePaths, statePathsOf } from "../config/state-paths.ts";
 import { warningsOf } from "../config/warnings.ts";
 import { isTenantId, type SpiffeId, trustDomainOf } from "../identity/spiffe.ts";
 import { messageOf } from "../lib/errors.ts";
 import { DESTINATION_NAME, DESTINATION_NAME_RULE } from "../store/policy-schema.ts";
+import { canBeClosed, othersMayWrite, stateFolderProblem } from "../store/private-paths.ts";
 import { stateFileProblem } from "../store/sqlite/open.ts";
 import { eachAgent } from "./agent-options.ts";
 import { type Command, tell } from "./command.ts";
@@ -96,6 +97,9 @@ export function checkSite(
   if (config.sidecar.agent_invoke_url && !receiptCredentialOf(config)) {
     warnings.push("the agent cannot settle; if it should, set agent.attestation_key_file and attestation_cert_file");
   }
+  const folder = paths.folder && statSync(paths.folder, { throwIfNoEntry: false });
+  if (folder && othersMayWrite(folder) && canBeClosed(folder))
+    warnings.push(`other users may write in ${paths.folder} until the sidecar starts; run: chmod 700 ${paths.folder}`);
   if (paths.vendorRetries) (forgetVendorRetries ? warnings : errors).push(paths.vendorRetries);
   if (mayHaveVendorPeers(site) && trustedRelays.length + config.authority.trusted_relays.length === 0) {
     warnings.push(

@@ -12,7 +12,7 @@ const addressSchema = z.object({
   }),
 });
 
-/** For probes that run inside the container, because `/readyz` is on the loopback listener and the image has no curl. */
+/** For probes that run inside the container, whose image has no curl. */
 export const ready: Command = {
   async run(input) {
     const source = new ConfigSource(input.configPathWithoutState);

@@ -64,10 +64,3 @@ export function statePathsOf({ sidecar, a2a, added }: Config, nowMs: number): St
     vendorRetries: isVendors ? vendorRetries(named, beside, egress.retention_seconds * 1000, nowMs) : undefined,
   };
 }
-
-/** The state folder must be private, because whoever can write in it can replace the policy. */
-export function stateFolderProblem(folder: string): string | undefined {
-  const stats = statSync(folder, { throwIfNoEntry: false });
-  if (stats && !stats.isDirectory()) return `${folder} is not a folder. Name one.`;
-  return stats && stats.mode & 0o022 ? `Other users may write in ${folder}. Run: chmod 700 ${folder}` : undefined;
-}

@@ -15,9 +15,11 @@ import { HttpClient } from "../http/client.ts";
 import { type Clock, sleep, unixSeconds } from "../lib/clock.ts";
 import { messageOf, OperatorError, Refusal } from "../lib/errors.ts";
 import { VERSION } from "../lib/version.ts";
+import { IdleConnectionLimit } from "../limits/idle-connections.ts";
 import { PreAuthBodyLimit } from "../limits/pre-auth-bodies.ts";
 import { UsageMonitor } from "../limits/usage.ts";
-import { createStateDir, POLICY_FRESH_MS } from "../store/policy.ts";
+import { POLICY_FRESH_MS } from "../store/policy.ts";
+import { prepareStateFolder } from "../store/private-paths.ts";
 import type { Log } from "../telemetry/log.ts";
 import { Metrics } from "../telemetry/metrics.ts";
 import type { Tracer } from "../telemetry/tracer.ts";
@@ -30,6 +32,7 @@ import { monitoringRoutes, registerGauges, replayProfileOf } from "./monitoring.
 import { SharedPolicySource } from "./policy-sources.ts";
 import { PolicyWatch } from "./policy-watch.ts";
 import { Reach } from "./reach.ts";
+import { Readiness } from "./readiness.ts";
 import type { SiteServices } from "./registered-agent.ts";
 import { AgentRegistry } from "./registry.ts";
 import { checkTakeover } from "./reload.ts";
@@ -43,6 +46,8 @@ import { eventCounter } from "./work-metrics.ts";
 
 const DRAIN_MS = 60_000;
 const FLUSH_MS = 1000;
+/** A call whose credentials are being checked when a stop begins gets this long to become a verified one. */
+const ANONYMOUS_GRACE_MS = 100;
 /** A call from one of the site's agents to another has no socket that could time out. */
 const IN_PROCESS: Connection = { timeout: () => {} };
 
@@ -65,6 +70,7 @@ export class Host {
   /** Undefined unless the policy is in a database. */
   readonly #sharedPolicy: SharedPolicySource | undefined;
   readonly #scheduler: Scheduler;
+  readonly #readiness = new Readiness(() => this.#agent);
   #sink: LineSink | undefined;
   #listeners: Record<Side, Listener> | undefined;
   #admin: AdminSocket | undefined;
@@ -86,7 +92,7 @@ export class Host {
     this.#scheduler = new Scheduler(log, clock);
     this.#trustSources = new TrustSources({ http, log, clock });
     this.#trustSources.configure(config);
-    if (stateDir) createStateDir(stateDir);
+
     this.#sink = telemetry.sink === "none" ? undefined : new LineSink(telemetry.sink, log);
     const audit = new Audit(this.#sink, clock, eventCounter(this.#metrics));
     const { trust } = this.#trustSources;
@@ -129,6 +135,7 @@ export class Host {
   static async open(config: Config, options: HostOptions): Promise<Host> {
     const paths = statePathsOf(config, options.clock.now());
     if (paths.vendorRetries && !options.forgetVendorRetries) throw new OperatorError(paths.vendorRetries);
+    if (config.sidecar.state_dir) prepareStateFolder(config.sidecar.state_dir);
     let host: Host | undefined;
     const storage = await openSiteStorage(() => host?.config ?? config, options.log, options.clock);
     host = new Host(config, options, storage, await openTracer(config, options.log));
@@ -138,9 +145,10 @@ export class Host {
     host.#routes = new SiteRoutes(
       host.agents,
       new Reach(host.agents, () => host.#policy.policy),
-      monitoringRoutes(host.#agent, host.#metrics),
+      monitoringRoutes(host.#agent, host.#metrics, host.#readiness),
     );
     host.agents.update();
+    await host.agents.checkLargeStates();
     return host;
   }
 
@@ -209,16 +217,24 @@ export class Host {
   /** Lets calls in flight finish, for up to a minute. The loopback listener goes last, as they may need it. */
   async stop(): Promise<void> {
     const { clock } = this.#services;
+    this.#readiness.isStopping = true;
     this.#listeners?.external.stopAccepting();
+    const graceEnds = clock.elapsed() + ANONYMOUS_GRACE_MS;
     const isBusy = (): boolean => this.agents.list().some((entry) => entry.isBusy);
     for (const deadline = clock.elapsed() + DRAIN_MS; isBusy() && clock.elapsed() < deadline + FLUSH_MS; ) {
       const agents = this.agents.opened();
       const calls = agents.flatMap(({ host }) => [...host.calls.active]);
+      // While verified work goes on, an anonymous call delays nothing, and may be the agent's own.
+      const endsAnonymous = clock.elapsed() >= graceEnds && !this.agents.list().some((entry) => entry.hasVerifiedWork);
       for (const call of calls) {
-        if (call.isOpenEnded || clock.elapsed() >= deadline) call.lifetime.end(new Refusal("ERR_SHUTTING_DOWN"));
+        if (call.isOpenEnded || (call.isAnonymous && endsAnonymous) || clock.elapsed() >= deadline)
+          call.lifetime.end(new Refusal("ERR_SHUTTING_DOWN"));
       }
       // Once only the agent's own calls are left, new ones would keep us running for ever.
-      const isServing = calls.some(({ route }) => ["a2a", "receive", "chain_start"].includes(route));
+      const isServing = calls.some(
+        ({ route, isAnonymous }) =>
+          ["a2a", "receive", "chain_start"].includes(route) && (!isAnonymous || clock.elapsed() < graceEnds),
+      );
       if (!isServing && !agents.some(({ state }) => state.hosted?.runs.active.size))
         this.#listeners?.loopback.stopAccepting();
       await sleep(clock, 10);
@@ -305,6 +321,8 @@ export class Host {
     scheduler.every(250, "taking up changed certificates and keys", () => files.poll());
     scheduler.every(200, "checking the limits", () => sampleSiteUsage(this.#services, this.agents, this.#sink));
     scheduler.every(10_000, "checking expiry", () => expiries.warn());
+    const idle = new IdleConnectionLimit(this.config.sidecar.external_port, () => this.agents.remotes(), log, clock);
+    scheduler.every(100, "closing idle connections", () => idle.enforce());
     this.agents.schedule(scheduler, ({ isStrict } = { isStrict: false }) =>
       isStrict || this.#sharedPolicy?.isCurrent === false ? this.#refreshPolicy(0) : this.#readPolicy(),
     );

@@ -6,6 +6,9 @@ import { codeOf, messageOf, OperatorError } from "../lib/errors.ts";
 /** Where a `node:https` server keeps the Bun server that it listens with. */
 const BUN_SERVER = Symbol.for("::bunternal::");
 
+/** How long a closing listener waits for the end of an answer that has been handed to its socket. */
+const LAST_BYTES_MS = 50;
+
 export interface TlsFiles {
   cert: string;
   key: string;
@@ -72,7 +75,10 @@ export class Listener {
   /** Gives answers that are being written `graceMs` to leave, and cuts whatever is still connected. */
   async close(graceMs: number): Promise<void> {
     this.stopAccepting();
-    await Promise.race([this.#drained, Bun.sleep(graceMs)]);
+    // Bun also waits for connections that have sent no whole request, so only the pending requests get the full time.
+    const deadline = performance.now() + graceMs;
+    while (this.#server.pendingRequests > 0 && performance.now() < deadline) await Bun.sleep(5);
+    await Promise.race([this.#drained, Bun.sleep(LAST_BYTES_MS)]);
     void this.#server.stop(true);
   }
 }

@@ -3,6 +3,8 @@ import { newRouter, type Router, refuseOtherHosts } from "../api/router.ts";
 import type { Config } from "../config/load.ts";
 import type { Metrics } from "../telemetry/metrics.ts";
 import type { Expiries } from "./certificate-expiry.ts";
+import type { Side } from "./host.ts";
+import type { NotReady, Readiness } from "./readiness.ts";
 import type { AgentRegistry } from "./registry.ts";
 import { registerWorkGauges } from "./work-metrics.ts";
 
@@ -10,18 +12,26 @@ export function replayProfileOf({ replay_protection }: Config): string {
   return replay_protection.deployment_profile ?? "development-memory";
 }
 
-/** The routes of the loopback listener that the host's own monitoring reads. */
-export function monitoringRoutes(agent: Agent, metrics: Metrics): Router {
-  return newRouter()
-    .get("/metrics", refuseOtherHosts, () => metrics.response())
-    .get("/readyz", refuseOtherHosts, async (c) => {
-      const { config } = agent.snapshot;
-      const { state } = agent;
-      const isReady = agent.snapshot.policy !== undefined && (await state.replay.ready());
-      const backend = state.isShared && !state.valkey ? "postgresql" : config.replay_protection.backend;
-      const replay = { replay_backend: backend, replay_profile: replayProfileOf(config) };
-      return c.json({ status: isReady ? "ready" : "not_ready", ...replay }, isReady ? 200 : 503);
-    });
+/** The routes that the host's own monitoring reads. Anyone can reach the external listener, so it tells no reasons. */
+export function monitoringRoutes(agent: Agent, metrics: Metrics, readiness: Readiness): Record<Side, Router> {
+  const statusOf = (reason: NotReady | undefined): string => (reason ? "not_ready" : "ready");
+  return {
+    loopback: newRouter()
+      .get("/metrics", refuseOtherHosts, () => metrics.response())
+      .get("/readyz", refuseOtherHosts, async (c) => {
+        const { config } = agent.snapshot;
+        const { state } = agent;
+        const reason = await readiness.fault({ isPublic: false });
+        const backend = state.isShared && !state.valkey ? "postgresql" : config.replay_protection.backend;
+        const replay = { replay_backend: backend, replay_profile: replayProfileOf(config) };
+        return c.json({ status: statusOf(reason), ...replay, reason }, reason ? 503 : 200);
+      }),
+    // `SiteRoutes` has matched the path, which may lie below the site's base path.
+    external: newRouter().get("*", async (c) => {
+      const reason = await readiness.fault({ isPublic: true });
+      return c.json({ status: statusOf(reason) }, reason ? 503 : 200, { "cache-control": "no-store" });
+    }),
+  };
 }
 
 export function registerGauges(agents: AgentRegistry, metrics: Metrics, expiries: Expiries): void {

@@ -1,3 +1,4 @@
+import { lstatSync, statSync } from "node:fs";
 import type { Clock } from "../lib/clock.ts";
 import { messageOf, OperatorError } from "../lib/errors.ts";
 import { fileStamp } from "../lib/files.ts";
@@ -5,6 +6,7 @@ import { markPolicy, policyPath } from "../store/policy.ts";
 import type { Policy } from "../store/policy-schema.ts";
 import { type PolicyPlace, readLocalPolicy } from "../store/policy-store.ts";
 import { type PostgresPolicyStore, parseStoredPolicy, SHARED_POLICY_FRESH_MS } from "../store/postgres/policy.ts";
+import { isAnotherUsers, othersMayWrite } from "../store/private-paths.ts";
 import type { Log } from "../telemetry/log.ts";
 
 /** A read of the database's policy that takes longer than this has failed. */
@@ -37,6 +39,9 @@ export class FilePolicySource implements PolicySource {
   /** A policy that was restored or copied in has not been marked by any command. */
   read(earlier: Policy | undefined): Policy | undefined {
     const policy = readLocalPolicy(this.place, earlier);
+    const file = lstatSync(this.name, { throwIfNoEntry: false });
+    if (file && isAnotherUsers(file) && othersMayWrite(statSync(this.place.stateDir)))
+      throw new OperatorError(`${this.name} belongs to user ${file.uid}. Check it, and give it to the sidecar's user.`);
     try {
       if (policy) markPolicy(this.place.stateDir);
     } catch (error) {

@@ -128,6 +128,13 @@ export class RegisteredAgent {
     return calls.active.size + memory.used + (this.#agent?.state.hosted?.runs.active.size ?? 0) > 0;
   }
 
+  /** Like `isBusy`, but leaves out the calls whose sender is not known yet. */
+  get hasVerifiedWork(): boolean {
+    const { active } = this.services.calls;
+    if (active.size === 0) return this.isBusy;
+    return [...active].some((call) => !call.isAnonymous) || Boolean(this.#agent?.state.hosted?.runs.active.size);
+  }
+
   /** The agent, opened if need be and up to date, for a request. Rejects with `ERR_AGENT_UNAVAILABLE`. */
   use(): Agent | Promise<Agent> {
     this.#usedAt = this.services.clock.elapsed();

@@ -1,8 +1,11 @@
+import { statSync } from "node:fs";
+import { join } from "node:path";
 import type { Agent } from "../agent/agent.ts";
 import { AGENT_JOBS, type ReadPolicy } from "../agent/jobs.ts";
 import { measureUsage } from "../agent/usage.ts";
 import { PolicyIndex } from "../authz/policy-index.ts";
 import type { Config } from "../config/load.ts";
+import { agentStateFolder } from "../config/state-paths.ts";
 import { Refusal } from "../lib/errors.ts";
 import { nextLoopIteration } from "../lib/event-loop.ts";
 import { MemoryLimit } from "../limits/memory.ts";
@@ -13,6 +16,7 @@ import type { Scheduler } from "./scheduler.ts";
 /** An agent without requests is still looked at this often, for work that is due and for state to forget. */
 const VISIT_EVERY_MS = 600_000;
 const VISIT_TICK_MS = 200;
+const LARGE_STATE_BYTES = 8 * 1024 * 1024;
 /** All agents together may hold this many times what one may, so that a flood of calls to one leaves room for the rest. */
 const SITE_MEMORY_SCALE = 4;
 
@@ -61,6 +65,25 @@ export class AgentRegistry {
   /** The agents whose stores are open. No other has a call in progress. */
   opened(): Agent[] {
     return [...this.#site.opened].flatMap((entry) => entry.agent ?? []);
+  }
+
+  /** The other ends of the connections that carry a verified caller's call. */
+  remotes(): Bun.SocketAddress[] {
+    const calls = this.opened().flatMap(({ host }) => [...host.calls.active]);
+    return calls.flatMap((call) => (call.isAnonymous ? [] : (call.remote?.() ?? [])));
+  }
+
+  /** An agent's files are checked for damage when it is first opened. For large ones, that must not hold up calls. */
+  async checkLargeStates(): Promise<void> {
+    const { state_dir: stateDir } = this.#site.config().sidecar;
+    if (!stateDir || this.#site.services.database) return;
+    for (const [name, entry] of this.#added) {
+      const sizes = ["working.sqlite", "outcomes.sqlite"].map(
+        (file) => statSync(join(agentStateFolder(stateDir, name), file), { throwIfNoEntry: false })?.size ?? 0,
+      );
+      // A failure is logged, and makes only this agent unavailable.
+      if (Math.max(...sizes) > LARGE_STATE_BYTES) await entry.hold(async () => {}).catch(() => {});
+    }
   }
 
   /** The configurations of the added agents that have been read so far. */

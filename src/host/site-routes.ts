@@ -11,7 +11,7 @@ import { hasBearerCredential, type Reach } from "./reach.ts";
 import type { RegisteredAgent } from "./registered-agent.ts";
 import type { AgentRegistry } from "./registry.ts";
 
-const MONITORING_PATH = /^\/(metrics|readyz)\/?$/;
+const MONITORING_PATH = { loopback: /^\/(metrics|readyz)\/?$/, external: /^\/readyz\/?$/ };
 
 const DIRECTORY_PATH = /^\/agents\/?$/;
 /** The routes that can succeed without admitting their caller. */
@@ -25,13 +25,13 @@ export class SiteRoutes {
   constructor(
     private readonly agents: AgentRegistry,
     private readonly reach: Reach,
-    private readonly monitoring: Router,
+    private readonly monitoring: Record<Side, Router>,
   ) {}
 
   fetch(side: Side, request: Request, connection: Connection): Response | Promise<Response> {
     const { name, route } = splitAgentPath(pathOf(request.url), side === "external" ? this.#publicPath() : "");
-    if (side === "loopback" && name === undefined && MONITORING_PATH.test(route))
-      return this.monitoring.fetch(request, connection);
+    if (name === undefined && MONITORING_PATH[side].test(route))
+      return this.monitoring[side].fetch(request, connection);
     if (name === undefined) {
       if (side === "loopback" || request.method !== "GET" || !DIRECTORY_PATH.test(route))
         return serve(this.agents.first, side, request, connection);

@@ -3,7 +3,7 @@ export const AGENTS_PATH = "/agents";
 /** The first path segments that a listener serves. No agent may have one as its name. */
 export const RESERVED_SEGMENTS = ["a2a", "agents", "healthz", "v1"];
 
-const SITE_ROUTE = /^\/(a2a\/|v1\/|\.well-known\/|agents(\/|$)|healthz$)/;
+const SITE_ROUTE = /^\/(a2a\/|v1\/|\.well-known\/|agents(\/|$)|(healthz|readyz)$)/;
 
 /** Where an agent's routes begin, below the site's own address. Without a name it is the first agent. */
 export function agentPrefix(name: string | undefined): string {

@@ -25,6 +25,10 @@ export class Call {
   acted = false;
   /** Whether it may last for minutes, so that a shutdown ends it instead of waiting. */
   isOpenEnded = false;
+  /** Whether it still waits for its sender to prove who they are. A stranger can hold such a call open. */
+  isAnonymous = false;
+  /** Gives the other end of its connection. Absent for work that has none. */
+  remote: (() => Bun.SocketAddress | null | undefined) | undefined;
   /** Whether its response is a stream that has begun. */
   isStreaming = false;
   /** What the metrics count it as, if it has an answer that is not a plain success. */

@@ -54,6 +54,7 @@ export async function receive<Op extends Operation>(
   call.lifetime.endAfter(route.deadlineMs, () =>
     facts.operation ? new Refusal("ERR_AGENT_TIMEOUT", "a2a.deadline_seconds") : slowBody(),
   );
+  call.isAnonymous = true;
   agent.audit.assertWritable();
   authorizer.assertPolicyReadable();
 
@@ -63,6 +64,7 @@ export async function receive<Op extends Operation>(
     ? authenticator.workloadOrKey(call.request)
     : authenticator.workload(call.request));
   facts.principal = principal;
+  call.isAnonymous = false;
 
   // Authorize, now and whenever the policy changes during the call.
   enforceAccess(agent, call, principal);

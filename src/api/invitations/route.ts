@@ -64,12 +64,14 @@ async function answerInvitee(
     { event_type: "invitation", result: failure ? "failure" : "success", ...facts, ...failureFields(failure) },
   ];
 
+  call.isAnonymous = true;
   audit.assertWritable();
   if (!policy) throw new Refusal("ERR_POLICY_UNAVAILABLE");
   const secret = authorizationToken(call.request.headers, "Bearer") ?? "";
   const invitation = findInvitation(policy, secret, clock.now());
   if (!isFor(invitation, api.agent.authorizer.agent)) throw new Refusal("ERR_INVITATION_INVALID");
   facts.invitation_id = invitation.id;
+  call.isAnonymous = false;
   const { step, invitee, others } = await readRequest(api, call, secret, baseUrl);
   Object.assign(facts, { step, subject: invitee.spiffe_id });
 

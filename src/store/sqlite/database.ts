@@ -2,13 +2,16 @@ import { type Database as Connection, SQLiteError, type Statement } from "bun:sq
 import { closeSync, fdatasync, openSync } from "node:fs";
 import { promisify } from "node:util";
 import { OperatorError, Refusal } from "../../lib/errors.ts";
+import { fileStamp } from "../../lib/files.ts";
 import type { Database, Schema, SqlValue, Transaction, Work } from "../database.ts";
-import { AUTOMATIC_CHECKPOINTS, explainStateError, openInMemory, openOwned, pragma } from "./open.ts";
+import { AUTOMATIC_CHECKPOINTS, explainStateError, isCorruption, openInMemory, openOwned, pragma } from "./open.ts";
 
 const BACKGROUND_SYNC_MS = 500;
 /** Free pages are given back this many (4 MiB) at a time. As many are kept, since new rows will need them. */
 const SHRINK_PAGES = 1024;
 const syncFile = promisify(fdatasync);
+/** The `fileStamp` of each file as this process closed it. While it is the same, the file need not be checked again. */
+const closedAs = new Map<string, string>();
 
 function unavailable(cause: unknown): Refusal {
   return new Refusal("ERR_STATE_STORE_UNAVAILABLE", null, { cause });
@@ -21,6 +24,8 @@ function unavailable(cause: unknown): Refusal {
  */
 export class SqliteDatabase implements Database {
   readonly isShared = false;
+  /** Whether SQLite has met damage since the file was opened. */
+  isCorrupt = false;
   readonly #logFd: number | undefined;
   readonly #statements = new Map<string, Statement>();
   /** The work that waits for its turn. Undefined while nothing runs. */
@@ -49,7 +54,7 @@ export class SqliteDatabase implements Database {
   }
 
   static open(path: string): SqliteDatabase {
-    return new SqliteDatabase(openOwned(path), path);
+    return new SqliteDatabase(openOwned(path, closedAs.get(path) === fileStamp(path)), path);
   }
 
   static inMemory(maxBytes: number): SqliteDatabase {
@@ -143,6 +148,7 @@ export class SqliteDatabase implements Database {
     if (this.#logFd !== undefined) closeSync(this.#logFd);
     // Without `true`, the connection and its lock last for as long as any prepared statement does.
     this.connection.close(true);
+    if (this.path && !this.isCorrupt) closedAs.set(this.path, fileStamp(this.path));
   }
 
   #prepared(sql: string): Statement {
@@ -160,6 +166,7 @@ export class SqliteDatabase implements Database {
       return await work(this.#tx);
     } catch (error) {
       if (!(error instanceof SQLiteError)) throw error;
+      this.isCorrupt ||= isCorruption(error);
       this.#batch?.reject(unavailable(error));
       this.#batch = undefined;
       if (this.connection.inTransaction) this.connection.run("ROLLBACK");

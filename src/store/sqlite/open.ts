@@ -1,8 +1,9 @@
 import { Database } from "bun:sqlite";
-import { closeSync, existsSync, linkSync, openSync, rmSync, statSync } from "node:fs";
+import { closeSync, existsSync, openSync, renameSync, rmSync, statSync } from "node:fs";
 import { dirname } from "node:path";
 import { codeOf, messageOf, OperatorError } from "../../lib/errors.ts";
 import { syncDirectory } from "../../lib/files.ts";
+import { isExposed, makePrivate } from "../private-paths.ts";
 
 /** "AACS", which marks a SQLite file as ours. */
 export const APPLICATION_ID = 0x41414353;
@@ -20,13 +21,18 @@ export function stateFileProblem(path: string): string | undefined {
   const stats = statSync(path, { throwIfNoEntry: false });
   if (!stats) return existsSync(`${path}-wal`) ? `${path} is missing, but ${path}-wal is not. ${RESTORE}` : undefined;
   if (!stats.isFile()) return `${path} is not a file. Name a file.`;
-  if (stats.mode & 0o077) return `Other users may read or write ${path}. Run: chmod 600 ${path}`;
+  if (isExposed(stats)) return `Other users may read or write ${path}. Run: chmod 600 ${path}`;
   if (!(stats.mode & 0o200)) return `${path} is read-only. Run: chmod 600 ${path}`;
   return stats.size === 0 ? `${path} is empty, as a truncated file would be. ${RESTORE}` : undefined;
 }
 
-/** The file appears complete or not at all, so an empty one is always damage. */
+/**
+ * The file appears complete or not at all, so an empty one is always damage. A rename would replace the file of a
+ * sidecar that started at the same moment, and not every volume has hard links, so a lock is held meanwhile.
+ */
 function create(path: string): void {
+  using lock = new Database(`${path}.lock`);
+  lock.run("PRAGMA journal_mode = OFF; BEGIN EXCLUSIVE");
   const draft = `${path}.${crypto.randomUUID()}.tmp`;
   try {
     closeSync(openSync(draft, "wx", 0o600));
@@ -34,9 +40,9 @@ function create(path: string): void {
     database.run(SHRINKING);
     database.run(`PRAGMA journal_mode = OFF; BEGIN; PRAGMA application_id = ${APPLICATION_ID}; ${FORMATS}; COMMIT`);
     database.close();
-    linkSync(draft, path);
-  } catch (error) {
-    if (codeOf(error) !== "EEXIST") throw error;
+    if (!existsSync(path)) renameSync(draft, path);
+    // Whoever takes a lock of this name from now on finds the file.
+    rmSync(`${path}.lock`, { force: true });
   } finally {
     rmSync(draft, { force: true });
   }
@@ -44,14 +50,15 @@ function create(path: string): void {
 
 /**
  * Opens a state file as its only owner. Nothing else in this process may open the file afterwards: closing any
- * descriptor of it would drop the lock.
+ * descriptor of it would drop the lock. Unless `isKnownWhole`, every page is checked for damage.
  */
-export function openOwned(path: string): Database {
+export function openOwned(path: string, isKnownWhole = false): Database {
   const problem = stateFileProblem(path);
   if (problem) throw new OperatorError(problem);
   let database: Database | undefined;
   try {
     if (!existsSync(path)) create(path);
+    for (const file of [path, `${path}-wal`]) makePrivate(file);
     database = new Database(path, { strict: true });
     database.run("PRAGMA locking_mode = EXCLUSIVE");
     if (pragma(database, "application_id") !== APPLICATION_ID) {
@@ -62,6 +69,7 @@ export function openOwned(path: string): Database {
     database.run(`${AUTOMATIC_CHECKPOINTS}; PRAGMA journal_size_limit = 33554432; PRAGMA cache_size = -12000`);
     // Otherwise a statement with a trigger copies pages to a file in the system's temporary folder.
     database.run("PRAGMA temp_store = MEMORY");
+    if (!isKnownWhole && database.query("PRAGMA quick_check(1)").values()[0]?.[0] !== "ok") throw corrupt(path);
     enableShrinking(database);
     syncDirectory(dirname(path));
     return database;
@@ -89,13 +97,21 @@ export function openInMemory(maxBytes: number): Database {
   return database;
 }
 
+function corrupt(path: string): OperatorError {
+  return new OperatorError(`${path} is corrupt or truncated. ${RESTORE}`);
+}
+
+export function isCorruption(error: unknown): boolean {
+  return /^SQLITE_(CORRUPT|NOTADB)/.test(codeOf(error) ?? "");
+}
+
 export function explainStateError(path: string, error: unknown): OperatorError {
   if (error instanceof OperatorError) return error;
   const code = codeOf(error) ?? "";
   if (code.startsWith("SQLITE_BUSY")) {
     return new OperatorError(`Another process owns ${path}. Stop that sidecar, or give this one its own state.`);
   }
-  if (/^SQLITE_(CORRUPT|NOTADB)/.test(code)) return new OperatorError(`${path} is corrupt or truncated. ${RESTORE}`);
+  if (isCorruption(error)) return corrupt(path);
   return new OperatorError(
     `${path} cannot be used: ${messageOf(error)}. Check that the disk has space and that this user may write there.`,
   );

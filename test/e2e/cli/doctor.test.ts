@@ -174,7 +174,7 @@ test("loose modes, old certificates and a broken configuration each come with th
   expect(found["certificates/credential"]).toMatch(/does not name localhost.*renew --force/);
   expect(found["files/mode"]).toContain(`chmod o= ${sick.path("sidecar/root.key")}`);
   expect(found["files/mode"]).toContain(`chmod o-w ${sick.path("trust")}`);
-  expect(found["configuration/settings"]).toMatch(/^failed: .*chmod 700 \S+$/);
+  expect(found["configuration/settings"]).toMatch(/^warning: .*chmod 700 \S+$/);
   expect(found["certificates/expiry"]).toMatch(
     /warning: sidecar.tls_cert_file expires.*\nfailed: agent.svid_cert_file expired.*renew/,
   );

@@ -55,13 +55,13 @@ test("the page's init command makes a valid site", async () => {
   expect((await cli(["check"], { cwd: join(folder, "orders") })).code).toBe(0);
 });
 
-test("from outside there is /healthz, and neither /readyz nor /metrics", async () => {
+test("from outside there are /healthz and /readyz, but no /metrics", async () => {
   const answers = await Promise.all(
     ["healthz", "readyz", "metrics"].map((path) => answered(outside(`${site.made.url}/${path}`))),
   );
   expect(answers.map(({ json, code }) => code ?? json)).toEqual([
     { status: "ok" },
-    "ERR_ROUTE_NOT_FOUND",
+    { status: "ready" },
     "ERR_ROUTE_NOT_FOUND",
   ]);
 });
