@@ -1,6 +1,7 @@
 import type { Calls } from "../api/calls.ts";
 import type { Audit } from "../audit/audit.ts";
 import type { ProviderKeys } from "../authn/provider-keys.ts";
+import type { Authorizer } from "../authz/authorizer.ts";
 import { Revocation } from "../authz/revocation.ts";
 import type { RecentReplies } from "../backends/proxy/recent-replies.ts";
 import { cancelRevokedTasks } from "../backends/revoked-tasks.ts";
@@ -152,15 +153,11 @@ export class Agent {
     try {
       // One replica at a time, so that the agent is asked to cancel each task once.
       release = await this.state.leases.tryAcquire("revoked tasks");
-      // Another replica may have admitted a caller under a policy that this one has not read yet.
-      const hasLostAccess = async (owner: string): Promise<boolean> => {
-        if (authorizer.admitsOwner(owner)) return false;
+      const newest = async (): Promise<Authorizer> => {
         await readPolicy({ isStrict: true });
-        const newest = this.snapshot.api.agent.authorizer;
-        return newest.hasPolicy && !newest.admitsOwner(owner);
+        return this.snapshot.api.agent.authorizer;
       };
-      const access = { hasLostAccess, withdrawnKeysOf: (owner: string) => authorizer.withdrawnKeysOf(owner) };
-      const report = release ? await cancelRevokedTasks(access, ownership, a2a.backend) : [];
+      const report = release ? await cancelRevokedTasks({ authorizer, newest }, ownership, a2a.backend) : [];
       isDone = release !== undefined;
       if (report.length > 0) await audit.record(...report);
     } finally {

@@ -18,7 +18,7 @@ import { taskRecords } from "../pipeline/task-records.ts";
 import { CALLERS_SCHEMA } from "../store/callers.ts";
 import type { Database } from "../store/database.ts";
 import { DECIDERS_SCHEMA } from "../store/deciders.ts";
-import { EVENTS_SCHEMA, EventLog, type ReferenceReader } from "../store/events.ts";
+import { EVENTS_SCHEMA, EventLog, type TaskReader } from "../store/events.ts";
 import { EVIDENCE_SCHEMA, EvidenceStore } from "../store/evidence.ts";
 import { HOSTED_TASKS_SCHEMA, HostedTaskRows } from "../store/hosted-tasks.ts";
 import { IdempotencyStore, type OutcomeLimits } from "../store/idempotency.ts";
@@ -127,8 +127,13 @@ export async function openState(
   });
   const local = new SqlOwnershipStore(database, retention, time, leases);
   const shared = valkey && !isShared ? new ValkeyContexts(valkey, retention) : undefined;
-  const reader: ReferenceReader = (tx, references) =>
-    readReferences(new HostedTaskRows(tx), references, bodyRulesOf(settings()).limits);
+  const reader: TaskReader = {
+    references: (tx, references) => readReferences(new HostedTaskRows(tx), references, bodyRulesOf(settings()).limits),
+    admits(owner, senders) {
+      const { authorizer } = current.context();
+      return authorizer.admitsOwner(owner) && authorizer.admitsSenders(owner, senders);
+    },
+  };
   const events = openTasks ? new EventLog(database, time, reader) : undefined;
   const push = openTasks ? new PushStore(database, hostsTasks, clock) : undefined;
   const evidence = openTasks ? new EvidenceStore(database, time) : undefined;

@@ -6,6 +6,7 @@ import type { Trust } from "../identity/trust.ts";
 import { Refusal } from "../lib/errors.ts";
 import type { Destination } from "../peers/destination.ts";
 import { isClosedFor } from "../peers/directions.ts";
+import type { TaskSenders } from "../store/ownership.ts";
 import { FIRST_AGENT, isFor } from "../store/policy-agents.ts";
 import type { ApiKey, Direction, Policy, RuleAction } from "../store/policy-schema.ts";
 import { decide, type FilterMode, type Verdict } from "./decide.ts";
@@ -13,6 +14,7 @@ import { secretExpiry } from "./key-secrets.ts";
 import { PolicyIndex } from "./policy-index.ts";
 import { issuerId, KeyWithdrawn, type Principal, splitOwner } from "./principal.ts";
 import { type Rule, RuleIndex, stricter } from "./rules.ts";
+import { partiesOf, SEALED_BY } from "./task-senders.ts";
 
 export interface AccessSettings {
   filterMode: FilterMode;
@@ -208,12 +210,18 @@ export class Authorizer {
     return this.trust.isWithdrawn(trustDomainOf(workload), { fingerprint });
   }
 
-  /** The fingerprints of the withdrawn workload keys and root keys with which this owner could once have called. */
-  withdrawnKeysOf(owner: string): Set<string> {
+  /**
+   * Whether the messages of an owner's task would still be admitted. One from a withdrawn key would not, because nobody
+   * can tell it from a thief's.
+   */
+  admitsSenders(owner: string, { signingKeys, parties }: TaskSenders): boolean {
+    if (signingKeys.length === 0 && parties.length === 0) return true;
     const [name, tenantId] = splitOwner(owner);
-    if (!name.startsWith("spiffe://")) return new Set();
-    const ofDomain = this.trust.withdrawals(trustDomainOf(name)).flatMap(({ keys }) => keys);
-    return new Set([...ofDomain, ...this.trust.withdrawnRootKeys(tenantId)]);
+    const rootKeys = new Set(this.trust.withdrawnRootKeys(tenantId));
+    if (signingKeys.some((key) => rootKeys.has(key) || this.isKeyWithdrawn(name, key))) return false;
+    const hasLostAccess = (party: string): boolean =>
+      party.startsWith(SEALED_BY) ? this.trust.isUnknown(party.slice(SEALED_BY.length)) : this.#blocksParty(party);
+    return !parties.some(hasLostAccess);
   }
 
   mayCall(destination: Destination): boolean {
@@ -287,12 +295,15 @@ export class Authorizer {
   }
 
   /** Whether a blocked peer started or relayed the chain. */
-  #isTainted({ token, holders }: Grant): boolean {
+  #isTainted(grant: Grant): boolean {
     return (
-      this.#isBlocked(`tenant:${token.root.tenantId}`) ||
-      holders.some((holder) => holder !== this.self && this.#isBlockedWorkload(holder)) ||
-      token.caveats.some(({ creatorHash }) => this.#blocksCreator(creatorHash))
+      this.#isBlocked(`tenant:${grant.token.root.tenantId}`) ||
+      partiesOf(grant).some((party) => this.#blocksParty(party))
     );
+  }
+
+  #blocksParty(party: string): boolean {
+    return party.includes(":") ? party !== this.self && this.#isBlockedWorkload(party) : this.#blocksCreator(party);
   }
 
   #isBlockedWorkload(id: string): boolean {

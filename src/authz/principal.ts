@@ -86,11 +86,6 @@ export class KeyWithdrawn extends Refusal {
   }
 }
 
-/** The fingerprints of the workload key and the root key that authenticated a caller. A CA can withdraw either. */
-export function signingKeysOf({ grant }: Principal): string[] {
-  return [grant?.presenterKey, grant?.rootKey].flatMap((key) => key?.fingerprint ?? []);
-}
-
 /** A credential is checked when the headers arrive, but the body may come much later, so it is checked again. */
 export function assertUnexpired({ expiresAt, expiredCode }: Principal, nowMs: number): void {
   if (nowMs >= expiresAt) throw new Refusal(expiredCode, "it expired before the agent was called");

@@ -1,7 +1,8 @@
 import type { AccessEvent, AuditEvent } from "../audit/events.ts";
+import type { Authorizer } from "../authz/authorizer.ts";
 import { openTasks } from "../authz/ownership.ts";
 import { splitOwner } from "../authz/principal.ts";
-import type { OwnershipStore, TaskRecord } from "../store/ownership.ts";
+import { MAX_PARTIES, type OwnershipStore, type TaskRecord, type TaskSenders } from "../store/ownership.ts";
 import type { A2aBackend } from "./backend.ts";
 
 const MAX_TASKS_PER_PASS = 10_000;
@@ -31,28 +32,37 @@ export async function cancelTasks(
   };
 }
 
-/** What the policy and the trust now say about the owner of a task. */
-export interface OwnerAccess {
-  hasLostAccess(owner: string): Promise<boolean>;
-  withdrawnKeysOf(owner: string): ReadonlySet<string>;
+/** The policy and the trust that tasks are judged by. */
+export interface TaskAccess {
+  authorizer: Authorizer;
+  /** Reads the stored policy first, since another replica may have admitted a caller under a newer one. */
+  newest(): Promise<Authorizer>;
 }
 
-/** A task that a withdrawn key has sent a message to counts as revoked, because nobody can tell it from a thief's. */
-async function revokedTasksOf(owner: string, access: OwnerAccess, records: OwnershipStore): Promise<TaskRecord[]> {
-  if (await access.hasLostAccess(owner)) return openTasks(records, owner, MAX_TASKS_PER_PASS);
-  const withdrawn = access.withdrawnKeysOf(owner);
-  return withdrawn.size > 0 ? records.openTasksSignedBy(owner, (key) => withdrawn.has(key), MAX_TASKS_PER_PASS) : [];
+async function revokedTasksOf(owner: string, authorizer: Authorizer, records: OwnershipStore): Promise<TaskRecord[]> {
+  if (!authorizer.endsRefusedTasks) return [];
+  if (!authorizer.admitsOwner(owner)) return openTasks(records, owner, MAX_TASKS_PER_PASS);
+  if (!owner.startsWith("spiffe://")) return [];
+  const isRevoked = (senders: TaskSenders): boolean =>
+    senders.parties.length > MAX_PARTIES || !authorizer.admitsSenders(owner, senders);
+  return records.openTasksSentBy(owner, isRevoked, MAX_TASKS_PER_PASS);
 }
 
-/** Cancels the open tasks whose owner has lost access or whose key was withdrawn, with one audit event for each owner. */
+/** Cancels the open tasks whose owner or other senders have lost access, with one audit event for each owner. */
 export async function cancelRevokedTasks(
-  access: OwnerAccess,
+  access: TaskAccess,
   records: OwnershipStore,
   backend: A2aBackend,
 ): Promise<AuditEvent[]> {
   const events: AuditEvent[] = [];
   for (const owner of await records.ownersWithOpenTasks()) {
-    const open = new Map((await revokedTasksOf(owner, access, records)).map((task) => [task.id, task]));
+    const suspected = await revokedTasksOf(owner, access.authorizer, records);
+    if (suspected.length === 0) continue;
+    const newest = await access.newest();
+    // The tasks were read before the policy, so each of them was admitted under that policy or an earlier one.
+    const ids = new Set(suspected.map(({ id }) => id));
+    const revoked = newest === access.authorizer ? suspected : await revokedTasksOf(owner, newest, records);
+    const open = new Map(revoked.filter(({ id }) => ids.has(id)).map((task) => [task.id, task]));
     if (open.size === 0) continue;
     events.push(await cancelTasks(owner, [...open.keys()], (id) => backend.revoke(open.get(id) as TaskRecord)));
   }

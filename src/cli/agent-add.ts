@@ -84,7 +84,7 @@ function checkNewAgent({ config: site, trust }: Site, name: string): Config {
 export const agentAdd: Command = {
   arguments: ["NAME"],
   options: {
-    handler: { value: "URL", help: "The agent's A2A endpoint, or none in the hosted profile (default: a free port)" },
+    handler: { value: "URL", help: "The agent's A2A endpoint (default: none in the hosted profile, else a free port)" },
     profile: { value: "PROFILE", help: "unary, full or hosted (default: the site's)" },
     "ca-key": { value: "FILE", help: "The CA's key (default: keep/ca.key beside the configuration)" },
     "svid-cert": { value: "FILE", help: "An identity from the site's own issuer or SPIRE, with --svid-key" },

@@ -7,6 +7,8 @@ import type { DirectoryEntry, Part, RpcResponse, SendResult, SidecarEvent, Task,
 
 const ENVELOPE_SCHEMA = "aac.a2a.egress.v1";
 const POLL_SECONDS = 25;
+/** The rest of an older page of events is read again, because its tasks may have been canceled meanwhile. */
+const FRESH_PAGE_MS = 1000;
 
 /** Answers after which the same dispatch id and bytes may be sent again. */
 const RETRYABLE =
@@ -203,8 +205,14 @@ export class Sidecar {
         return { events: [], cursor };
       });
       const { events, cursor: next } = page as { events: SidecarEvent[]; cursor: string };
-      yield* events;
+      const readAt = performance.now();
       cursor = next;
+      for (const event of events) {
+        yield event;
+        if (event === events.at(-1) || performance.now() - readAt < FRESH_PAGE_MS) continue;
+        cursor = event.id;
+        break;
+      }
     }
   }
 

@@ -24,6 +24,14 @@ export const HOSTED_TASKS_SCHEMA: Schema = {
    CREATE TRIGGER hosted_task_removed AFTER DELETE ON tasks BEGIN
      DELETE FROM hosted_tasks WHERE id = old.id;
      DELETE FROM hosted_messages WHERE task_id = old.id; END`,
+    // The origin of a task that is open already is in the event that announced it.
+    `ALTER TABLE hosted_tasks ADD COLUMN origin TEXT;
+     ALTER TABLE hosted_tasks ADD COLUMN unannounced TEXT;
+     UPDATE hosted_tasks SET origin = json_object('root', json_extract(payload, '$.context.chain.rootTokenId'),
+         'tenant', json_extract(payload, '$.context.chain.originatorTenantId'),
+         'taskRef', json_extract(payload, '$.context.predicates.task_ref'))
+       FROM events WHERE hosted_tasks.id = substr(payload, 12, 36) AND open AND type = 'a2a.task.created'
+         AND json_valid(payload)`,
   ],
   postgres: {
     1: `CREATE TABLE hosted_tasks (id TEXT PRIMARY KEY, owner TEXT NOT NULL, context_id TEXT NOT NULL, received INTEGER NOT NULL,
@@ -43,6 +51,7 @@ export const HOSTED_TASKS_SCHEMA: Schema = {
        DELETE FROM hosted_messages WHERE task_id = old.id;
        RETURN old; END $$;
      CREATE TRIGGER hosted_task_removed BEFORE DELETE ON tasks FOR EACH ROW EXECUTE FUNCTION remove_hosted_task()`,
+    2: "ALTER TABLE hosted_tasks ADD COLUMN origin TEXT, ADD COLUMN unannounced TEXT",
   },
 };
 
@@ -58,8 +67,19 @@ export interface HostedTask extends Pending {
   received: number;
   /** Whether a handler call is under way, whose outcome a crash would leave unknown. */
   inHandler: boolean;
+  /** Absent if it was opened without a chain. */
+  origin?: ChainOrigin;
+  /** Its first event as JSON, for as long as that is kept from workers because a handler is being called. */
+  unannounced?: string;
   status: TaskStatus;
   artifacts: Artifact[];
+}
+
+/** What ties a later chain to the one that opened a task. */
+export interface ChainOrigin {
+  root: string;
+  tenant: string;
+  taskRef: string | undefined;
 }
 
 interface Row {
@@ -72,6 +92,8 @@ interface Row {
   waiting: string;
   status: string;
   artifacts: string;
+  origin: string | null;
+  unannounced: string | null;
 }
 
 /** The tables of hosted tasks and their messages, within one transaction. */
@@ -92,6 +114,8 @@ export class HostedTaskRows {
       received: row.received,
       inHandler: row.in_handler === 1,
       hadApproval: row.had_approval === 1,
+      origin: row.origin ? (JSON.parse(row.origin) as ChainOrigin) : undefined,
+      unannounced: row.unannounced ?? undefined,
       waiting: JSON.parse(row.waiting) as Waiting[],
       status: parseExact(row.status) as TaskStatus,
       artifacts: parseExact(row.artifacts) as Artifact[],
@@ -108,13 +132,28 @@ export class HostedTaskRows {
     waiting,
     status,
     artifacts,
+    origin,
+    unannounced,
   }: HostedTask): Promise<void> {
     const deadline = waiting.length > 0 ? Math.min(...waiting.map((item) => Date.parse(item.deadline))) : null;
     const texts = [waiting, status, artifacts].map((value) => JSON.stringify(value));
     const flags = [hadApproval, isOpen(status.state)].map(Number);
-    const sql = `INSERT INTO hosted_tasks VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11) ON CONFLICT (id) DO UPDATE
-      SET received = ?4, in_handler = ?5, deadline = ?6, had_approval = ?7, open = ?8, waiting = ?9, status = ?10, artifacts = ?11`;
-    await this.tx.run(sql, id, owner, contextId, received, Number(inHandler), deadline, ...flags, ...texts);
+    const sql = `INSERT INTO hosted_tasks VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13)
+      ON CONFLICT (id) DO UPDATE SET received = ?4, in_handler = ?5, deadline = ?6, had_approval = ?7, open = ?8,
+        waiting = ?9, status = ?10, artifacts = ?11, unannounced = ?13`;
+    const optional = [origin ? JSON.stringify(origin) : null, unannounced ?? null];
+    await this.tx.run(
+      sql,
+      id,
+      owner,
+      contextId,
+      received,
+      Number(inHandler),
+      deadline,
+      ...flags,
+      ...texts,
+      ...optional,
+    );
   }
 
   dueBy(nowMs: number): Promise<{ id: string }[]> {
@@ -141,6 +180,11 @@ export class HostedTaskRows {
   async taskOf(idempotencyKey: Buffer): Promise<string | undefined> {
     const sql = "SELECT task_id FROM hosted_messages WHERE repeat_key = ?";
     return (await this.tx.get<{ task_id: string }>(sql, idempotencyKey))?.task_id;
+  }
+
+  /** Makes a repeat of the task's message count as a new message. */
+  async forgetRepeats(taskId: string): Promise<void> {
+    await this.tx.run("UPDATE hosted_messages SET repeat_key = NULL WHERE task_id = ?", taskId);
   }
 
   /** The newest messages of a task that fit the budget, oldest first. `whole` is false if the budget cut it short. */

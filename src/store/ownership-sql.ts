@@ -2,12 +2,20 @@ import { OPEN_STATES, TASK_STATES } from "../a2a/objects.ts";
 import { batched, marks, rowMarks } from "./batch.ts";
 import type { Database, Schema, Transaction } from "./database.ts";
 import { type Leases, LocalLeases, type Release } from "./leases.ts";
-import type { OwnershipStore, Retention, TaskPage, TaskQuery, TaskRecord } from "./ownership.ts";
+import {
+  MAX_PARTIES,
+  type OwnershipStore,
+  type Retention,
+  type TaskPage,
+  type TaskQuery,
+  type TaskRecord,
+  type TaskSenders,
+} from "./ownership.ts";
 import type { RetentionClock } from "./retention-clock.ts";
 
 /**
- * States are stored as their numbers in the protocol. Contexts are counted as state -1. `signing_keys` holds fingerprints,
- * with spaces between.
+ * States are stored as their numbers in the protocol. Contexts are counted as state -1. `signing_keys` and `parties`
+ * hold the lists of `TaskSenders`, with spaces between.
  */
 export const OWNERSHIP_SCHEMA: Schema = {
   name: "ownership",
@@ -32,6 +40,7 @@ export const OWNERSHIP_SCHEMA: Schema = {
      UPDATE owner_counts SET count = count - 1 WHERE owner = old.owner AND state = old.state;
      INSERT INTO owner_counts VALUES (new.owner, new.state, 1) ON CONFLICT DO UPDATE SET count = count + 1; END`,
     "ALTER TABLE tasks ADD COLUMN signing_keys TEXT NOT NULL DEFAULT ''",
+    "ALTER TABLE tasks ADD COLUMN parties TEXT NOT NULL DEFAULT ''",
   ],
   postgres: {
     1: `CREATE TABLE owners (id INTEGER PRIMARY KEY, name TEXT NOT NULL UNIQUE);
@@ -67,7 +76,7 @@ export const OWNERSHIP_SCHEMA: Schema = {
 
 const CONTEXTS = -1;
 const ALL_STATES = TASK_STATES.map((_, number) => number);
-const OPEN = OPEN_STATES.map((state) => TASK_STATES.indexOf(state));
+export const OPEN_STATE_NUMBERS: readonly number[] = OPEN_STATES.map((state) => TASK_STATES.indexOf(state));
 /** A context that is used again within this time is not written again. */
 const TOUCH_MS = 60_000;
 /** A task keeps its newest signing keys. That is enough, because a withdrawal covers every earlier key of its kind too. */
@@ -86,10 +95,32 @@ type TaskRow = Omit<TaskRecord, "state"> & { state: number };
 
 const COLUMNS = `tasks.id, context_id AS "contextId", state, updated_at AS "updatedAt"`;
 const READ_TASK = `SELECT ${COLUMNS}, name AS owner FROM tasks JOIN owners ON owners.id = owner WHERE tasks.id = +?`;
-const READ_TO_UPDATE = `SELECT name AS owner, context_id AS "contextId", signing_keys AS "signingKeys"
+const READ_TO_UPDATE = `SELECT name AS owner, context_id AS "contextId", signing_keys, parties
   FROM tasks JOIN owners ON owners.id = owner WHERE tasks.id = +?`;
 const DROP_CONTEXTS =
   "DELETE FROM contexts WHERE id IN (SELECT id FROM contexts WHERE owner = +? AND used_at < ? ORDER BY used_at LIMIT +?)";
+
+export interface SendersRow {
+  signing_keys: string;
+  parties: string;
+}
+
+export function sendersIn({ signing_keys, parties }: SendersRow): TaskSenders {
+  return { signingKeys: signing_keys ? signing_keys.split(" ") : [], parties: parties ? parties.split(" ") : [] };
+}
+
+/** The columns of a task's senders, once those of another message are added. */
+function sendersColumns(earlier: TaskSenders | undefined, added: TaskSenders | undefined): [string, string] {
+  const union = (list: keyof TaskSenders): string[] => [
+    ...new Set(earlier?.[list].concat(added?.[list] ?? []) ?? added?.[list]),
+  ];
+  return [
+    union("signingKeys").slice(-MAX_SIGNING_KEYS).join(" "),
+    union("parties")
+      .slice(0, MAX_PARTIES + 1)
+      .join(" "),
+  ];
+}
 
 function toRecord(row: TaskRow): TaskRecord {
   return { ...row, state: TASK_STATES[row.state] ?? "TASK_STATE_UNSPECIFIED" };
@@ -138,24 +169,24 @@ export class OwnershipRows {
     return results;
   }
 
-  async recordTask(
-    { id, owner, contextId, state, updatedAt }: TaskRecord,
-    signingKeys: readonly string[] = [],
-  ): Promise<boolean> {
+  async recordTask({ id, owner, contextId, state, updatedAt }: TaskRecord, senders?: TaskSenders): Promise<boolean> {
     const [number, now] = [TASK_STATES.indexOf(state), this.time.latest()];
-    const known = await this.tx.get<{ owner: string; contextId: string; signingKeys: string }>(READ_TO_UPDATE, id);
+    const known = await this.tx.get<{ owner: string; contextId: string } & SendersRow>(READ_TO_UPDATE, id);
     if (known && known.owner !== owner) return false;
     if (!known) {
       const ownerId = await this.#addOwner(owner);
       if ((await this.#count(ownerId, ALL_STATES)) >= this.retention.maxPerOwner) await this.#evictTask(ownerId);
-      const values = [id, ownerId, contextId, number, updatedAt, now, signingKeys.join(" ")];
-      await this.tx.run("INSERT INTO tasks VALUES (?, ?, ?, ?, ?, ?, ?)", ...values);
+      const values = [id, ownerId, contextId, number, updatedAt, now, ...sendersColumns(undefined, senders)];
+      await this.tx.run(
+        "INSERT INTO tasks (id, owner, context_id, state, updated_at, used_at, signing_keys, parties) VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
+        ...values,
+      );
       return true;
     }
-    const added = signingKeys.filter((key) => !known.signingKeys.includes(key));
-    if (added.length > 0) {
-      const keys = [...known.signingKeys.split(" "), ...added].filter(Boolean).slice(-MAX_SIGNING_KEYS);
-      await this.tx.run("UPDATE tasks SET signing_keys = ? WHERE id = ?", keys.join(" "), id);
+    if (senders) {
+      const [keys, parties] = sendersColumns(sendersIn(known), senders);
+      if (keys !== known.signing_keys || parties !== known.parties)
+        await this.tx.run("UPDATE tasks SET signing_keys = ?, parties = ? WHERE id = ?", keys, parties, id);
     }
     if (number > 0) {
       const sql = "UPDATE tasks SET context_id = ?, state = ?, updated_at = ?, used_at = ? WHERE id = ?";
@@ -187,25 +218,23 @@ export class OwnershipRows {
     return { records: rows.slice(0, limit).map((row) => toRecord({ ...row, owner })), total };
   }
 
-  async openTasksSignedBy(
+  async openTasksSentBy(
     owner: string,
-    matches: (fingerprint: string) => boolean,
+    matches: (senders: TaskSenders) => boolean,
     limit: number,
   ): Promise<TaskRecord[]> {
     const ownerId = await this.#findOwner(owner);
-    const open = `FROM tasks WHERE owner = ? AND state IN (${OPEN})`;
-    const groups = await this.tx.all<{ signing_keys: string }>(`SELECT DISTINCT signing_keys ${open}`, ownerId);
-    const matching = groups
-      .map((row) => row.signing_keys)
-      .filter((keys) => keys.split(" ").some(matches))
-      .slice(0, limit);
+    const open = `FROM tasks WHERE owner = ? AND state IN (${OPEN_STATE_NUMBERS})`;
+    const groups = await this.tx.all<SendersRow>(`SELECT DISTINCT signing_keys, parties ${open}`, ownerId);
+    const matching = groups.filter((row) => matches(sendersIn(row))).slice(0, limit);
     if (matching.length === 0) return [];
-    const sql = `SELECT ${COLUMNS} ${open} AND signing_keys IN ${marks(matching)} LIMIT ?`;
-    return (await this.tx.all<TaskRow>(sql, ownerId, ...matching, limit)).map((row) => toRecord({ ...row, owner }));
+    const keys = matching.map((row) => `${row.signing_keys}|${row.parties}`);
+    const sql = `SELECT ${COLUMNS} ${open} AND (signing_keys || '|' || parties) IN ${marks(keys)} LIMIT ?`;
+    return (await this.tx.all<TaskRow>(sql, ownerId, ...keys, limit)).map((row) => toRecord({ ...row, owner }));
   }
 
   async openCount(owner: string): Promise<number> {
-    return this.#count(await this.#findOwner(owner), OPEN);
+    return this.#count(await this.#findOwner(owner), OPEN_STATE_NUMBERS);
   }
 
   /** Forgets a bounded number of one owner's expired records, and says whether more may be due. */
@@ -233,7 +262,11 @@ export class OwnershipRows {
     const sql = `SELECT ${COLUMNS} FROM tasks WHERE owner = +? AND state = +? ORDER BY updated_at LIMIT 1`;
     const oldest: TaskRow[] = [];
     for (const state of ALL_STATES) oldest.push(...(await this.tx.all<TaskRow>(sql, owner, state)));
-    oldest.sort((a, b) => Number(OPEN.includes(a.state)) - Number(OPEN.includes(b.state)) || a.updatedAt - b.updatedAt);
+    oldest.sort(
+      (a, b) =>
+        Number(OPEN_STATE_NUMBERS.includes(a.state)) - Number(OPEN_STATE_NUMBERS.includes(b.state)) ||
+        a.updatedAt - b.updatedAt,
+    );
     await this.tx.run("DELETE FROM tasks WHERE id = ?", oldest[0]?.id ?? "");
   }
 
@@ -284,8 +317,8 @@ export class SqlOwnershipStore implements OwnershipStore {
     return row && toRecord(row);
   }
 
-  recordTask(record: TaskRecord, signingKeys?: readonly string[]): Promise<boolean> {
-    return this.database.commit((tx) => this.within(tx).recordTask(record, signingKeys));
+  recordTask(record: TaskRecord, senders?: TaskSenders): Promise<boolean> {
+    return this.database.commit((tx) => this.within(tx).recordTask(record, senders));
   }
 
   async forgetTask(id: string): Promise<void> {
@@ -297,12 +330,12 @@ export class SqlOwnershipStore implements OwnershipStore {
   }
 
   async ownersWithOpenTasks(): Promise<string[]> {
-    const sql = `SELECT DISTINCT name FROM owner_counts JOIN owners ON owners.id = owner WHERE state IN (${OPEN}) AND count > 0`;
+    const sql = `SELECT DISTINCT name FROM owner_counts JOIN owners ON owners.id = owner WHERE state IN (${OPEN_STATE_NUMBERS}) AND count > 0`;
     return (await this.database.read((tx) => tx.all<{ name: string }>(sql))).map((row) => row.name);
   }
 
-  openTasksSignedBy(owner: string, matches: (fingerprint: string) => boolean, limit: number): Promise<TaskRecord[]> {
-    return this.database.read((tx) => this.within(tx).openTasksSignedBy(owner, matches, limit));
+  openTasksSentBy(owner: string, matches: (senders: TaskSenders) => boolean, limit: number): Promise<TaskRecord[]> {
+    return this.database.read((tx) => this.within(tx).openTasksSentBy(owner, matches, limit));
   }
 
   /** A replica answers before its release is committed, so a caller's next message gets a moment for that. */

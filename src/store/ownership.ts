@@ -12,6 +12,17 @@ export interface TaskRecord {
   updatedAt: number;
 }
 
+/** Who is behind the messages of a task, apart from its owner. */
+export interface TaskSenders {
+  /** The fingerprints of the keys that authenticated them. */
+  signingKeys: readonly string[];
+  /** Who started or relayed their chains; see `authz/task-senders.ts`. */
+  parties: readonly string[];
+}
+
+/** A task with more parties is canceled, because a block on one that is not kept would miss it. */
+export const MAX_PARTIES = 256;
+
 export type Position = Pick<TaskRecord, "updatedAt" | "id">;
 
 export interface TaskQuery {
@@ -48,16 +59,16 @@ export interface OwnershipStore {
   claimContext(owner: string, contextId: string): Promise<boolean>;
   task(id: string): Promise<TaskRecord | undefined>;
   /**
-   * Adds or updates a task. False if it is another's. An unspecified state never replaces a known one. `signingKeys` are
-   * the fingerprints of the keys that authenticated a message to it, and are added to those of earlier messages.
+   * Adds or updates a task. False if it is another's. An unspecified state never replaces a known one. `senders` are
+   * those of a message to it, and are added to those of earlier messages.
    */
-  recordTask(record: TaskRecord, signingKeys?: readonly string[]): Promise<boolean>;
+  recordTask(record: TaskRecord, senders?: TaskSenders): Promise<boolean>;
   forgetTask(id: string): Promise<void>;
 
   page(owner: string, query: TaskQuery): Promise<TaskPage>;
   ownersWithOpenTasks(): Promise<string[]>;
-  /** Up to `limit` of an owner's open tasks that have a signing key whose fingerprint `matches`. */
-  openTasksSignedBy(owner: string, matches: (fingerprint: string) => boolean, limit: number): Promise<TaskRecord[]>;
+  /** Up to `limit` of an owner's open tasks whose senders `matches` accepts. */
+  openTasksSentBy(owner: string, matches: (senders: TaskSenders) => boolean, limit: number): Promise<TaskRecord[]>;
   /** Returns the function that releases the lock, or undefined if another message holds it. */
   lockTask(id: string): Promise<(() => void) | undefined>;
 }

@@ -15,7 +15,10 @@ import { taskIn } from "../support/task-agent.ts";
 async function newPoller(context: () => PollerContext) {
   const [store, clock] = [SqliteDatabase.inMemory(64 * 1024 * 1024), new TestClock()];
   for (const schema of [EVENTS_SCHEMA, SENT_TASKS_SCHEMA]) await store.migrate(schema);
-  const events = new EventLog(store, new RetentionClock(clock, 0), async () => ({}));
+  const events = new EventLog(store, new RetentionClock(clock, 0), {
+    references: async () => ({}),
+    admits: () => true,
+  });
   const log = new Log("warn", clock, console.error);
   const poller = new RemoteTaskPoller(new SentTaskStore(store, events), new LocalLeases(), context, clock, log);
   return { store, clock, events, poller };

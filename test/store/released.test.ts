@@ -33,5 +33,8 @@ test.each(readdirSync(RELEASED))("state in format %s opens whole", async (versio
   expect(await site.must("peer", "list")).toMatch(/\/agents\/peer[\s\S]*blocked\.example/);
   const next = await call(sendMessage("And back", { contextId: task.contextId }));
   expect(next.json.result.task.status.state).toBe("TASK_STATE_COMPLETED");
-  expect((await site.paired("/v1/agent/events", { wait_seconds: 0 })).json.events).toHaveLength(2);
+  // The stored event is about a finished task, so reading passes over it, and its id is still a cursor.
+  const { events, cursor } = (await site.paired("/v1/agent/events", {})).json;
+  expect([events, cursor]).toEqual([[], expect.stringMatching(/^\w{12}-1$/)]);
+  expect((await site.paired("/v1/agent/events", { after: cursor })).status).toBe(200);
 });

@@ -5,6 +5,7 @@ import type { A2aOperation } from "../../a2a/operation.ts";
 import type { Reply } from "../../a2a/reply.ts";
 import { isSend } from "../../a2a/request.ts";
 import { taskBusy } from "../../a2a/rpc.ts";
+import { wasUndelivered } from "../../a2a/undelivered-task.ts";
 import { NO_LIMITS } from "../../authority/limits.ts";
 import { equalSecrets, localToken } from "../../client/pairing.ts";
 import { authorizationToken } from "../../http/authorization.ts";
@@ -80,7 +81,9 @@ async function mirror(
   const scope = await scopeOfMessage(agent, stated, request.params.message);
   const key = idempotencyKey([destination, scope], request.params.message);
   const outcomeOf: Once["outcomeOf"] = (first, answer) =>
-    answer.undelivered || isBusy(first, request.id) ? undefined : firstReply(first, answer);
+    answer.undelivered || isBusy(first, request.id) || (first.result.task && wasUndelivered(first.result.task))
+      ? undefined
+      : firstReply(first, answer);
   const { answer, outcome } = await send(operation, { key, fingerprint: key, outcomeOf });
   if (answer?.events) call.endWithCaller();
   if (answer) return answer;

@@ -1,4 +1,5 @@
 import type { Message } from "../../a2a/objects.ts";
+import { wasUndelivered } from "../../a2a/undelivered-task.ts";
 import type { JsonObject } from "../../lib/json/admit.ts";
 import { JsonBudget, type JsonLimits } from "../../lib/json/counter.ts";
 import type { EventReferences } from "../../store/events.ts";
@@ -16,7 +17,6 @@ export async function earlierTasks(ownership: OwnershipRows, owner: string, cont
     .reverse();
 }
 
-/** The parts of an event are empty if its task was removed before the event was read. */
 export async function readReferences(
   rows: HostedTaskRows,
   { earlier, messageKey }: EventReferences,
@@ -36,7 +36,10 @@ export async function turnsOf(
 ): Promise<Message[]> {
   const turns: Message[][] = [];
   for (const taskId of newestFirst) {
-    const { contextId, artifacts = [] } = (await rows.get(taskId)) ?? {};
+    const task = await rows.get(taskId);
+    // The agent never had that message, and may now be getting its repeat.
+    if (!task || wasUndelivered(task)) continue;
+    const { contextId, artifacts } = task;
     const outputs = artifacts.map(
       ({ artifactId, parts }): Message => ({ messageId: artifactId, role: "ROLE_AGENT", taskId, contextId, parts }),
     );

@@ -3,6 +3,7 @@ import { isTerminal, type Message } from "../../a2a/objects.ts";
 import type { A2aOperation } from "../../a2a/operation.ts";
 import type { Reply } from "../../a2a/reply.ts";
 import type { SendRequest } from "../../a2a/request.ts";
+import { AGENT_UNREACHABLE } from "../../a2a/undelivered-task.ts";
 import { spentInMetadata } from "../../authz/budgets.ts";
 import { type Clock, sleep } from "../../lib/clock.ts";
 import { messageOf, newRequestId, Refusal } from "../../lib/errors.ts";
@@ -14,8 +15,8 @@ import { ByteSemaphore } from "../../limits/byte-semaphore.ts";
 import type { MemoryReservation } from "../../limits/memory.ts";
 import type { Log } from "../../telemetry/log.ts";
 import type { Handler } from "../handler.ts";
-import type { TaskFailure } from "./task-change.ts";
-import type { Conclusion, HostedTasks, Opening } from "./tasks.ts";
+import type { Conclusion, TaskFailure } from "./task-change.ts";
+import type { HostedTasks, Opening } from "./tasks.ts";
 
 const HISTORY_KEY = "aac/history";
 const RETRY_MS = 1000;
@@ -162,13 +163,12 @@ export class HandlerRuns {
       detail,
       cause: cause ? messageOf(cause) : undefined,
     });
-    const text = undelivered
-      ? "The agent could not be reached, so nothing was done."
-      : `The agent gave no usable answer (${code}), so the outcome is unknown. It was not run again.`;
+    const failure = (type: string, text: string): TaskFailure => ({ type, text: `${text} Request id: ${requestId}` });
+    const unknown = `The agent gave no usable answer (${code}), so the outcome is unknown. It was not run again.`;
+    const unreachable = "The agent could not be reached, so nothing was done. The message can be sent again.";
     return {
-      type: undelivered ? "agent_unreachable" : "outcome_unknown",
-      text: `${text} Request id: ${requestId}`,
-      report: undelivered ? { spent: 0n } : undefined,
+      ...failure("outcome_unknown", unknown),
+      ifUnannounced: undelivered ? { ...failure(AGENT_UNREACHABLE, unreachable), report: { spent: 0n } } : undefined,
     };
   }
 }

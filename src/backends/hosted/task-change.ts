@@ -5,20 +5,23 @@ import { RpcError, taskFinished, taskNotFound } from "../../a2a/rpc.ts";
 import { isTransient } from "../../authz/callers.ts";
 import { contextKey } from "../../authz/context-key.ts";
 import { listsDecider } from "../../authz/deciders.ts";
-import { type Principal, signingKeysOf, splitOwner } from "../../authz/principal.ts";
+import { type Principal, splitOwner } from "../../authz/principal.ts";
+import { originOf } from "../../authz/relayed-verdict.ts";
+import { sendersOf } from "../../authz/task-senders.ts";
 import { Refusal } from "../../lib/errors.ts";
 import type { JsonObject } from "../../lib/json/admit.ts";
 import { JsonBudget, type JsonLimits } from "../../lib/json/counter.ts";
+import { parseExact } from "../../lib/json/exact.ts";
 import type { UsageMonitor } from "../../limits/usage.ts";
 import type { Ending } from "../../store/budget.ts";
 import type { KeptCaller } from "../../store/callers.ts";
 import type { Transaction } from "../../store/database.ts";
 import { DeciderRows } from "../../store/deciders.ts";
-import type { EventLog, EventReferences, EventType } from "../../store/events.ts";
+import type { EventLog, EventType } from "../../store/events.ts";
 import type { EvidenceEntry } from "../../store/evidence.ts";
 import type { HostedTask, HostedTaskRows, Waiting } from "../../store/hosted-tasks.ts";
 import type { LedgerChange } from "../../store/ledger-change.ts";
-import type { TaskRecord } from "../../store/ownership.ts";
+import type { TaskRecord, TaskSenders } from "../../store/ownership.ts";
 import type { OwnershipRows } from "../../store/ownership-sql.ts";
 import type { PushStore } from "../../store/push.ts";
 import { Author, type Output } from "./authoring.ts";
@@ -65,6 +68,12 @@ export type WorkerReply =
   | { intent: "progress" | "fail"; parts: Part[]; report?: Report }
   | { intent: "ask_caller"; parts: Part[]; approval: boolean; deciders?: string[]; deadlineMs: number }
   | { intent: "complete"; artifacts: Output[]; report?: Report };
+
+/** How a handler's call ended: with a reply, with a failure, or with 202, after which it uses the reply route. */
+export type Conclusion = WorkerReply | TaskFailure | undefined;
+
+/** What an event says beyond the facts of its task. `messageKey` is in hex, so that all of it can be kept as JSON. */
+type News = JsonObject & { earlier?: string[]; messageKey?: string };
 
 /** How an approval ended. */
 export interface EndedApproval {
@@ -184,30 +193,47 @@ export class TaskChange {
       context,
     } = incoming;
     const { task: existing, settled } = await this.check(incoming);
-    const task = existing ?? this.#newTask(owner, given.contextId, hasHandler);
+    const task = existing ?? this.#newTask(incoming.principal, given.contextId, hasHandler);
     const message: Message = { ...given, role: "ROLE_USER", taskId: task.id, contextId: task.contextId };
     const isLarge = await this.rows.addMessage(task.id, message, idempotencyKey);
     task.received++;
-    const content = isLarge ? { messageKey: idempotencyKey } : { parts: message.parts, metadata: message.metadata };
+    const content = isLarge
+      ? { messageKey: idempotencyKey.toString("hex") }
+      : { parts: message.parts, metadata: message.metadata };
     const heard = { messageId: message.messageId, ...content, context };
     const { tx, push } = this.tables;
     if (webhook && push) {
       const first = existing ? undefined : await this.view(task, 0);
       await push.webhooks.add(tx, { owner, taskId: task.id, webhook, first });
     }
-    const signingKeys = signingKeysOf(incoming.principal);
+    const senders = sendersOf(incoming.principal);
     if (existing) {
-      if (signingKeys.length > 0) await this.tables.ownership.recordTask(recordOf(task), signingKeys);
+      if (senders) await this.tables.ownership.recordTask(recordOf(task), senders);
       await this.#settle(task, settled, heard, incoming.principal);
       return { task };
     }
     const earlier = given.contextId ? await earlierTasks(this.tables.ownership, owner, task.contextId) : [];
-    if (!(await this.#save(task, [], signingKeys)))
+    // While no worker can know of the task, a handler that is never reached proves that nothing was done.
+    if (hasHandler) task.unannounced = JSON.stringify({ ...heard, earlier });
+    if (!(await this.#save(task, [], senders)))
       throw new RpcError("INVALID_PARAMS", "params.message.contextId: cannot be used");
     const { caller } = incoming;
     if (caller && (caller.budgetId || !isTransient(caller.handle))) await this.tables.ledger.bindTask(caller, task.id);
-    await this.#emit("a2a.task.created", task, { ...heard, earlier });
+    if (!hasHandler) await this.#emit("a2a.task.created", task, { ...heard, earlier });
     return { task, opened: { message, earlier } };
+  }
+
+  /** Applies the end of the handler's call to an open task. */
+  async conclude(task: HostedTask, conclusion: Conclusion): Promise<void> {
+    if (!conclusion) {
+      await this.#announce(task);
+      await this.rows.put({ ...task, inHandler: false });
+    } else if ("intent" in conclusion) {
+      await this.reply(task, conclusion);
+    } else if (conclusion.ifUnannounced && task.unannounced) {
+      await this.rows.forgetRepeats(task.id);
+      await this.fail(task, conclusion.ifUnannounced);
+    } else await this.fail(task, conclusion);
   }
 
   /** Applies a worker's reply to an open task. Gives the id of what it asked, if it asked something. */
@@ -255,7 +281,7 @@ export class TaskChange {
     await this.#settle(task, settled, { parts: [{ data: { approve: false } }] });
   }
 
-  #newTask(owner: string, contextId: string | undefined, hasHandler: boolean): HostedTask {
+  #newTask({ owner, grant }: Principal, contextId: string | undefined, hasHandler: boolean): HostedTask {
     // Ids that follow the clock keep new rows together, so writing costs the same however many are stored.
     return {
       id: Bun.randomUUIDv7(),
@@ -263,6 +289,7 @@ export class TaskChange {
       contextId: contextId || Bun.randomUUIDv7(),
       received: 0,
       inHandler: hasHandler,
+      origin: grant && originOf(grant),
       waiting: [],
       hadApproval: false,
       status: {
@@ -289,12 +316,8 @@ export class TaskChange {
     return item.id;
   }
 
-  async #settle(
-    task: HostedTask,
-    settled: Settlement | undefined,
-    heard: JsonObject & EventReferences,
-    decider?: Principal,
-  ): Promise<void> {
+  async #settle(task: HostedTask, settled: Settlement | undefined, heard: News, decider?: Principal): Promise<void> {
+    await this.#announce(task);
     const approval = task.waiting.find((item) => item.kind === "approval" && item.id === settled?.id);
     if (settled && approval) {
       task.hadApproval = true;
@@ -321,6 +344,7 @@ export class TaskChange {
     await this.tables.ledger.endTask(task.id, { state, ...report });
     task.waiting = [];
     task.inHandler = false;
+    task.unannounced = undefined;
     const { id: taskId, contextId, artifacts } = task;
     await this.#move(
       task,
@@ -339,11 +363,11 @@ export class TaskChange {
   }
 
   /** Resolves to whether the task's context is its owner's. */
-  async #save(task: HostedTask, updates: Result[], signingKeys?: readonly string[]): Promise<boolean> {
+  async #save(task: HostedTask, updates: Result[], senders?: TaskSenders): Promise<boolean> {
     const { id, owner, contextId } = task;
     const { ownership } = this.tables;
     const ownsContext = await ownership.claimContext(owner, contextKey(contextId));
-    await ownership.recordTask(recordOf(task), signingKeys);
+    await ownership.recordTask(recordOf(task), senders);
     await this.rows.put(task);
     const { tx, push } = this.tables;
     if (updates.length > 0)
@@ -352,13 +376,20 @@ export class TaskChange {
     return ownsContext;
   }
 
+  /** Tells workers of a task that so far only its handler was told of. The task must be saved afterwards. */
+  async #announce(task: HostedTask): Promise<void> {
+    if (task.unannounced) await this.#emit("a2a.task.created", task, parseExact(task.unannounced) as News);
+    task.unannounced = undefined;
+  }
+
   #emit(
     type: EventType,
     { id, contextId, status, owner }: HostedTask,
-    { earlier, messageKey, ...more }: JsonObject & EventReferences,
+    { earlier, messageKey, ...more }: News,
   ): Promise<void> {
     const facts = { taskId: id, contextId, state: status.state, caller: splitOwner(owner)[0] };
-    return this.tables.events.append(this.tables.tx, type, { ...facts, ...more }, { earlier, messageKey });
+    const references = { earlier, messageKey: messageKey ? Buffer.from(messageKey, "hex") : undefined };
+    return this.tables.events.append(this.tables.tx, type, { ...facts, ...more }, references);
   }
 
   async #say(task: HostedTask, parts: Part[]): Promise<Message> {
@@ -375,4 +406,6 @@ export interface TaskFailure {
   parts?: Part[];
   state?: State;
   report?: Report;
+  /** Set if the handler provably was not reached. It takes this failure's place unless workers were told of the task. */
+  ifUnannounced?: TaskFailure;
 }

@@ -23,11 +23,11 @@ import { turnsOf } from "./earlier-turns.ts";
 import type { Subscription } from "./subscription.ts";
 import {
   type CancelReason,
+  type Conclusion,
   type EndedApproval,
   type HostedSettings,
   type Incoming,
   TaskChange,
-  type TaskFailure,
   type WorkerReply,
 } from "./task-change.ts";
 import type { TaskFeed } from "./task-feed.ts";
@@ -58,9 +58,6 @@ export interface Opening {
 function handlerLease(taskId: string): string {
   return `handler ${taskId}`;
 }
-
-/** How a handler's call ended: with a reply, with a failure, or with 202, after which it uses the reply route. */
-export type Conclusion = WorkerReply | TaskFailure | undefined;
 
 const WAITING_PAGE = 200;
 
@@ -240,9 +237,7 @@ export class HostedTasks {
   conclude(id: string, conclusion: Conclusion): Promise<void> {
     return this.#change(async (change) => {
       const task = await change.rows.get(id);
-      if (!task || !isOpen(task.status.state)) return;
-      if (!conclusion) await change.rows.put({ ...task, inHandler: false });
-      else await ("intent" in conclusion ? change.reply(task, conclusion) : change.fail(task, conclusion));
+      if (task && isOpen(task.status.state)) await change.conclude(task, conclusion);
     });
   }
 

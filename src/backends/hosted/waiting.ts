@@ -3,10 +3,11 @@ import * as z from "zod";
 import type { Message, Part } from "../../a2a/objects.ts";
 import { RpcError } from "../../a2a/rpc.ts";
 import { assertScope, type Principal } from "../../authz/principal.ts";
+import { assertVerdictIsAbout } from "../../authz/relayed-verdict.ts";
 import { Refusal } from "../../lib/errors.ts";
 import { isObject } from "../../lib/json/admit.ts";
 import { firstIssue } from "../../lib/json/text.ts";
-import type { Pending, Waiting } from "../../store/hosted-tasks.ts";
+import type { HostedTask, Pending, Waiting } from "../../store/hosted-tasks.ts";
 
 export const MAX_WAITING = 32;
 export const MAX_PROMPT_LENGTH = 1000;
@@ -76,7 +77,7 @@ function decisionIn({ parts }: Message, waiting: readonly Waiting[]): z.output<t
  */
 export function settlementBy(
   message: Message,
-  pending: Pending,
+  pending: Pending & Pick<HostedTask, "origin">,
   principal: Principal,
   nowMs: number,
   maySettle: (item: Waiting) => boolean,
@@ -99,6 +100,7 @@ export function settlementBy(
   if (approve === undefined)
     throw invalid('An approval takes a data part, {"approve": true} or {"approve": false}; text never approves');
   assertScope(principal, "approve", "deciding an approval");
+  assertVerdictIsAbout(pending.origin, principal);
   // A yes that comes late or twice for one approval must not land on the next.
   if (approve && id === undefined && (pending.hadApproval || pending.waiting.length > 1))
     throw invalid(

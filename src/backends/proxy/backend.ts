@@ -18,13 +18,14 @@ import { askForSummary, askOrConfirmCancel, isUnreadable } from "../../a2a/task-
 import type { Audit } from "../../audit/audit.ts";
 import { spentInMetadata } from "../../authz/budgets.ts";
 import { openTasks } from "../../authz/ownership.ts";
-import { KeyWithdrawn, signingKeysOf } from "../../authz/principal.ts";
+import { KeyWithdrawn } from "../../authz/principal.ts";
+import { sendersOf } from "../../authz/task-senders.ts";
 import type { Clock } from "../../lib/clock.ts";
 import { messageOf, Refusal } from "../../lib/errors.ts";
 import type { JsonObject } from "../../lib/json/admit.ts";
 import { Lifetime } from "../../lib/lifetime.ts";
 import type { Ledger } from "../../store/ledger.ts";
-import type { OwnershipStore, TaskRecord } from "../../store/ownership.ts";
+import type { OwnershipStore, TaskRecord, TaskSenders } from "../../store/ownership.ts";
 import { retryWhileAway } from "../../store/retry.ts";
 import type { Log } from "../../telemetry/log.ts";
 import type { A2aBackend, BackendCall } from "../backend.ts";
@@ -137,10 +138,12 @@ export class ProxyBackend implements A2aBackend {
       const isUnnamed = isFirst && !sent.taskId && rules.capabilities.openTasks;
       if (isUnnamed && isWithdrawal(call.lifetime.reason)) this.#unnamed.cancelTaskOf(principal.owner, sent);
     });
+    const senders = sendersOf(principal);
+    if (sent.taskId && senders) await this.#addSenders(sending, sent.taskId, senders);
     const answer = await answerWithFallback(handler, operation, rules, handlerCall(sending));
     const recorder = new ReplyRecorder(ownership, principal.owner, call.lifetime, {
       contextId: sent.contextId,
-      signingKeys: signingKeysOf(principal),
+      senders,
     });
     return inspectAnswer(answer, async (reply) => {
       await this.#check(request, recorder, reply);
@@ -156,6 +159,13 @@ export class ProxyBackend implements A2aBackend {
       sending.releaseCopies?.();
       isFirst = false;
     });
+  }
+
+  /** Runs before a later message is delivered, because a block that cuts its call off leaves no reply to record. */
+  async #addSenders({ principal: { owner } }: A2aCall, id: string, senders: TaskSenders): Promise<void> {
+    if (senders.parties.length === 0) return;
+    const record = { id, owner, contextId: "", state: "TASK_STATE_UNSPECIFIED", updatedAt: 0 } as const;
+    await this.parts.ownership.recordTask(record, senders);
   }
 
   async #check(request: A2aRequest, recorder: ReplyRecorder, reply: Reply): Promise<void> {

@@ -2,7 +2,7 @@ import type { TaskState } from "../../a2a/objects.ts";
 import { messagesIn, type Result, reportedTask } from "../../a2a/reply.ts";
 import { contextKey } from "../../authz/context-key.ts";
 import type { Lifetime } from "../../lib/lifetime.ts";
-import type { OwnershipStore, TaskRecord } from "../../store/ownership.ts";
+import type { OwnershipStore, TaskRecord, TaskSenders } from "../../store/ownership.ts";
 import { retryWhileAway } from "../../store/retry.ts";
 
 /** Gives one caller the ids that the replies to one call name. */
@@ -16,8 +16,8 @@ export class ReplyRecorder {
     private readonly owner: string,
     /** While the store is away, a write is tried again for this long. */
     private readonly lifetime: Lifetime,
-    /** For a message: the context that it has already claimed, and the keys that authenticated it. */
-    private readonly sent?: { contextId: string | undefined; signingKeys: readonly string[] },
+    /** For a message: the context that it has already claimed, and who is behind it. */
+    private readonly sent?: { contextId: string | undefined; senders: TaskSenders | undefined },
     /** The task that a read is about. Without a timestamp from the agent, reading it must not move it in the list. */
     private readonly known?: TaskRecord,
   ) {
@@ -42,7 +42,9 @@ export class ReplyRecorder {
       if (!id || (written && (state === written || state === "TASK_STATE_UNSPECIFIED"))) return;
       this.#tasks.set(id, state);
       const record = { id, owner, contextId, state, updatedAt };
-      writes.push(retryWhileAway(lifetime, () => records.recordTask(record, this.sent?.signingKeys)));
+      // A task that the reply only refers to has not had the message.
+      const senders = id === reported?.id || !reported ? this.sent?.senders : undefined;
+      writes.push(retryWhileAway(lifetime, () => records.recordTask(record, senders)));
     };
     const reported = reportedTask(result);
     const named = [...messagesIn(result), ...(result.artifactUpdate ? [result.artifactUpdate] : [])];

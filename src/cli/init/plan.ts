@@ -16,7 +16,7 @@ export const INIT_OPTIONS: Record<string, Option> = {
   name: { value: "NAME", help: "The agent's name (required)" },
   url: { value: "URL", help: "The https address at which peers reach it (default: a free port on 127.0.0.1)" },
   listen: { value: "ADDR", help: "HOST:PORT or PORT to listen on, if not the URL's port" },
-  handler: { value: "URL", help: "The agent's A2A endpoint, or none in the hosted profile (default: a free port)" },
+  handler: { value: "URL", help: "The agent's A2A endpoint (default: none in the hosted profile, else a free port)" },
   "loopback-port": { value: "PORT", help: "Where the agent reaches the sidecar (default: a free port)" },
   profile: { value: "PROFILE", help: "unary, full (the default) or hosted" },
   "tls-cert": { value: "FILE", help: "A TLS certificate to serve instead of a new one, with --tls-key" },
@@ -99,10 +99,11 @@ function listenHost(url: string, isBehindProxy: boolean): string {
   return /^(127\.|::1$)/.test(host) && isIP(host) ? host : isIP(host) === 6 ? "::" : "0.0.0.0";
 }
 
+/** A hosted agent has no handler unless one is named, because its tasks would fail at an address that nothing serves. */
 export function handlerOption(input: Input, profile: Profile): string | undefined {
-  return input.parsed("handler", "an http:// URL, or none with --profile hosted", (text) =>
-    text === "none" && profile === "hosted" ? text : httpUrl.safeParse(text).data,
-  );
+  const none = profile === "hosted" ? "none" : undefined;
+  const parse = (text: string): string | undefined => (text === none ? text : httpUrl.safeParse(text).data);
+  return input.parsed("handler", "an http:// URL, or none with --profile hosted", parse) ?? none;
 }
 
 export function readPlan(input: Input): Plan {

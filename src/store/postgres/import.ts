@@ -77,10 +77,13 @@ export class AgentImport {
 
   /** A log that was never used takes the name of the first one imported, so that the agent's cursors stay valid. */
   async #adoptEventLog(source: Database): Promise<void> {
-    const log = (await source.read((tx) => tx.get("SELECT name, dropped_through FROM event_log"))) as Row;
-    const sql = `UPDATE event_log SET name = ?, dropped_through = ? WHERE dropped_through = 0 AND NOT EXISTS (SELECT 1 FROM events)
+    const log = (await source.read((tx) => tx.get("SELECT name, dropped_through, dropped_tag FROM event_log"))) as Row;
+    const sql = `UPDATE event_log SET name = ?, dropped_through = ?, dropped_tag = ?
+      WHERE dropped_through = 0 AND NOT EXISTS (SELECT 1 FROM events)
       RETURNING setval(pg_get_serial_sequence('events', 'id'), dropped_through + 1, false)`;
-    await this.target.administer((tx) => tx.run(sql, log.name ?? "", log.dropped_through ?? 0));
+    await this.target.administer((tx) =>
+      tx.run(sql, log.name ?? "", log.dropped_through ?? 0, log.dropped_tag ?? null),
+    );
   }
 }
 

@@ -1,6 +1,7 @@
 import { Database } from "bun:sqlite";
 import { closeSync, openSync, readSync } from "node:fs";
 import { messageOf } from "../../lib/errors.ts";
+import { RESTORED } from "../event-cursors.ts";
 import { APPLICATION_ID } from "./open.ts";
 
 // Work on copies of state files, which no sidecar has open.
@@ -53,10 +54,11 @@ export function markRestored(path: string, nowMs: number): void {
       database.query("SELECT 1 FROM sqlite_schema WHERE name = ?").get(table) !== null;
     // Without this row, the next start refuses every proof made before it, and so those used after the backup.
     if (has("replay_epoch")) database.run("DELETE FROM replay_epoch");
-    // A worker may hold a cursor from after the backup. It would skip new events that were given those numbers again.
+    // A worker may hold a cursor from after the backup. New events come after this row, so it can go on reading.
     if (has("events")) {
-      database.run("DELETE FROM sqlite_sequence WHERE name = 'events'");
-      database.run("INSERT INTO sqlite_sequence VALUES ('events', ?)", [nowMs * EVENTS_PER_MS]);
+      const sql =
+        "INSERT INTO events (id, type, created_at, payload) SELECT max(?, coalesce(max(seq), 0) + 1), ?, ?, '{}'";
+      database.run(`${sql} FROM sqlite_sequence WHERE name = 'events'`, [nowMs * EVENTS_PER_MS, RESTORED, nowMs]);
     }
   });
 }

@@ -8,11 +8,11 @@ export function withSharedContexts(local: OwnershipStore, shared: SharedContexts
   return {
     claimContext: (owner, id) => shared.claimContext(owner, id),
     task: (id) => local.task(id),
-    recordTask: (record, signingKeys) => local.recordTask(record, signingKeys),
+    recordTask: (record, senders) => local.recordTask(record, senders),
     forgetTask: (id) => local.forgetTask(id),
     page: (owner, query) => local.page(owner, query),
     ownersWithOpenTasks: () => local.ownersWithOpenTasks(),
-    openTasksSignedBy: (owner, matches, limit) => local.openTasksSignedBy(owner, matches, limit),
+    openTasksSentBy: (owner, matches, limit) => local.openTasksSentBy(owner, matches, limit),
     lockTask: (id) => local.lockTask(id),
   };
 }

@@ -53,5 +53,5 @@ test("a large message is on disk once, its event is whole, and the file shrinks 
   await site.start();
   for (const _ of ids) await reply(site, (await caller.open()).id, "complete");
   await eventually(() => bytesOnDisk(site) < 10 * MB, 30_000);
-  expect((await eventsAbout(site, ids[0] as string))[0].payload.parts).toEqual([]);
+  expect(await eventsAbout(site, ids[0] as string)).toEqual([]);
 });

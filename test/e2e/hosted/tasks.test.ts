@@ -82,10 +82,7 @@ describe("a task", () => {
     const { id } = await ada.open();
     for (const _ of [1, 2])
       expect((await ada.call(rpc("CancelTask", { id }))).json.result.status.state).toBe("TASK_STATE_CANCELED");
-    expect(await eventsAbout(site, id)).toMatchObject([
-      { type: "a2a.task.created" },
-      { type: "a2a.task.canceled", payload: { reason: "caller" } },
-    ]);
+    expect(await eventsAbout(site, id)).toMatchObject([{ type: "a2a.task.canceled", payload: { reason: "caller" } }]);
     await expect(reply(site, id, "complete")).rejects.toMatchObject({ status: 409, code: "ERR_TASK_TERMINAL" });
     expect((await ada.answer(id, { text: "more" })).code).toBe(-32004);
     expect((await ada.call(rpc("SubscribeToTask", { id }))).code).toBe(-32004);
@@ -165,10 +162,11 @@ describe("a context", () => {
   test("carries its earlier turns to the worker", async () => {
     const { id, contextId } = await ada.open("turn 1");
     await reply(site, id, "complete", "answer 1");
-    await reply(site, (await ada.open("turn 2", { contextId })).id, "complete", "answer 2");
+    const second = await ada.open("turn 2", { contextId });
+    expect(textsOf((await created("turn 2")).history)).toEqual(["turn 1", "answer 1"]);
+    await reply(site, second.id, "complete", "answer 2");
     await ada.open("turn 3", { contextId });
     expect(textsOf((await created("turn 3")).history)).toEqual(["turn 1", "answer 1", "turn 2", "answer 2"]);
-    expect(textsOf((await created("turn 2")).history)).toEqual(["turn 1", "answer 1"]);
   });
 
   test("is not stored again with each turn", async () => {
@@ -190,9 +188,12 @@ describe("a repeated message", () => {
     expect(answers.map(({ json }) => json.id)).toEqual([1, 2, 3, 4]);
     const [id, ...others] = new Set(answers.map(({ json }) => json.result.task.id));
     expect(others).toEqual([]);
+    const announced = async (): Promise<Json[]> =>
+      (await eventsAt(site)).filter(({ payload }) => payload.parts?.[0].text === "once");
+    expect(await announced()).toHaveLength(1);
     await reply(site, id, "complete");
     expect((await ada.call(request)).json.result.task).toMatchObject({ id, status: { state: "TASK_STATE_COMPLETED" } });
-    expect((await eventsAt(site)).filter(({ payload }) => payload.parts?.[0].text === "once")).toHaveLength(1);
+    expect(await announced()).toEqual([]);
   });
 
   test("is a new one if its content or its caller differs", async () => {
