@@ -172,10 +172,8 @@ async function checkPromises(
   while (await traffic.readEvents(0));
   const numbers = traffic.events.map(({ id }) => Number(id.split("-")[1]));
   expect(numbers).toEqual([...new Set(numbers)].sort((a, b) => a - b));
-  const created = new Set(
-    traffic.events.filter(({ type }) => type === "a2a.task.created").map(({ payload }) => payload.taskId),
-  );
-  expect(traffic.tasks.filter(({ task }) => !created.has(task.id))).toEqual([]);
+  // The handler ends every task itself, so no worker may be asked to start one.
+  expect(traffic.events.filter(({ type }) => type === "a2a.task.created")).toEqual([]);
   return uncertain;
 }
 

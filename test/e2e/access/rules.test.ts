@@ -92,7 +92,8 @@ describe("a refusal names its side and no rule", () => {
   });
 
   test("the worker's reads the same for a block, a suspension and a missing rule", async () => {
-    const before = (await eventsAt(bob)).filter(({ type }) => type === "a2a.task.created");
+    const taskCount = async (): Promise<number> => JSON.parse(await bob.must("task", "list", "--all", "--json")).total;
+    const before = await taskCount();
     const refusal = async (from: Site): Promise<Json> => ({ ...(await from.call(bob)).json.error, request_id: "" });
     const unlisted = await refusal(amy);
     expect(unlisted).toMatchObject({ code: "ERR_ACCESS_DENIED", detail: "worker" });
@@ -102,7 +103,7 @@ describe("a refusal names its side and no rule", () => {
     await bob.must("peer", "block", "alice");
     expect(await refusal(alice)).toEqual(unlisted);
     expect((await alice.dispatch(envelope("bob"))).json.error.detail).toContain("ERR_ACCESS_DENIED (worker)");
-    expect((await eventsAt(bob)).filter(({ type }) => type === "a2a.task.created")).toEqual(before);
+    expect([before > 0, await taskCount()]).toEqual([true, before]);
     await bob.must("peer", "allow", "alice");
   });
 });

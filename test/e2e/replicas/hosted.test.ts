@@ -77,7 +77,7 @@ test("a cancel at one replica stops the handler call at the other", async () => 
   expect((await atTwo.call(rpc("CancelTask", { id }))).json.result.status.state).toBe("TASK_STATE_CANCELED");
   await eventually(() => call.signal.aborted);
   release();
-  expect((await eventsAbout(one, id)).map(({ type }) => type)).toEqual(["a2a.task.created", "a2a.task.canceled"]);
+  expect((await eventsAbout(one, id)).map(({ type }) => type)).toEqual(["a2a.task.canceled"]);
 });
 
 test("the handler call of a killed replica ends as unknown, and a start leaves the other's calls alone", async () => {
