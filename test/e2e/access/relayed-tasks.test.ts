@@ -2,10 +2,11 @@
 import { afterAll, beforeAll, describe, expect, test } from "bun:test";
 import type { Grant } from "../../../src/authority/grant.ts";
 import { agentAsHuman } from "../../../src/authority/human.ts";
-import { cleanUp, eventually } from "../../support/binary.ts";
+import { BINARY, cleanUp, eventually } from "../../support/binary.ts";
 import { terms } from "../../support/chains.ts";
 import { Requester, reply, workerSite } from "../../support/hosted.ts";
 import { type Json, verdict } from "../../support/messages.ts";
+import { releasedBinary } from "../../support/released.ts";
 import { Site } from "../../support/site.ts";
 import { callerBy, keepsTasks } from "../../support/task-agent.ts";
 
@@ -29,6 +30,32 @@ function relaying(site: Site, chain: Grant, predicates = ""): Requester {
   const grant = relay.issuer.delegate(chain, terms(site.id, predicates), new Map());
   return new Requester(callerBy((body) => site.a2a(body, relay.issuer.present(grant, `${site.made.url}/a2a/v1`))));
 }
+
+test("a task that 0.1.0 left waiting takes a relayed verdict under its own root or task_ref only", async () => {
+  const site = await Site.initWith(
+    { binary: releasedBinary("0.1.0") },
+    "old",
+    "--profile",
+    "hosted",
+    "--handler",
+    "none",
+  );
+  for (const peer of [origin, relay]) await site.add(peer);
+  await site.start();
+  const under = (predicates: string): Requester => relaying(site, chainAlong(predicates, origin, relay));
+  const [plain, named] = [under(""), under("task_ref:refund")];
+  const [first, second] = [(await plain.open()).id, (await named.open()).id];
+  for (const id of [first, second]) await reply(site, id, "ask_caller", "9,000?", { approval: true });
+  await site.stop();
+  site.binary = BINARY;
+  await site.start();
+  const approve = async (caller: Requester, id: string): Promise<string> =>
+    verdict(await caller.answer(id, { data: { approve: true } }));
+  expect([await approve(under(""), first), await approve(plain, second)]).toEqual(
+    Array(2).fill("403 ERR_NOT_A_DECIDER"),
+  );
+  expect([await approve(plain, first), await approve(under("task_ref:refund"), second)]).toEqual(["200", "200"]);
+});
 
 describe.each([
   ["hosted", "SQLite"],

@@ -39,6 +39,7 @@ test("every change reaches the webhook in order, with its credentials and the ca
   const secrets = { token: "tok-1", authentication: { scheme: "Bearer", credentials: "cred-1" } };
   const { id } = await ada.send("go", {}, notifying(url, secrets));
   await reply(site, id, "progress", "half");
+  const seenByAgent = (await site.paired("/v1/agent/events", {})).text;
   await reply(site, id, "complete", "done");
   expect(await hooks.hears(url, "COMPLETED")).toEqual(["SUBMITTED", "WORKING", "artifact", "COMPLETED"]);
 
@@ -57,7 +58,6 @@ test("every change reaches the webhook in order, with its credentials and the ca
     });
   }
   await eventually(() => pushEvents(id).length === 4);
-  const seenByAgent = (await site.paired("/v1/agent/events", {})).text;
   expect(seenByAgent).toContain(id);
   expect(seenByAgent + site.log + JSON.stringify(site.audit())).not.toMatch(/secret-hook|tok-1|cred-1/);
   expect(
