@@ -13,6 +13,7 @@ import { agentPrefix, basePathOf, RESERVED_SEGMENTS } from "../http/agent-path.t
 import type { CertificateAuthority } from "../identity/issue.ts";
 import { isSpiffeId, type SpiffeId, trustDomainOf } from "../identity/spiffe.ts";
 import { messageOf, OperatorError } from "../lib/errors.ts";
+import { reservationOf } from "../peers/names.ts";
 import { AGENT_NAME, AGENT_NAME_RULE, type Policy } from "../store/policy-schema.ts";
 import { changePolicy } from "../store/policy-store.ts";
 import { agentFiles, writeAgentFolder } from "./agent/files.ts";
@@ -41,6 +42,7 @@ function checkFree(name: string, spiffeId: string, policy: Policy, site: Config)
     [name === "all" || RESERVED_SEGMENTS.includes(name), "is a reserved word"],
     [basePathOf(site.a2a?.public_base_url) === agentPrefix(name), "would be served at the site's own public path"],
     [Object.hasOwn(site.destinations, name) || peers.some((peer) => peer.name === name), "is a destination's name"],
+    [reservationOf(name, policy, Date.now()), "is reserved by an open invitation"],
     [policy.peers.some(({ peer }) => peer.spiffe_id === spiffeId), "is a peer's identity"],
   ];
   const [, problem] = problems.find(([applies]) => applies) ?? [];

@@ -4,7 +4,7 @@ import { PolicyIndex } from "../authz/policy-index.ts";
 import { AGENT_FILE, agentFolder } from "../config/agent-config.ts";
 import { loopbackUrlOf } from "../config/derive.ts";
 import { OperatorError } from "../lib/errors.ts";
-import { invitationStatus } from "../peers/invitations.ts";
+import { invitationStatus } from "../peers/names.ts";
 import { isFor } from "../store/policy-agents.ts";
 import { changePolicy } from "../store/policy-store.ts";
 import { eachAgent, findAgent } from "./agent-options.ts";

@@ -13,6 +13,7 @@ import {
   connectPeer,
   INVITATION_PATH,
   type InvitationToken,
+  knownAs,
   MAX_BUNDLED_AGENTS,
   type Opened,
   readInvitationToken,
@@ -32,6 +33,7 @@ import {
   peerDirectionIn,
   suggestSending,
   tellAccess,
+  warnIfRenamed,
 } from "./peer-access.ts";
 
 const ANSWER_LIMITS = { maxBytes: 256 * 1024, maxDepth: 8, maxNodes: 5000 };
@@ -157,6 +159,8 @@ export const inviteAccept: Command = {
         return { name, spiffe_id, allowed: allowedDirections(access, name) };
       });
       input.result({ peers: added }, added.map(({ name, spiffe_id }) => `Added ${name}: ${spiffe_id}`).join("\n"));
+      for (const [index, peer] of peers.entries())
+        if (!wanted && !knownAs(site.policy, peer)) warnIfRenamed(peer.name, names[index]);
       tellAccess(changed, access, direction);
       if (previews.every(({ takesCalls }) => takesCalls)) suggestSending(access, input.configPath);
       else tell("On the inviter's side, this invitation does not allow calls from us.");

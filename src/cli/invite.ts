@@ -5,21 +5,16 @@ import { ownPeer } from "../config/own-peer.ts";
 import { isSpiffeId, isTrustDomain } from "../identity/spiffe.ts";
 import { parseDuration } from "../lib/clock.ts";
 import { OperatorError } from "../lib/errors.ts";
-import {
-  addInvitation,
-  INVITATION_LIMITS,
-  invitationStatus,
-  MAX_BUNDLED_AGENTS,
-  newInvitationToken,
-} from "../peers/invitations.ts";
+import { addInvitation, INVITATION_LIMITS, MAX_BUNDLED_AGENTS, newInvitationToken } from "../peers/invitations.ts";
+import { invitationStatus, nameConflict } from "../peers/names.ts";
 import { isSameOrganization } from "../peers/peer-file.ts";
 import { databaseMarkerPath } from "../store/database-marker.ts";
 import { FIRST_AGENT, forAgents } from "../store/policy-agents.ts";
-import type { Invitation, Peer, PeerDirection } from "../store/policy-schema.ts";
+import type { Invitation, Peer, PeerDirection, Policy } from "../store/policy-schema.ts";
 import { changePolicy, type PolicyPlace } from "../store/policy-store.ts";
-import { asAgent, FOR_OPTION, grantedAgents } from "./agent-options.ts";
+import { asAgent, configuredFor, FOR_OPTION, grantedAgents } from "./agent-options.ts";
 import { type Command, configAt, type Input, table, tell, UsageError } from "./command.ts";
-import { emailOption, openSite, policyHomeOf, policyOf } from "./context.ts";
+import { emailOption, nameOption, openSite, policyHomeOf, policyOf } from "./context.ts";
 import { directionOption, peerDirectionIn } from "./peer-access.ts";
 import { becomeOwnerOf } from "./site-owner.ts";
 
@@ -37,6 +32,8 @@ interface Inviter {
   /** The site's agents that the invitation opens: their ids, and what their peer files say. */
   agents: string[];
   peers: Peer[];
+  /** Throws if the site cannot reserve this name for an invitee. */
+  assertFree(name: string | undefined, policy?: Policy): void;
 }
 
 /** Without `input`, the invitation opens the site's first agent. */
@@ -46,7 +43,15 @@ async function inviterAt(path: string, input?: Input): Promise<Inviter> {
   const { self } = home;
   const agents = input ? grantedAgents(input, site.policy, self) : [FIRST_AGENT];
   checkCount(agents.length);
-  return { home, agents, peers: agents.map((id) => ownPeer(asAgent(site, id).config, site.trust, Date.now())) };
+  return {
+    home,
+    agents,
+    peers: agents.map((id) => ownPeer(asAgent(site, id).config, site.trust, Date.now())),
+    assertFree(name, policy = site.policy) {
+      const conflict = name && nameConflict(name, policy, configuredFor(site), Date.now());
+      if (conflict) throw new OperatorError(`${conflict}. Choose another name with --name.`);
+    },
+  };
 }
 
 function checkCount(agents: number): void {
@@ -94,8 +99,9 @@ export const inviteCreate: Command = {
   options: {
     ...FOR_OPTION,
     ...directionOption("both"),
+    name: { value: "NAME", help: "Reserve this name for the invitee (default: its own, with a suffix from its CA)" },
     to: { value: "ID|DOMAIN", help: "The only SPIFFE ID or trust domain that may accept" },
-    email: { value: "EMAIL", help: "Print a message ready to send to this address. It does not limit who can accept" },
+    email: { value: "EMAIL", help: "Print the token in a message to this address. It does not limit who can accept" },
     expires: { value: "DURATION", help: "How long it can be accepted, up to 30d (default: 7d)" },
     with: { value: "DIR", repeats: true, help: "Also connect the invitee with this other agent of the same tenant" },
   },
@@ -106,7 +112,9 @@ export const inviteCreate: Command = {
       const ms = parseDuration(text);
       return ms !== undefined && ms <= INVITATION_LIMITS.maxLifetimeMs ? ms : undefined;
     });
+    const name = nameOption(input);
     const { inviters, peers } = await invitersOf(input);
+    for (const inviter of inviters) inviter.assertFree(name);
     const { text: token, sha256 } = newInvitationToken(peers);
     const now = Date.now();
     const invitation: Invitation = {
@@ -116,27 +124,33 @@ export const inviteCreate: Command = {
       expires_at: new Date(now + (lifetimeMs ?? DEFAULT_LIFETIME_MS)).toISOString(),
       to,
       email,
+      name,
       direction: direction === "both" ? undefined : direction,
       bundled: [],
     };
     // If this fails partway, it leaves only hashes of a token that was never shown.
     const folders = inviters.map((one) => one.home.stateDir);
-    for (const { home, agents } of inviters) {
+    for (const { home, agents, assertFree } of inviters) {
       const bundled = folders.filter((other) => other !== home.stateDir);
-      await changePolicy(home, (policy) =>
-        addInvitation(policy, { ...invitation, bundled, agents: forAgents(agents) }, now),
-      );
+      await changePolicy(home, (policy) => {
+        assertFree(name, policy);
+        addInvitation(policy, { ...invitation, bundled, agents: forAgents(agents) }, now);
+      });
     }
     const agents = peers.map((peer) => peer.name);
     const message = email && emailText(invitation, agents.join(", "), token);
     const { id, expires_at } = invitation;
-    input.result({ id, token, expires_at, to, email, direction, agents, message }, token);
-
+    // The token is a secret, and stderr often ends up in a log.
+    input.result({ id, token, expires_at, to, email, name, direction, agents, message }, message ?? token);
     tell(
-      message ??
-        `Invitation ${id} works once, until ${expires_at}. Keep this sidecar running, and have the other side run:\n  aac-sidecar invite accept TOKEN`,
+      `Invitation ${id} works once, until ${expires_at}. Keep this sidecar running, and have the other side run:\n  aac-sidecar invite accept TOKEN`,
     );
     tell(ALLOWS[direction]);
+    tell(
+      name
+        ? `The invitee will be called ${name} here.`
+        : "The invitee's name here will end in a suffix from its CA; see `aac-sidecar invite list`. To choose it, give --name.",
+    );
     if (email && !to)
       tell("\nwarning: --email is only a label. Anyone who has the token can accept it, unless you also give --to.");
   },
@@ -155,9 +169,9 @@ export const inviteList: Command = {
       one.expires_at,
       one.direction,
       [one.email, one.to].filter(Boolean).join(" ") || "-",
-      one.accepted?.peer_name ?? "-",
+      one.accepted?.peer_name ?? one.name ?? "-",
     ]);
-    input.result({ invitations }, table(["ID", "STATUS", "EXPIRES", "DIRECTION", "FOR", "ACCEPTED BY"], rows));
+    input.result({ invitations }, table(["ID", "STATUS", "EXPIRES", "DIRECTION", "FOR", "NAME"], rows));
     if (rows.length === 0) tell("There are no invitations. Make one with `aac-sidecar invite create`.");
   },
 };

@@ -117,13 +117,18 @@ export const keyCreate: Command = {
     assertClassExists(site, agents, key.class_of_action);
     const curl = curlFor(config, key);
     await changePolicy(policyHomeOf(input), (policy) => {
-      if (policy.keys.some((one) => one.name === name && !one.revoked_at)) {
-        throw new OperatorError(`There is already a key called ${name}. Rotate it, revoke it, or choose another name.`);
+      const earlier = policy.keys.find((one) => one.name === name);
+      if (earlier?.revoked_at) {
+        throw new OperatorError(
+          `${name} is the name of a revoked key, and a new key would get whatever the agent has stored for key:${name}. Choose another name.`,
+        );
       }
-      policy.keys = [...policy.keys.filter((one) => one.name !== name), key];
+      if (earlier) throw new OperatorError(`There is already a key called ${name}. Rotate it, or choose another name.`);
+      policy.keys = [...policy.keys, key];
     });
     input.result({ ...publicPart(key), key: secret }, secret);
-    tell(`The key is shown only now. To try it:\n\nAAC_API_KEY=${secret}\n${curl}`);
+    // The secret goes to stdout alone, because stderr often ends up in a log.
+    tell(`The key is shown only now. To try it, put it in the variable AAC_API_KEY and run:\n\n${curl}`);
   },
 };
 

@@ -81,6 +81,11 @@ export function tellAccess(site: Site, access: readonly Access[], asked: PeerDir
   if (asked === "none") tell("Chains that its organization starts are accepted from the peers that may call us.");
 }
 
+/** An operator who overlooked the number would send to the earlier holder of the name. */
+export function warnIfRenamed(own: string, given: string | undefined): void {
+  if (given !== own) tell(`warning: the name ${own} already stands for another agent, so this one is called ${given}.`);
+}
+
 /** Suggests a first message, if we may call one of the new peers. */
 export function suggestSending(access: readonly Access[], configPath: string): void {
   const open = access.find(({ direction, allowed }) => direction === "outbound" && allowed);

@@ -5,7 +5,7 @@ import { admitJson } from "../lib/json/admit.ts";
 import { JsonFault } from "../lib/json/counter.ts";
 import { readText } from "../lib/json/text.ts";
 import { allowByDefault } from "../peers/grants.ts";
-import { freeName } from "../peers/invitations.ts";
+import { freeName, peerNamed } from "../peers/names.ts";
 import { readPeerFiles } from "../peers/peer-bundle.ts";
 import type { ReceivedPeer } from "../peers/peer-file.ts";
 import { addPeer, type Configured, claimName, isOwnAgent, peersTrust } from "../peers/peers.ts";
@@ -22,8 +22,10 @@ import {
   peerDirectionIn,
   suggestSending,
   tellAccess,
+  warnIfRenamed,
 } from "./peer-access.ts";
 import { CARD_OPTIONS, completeEntry, externalEntryOf, withEarlierSettings } from "./peer-add-external.ts";
+import { blockIfStillAdmitted, tellBlocked } from "./peer-removal.ts";
 import { counted } from "./wording.ts";
 
 const PEER_FILE_LIMITS = { maxBytes: 16 * 1024 * 1024, maxDepth: 10, maxNodes: 500_000 };
@@ -51,6 +53,8 @@ interface Added {
   asked?: PeerDirection;
   /** How many keys the file withdrew that had not been withdrawn before. */
   withdrawn?: number;
+  /** The SPIFFE ID of a replaced peer that had to be blocked. */
+  blocked?: string;
 }
 
 function countWithdrawn({ withdrawals = [] }: Policy): number {
@@ -59,7 +63,7 @@ function countWithdrawn({ withdrawals = [] }: Policy): number {
 
 /** Whether the file is a newer one of the peer that `--name` names. Another identity under that name is a new grant. */
 function isUpdate(input: Input, policy: Policy, peers: readonly ReceivedPeer[]): boolean {
-  const named = policy.peers.find(({ name }) => name === input.option("name"))?.peer;
+  const named = peerNamed(input.option("name"), policy);
   return input.has("replace") && peers.some(({ spiffe_id }) => spiffe_id === named?.spiffe_id);
 }
 
@@ -89,10 +93,11 @@ function addBundle(
     );
   return peers.map((peer) => {
     const known = updates ? policy.peers.find((one) => one.peer.spiffe_id === peer.spiffe_id) : undefined;
-    const name = known?.name ?? freeName(peer.name, policy, configured);
+    const name = known?.name ?? freeName(peer.name, policy, configured, Date.now());
     if (!known && agents.length === 0)
       throw new UsageError(`This file also has a new agent, ${peer.name}. Say whom it is for, with --for.`);
     addPeer(policy, configured, peer, { name, replace: known !== undefined, nowMs: Date.now(), agents, direction });
+    if (!known) warnIfRenamed(peer.name, name);
     return name;
   });
 }
@@ -126,6 +131,7 @@ async function addSidecar(input: Input): Promise<Added> {
     const updates = isUpdate(input, policy, peers);
     const changesRules = !updates || input.has("for") || direction !== undefined;
     const agents = changesRules ? grantedAgents(input, policy, configured.self) : [];
+    const replaced = peerNamed(input.option("name"), policy);
     const withdrawnBefore = countWithdrawn(policy);
     const name = nameOption(input) ?? peers[0].name;
     if (peers.length === 1)
@@ -137,6 +143,7 @@ async function addSidecar(input: Input): Promise<Added> {
     return {
       peers: peers.map((peer, at) => ({ name: names[at] ?? name, id: peer.spiffe_id })),
       agents: agents.length > 0 ? agents : kept,
+      blocked: blockIfStillAdmitted(site, policy, replaced),
       site: { ...site, policy },
       asked: direction ?? (updates ? undefined : "outbound"),
       withdrawn: countWithdrawn(policy) - withdrawnBefore,
@@ -158,10 +165,18 @@ async function addExternal(input: Input): Promise<Added> {
   const agent = await completeEntry(withEarlierSettings(given, replaced), config, http);
   return changePolicy(home, (policy) => {
     const agents = agentsForExternal(input, policy, config.agent.spiffe_id);
-    claimName(agent.name, policy, configuredFor(site), input.has("replace"));
+    const replacedPeer = peerNamed(agent.name, policy);
+    claimName(agent.name, policy, configuredFor(site), input.has("replace"), Date.now());
+    const blocked = blockIfStillAdmitted(site, policy, replacedPeer);
     policy.outside_agents.push({ ...agent, agents: forAgents(agents) });
     allowByDefault(policy, `destination:${agent.name}`, ["outbound"], agents);
-    return { peers: [{ name: agent.name, id: agent.card_url }], agents, site: { ...site, policy }, asked: "outbound" };
+    return {
+      peers: [{ name: agent.name, id: agent.card_url }],
+      agents,
+      site: { ...site, policy },
+      asked: "outbound",
+      blocked,
+    };
   });
 }
 
@@ -180,7 +195,7 @@ export const peerAdd: Command = {
     if (input.has("replace") && !input.has("name"))
       throw new UsageError("--replace needs --name, the peer to replace.");
     const isUrl = /^https?:\/\//i.test(input.arg(0));
-    const { peers, agents, site, asked, withdrawn } = await (isUrl ? addExternal : addSidecar)(input);
+    const { peers, agents, site, asked, withdrawn, blocked } = await (isUrl ? addExternal : addSidecar)(input);
     const access = accessOfPeers(
       site,
       peers.map(({ name }) => name),
@@ -199,6 +214,7 @@ export const peerAdd: Command = {
       tell(
         `The file withdraws ${counted(withdrawn, "leaked key")}. Such a key is refused from now on, and its open tasks are canceled.`,
       );
+    tellBlocked(blocked);
     tellAccess(site, access, asked);
     suggestSending(access, input.configPath);
   },

@@ -3,12 +3,15 @@ import { agentNameOf } from "../config/agent-config.ts";
 import { destinationsOf } from "../config/destinations.ts";
 import { ownPeer } from "../config/own-peer.ts";
 import { messageOf } from "../lib/errors.ts";
+import { peerNamed } from "../peers/names.ts";
 import { removePeer } from "../peers/peers.ts";
 import { addedAgents, FIRST_AGENT, ruleCovers } from "../store/policy-agents.ts";
 import { changePolicy } from "../store/policy-store.ts";
 import { AS_OPTION, actingSite, asAgent, findAgents, peerFileOf } from "./agent-options.ts";
 import { type Command, print, table, tell } from "./command.ts";
 import { authorizerOf, openSite, policyHomeOf } from "./context.ts";
+import { blockIfStillAdmitted, tellBlocked } from "./peer-removal.ts";
+import { siteOf } from "./rules.ts";
 
 export const peerExport: Command = {
   options: { as: { value: "NAMES", help: "The agents to describe, with commas between, or all (default: the first)" } },
@@ -68,7 +71,13 @@ export const peerRemove: Command = {
   arguments: ["NAME"],
   async run(input) {
     const name = input.arg(0);
-    await changePolicy(policyHomeOf(input), (policy) => removePeer(policy, name));
-    input.result({ removed: name }, `Removed ${name}.`);
+    const [home, site] = [policyHomeOf(input), await siteOf(input)];
+    const blocked = await changePolicy(home, (policy) => {
+      const peer = peerNamed(name, policy);
+      removePeer(policy, name);
+      return blockIfStillAdmitted(site, policy, peer);
+    });
+    input.result({ removed: name, blocked }, `Removed ${name}.`);
+    tellBlocked(blocked);
   },
 };

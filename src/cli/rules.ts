@@ -33,7 +33,7 @@ const MISDIRECTED = {
 };
 
 /** Rules must change even while the configuration is broken, so it is used only if it loads. */
-function siteOf(input: Input): Promise<Site | undefined> {
+export function siteOf(input: Input): Promise<Site | undefined> {
   return openSite(input.configPath, { offline: true }).catch(() => undefined);
 }
 

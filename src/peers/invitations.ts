@@ -12,8 +12,9 @@ import { agentsOf, FIRST_AGENT, isFor, ruleCovers } from "../store/policy-agents
 import type { Invitation, Peer, PeerDirection, Policy } from "../store/policy-schema.ts";
 import { BOTH_DIRECTIONS, isClosed, openedBy } from "./directions.ts";
 import { closePeer, openPeer, takeFromAgents } from "./grants.ts";
+import { freeName, invitationStatus, nameConflict, suffixedName } from "./names.ts";
 import { hasDerivedNames } from "./peer-file.ts";
-import { addPeer, type Configured, isNameTaken, isOwnAgent, removePeer, subjectsOf } from "./peers.ts";
+import { addPeer, type Configured, isOwnAgent, removePeer, subjectsOf } from "./peers.ts";
 
 const HOUR_MS = 3_600_000;
 const PREFIX = "aaci1_";
@@ -41,14 +42,6 @@ const tokenSchema = z.strictObject({
 });
 
 export type InvitationToken = z.output<typeof tokenSchema>;
-
-export function invitationStatus(
-  invitation: Invitation,
-  nowMs: number,
-): "pending" | "accepted" | "revoked" | "expired" {
-  if (invitation.accepted) return "accepted";
-  return invitation.revoked_at ? "revoked" : nowMs >= Date.parse(invitation.expires_at) ? "expired" : "pending";
-}
 
 export function newInvitationToken(agents: readonly [Peer, ...Peer[]]): { text: string; sha256: string } {
   const secret = randomBytes(32).toString("base64url");
@@ -107,12 +100,6 @@ export function knownAs(policy: Policy, { spiffe_id, identity_cas }: Peer): stri
   return policy.peers.find(({ peer }) => peer.spiffe_id === spiffe_id && peer.identity_cas === identity_cas)?.name;
 }
 
-export function freeName(wanted: string, policy: Policy, configured: Configured): string {
-  let name = wanted;
-  for (let suffix = 2; isNameTaken(name, policy, configured); suffix++) name = `${wanted.slice(0, 120)}-${suffix}`;
-  return name;
-}
-
 function checkInvitee(invitation: Invitation, invitee: Peer, policy: Policy, configured: Configured): void {
   const { to } = invitation;
   if (isOwnAgent(invitee.spiffe_id, policy, configured))
@@ -161,7 +148,7 @@ export function connectPeer(
   const known = knownAs(policy, peer);
   const entry = policy.peers.find((one) => one.name === known);
   if (!entry) {
-    const name = wanted ?? freeName(peer.name, policy, configured);
+    const name = wanted ?? freeName(peer.name, policy, configured, nowMs);
     addPeer(policy, configured, peer, { name, replace: false, nowMs, agents, direction });
     return { peer_name: name, agents: [...agents] };
   }
@@ -197,7 +184,7 @@ export interface StepRequest {
 
 /**
  * Applies one step on the inviter's side, for an authenticated invitee. Repeating an acceptance changes nothing,
- * so an invitee that was interrupted can finish on its own side.
+ * so an invitee that was interrupted can finish on its own side. If it throws, discard `policy`.
  */
 export function applyStep(
   policy: Policy,
@@ -225,24 +212,33 @@ export function applyStep(
   if (step === "withdraw") return { repeated: true };
   const invitees = [invitee, ...others];
   for (const peer of invitees) checkInvitee(invitation, peer, policy, configured);
-  const connection = { agents: agentsOf(invitation), direction: invitation.direction, nowMs };
+  const { name: reserved, direction } = invitation;
+  const at = new Date(nowMs).toISOString();
+  // It is marked first, which ends its reservation, so that the invitee can take the name.
+  const acceptance = {
+    at,
+    spiffe_id: invitee.spiffe_id,
+    peer_name: "",
+    was_known: known ? (true as const) : undefined,
+  };
+  invitation.accepted = acceptance;
+  // No operator sees this happen, so the invitee must not get a name of its own choice, which our agent may send to.
+  const nameOf = (peer: Peer): string =>
+    reserved && peer === invitee && !nameConflict(reserved, policy, configured, nowMs)
+      ? reserved
+      : freeName(suffixedName(peer), policy, configured, nowMs);
   let opened: Opened[];
   try {
-    opened = invitees.map((peer) => connectPeer(policy, configured, peer, connection));
+    opened = invitees.map((peer) =>
+      connectPeer(policy, configured, peer, { agents: agentsOf(invitation), direction, wanted: nameOf(peer), nowMs }),
+    );
   } catch (cause) {
     if (!(cause instanceof OperatorError)) throw cause;
     throw new Refusal("ERR_INVITATION_REFUSED", "the inviter knows this agent, tenant or trust domain by other keys", {
       cause,
     });
   }
-  const at = new Date(nowMs).toISOString();
-  invitation.accepted = {
-    at,
-    spiffe_id: invitee.spiffe_id,
-    peer_name: opened[0]?.peer_name ?? "",
-    was_known: known ? true : undefined,
-    opened,
-  };
+  invitation.accepted = { ...acceptance, peer_name: opened[0]?.peer_name ?? "", opened };
   return { repeated: false };
 }
 

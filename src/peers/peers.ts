@@ -4,23 +4,22 @@ import { isSpiffePattern, trustDomainOf } from "../identity/spiffe.ts";
 import { mergeTrust, type Trust, type TrustMaterial } from "../identity/trust.ts";
 import { isWithdrawnBy } from "../identity/withdrawal.ts";
 import { OperatorError } from "../lib/errors.ts";
-import { addedAgents, FIRST_AGENT, isFor } from "../store/policy-agents.ts";
+import { FIRST_AGENT, isFor } from "../store/policy-agents.ts";
 import type { Direction, Peer, PeerDirection, Policy } from "../store/policy-schema.ts";
 import { BOTH_DIRECTIONS, openedBy } from "./directions.ts";
 import { closePeer, openPeer } from "./grants.ts";
+import { type ConfiguredNames, isPeerName, nameConflict } from "./names.ts";
 import { hasDerivedNames, isSameOrganization, type ReceivedPeer, trustOf } from "./peer-file.ts";
 import { recordWithdrawal } from "./withdrawals.ts";
 
 /** The trust and names in the configuration file, which a peer file may not contradict. */
-export interface Configured {
-  /** The SPIFFE ID of the site's first agent, and its name. */
+export interface Configured extends ConfiguredNames {
+  /** The SPIFFE ID of the site's first agent. */
   self: string;
-  firstAgentName?: string;
   /** Trust from the configured sources alone, without peer files. */
   trust: Trust;
   /** Every SPIFFE ID, pattern, `tenant:ID`, tenant id and trust domain that the configuration names. */
   mentions: readonly string[];
-  destinations: ReadonlySet<string>;
 }
 
 export function peersTrust(peers: Policy["peers"]): TrustMaterial {
@@ -100,38 +99,17 @@ function checkNames(peer: Peer, policy: Policy, configured: Configured, replaced
   }
 }
 
-/** Whether the site's agents call one of their own by this name. */
-function isAgentName(name: string, policy: Policy, { firstAgentName }: Configured): boolean {
-  const added = addedAgents(policy);
-  return added.some((agent) => agent.name === name) || (added.length > 0 && name === firstAgentName);
-}
-
 export function isOwnAgent(spiffeId: string, policy: Policy, { self }: Configured): boolean {
   return spiffeId === self || policy.agents.some((agent) => agent.spiffe_id === spiffeId);
 }
 
-export function isNameTaken(name: string, policy: Policy, configured: Configured): boolean {
-  return (
-    isAgentName(name, policy, configured) ||
-    configured.destinations.has(name) ||
-    [...policy.peers, ...policy.outside_agents].some((one) => one.name === name)
-  );
-}
-
 /** Frees the destination name `name`, removing the peer that has it if `replace` is set. Otherwise it throws. */
-export function claimName(name: string, policy: Policy, configured: Configured, replace: boolean): void {
-  if (configured.destinations.has(name)) {
-    throw new OperatorError(
-      `The configuration file already has a destination called ${name}. Choose another with --name.`,
-    );
-  }
-  if (!isNameTaken(name, policy, configured)) return;
-  if (![...policy.peers, ...policy.outside_agents].some((one) => one.name === name))
-    throw new OperatorError(`An agent of this site is called ${name}. Choose another name with --name.`);
-  if (!replace)
-    throw new OperatorError(
-      `There is already a peer called ${name}. Choose another with --name, or pass --name ${name} --replace.`,
-    );
+export function claimName(name: string, policy: Policy, configured: Configured, replace: boolean, nowMs: number): void {
+  const conflict = nameConflict(name, policy, configured, nowMs);
+  if (!conflict) return;
+  if (configured.destinations.has(name) || !isPeerName(name, policy))
+    throw new OperatorError(`${conflict}. Choose another name with --name.`);
+  if (!replace) throw new OperatorError(`${conflict}. Choose another with --name, or pass --name ${name} --replace.`);
   removePeer(policy, name);
 }
 
@@ -190,21 +168,23 @@ export function addPeer(
   takeWithdrawals(policy, peer, file);
   checkNames(peer, policy, configured, replaced);
   const keptRules = replaced?.spiffe_id === peer.spiffe_id ? policy.rules : undefined;
-  claimName(name, policy, configured, replace);
+  claimName(name, policy, configured, replace, nowMs);
   if (keptRules) policy.rules = keptRules;
   const entry = { ...(earlier ?? { agents: [] }), name, added_at: new Date(nowMs).toISOString(), peer };
   policy.peers.push(entry);
-  const [had, isNew] = [agents.filter((agent) => isFor(entry, agent)), (agent: string) => !had.includes(agent)];
+  const had = agents.filter((agent) => isFor(entry, agent));
   const opened = openedBy(direction ?? "outbound");
-  openPeer(policy, entry, direction ? agents : agents.filter(isNew), opened);
+  openPeer(policy, entry, direction ? agents : agents.filter((agent) => !isFor(entry, agent)), opened);
   for (const other of BOTH_DIRECTIONS) if (direction && !opened.includes(other)) closePeer(policy, entry, had, other);
 }
 
 /** Removes a peer and its allow rules, except rules that still cover another peer. Block rules stay. */
 export function removePeer(policy: Policy, name: string): void {
   const peer = policy.peers.find((one) => one.name === name)?.peer;
-  if (!peer && !policy.outside_agents.some((one) => one.name === name)) {
-    throw new OperatorError("There is no such peer. See `aac-sidecar peer list`.");
+  if (!isPeerName(name, policy)) {
+    throw new OperatorError(
+      "There is no such peer. See `aac-sidecar peer list`. For a destination in the configuration or an agent of this site, use `aac-sidecar peer block`.",
+    );
   }
   policy.peers = policy.peers.filter((one) => one.name !== name);
   policy.outside_agents = policy.outside_agents.filter((one) => one.name !== name);

@@ -29,7 +29,7 @@ const domainsOf = ({ peers }: Policy): string[] => peersTrust(peers).authorities
 test("adding gives trust and allows both ways; removing withdraws what no other peer shares", () => {
   const policy = add(withPartner(), "sibling", peerOf(sibling));
   removePeer(policy, "partner");
-  expect(rulesOf(policy)).toEqual([`allow inbound ${sibling.id}`, `allow outbound ${sibling.id}`]);
+  expect(rulesOf(policy)).toEqual([`allow outbound ${sibling.id}`, `allow inbound ${sibling.id}`]);
   expect(domainsOf(policy)).toEqual(["partner.example"]);
   removePeer(policy, "sibling");
   expect(policy).toEqual(emptyPolicy());

@@ -99,7 +99,7 @@ describe("revocation", () => {
   const cancellations = (subject: string): Json[] =>
     shop.audit().filter((event) => event.change === "tasks.canceled" && event.subject === subject);
 
-  test("ends streams and cancels open tasks, of that key alone, and a new key of its name inherits nothing", async () => {
+  test("ends streams and cancels open tasks, of that key alone, and its name is not given out again", async () => {
     const [caller, other] = [await callerFrom("create", "leaving"), keyPrincipal(shop, key)];
     const [asking, spared] = await Promise.all(
       [caller, other].map(async (one) => (await one(sendMessage("ask"))).json.result.task.id),
@@ -116,7 +116,9 @@ describe("revocation", () => {
     expect(agent.executor.canceled).not.toContain(spared);
     expect(verdict(await caller(sendMessage()))).toBe("401 ERR_API_KEY_INVALID");
 
-    const heir = await callerFrom("create", "leaving");
+    const again = await shop.cli("key", "create", "leaving");
+    expect(again).toEqual({ code: 1, stdout: "", stderr: expect.stringContaining("name of a revoked key") });
+    const heir = await callerFrom("create", "leaving-2");
     expect((await heir(rpc("GetTask", { id: asking }))).code).toBe(-32001);
     expect((await heir(rpc("ListTasks", {}))).json.result.totalSize).toBe(0);
   });
@@ -166,11 +168,15 @@ test.each([
   expect(readFileSync(shop.path("state/policy.json"), "utf8")).toBe(before);
 });
 
-test("the curl command that `key create` shows works", async () => {
+test("the curl command that `key create` shows works, and the secret is on stdout alone", async () => {
   const { stdout, stderr } = await shop.cli("key", "create", "curious");
   await eventually(async () => (await keyPrincipal(shop, stdout.trim())(rpc("ListTasks", {}))).status === 200);
-  const ran = await runShell(stderr.slice(stderr.indexOf("AAC_API_KEY=")), undefined, { NO_PROXY: "*", no_proxy: "*" });
+  const environment = { AAC_API_KEY: stdout.trim(), NO_PROXY: "*", no_proxy: "*" };
+  const ran = await runShell(stderr.slice(stderr.indexOf("curl ")), undefined, environment);
   expect(ran.stdout).toContain("echo: hello");
+  expect(stderr).not.toContain(stdout.trim().slice(-20));
+  const rotated = await shop.cli("key", "rotate", "curious", "--json");
+  expect(rotated.stderr).not.toContain(JSON.parse(rotated.stdout).key.slice(-20));
 });
 
 test("the manual's commands run", async () => {

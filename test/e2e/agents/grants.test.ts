@@ -179,7 +179,7 @@ test("one invitation connects several agents on each side, and no others", async
     [200, 200, 403],
     [403, 403],
   ]);
-  expect(await site.must("send", "y", "hello", "--as", "a")).toBe("ok");
+  expect(await site.must("send", `y-${new URL(y.id).host.slice(0, 12)}`, "hello", "--as", "a")).toBe("ok");
   expect((await a.call(guest)).status).toBe(403);
 });
 

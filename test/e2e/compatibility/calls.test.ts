@@ -51,7 +51,11 @@ describe.each([
     const agent = guest.agent();
     await guest.start();
     await guest.must("invite", "accept", await buyer.must("invite", "create"));
-    expect([await guest.must("send", "buyer", "hi"), await buyer.must("send", "guest", "hi")]).toEqual(["ok", "ok"]);
+    const [{ accepted }] = JSON.parse(await buyer.must("invite", "list", "--json")).invitations;
+    expect([await guest.must("send", "buyer", "hi"), await buyer.must("send", accepted.peer_name, "hi")]).toEqual([
+      "ok",
+      "ok",
+    ]);
     expect([agents.buyer, agent].map(({ calls }) => calls[0]?.context.caller)).toEqual([guest.id, buyer.id]);
   });
 

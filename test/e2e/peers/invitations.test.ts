@@ -53,7 +53,7 @@ test("two strangers exchange verified messages both ways with no restart, and on
   const guest = await (await Site.init("guest")).start();
   const agent = guest.agent();
   expect((await guest.call(host)).status).toBe(403);
-  const token = await host.must("invite", "create");
+  const token = await host.must("invite", "create", "--name", "guest");
   expect((await cli(["invite", "accept", "-config", guest.made.config], { stdin: `${token}\n` })).code).toBe(0);
 
   expect(await host.must("send", "guest", "hello")).toBe("ok");
@@ -106,14 +106,15 @@ describe("a token", () => {
   });
 
   test("is read from the message that --email prints, after a mail program has wrapped and quoted it", async () => {
-    const { stderr: message } = await host.cli("invite", "create", "--email", "ada@partner.example");
+    const { stdout: message, stderr } = await host.cli("invite", "create", "--email", "ada@partner.example");
+    expect(stderr).not.toContain("aaci1_");
     expect(message).toStartWith("To: ada@partner.example\nSubject: ");
     const guest = await Site.init("mailed");
     const stdin = `\ufeff${message.replace(/.{1,72}/g, "> $&\r\n")}`;
     expect(
       (await cli(["invite", "accept", "-", "--name", "them", "-config", guest.made.config], { stdin })).stdout,
     ).toBe(`Added them: ${host.id}\n`);
-    expect(await host.must("invite", "list")).toMatch(/accepted .* ada@partner\.example +mailed$/m);
+    expect(await host.must("invite", "list")).toMatch(/accepted .* ada@partner\.example +mailed-[0-9a-f]{12}$/m);
   });
 
   test("is sent to no server but the one that it pins", async () => {
@@ -148,11 +149,15 @@ describe("an invitee", () => {
   test("cannot take a peer's name, and its CA verifies no other destination", async () => {
     const first = await Site.init("twin");
     const second = await Site.init("twin", "--url", first.made.url);
-    for (const guest of [first, second]) await accept(guest, (await invite(host)).token);
+    await accept(first, (await invite(host, "--name", "twin")).token);
+    await accept(second, (await invite(host)).token);
     const agent = second.agent();
     await second.start();
     expect((await host.cli("send", "twin", "hello")).stderr).toContain("ERR_A2A_DISPATCH_FAILED");
-    expect([await host.must("send", "twin-2", "hello"), agent.calls.length]).toEqual(["ok", 1]);
+    expect([
+      await host.must("send", `twin-${new URL(second.id).host.slice(0, 12)}`, "hello"),
+      agent.calls.length,
+    ]).toEqual(["ok", 1]);
   });
 
   test("is refused while it is blocked", async () => {
