@@ -1,6 +1,7 @@
 import type { Calls } from "../api/calls.ts";
 import type { Audit } from "../audit/audit.ts";
 import type { ProviderKeys } from "../authn/provider-keys.ts";
+import type { TrustedRelay } from "../authority/trusted-relays.ts";
 import type { Authorizer } from "../authz/authorizer.ts";
 import { Revocation } from "../authz/revocation.ts";
 import type { RecentReplies } from "../backends/proxy/recent-replies.ts";
@@ -56,7 +57,7 @@ export interface HostServices {
   /** Undefined for a sidecar without a state folder. */
   policyStore: PolicyStore | undefined;
   /** From `--trusted-relay`. */
-  trustedRelays: readonly string[];
+  trustedRelays: readonly TrustedRelay[];
   siblings: Siblings;
   /** When the host took the site's lock, in Unix seconds. Undefined until the first agent is open. */
   servedSince(): number | undefined;

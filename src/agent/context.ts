@@ -41,7 +41,7 @@ export function buildContext(
   const dispatchMs = Math.trunc(config.timeouts.cross_org_dispatch_timeout_seconds * 1000);
 
   const authorizer = new Authorizer(self, accessOf(config), policy, trust, agentIdOf(config));
-  const trustedRelays = new Set([...config.authority.trusted_relays, ...host.trustedRelays]);
+  const trustedRelays = [...config.authority.trusted_relays, ...host.trustedRelays];
   const isRefused = (id: string): boolean => !authorizer.verdict("inbound", authorizer.workloadParty(id)).allowed;
   const readsHuman = !rules.capabilities.vendorContract || config.access?.require_verified_human;
   const verifier = new Verifier({ readsHuman, self, trust, replay: state.replay, trustedRelays, isRefused, clock });
@@ -49,6 +49,7 @@ export function buildContext(
     publicBaseUrl: a2a?.public_base_url,
     basePath: basePathOf(siteConfigOf(config).a2a?.public_base_url),
     tlsCertificate: sidecar.tls_cert_file?.content[0].x509,
+    listenerPort: sidecar.external_port,
   };
   const providers = new IdentityProviders(providersOf(config, host.providerKeys), clock);
   const issuer = new Issuer({

@@ -1,5 +1,6 @@
 import type { Clock } from "../lib/clock.ts";
 import { Refusal } from "../lib/errors.ts";
+import { printableJson } from "../lib/printable.ts";
 import type { AuditEvent } from "./events.ts";
 import type { LineSink } from "./sink.ts";
 
@@ -45,7 +46,7 @@ export class Audit {
     if (!this.sink && this.followers.size === 0) return Promise.resolve(true);
     const start = `{"timestamp_unix_seconds":${this.clock.now() / 1000},${this.common}`;
     let lines = "";
-    for (const event of events) lines += `${start}${JSON.stringify(event).slice(1)}\n`;
+    for (const event of events) lines += `${start}${printableJson(event).slice(1)}\n`;
     for (const follower of this.followers) follower(lines);
     return this.sink?.append(lines) ?? Promise.resolve(true);
   }

@@ -1,3 +1,4 @@
+import { oneLine } from "../lib/printable.ts";
 import type { SpanAttributes } from "../telemetry/tracer.ts";
 import type { AuditEvent } from "./events.ts";
 
@@ -23,5 +24,8 @@ export function spanAttributesOf(events: readonly AuditEvent[]): SpanAttributes 
     {},
     ...events.map((event) => Object.fromEntries(Object.entries(event).filter(([, value]) => value !== undefined))),
   );
-  return Object.fromEntries(ATTRIBUTES.flatMap(([field, name]) => (field in fields ? [[name, fields[field]]] : [])));
+  const shown = (value: unknown): unknown => (typeof value === "string" ? oneLine(value) : value);
+  return Object.fromEntries(
+    ATTRIBUTES.flatMap(([field, name]) => (field in fields ? [[name, shown(fields[field])]] : [])),
+  ) as SpanAttributes;
 }

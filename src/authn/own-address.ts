@@ -10,6 +10,8 @@ export interface OwnAddress {
   /** The path of the site's public URL, if that has one. */
   basePath?: string;
   tlsCertificate: X509Certificate | undefined;
+  /** The port of the external listener, which a port mapping may hide from callers. */
+  listenerPort?: number;
 }
 
 function names(certificate: X509Certificate, hostname: string): boolean {
@@ -19,9 +21,16 @@ function names(certificate: X509Certificate, hostname: string): boolean {
   );
 }
 
-/** Whether a proof's `htu` names this request. The caller chooses `Host`, so it counts only if we know no address. */
+function portOf({ port, protocol }: URL): number {
+  return Number(port || (protocol === "https:" ? 443 : 80));
+}
+
+/**
+ * Whether a proof's `htu` names this request, port included (RFC 9449 §4.3). The caller chooses `Host`, so it adds an
+ * address only if no public URL is configured.
+ */
 export function isOwnUrl(htu: string, requestUrl: string, address: OwnAddress): boolean {
-  const { publicBaseUrl, basePath = "", tlsCertificate } = address;
+  const { publicBaseUrl, basePath = "", tlsCertificate, listenerPort } = address;
   const path = pathOf(requestUrl);
   const publicUrl = publicBaseUrl && publicBaseUrl + splitAgentPath(path, basePath).route;
   if (htu === publicUrl) return true;
@@ -30,6 +39,10 @@ export function isOwnUrl(htu: string, requestUrl: string, address: OwnAddress): 
   // Other sites may share the public origin, so there only the whole public path is ours.
   if (publicUrl?.startsWith(`${url.origin}/`)) return url.origin + url.pathname === publicUrl;
   if (url.pathname !== path) return false;
-  if (tlsCertificate) return url.protocol === "https:" && names(tlsCertificate, url.hostname);
-  return !publicBaseUrl && url.origin === URL.parse(requestUrl)?.origin;
+  if (tlsCertificate && !(url.protocol === "https:" && names(tlsCertificate, url.hostname))) return false;
+  const isAsRequested = url.origin === URL.parse(requestUrl)?.origin;
+  if (!publicBaseUrl) return isAsRequested;
+  if (!tlsCertificate) return false;
+  // Behind a port mapping, the listener's number may be another service's on the outside, so `Host` must agree with it.
+  return portOf(url) === portOf(new URL(publicBaseUrl)) || (isAsRequested && portOf(url) === listenerPort);
 }

@@ -113,7 +113,7 @@ export async function checkCustody(
   if (unsealed >= 0 && !presenter.isTrustedRelay) {
     throw new Refusal(
       "ERR_CHAIN_UNSEALED",
-      `hop ${runEnds[unsealed]} has no seal, and ${presenter.id} is not in authority.trusted_relays`,
+      `hop ${runEnds[unsealed]} has no seal, and ${presenter.id} is not in authority.trusted_relays for ${root.tenantId}`,
     );
   }
   creators.push(presenter.id);

@@ -11,6 +11,7 @@ import { PROOF_TYPE, type ProofTarget, verifyProof } from "./proof.ts";
 import type { ReplayGuard } from "./replay.ts";
 import { checkCustody, type Provenance, SEAL_TYPE, Seals } from "./seals.ts";
 import { decodeToken, type Token, tokenId } from "./token.ts";
+import { type TrustedRelay, vouchesFor } from "./trusted-relays.ts";
 
 /** How many proofs of one refused organization are recorded, so that it cannot fill the replay store. */
 const REFUSED_PROOFS_PER_MINUTE = 600;
@@ -46,7 +47,7 @@ export interface VerifierOptions {
   self: SpiffeId;
   trust: Trust;
   replay: ReplayGuard;
-  trustedRelays: ReadonlySet<string>;
+  trustedRelays: readonly TrustedRelay[];
   /** Whether to look for a verified person, which the vendor's contract does not have. */
   readsHuman?: boolean;
   /** Whether the access rules refuse this presenter. It then gets `PresenterRefused`, and few replay entries. */
@@ -116,7 +117,7 @@ export class Verifier {
     const { provenance, holders } = await checkCustody(
       token,
       sealed,
-      { id: presenter, isTrustedRelay: trustedRelays.has(presenter) },
+      { id: presenter, isTrustedRelay: vouchesFor(trustedRelays, presenter, token.root.tenantId) },
       clock.now(),
     );
     const grant = {

@@ -1,8 +1,9 @@
 import type { Approval, ApprovalList } from "../host/admin/documents.ts";
+import { oneLine } from "../lib/printable.ts";
 import { AdminClient } from "./admin/client.ts";
 import { AGENT_OPTION, LIMIT_OPTION } from "./admin/options.ts";
 import { type Command, tell } from "./command.ts";
-import { oneLine, timeSpan } from "./wording.ts";
+import { timeSpan } from "./wording.ts";
 
 /** The question is marked, so that none of its lines can pass for one of ours. */
 function describe(approval: Approval): string {

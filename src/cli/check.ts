@@ -103,7 +103,7 @@ export function checkSite(
   if (paths.vendorRetries) (forgetVendorRetries ? warnings : errors).push(paths.vendorRetries);
   if (mayHaveVendorPeers(site) && trustedRelays.length + config.authority.trusted_relays.length === 0) {
     warnings.push(
-      "a relayed chain needs a seal from each earlier hop, which the vendor's sidecar does not add; if one is upstream of a peer that relays to this agent, start with --trusted-relay and that peer's SPIFFE ID",
+      "a relayed chain needs a seal from each earlier hop, which the vendor's sidecar does not add; if one is upstream of a peer that relays to this agent, start with --trusted-relay ID=TENANT, naming that peer's SPIFFE ID and the tenant that starts the chains",
     );
   }
   return { errors, warnings };

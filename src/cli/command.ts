@@ -1,6 +1,7 @@
 import { existsSync, statSync, writeSync } from "node:fs";
 import { join } from "node:path";
 import { codeOf } from "../lib/errors.ts";
+import { printable } from "../lib/printable.ts";
 import { becomeOwnerOf, becomeSiteOwner } from "./site-owner.ts";
 
 const LOCAL_CONFIG = "sidecar-config.yaml";
@@ -36,14 +37,6 @@ function write(fd: number, text: string): boolean {
     }
   }
   return true;
-}
-
-/** Text from elsewhere must not be able to move the cursor, retitle the terminal or reverse what is shown. */
-export function printable(text: string): string {
-  return text.replace(
-    /[^\P{Cc}\n\t]|[\u202a-\u202e\u2066-\u2069]/gu,
-    (char) => `\\u${char.charCodeAt(0).toString(16).padStart(4, "0")}`,
-  );
 }
 
 /** Prints a command's result on stdout. */

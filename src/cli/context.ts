@@ -1,3 +1,9 @@
+import {
+  parseTrustedRelay,
+  TRUSTED_RELAY_FORM,
+  TRUSTED_RELAY_HINT,
+  type TrustedRelay,
+} from "../authority/trusted-relays.ts";
 import { Authorizer } from "../authz/authorizer.ts";
 import { agentIdOf } from "../config/agent-config.ts";
 import { policyPlaceOf } from "../config/database.ts";
@@ -7,7 +13,6 @@ import { type Config, type PolicyHome, readConfig, readPolicyHome } from "../con
 import { ConfigSource } from "../config/source.ts";
 import { TrustSources } from "../host/trust-sources.ts";
 import { HttpClient } from "../http/client.ts";
-import { isSpiffeId } from "../identity/spiffe.ts";
 import type { Trust } from "../identity/trust.ts";
 import { systemClock } from "../lib/clock.ts";
 import { OperatorError } from "../lib/errors.ts";
@@ -20,13 +25,18 @@ import { becomeOwnerOf } from "./site-owner.ts";
 
 /** The flags for replacing the vendor's sidecar, which leave its configuration file as it is. */
 export const MIGRATION_OPTIONS = {
-  "trusted-relay": { value: "ID", repeats: true, help: "A SPIFFE ID that may present a relayed chain without seals" },
+  "trusted-relay": {
+    value: TRUSTED_RELAY_FORM,
+    repeats: true,
+    help: "A SPIFFE ID that may present these tenants' chains without seals",
+  },
   "forget-vendor-retries": { help: "Accept that dispatch ids in the vendor's state file could be sent again" },
 } satisfies Record<string, Option>;
 
-export function migrationFlags(input: Input): { trustedRelays: string[]; forgetVendorRetries: boolean } {
-  const trustedRelays = input.options("trusted-relay");
-  if (!trustedRelays.every(isSpiffeId)) throw new UsageError("--trusted-relay takes an exact SPIFFE ID.");
+export function migrationFlags(input: Input): { trustedRelays: TrustedRelay[]; forgetVendorRetries: boolean } {
+  const trustedRelays = input.options("trusted-relay").map(parseTrustedRelay);
+  if (!trustedRelays.every((relay) => relay !== undefined))
+    throw new UsageError(`--trusted-relay takes ${TRUSTED_RELAY_HINT}.`);
   return { trustedRelays, forgetVendorRetries: input.has("forget-vendor-retries") };
 }
 

@@ -1,5 +1,6 @@
 import { AgentDestinations, destinationsOf } from "../config/destinations.ts";
 import { messageOf, OperatorError } from "../lib/errors.ts";
+import { oneLine } from "../lib/printable.ts";
 import { FIRST_AGENT } from "../store/policy-agents.ts";
 import { eachAgent, findAgent, readAgent } from "./agent-options.ts";
 import type { Command, Input } from "./command.ts";
@@ -13,7 +14,7 @@ import { type Finding, Findings } from "./doctor/finding.ts";
 import { checkHandlers } from "./doctor/handler.ts";
 import { checkLimits } from "./doctor/limits.ts";
 import { addProblem, checkConfiguration, checkSidecar } from "./doctor/own.ts";
-import { counted, oneLine } from "./wording.ts";
+import { counted } from "./wording.ts";
 
 const PEERS_AT_ONCE = 32;
 const MARKS = { ok: "ok  ", warning: "warn", failed: "FAIL" };

@@ -4,6 +4,7 @@ import { mentionsOf, tenantResolver } from "../config/derive.ts";
 import { fileProblem } from "../config/file-fields.ts";
 import { TrustFolder } from "../identity/trust-folder.ts";
 import { OperatorError } from "../lib/errors.ts";
+import { oneLine } from "../lib/printable.ts";
 import { type Command, type Input, tell, UsageError } from "./command.ts";
 import { MIGRATION_OPTIONS, migrationFlags, openSite, readNamedFile } from "./context.ts";
 import { findCredentials, holdsAnyCredential, holdsUnknownJws, type Kind } from "./inspect/credentials.ts";
@@ -13,7 +14,6 @@ import { reportEvidence } from "./inspect/evidence-report.ts";
 import { trustOfPeerFiles } from "./inspect/peer-trust.ts";
 import { OfflineVerifier, type TrustContext, type Verification } from "./inspect/verify.ts";
 import { timeOption } from "./time-option.ts";
-import { oneLine } from "./wording.ts";
 
 const MAX_INPUT_BYTES = 1024 * 1024;
 const MAX_EVIDENCE_BYTES = 64 * MAX_INPUT_BYTES;
@@ -84,7 +84,7 @@ async function trustContextOf(input: Input, nowMs: number): Promise<TrustContext
     return {
       trust,
       tenantOf: tenantResolver(config, trust),
-      trustedRelays: new Set([...trustedRelays, ...config.authority.trusted_relays]),
+      trustedRelays: [...trustedRelays, ...config.authority.trusted_relays],
       ids: [...mentionsOf(config), ...policy.peers.map(({ peer }) => peer.spiffe_id)],
     };
   }
@@ -96,7 +96,7 @@ async function trustContextOf(input: Input, nowMs: number): Promise<TrustContext
     if (problem) throw new OperatorError(`${problem}.`);
     trust.set(kind, source.material);
   }
-  return { trust, tenantOf: () => undefined, trustedRelays: new Set(trustedRelays), ids: [] };
+  return { trust, tenantOf: () => undefined, trustedRelays, ids: [] };
 }
 
 function explanation({ summary, rows }: Decoded, { verdict, code, reason }: Verification): string {

@@ -1,7 +1,8 @@
 import type { Status } from "../host/admin/documents.ts";
+import { oneLine } from "../lib/printable.ts";
 import { AdminClient } from "./admin/client.ts";
 import { type Command, table } from "./command.ts";
-import { counted, oneLine, timeSpan, utc } from "./wording.ts";
+import { counted, timeSpan, utc } from "./wording.ts";
 
 const STORAGE = { sqlite: "SQLite", postgresql: "PostgreSQL" };
 

@@ -1,9 +1,10 @@
 import type { Part } from "../a2a/objects.ts";
 import type { TaskDetail, TaskList, TaskSummary } from "../host/admin/documents.ts";
+import { oneLine } from "../lib/printable.ts";
 import { AdminClient } from "./admin/client.ts";
 import { AGENT_OPTION, LIMIT_OPTION } from "./admin/options.ts";
 import { type Command, columns, table, tell } from "./command.ts";
-import { oneLine, timeSpan, utc } from "./wording.ts";
+import { timeSpan, utc } from "./wording.ts";
 
 const MAX_SHOWN_CHARS = 200;
 

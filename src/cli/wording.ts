@@ -28,13 +28,6 @@ export function counted(count: number, noun: string): string {
   return `${count} ${noun}${count === 1 ? "" : "s"}`;
 }
 
-/** Escapes control and invisible characters, so that untrusted text cannot start a new line or hide anything. */
-export function oneLine(text: string): string {
-  return text.replace(/[\p{Cc}\p{Cf}\p{Zl}\p{Zp}]/gu, (char) => {
-    return `\\u${(char.codePointAt(0) ?? 0).toString(16).padStart(4, "0")}`;
-  });
-}
-
 /** A predicate's value as people read it. */
 export function predicateValue(name: string, value: string): string {
   return /^valid_(from|until)$/.test(name) && /^\d{1,12}$/.test(value) ? utc(Number(value) * 1000) : value;

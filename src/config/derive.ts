@@ -199,7 +199,7 @@ export function mentionsOf(config: Config): string[] {
     config.tenant.id,
     ...config.trust_anchors.tenant_ids,
     ...(config.spiffe_bundles?.trust_domains ?? []),
-    ...config.authority.trusted_relays,
+    ...config.authority.trusted_relays.flatMap(({ id, originators }) => [id, ...originators]),
     ...Object.entries(config.workload_projection?.static_workloads ?? {}).flat(),
     ...Object.values(config.destinations).flatMap((destination) => destination.audience_pattern ?? []),
     ...(config.access?.rules.map((rule) => rule.peer) ?? []),

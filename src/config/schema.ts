@@ -4,6 +4,7 @@ import { isForwardable } from "../a2a/forwarded-headers.ts";
 import { PROTOCOLS } from "../a2a/protocol.ts";
 import { parseAmount } from "../authority/amounts.ts";
 import type { PeriodBudget } from "../authority/issuer.ts";
+import { parseTrustedRelay, TRUSTED_RELAY_HINT } from "../authority/trusted-relays.ts";
 import { parsePointer } from "../authz/amount-pointer.ts";
 import { BASE_URL_RULE, baseUrlOf } from "../http/agent-path.ts";
 import { ROOT_KEY_ID } from "../identity/key-files.ts";
@@ -297,7 +298,9 @@ export function settingsSchema(files: FileFields) {
       }),
     ).default({}),
     destinations: named(destination(files)).default({}),
-    authority: block({ trusted_relays: list(spiffeId).default([]) }).prefault({}),
+    authority: block({ trusted_relays: list(parsedText(TRUSTED_RELAY_HINT, parseTrustedRelay)).default([]) }).prefault(
+      {},
+    ),
     a2a: a2a(files).optional(),
     access: access.optional(),
     identity_providers: list(identityProvider(files)).default([]),

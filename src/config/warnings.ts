@@ -27,14 +27,7 @@ export function warningsOf(config: Config): string[] {
       "workload_projection's lookup is not carried out, as its protocol is not public; a receipt's tenant comes from static_workloads, a peer file or the bundle's publisher",
     ],
     [!spiffe_bundles, "there is no spiffe_bundles block, so only peers added with `peer add` can call"],
-    [
-      trust_anchors.source === "filesystem" && trust_anchors.tenant_ids.length > 0,
-      "trust_anchors.tenant_ids limits nothing with source: filesystem; every root key in the folder is trusted",
-    ],
-    [
-      spiffe_bundles?.source === "filesystem" && spiffe_bundles.trust_domains.length > 0,
-      "spiffe_bundles.trust_domains limits nothing with source: filesystem; every CA in the folder is trusted",
-    ],
+
     ...Object.entries({ trust_anchors, spiffe_bundles }).map(([kind, trust]): [unknown, string] =>
       trust?.source === "filesystem"
         ? [trust.control_plane_url, `${kind}.control_plane_url is not polled with source: filesystem; remove one`]

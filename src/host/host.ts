@@ -5,6 +5,7 @@ import type { Connection } from "../api/router.ts";
 import { Audit } from "../audit/audit.ts";
 import { LineSink } from "../audit/sink.ts";
 import { ProviderKeys } from "../authn/provider-keys.ts";
+import type { TrustedRelay } from "../authority/trusted-relays.ts";
 import { loopbackUrlOf } from "../config/derive.ts";
 import { type Config, readConfig } from "../config/load.ts";
 import { statePathsOf } from "../config/state-paths.ts";
@@ -52,7 +53,7 @@ const ANONYMOUS_GRACE_MS = 100;
 const IN_PROCESS: Connection = { timeout: () => {} };
 
 export interface HostOptions {
-  trustedRelays: readonly string[];
+  trustedRelays: readonly TrustedRelay[];
   forgetVendorRetries: boolean;
   log: Log;
   clock: Clock;

@@ -23,6 +23,10 @@ interface Source {
   polled?: PolledTrust;
 }
 
+function listedNames({ trust_anchors, spiffe_bundles }: Config, kind: TrustKind): readonly string[] {
+  return kind === "trust_anchors" ? trust_anchors.tenant_ids : (spiffe_bundles?.trust_domains ?? []);
+}
+
 /** Keeps a `Trust` in step with the folders and URLs that the configuration names. */
 export class TrustSources {
   readonly trust = new Trust();
@@ -40,7 +44,9 @@ export class TrustSources {
     const folders = changed.map((kind) => {
       const { source, directory } = config[kind] ?? {};
       const warn = (reason: string): void => this.deps.log.warn("a trust file cannot be used in full", { reason });
-      return source === "filesystem" && directory ? new TrustFolder(kind, directory, warn) : undefined;
+      return source === "filesystem" && directory
+        ? new TrustFolder(kind, directory, warn, listedNames(config, kind))
+        : undefined;
     });
     const problems = folders.flatMap(
       (folder) =>
@@ -84,8 +90,7 @@ export class TrustSources {
   #poll(config: Config, kind: TrustKind): PolledTrust | undefined {
     const { source, control_plane_url: baseUrl } = config[kind] ?? {};
     if (source !== "control_plane" || !baseUrl) return undefined;
-    const names =
-      kind === "trust_anchors" ? config.trust_anchors.tenant_ids : (config.spiffe_bundles?.trust_domains ?? []);
+    const names = listedNames(config, kind);
     return new PolledTrust({ ...this.#polling(config, kind), baseUrl, names }, this.#sources.get(kind)?.polled);
   }
 

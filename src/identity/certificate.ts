@@ -51,6 +51,8 @@ export class Certificate {
   readonly maxPathLength: number;
   readonly maySign: boolean;
   readonly mayIssue: boolean;
+  /** Whether its key usage expressly has `keyCertSign` or `cRLSign`. */
+  readonly hasAuthorityUsage: boolean;
   readonly mayAuthenticateClient: boolean;
   readonly uris: readonly string[];
   /** The OID of a name constraint, or of a critical extension that we do not enforce (RFC 5280 §4.2). */
@@ -79,11 +81,12 @@ export class Certificate {
     this.isCa = ca instanceof AsnBoolean && ca.getValue();
     this.maxPathLength = pathLength instanceof Integer ? pathLength.valueBlock.valueDec : Number.POSITIVE_INFINITY;
 
-    // RFC 5280 §4.2.1.3: 0x80 is digitalSignature, and 0x04 is keyCertSign.
+    // RFC 5280 §4.2.1.3: 0x80 is digitalSignature, 0x04 is keyCertSign, and 0x02 is cRLSign.
     const usage = extensions.get(KEY_USAGE);
     const usageBits = usage instanceof BitString ? (usage.valueBlock.valueHexView[0] ?? 0) : 0;
     this.maySign = !usage || (usageBits & 0x80) !== 0;
     this.mayIssue = !usage || (usageBits & 0x04) !== 0;
+    this.hasAuthorityUsage = (usageBits & 0x06) !== 0;
 
     // RFC 5280 §4.2.1.12: the OIDs are clientAuth and anyExtendedKeyUsage.
     const purposes = extensions.get(EXTENDED_KEY_USAGE);

@@ -27,11 +27,11 @@ export function overlaps(a: Period, b: Period): boolean {
   return Math.max(a.from, b.from) <= Math.min(a.until, b.until);
 }
 
-/** The unverified identity that a leaf claims. X509-SVID §2 allows exactly one SPIFFE ID. */
+/** The unverified identity that a leaf claims. X509-SVID §2 allows exactly one URI, of any scheme. */
 export function claimedId(leaf: Certificate): SpiffeId {
-  const [uri, ...others] = leaf.uris.filter((name) => /^spiffe:/i.test(name));
+  const [uri, ...others] = leaf.uris;
   if (uri === undefined || others.length > 0 || !isSpiffeId(uri)) {
-    throw new SvidError("the certificate must name exactly one valid SPIFFE ID");
+    throw new SvidError("the certificate must name exactly one valid SPIFFE ID, and no other URI");
   }
   return uri;
 }
@@ -54,6 +54,7 @@ export function authorityProblem(ca: Certificate, below = 0): string | undefined
 /** The leaf's key, if it is no CA (X509-SVID §5.2) and may sign and authenticate (§4.3, §4.4). */
 function leafKey(leaf: Certificate): Key {
   if (leaf.isCa) throw new SvidError("a CA certificate cannot identify a workload");
+  if (leaf.hasAuthorityUsage) throw new SvidError("the certificate's key usage must not have keyCertSign or cRLSign");
   if (!leaf.maySign || !leaf.mayAuthenticateClient) {
     throw new SvidError("the certificate's key usage must allow digitalSignature and clientAuth");
   }

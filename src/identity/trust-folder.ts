@@ -15,14 +15,19 @@ export type TrustKind = "trust_anchors" | "spiffe_bundles";
 
 const SUFFIX: Record<TrustKind, string> = { trust_anchors: ".pub.pem", spiffe_bundles: ".ca.pem" };
 
-function readRootKey(stem: string, pem: string): ParsedTrust {
-  const [, tenantId = "", keyId = ""] = /^([^.]+)\.(.+)$/.exec(stem) ?? [];
-  if (!isTenantId(tenantId)) throw new Error("name it <tenant_id>.<key_id>.pub.pem");
+const LIST_SETTING: Record<TrustKind, string> = {
+  trust_anchors: "trust_anchors.tenant_ids",
+  spiffe_bundles: "spiffe_bundles.trust_domains",
+};
+/** What ends the tenant or trust domain in a file's name. It is a character that neither can contain. */
+const NAME_END: Record<TrustKind, string> = { trust_anchors: ".", spiffe_bundles: "@" };
+
+function readRootKey(tenantId: string, keyId: string, pem: string): ParsedTrust {
+  if (!isTenantId(tenantId) || !keyId) throw new Error("name it <tenant_id>.<key_id>.pub.pem");
   return { material: { ...NO_TRUST, rootKeys: [{ tenantId, keyId, key: parsePublicKey(pem) }] }, problems: [] };
 }
 
-function readAuthorities(stem: string, pem: string): ParsedTrust {
-  const trustDomain = stem.replace(/\.\d+$/, "");
+function readAuthorities(trustDomain: string, pem: string): ParsedTrust {
   if (!isTrustDomain(trustDomain)) throw new Error("name it <trust-domain>.ca.pem, in lower case");
   const { usable, leftOut } = withoutConstrained(parseCertificates(pem));
   const authorities = usable.map((certificate) => {
@@ -32,6 +37,14 @@ function readAuthorities(stem: string, pem: string): ParsedTrust {
   });
   // The name stays reserved even if every CA is left out, so that no peer file can bring CAs for it.
   return { material: { ...NO_TRUST, authorities, reserved: [trustDomain] }, problems: leftOut };
+}
+
+/** A file called `a.example.2.ca.pem` is for `a.example.2`, though it may have been meant as a second CA of `a.example`. */
+function numberingAdvice(trustDomain: string): string[] {
+  const [, shorter, number] = /^(.+)\.(\d+)$/.exec(trustDomain) ?? [];
+  if (!shorter) return [];
+  const advice = `rename it ${shorter}@${number}.ca.pem, or append it to ${shorter}.ca.pem`;
+  return [`it is only for the trust domain ${trustDomain}; if it is a CA of ${shorter}, ${advice}`];
 }
 
 function asUnreadable(material: TrustMaterial = NO_TRUST): TrustMaterial {
@@ -46,8 +59,10 @@ export class TrustFolder {
   constructor(
     readonly kind: TrustKind,
     readonly directory: string,
-    /** Told of each CA that is left out of a file whose other CAs are used. */
+    /** Told of each file, or CA in a file, that is left out or may be misnamed. */
     private readonly onLeftOut: (reason: string) => void = () => {},
+    /** The only tenants or trust domains whose files count. If it is empty, all do. */
+    private readonly listed: readonly string[] = [],
   ) {}
 
   get material(): TrustMaterial {
@@ -83,8 +98,7 @@ export class TrustFolder {
       if (stamp === known?.stamp) continue;
       let material = stamp === "absent" ? asUnreadable(known?.material) : (known?.material ?? NO_TRUST);
       try {
-        const read = this.kind === "trust_anchors" ? readRootKey : readAuthorities;
-        const parsed = read(name.slice(0, -SUFFIX[this.kind].length), readText(path));
+        const parsed = this.#read(name.slice(0, -SUFFIX[this.kind].length), path);
         material = parsed.material;
         for (const reason of parsed.problems) this.onLeftOut(`${path}: ${reason}`);
       } catch (error) {
@@ -94,5 +108,20 @@ export class TrustFolder {
       changed = true;
     }
     return { changed, problems };
+  }
+
+  #read(stem: string, path: string): ParsedTrust {
+    const { kind, listed } = this;
+    const [name = "", ...rest] = stem.split(NAME_END[kind]);
+    const advice =
+      kind === "spiffe_bundles" && rest.length === 0 && !listed.includes(name) ? numberingAdvice(name) : [];
+    if (listed.length > 0 && !listed.includes(name))
+      return {
+        material: NO_TRUST,
+        problems: [`${name} is not in ${LIST_SETTING[kind]}, so it is not trusted`, ...advice],
+      };
+    if (kind === "trust_anchors") return readRootKey(name, rest.join(NAME_END[kind]), readText(path));
+    const { material, problems } = readAuthorities(name, readText(path));
+    return { material, problems: [...problems, ...advice] };
   }
 }

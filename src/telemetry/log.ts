@@ -1,4 +1,5 @@
 import type { Clock } from "../lib/clock.ts";
+import { oneLine } from "../lib/printable.ts";
 
 export const LOG_LEVELS = ["debug", "info", "warn", "error"] as const;
 export type LogLevel = (typeof LOG_LEVELS)[number];
@@ -55,6 +56,6 @@ export class Log {
     for (const [name, value] of Object.entries({ ...fields, agent: this.#agent ?? fields.agent })) {
       if (value !== undefined && value !== null) line += ` ${name}=${JSON.stringify(value)}`;
     }
-    this.output(`${line}\n`);
+    this.output(`${oneLine(line)}\n`);
   }
 }

@@ -1,5 +1,6 @@
 import { expect, test } from "bun:test";
 import vectors from "../../docs/reference/seal-vectors.json";
+import { parseTrustedRelay } from "../../src/authority/trusted-relays.ts";
 import { Certificate } from "../../src/identity/certificate.ts";
 import { parsePublicKey } from "../../src/identity/keys.ts";
 import type { SpiffeId } from "../../src/identity/spiffe.ts";
@@ -23,7 +24,7 @@ trust.set("vectors", {
 
 test.each(vectors.cases)("$name: $expected", async ({ token, proof, seals, trusted_relays, expected }) => {
   const verifier = verifierFor({ id: vectors.receiver as SpiffeId }, trust, {
-    relays: trusted_relays.map((id) => ({ id })),
+    relays: trusted_relays.flatMap((entry) => parseTrustedRelay(entry) ?? []),
     clock: new TestClock(vectors.now_unix_seconds * 1000),
   });
   const verified = verifier.verify({ tokenText: token, proof, seals, isOurUrl: (htu) => htu === vectors.url });

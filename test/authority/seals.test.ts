@@ -55,7 +55,7 @@ describe("rule 2: each earlier run ends at its creator's seal", () => {
     ["a seal inside a run, not at its end", [sealBy(a, relayed, 1), byB], 2],
   ])("%s is ERR_CHAIN_UNSEALED", async (_, seals, hop) => {
     expect(await refusal(() => arrives(relayed, seals))).toBe(
-      `ERR_CHAIN_UNSEALED: hop ${hop} has no seal, and ${c.id} is not in authority.trusted_relays`,
+      `ERR_CHAIN_UNSEALED: hop ${hop} has no seal, and ${c.id} is not in authority.trusted_relays for ${a.organization.tenantId}`,
     );
   });
 

@@ -81,8 +81,7 @@ describe("a vendor's file loads", () => {
     ["sidecar.telemetry.central_forward", { control_plane_url: "https://api.example", api_key_file: "key" }],
     ["workload_projection", { source: "control_plane", control_plane_url: "https://api.example" }],
     ["sidecar.agent_invoke_context.include_full_prior_payloads", true],
-    ["trust_anchors.tenant_ids", [TENANT]],
-    ["spiffe_bundles.trust_domains", ["a.example"]],
+
     ["trust_anchors.control_plane_url", "https://trust.example"],
     ["replay_protection.url", "valkeys://u:p@valkey.example"],
     ["a2a.ai_label", "A robot wrote this."],

@@ -56,7 +56,7 @@ describe("a trust folder", () => {
   ])("reads PEM %s", (_, save) => {
     const keys = folderOf("trust_anchors", { [`${tenantId}.root.v2.pub.pem`]: save(publicPem(rootKey.object)) });
     const cas = folderOf("spiffe_bundles", {
-      "a.example.2.ca.pem": save(caPem + otherPem),
+      "a.example@2.ca.pem": save(caPem + otherPem),
       ".a.ca.pem": "",
       notes: "",
     });

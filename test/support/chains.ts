@@ -6,6 +6,7 @@ import { appendCaveat, encodeToken, type RootFields, signRoot, type Token } from
 import { type Presented, Verifier } from "../../src/authority/verifier.ts";
 import { JwsSigner } from "../../src/identity/jws.ts";
 import { sha256 } from "../../src/identity/keys.ts";
+import type { SpiffeId } from "../../src/identity/spiffe.ts";
 import type { Trust } from "../../src/identity/trust.ts";
 import type { Clock } from "../../src/lib/clock.ts";
 import { MemoryReplay } from "../../src/store/replay-memory.ts";
@@ -31,7 +32,9 @@ export function verifierFor(
   { relays = [], clock = new TestClock() }: { relays?: readonly { id: string }[]; clock?: Clock } = {},
 ): Verifier {
   const replay = new MemoryReplay({ maxEntries: 100_000, isShared: () => false, journal: undefined, clock });
-  return new Verifier({ self: self.id, trust, replay, trustedRelays: new Set(relays.map(({ id }) => id)), clock });
+  const originators = [...trust.configuredNames()];
+  const trustedRelays = relays.map((relay) => ({ originators, ...relay, id: relay.id as SpiffeId }));
+  return new Verifier({ self: self.id, trust, replay, trustedRelays, clock });
 }
 
 export function rootBy({ id, organization }: Workload, fields: Partial<RootFields> = {}): Token {

@@ -1,5 +1,6 @@
 import { html } from "hono/html";
-import { oneLine, utc } from "../wording.ts";
+import { oneLine } from "../../lib/printable.ts";
+import { utc } from "../wording.ts";
 
 // The small pieces of HTML that the report and the console share. `html` escapes every value that is not such a piece.
 

@@ -1,5 +1,6 @@
 import { html } from "hono/html";
-import { counted, oneLine, predicateValue } from "../wording.ts";
+import { oneLine } from "../../lib/printable.ts";
+import { counted, predicateValue } from "../wording.ts";
 import { badge, type Markup, number, type Tone, text, time } from "./markup.ts";
 import { isTrouble, type Outcome } from "./outcome.ts";
 import { isStart, type Namer, notesOf, onBehalf, reasonOf, verdictOf } from "./phrases.ts";

@@ -1,6 +1,7 @@
 import { isSpiffeId, trustDomainOf } from "../../identity/spiffe.ts";
+import { oneLine } from "../../lib/printable.ts";
 import { table } from "../command.ts";
-import { oneLine, pair, predicateValue, utc } from "../wording.ts";
+import { pair, predicateValue, utc } from "../wording.ts";
 import { type RecordedEvent, shortName } from "./event.ts";
 import type { Gathered } from "./gather.ts";
 import { isTrouble } from "./outcome.ts";

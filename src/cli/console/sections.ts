@@ -1,12 +1,13 @@
 import { html } from "hono/html";
 import type { AgentStatus, Approval, Overview, Status, TaskSummary } from "../../host/admin/documents.ts";
 import { isSpiffeId, trustDomainOf } from "../../identity/spiffe.ts";
+import { oneLine, printable } from "../../lib/printable.ts";
 import { shortName } from "../audit/event.ts";
 import { badge, type Markup, number, type Tone, text } from "../audit/markup.ts";
 import { chainCard, LIMITS_LEGEND } from "../audit/page-chain.ts";
 import type { Namer } from "../audit/phrases.ts";
 import { allHops, type Chain, hasTrouble } from "../audit/tree.ts";
-import { counted, oneLine, timeSpan, utc } from "../wording.ts";
+import { counted, timeSpan, utc } from "../wording.ts";
 import { type Activity, type Pair, PERIODS, type Period, Tally } from "./activity.ts";
 import { callsChart, latencyChart, milliseconds } from "./charts.ts";
 
@@ -219,6 +220,6 @@ export async function drawSections(view: View): Promise<Record<string, string>> 
     tasks: tasks(view, names),
     chains: chains(view, names),
   };
-  const drawn = Object.entries(sections).map(async ([id, markup]) => [id, String(await markup)]);
+  const drawn = Object.entries(sections).map(async ([id, markup]) => [id, printable(String(await markup))]);
   return Object.fromEntries(await Promise.all(drawn));
 }

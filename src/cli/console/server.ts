@@ -3,6 +3,7 @@ import { type Context, Hono } from "hono";
 import * as z from "zod";
 import { sha256 } from "../../identity/keys.ts";
 import { messageOf } from "../../lib/errors.ts";
+import { oneLine } from "../../lib/printable.ts";
 import type { AdminClient } from "../admin/client.ts";
 import { PERIODS, type Period } from "./activity.ts";
 import script from "./browser.js" with { type: "text" };
@@ -46,7 +47,7 @@ function isSecret(given: unknown, secret: string | undefined): boolean {
 }
 
 function refuse(c: Context, status: 400 | 401 | 403 | 409, message: string): Response {
-  return c.json({ error: { message } }, status);
+  return c.json({ error: { message: oneLine(message) } }, status);
 }
 
 /** One browser's access: a link that works once, and the session that it is traded for. */

@@ -3,7 +3,8 @@ import { sha256 } from "../../identity/keys.ts";
 import type { Trust } from "../../identity/trust.ts";
 import type { JsonObject } from "../../lib/json/admit.ts";
 import { parseExact } from "../../lib/json/exact.ts";
-import { oneLine, pair, predicateValue, utc } from "../wording.ts";
+import { oneLine } from "../../lib/printable.ts";
+import { pair, predicateValue, utc } from "../wording.ts";
 import { type Approval, type Chain, Findings, type Hop, type SignedHash } from "./evidence.ts";
 import { type Requirement, unmetRequirements, unrelatedFiles } from "./evidence-checks.ts";
 

@@ -2,6 +2,7 @@ import { checkWindow, PROOF_TYPE, verifyProof } from "../../authority/proof.ts";
 import { SEAL_TYPE } from "../../authority/seals.ts";
 import { ReceiptVerifier } from "../../authority/terminal-attestation.ts";
 import { decodeToken, tokenId } from "../../authority/token.ts";
+import type { TrustedRelay } from "../../authority/trusted-relays.ts";
 import { Verifier, verifyChain } from "../../authority/verifier.ts";
 import { JwsVerifier, splitJws } from "../../identity/jws.ts";
 import { sha256 } from "../../identity/keys.ts";
@@ -24,7 +25,7 @@ export interface Verification {
 export interface TrustContext {
   trust: Trust;
   tenantOf(id: SpiffeId): string | undefined;
-  trustedRelays: ReadonlySet<string>;
+  trustedRelays: readonly TrustedRelay[];
 }
 
 const UNTRUSTED =

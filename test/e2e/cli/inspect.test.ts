@@ -111,9 +111,15 @@ test("without the signer's keys nothing is verified, but what was altered is sti
   expect(await verdicts("altered alteredReceipt")).toBe("invalid ERR_HMAC_CHAIN_MISMATCH, invalid");
   expect(await verdicts("token receipt", "--trust", planner.path("trust"))).toBe("partial, untrusted");
   expect(await verdicts("receipt", "--trust", payments.path("trust"))).toBe("partial workload_unresolved");
-  expect(await verdicts("token proof", "-config", payments.made.config, "--trusted-relay", booking.id)).toBe(
-    "verified, verified",
-  );
+  expect(
+    await verdicts(
+      "token proof",
+      "-config",
+      payments.made.config,
+      "--trusted-relay",
+      `${booking.id}=${planner.made.tenant_id}`,
+    ),
+  ).toBe("verified, verified");
 });
 
 test("what has only expired is told from what never held", async () => {

@@ -26,7 +26,7 @@ test("check reports both breaks with the flag for each, and changes nothing", as
     errors: [retries],
     warnings: [expect.stringContaining("--trusted-relay")],
   });
-  const flags = ["--forget-vendor-retries", "--trusted-relay", "spiffe://relay.example/agents/relay"];
+  const flags = ["--forget-vendor-retries", "--trusted-relay", `spiffe://relay.example/agents/relay=${site.tenant.id}`];
   expect(await findings(site, ...flags)).toEqual({ code: 0, ok: true, errors: [], warnings: [retries] });
   expect((await runShell(example("docs/start/migrating.md", "check"), site.folder)).code).toBe(0);
   expect(readdirSync(site.path("state"))).toEqual(["a2a-egress.db"]);
@@ -45,7 +45,7 @@ test("a chain that was relayed without seals is refused until its presenter is a
   expect([(await relay()).failure_detail, last.calls]).toEqual([expect.stringContaining("ERR_CHAIN_UNSEALED"), []]);
 
   await c.stop();
-  await c.start({ args: ["--trusted-relay", b.id] });
+  await c.start({ args: ["--trusted-relay", `${b.id}=${a.tenant.id}`] });
   expect([(await relay()).result, last.calls[0]?.headers.get("x-aac-chain")]).toEqual(["success", "vouched"]);
 });
 
@@ -86,6 +86,6 @@ test("check names each native destination whose receipts could not be tied to a 
   site.destination("over-a2a", unknown).edit((config) => {
     config.workload_projection = { source: "static", static_workloads: { [known.id]: known.tenant.id } };
   });
-  const { warnings } = await findings(site, "--trusted-relay", known.id);
+  const { warnings } = await findings(site, "--trusted-relay", `${known.id}=${unknown.tenant.id}`);
   expect(warnings).toEqual([expect.stringMatching(/^destination unknown has no known tenant/)]);
 });

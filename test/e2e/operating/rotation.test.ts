@@ -161,7 +161,7 @@ test("a CA and a root key are rolled over under load, and the old ones then stop
   await Promise.all([sender.start(), receiver.start()]);
   const oldCredentials = sender.credentials(receiver);
   const [ca, rootKey, { id, trustDomain }] = [await newAuthority(), generateKey("EdDSA"), sender.tenant];
-  const bundle = `spiffe-bundles/${trustDomain}.2.ca.pem`;
+  const bundle = `spiffe-bundles/${trustDomain}@2.ca.pem`;
   const change = (site: Site, text: string, path: string, content?: string): Promise<string> =>
     logged(site, text, () =>
       content === undefined ? rmSync(site.path(path)) : writeFileSync(site.path(path), content),

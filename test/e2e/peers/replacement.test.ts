@@ -60,7 +60,7 @@ test("a CA rolls over with calls going both ways at every step", async () => {
 
   const ca = await createAuthority(generateKey("ES256"), startingAt(Date.now(), CA_LIFETIME_MS));
   await logged(peer, "trust files were reloaded", () =>
-    writeFileSync(peer.path("trust/peer.example.2.ca.pem"), ca.certificate.pem),
+    writeFileSync(peer.path("trust/peer.example@2.ca.pem"), ca.certificate.pem),
   );
   await replace(us, peer);
   await expectBothWays();

@@ -124,7 +124,7 @@ describe.each(["EdDSA", "ES256"] as const)("with %s keys", (algorithm) => {
 
   test("--trusted-relay admits an unsealed chain, which the agent is told is only vouched for", async () => {
     await receiver.stop();
-    await receiver.start({ args: ["--trusted-relay", relay.id] });
+    await receiver.start({ args: ["--trusted-relay", `${relay.id}=${buyer.organization.tenantId}`] });
     expect(verdict(await send(presented(relayed(), {}, relay)))).toBe("200");
     expect(agent.calls.at(-1)?.context).toMatchObject({
       caller: relay.id,
