@@ -93,7 +93,6 @@ test.each<[string, Profile, Profile[], Profile]>([
   ["path lengths that are just enough", having(constraints(true, 1)), [having(constraints(true, 0))], {}],
   ["a CA with a SPIFFE name, as SPIRE's has", having(uris("spiffe://a.example")), [], { subject: "" }],
   ["unknown extensions that are not critical", having(opaque("1.2.3", false)), [], having(opaque("1.2.3", false))],
-  ["another kind of URI beside the ID", {}, [], having(uris("https://a.example/", ID))],
   ["a leaf 30 s past its end", {}, [], { until: -30_000 }],
   ["a leaf 30 s before its start", {}, [], { from: 30_000 }],
 ])("%s is accepted", async (_, top, middle, bottom) => {
@@ -125,6 +124,7 @@ describe.each<[string, Profile]>([
 test.each<[string, Profile]>([
   ...OUT_OF_DATE,
   ["a CA certificate cannot identify", having(constraints(true))],
+  ["no other URI", having(uris("https://a.example/", ID))],
   ["key usage", having(usage(keyEncipherment))],
   ["key usage", having(serverOnly)],
   ["extension 1.2.3", having(opaque("1.2.3", true))],
