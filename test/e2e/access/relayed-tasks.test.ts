@@ -42,8 +42,9 @@ test("a task that 0.1.0 left waiting takes a relayed verdict under its own root 
   );
   for (const peer of [origin, relay]) await site.add(peer);
   await site.start();
-  const under = (predicates: string): Requester => relaying(site, chainAlong(predicates, origin, relay));
-  const [plain, named] = [under(""), under("task_ref:refund")];
+  const under = (predicates: string, added = ""): Requester =>
+    relaying(site, chainAlong(predicates, origin, relay), added);
+  const [plain, named] = [under("", "task_ref:chosen"), under("task_ref:refund")];
   const [first, second] = [(await plain.open()).id, (await named.open()).id];
   for (const id of [first, second]) await reply(site, id, "ask_caller", "9,000?", { approval: true });
   await site.stop();
@@ -51,7 +52,7 @@ test("a task that 0.1.0 left waiting takes a relayed verdict under its own root 
   await site.start();
   const approve = async (caller: Requester, id: string): Promise<string> =>
     verdict(await caller.answer(id, { data: { approve: true } }));
-  expect([await approve(under(""), first), await approve(plain, second)]).toEqual(
+  expect([await approve(under("task_ref:chosen"), first), await approve(plain, second)]).toEqual(
     Array(2).fill("403 ERR_NOT_A_DECIDER"),
   );
   expect([await approve(plain, first), await approve(under("task_ref:refund"), second)]).toEqual(["200", "200"]);
