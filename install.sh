@@ -11,6 +11,8 @@ SYSTEM_CONFIG=/etc/aac/sidecar-config.yaml
 # Holds the archive's checksum, and tells our release folders from those of another installer.
 MARK=.archive-sha256
 VERSION_PATTERN='[0-9][0-9A-Za-z.+-]*'
+NEWLINE='
+'
 
 usage() {
   cat <<'END'
@@ -21,7 +23,7 @@ Usage: sh install.sh [options]
   --public-key FILE  Require a signature on checksums.txt by this key
   --prefix DIR       Link DIR/bin/aac-sidecar to a folder in DIR/lib/aac-sidecar/releases
                      (else ~/.local; for root, /usr/local/bin and /opt/aac/sidecar/releases)
-  --config FILE      The configuration to check before switching, now and in later runs
+  --config FILE|DIR  A configuration to check before switching, now and in later runs; may be repeated
   --no-check         Switch without that check
   --systemd          Also install the service, its user and the certificate renewal timer
   --rollback         Return to the version that was in use before this one
@@ -54,8 +56,17 @@ point() {
   mv -f "$2.new" "$2"
 }
 
+# Adds the configuration at $1, which may name the file or its folder, to the lines of `configs`.
+add_config() {
+  case $1 in *"$NEWLINE"*) misuse "--config takes a path without a line break." ;; esac
+  file=$(absolute "$PWD" "$1")
+  if [ -d "$file" ]; then file=${file%/}/sidecar-config.yaml; fi
+  [ -f "$file" ] || fail "$file is not a file. Give --config the sidecar's configuration, or its folder."
+  configs=${configs:+$configs$NEWLINE}$file
+}
+
 read_options() {
-  action=install from='' version='' public_key='' prefix='' config='' check=yes systemd=''
+  action=install from='' version='' public_key='' prefix='' configs='' check=yes systemd='' given=' '
   while [ $# -gt 0 ]; do
     option=$1
     shift
@@ -63,12 +74,13 @@ read_options() {
       --from=* | --version=* | --public-key=* | --prefix=* | --config=*) set -- "${option%%=*}" "${option#*=}" "$@" ;;
       --from | --version | --public-key | --prefix | --config)
         case ${1:-} in '' | --*) misuse "$option needs a value." ;; esac
+        case $given in *" $option "*) [ "$option" = --config ] || misuse "$option is given twice. Give it once." ;; esac
         case $option in
           --from) from=${1%/} ;;
           --version) version=${1#v} ;;
           --public-key) public_key=$1 ;;
           --prefix) prefix=$(absolute "$PWD" "$1") ;;
-          --config) config=$(absolute "$PWD" "$1") ;;
+          --config) add_config "$1" ;;
         esac
         shift
         ;;
@@ -81,9 +93,9 @@ read_options() {
       -h | --help) usage; exit 0 ;;
       *) misuse "There is no option $option." ;;
     esac
+    given="$given$option "
   done
   [ "$action" = install ] || [ -z "$version" ] || misuse "--version does not go with --$action."
-  [ -z "$config" ] || [ -f "$config" ] || fail "$config is not a file. Give --config the sidecar's configuration."
 }
 
 choose_folders() {
@@ -249,19 +261,47 @@ add_account() {
     useradd --system --gid "$ACCOUNT" --no-create-home --home-dir /nonexistent --shell /usr/sbin/nologin "$ACCOUNT"
 }
 
-# Has executable $1 check the configuration, as the user that will run it.
+# Later runs find the configurations through the links config, config.2, config.3 and so on.
+remember_configs() {
+  count=0
+  while IFS= read -r file; do
+    count=$((count + 1))
+    if [ "$count" = 1 ]; then point "$file" "$home/config"; else point "$file" "$home/config.$count"; fi
+  done <<END
+$configs
+END
+  while count=$((count + 1)) && [ -L "$home/config.$count" ]; do rm -f "$home/config.$count"; done
+}
+
+remembered_configs() {
+  target_of "$home/config"
+  for remembered in "$home"/config.[0-9]*; do target_of "$remembered"; done
+}
+
+# Has executable $1 check configuration $2, as the user that will run it.
 check_config() {
-  file=${config:-$(target_of "$home/config")}
-  if [ -z "$file" ]; then
-    file=$SYSTEM_CONFIG
-    if [ -z "$systemd" ] && [ -f sidecar-config.yaml ]; then file=$PWD/sidecar-config.yaml; fi
-    [ -r "$file" ] || return 0
-  fi
-  [ -n "$check" ] || return 0
-  set -- "$1" check -config "$file"
+  set -- "$1" check -config "$2"
   if [ -n "$systemd" ]; then set -- runuser -u "$ACCOUNT" -- "$@"; fi
-  (cd / && "$@" >&2) ||
-    fail "That version refuses $file${systemd:+ as user $ACCOUNT}, so it was not switched to. Fix the above and run this again, or pass --no-check."
+  (cd / && "$@" >&2 </dev/null)
+}
+
+# Has executable $1 check every configuration.
+check_configs() {
+  [ -n "$check" ] || return 0
+  files=${configs:-$(remembered_configs)}
+  if [ -z "$files" ]; then
+    files=$SYSTEM_CONFIG
+    if [ -z "$systemd" ] && [ -f sidecar-config.yaml ]; then files=$PWD/sidecar-config.yaml; fi
+    [ -r "$files" ] || return 0
+  fi
+  refused=''
+  while IFS= read -r file; do
+    check_config "$1" "$file" || refused="${refused:+$refused, }$file"
+  done <<END
+$files
+END
+  [ -z "$refused" ] ||
+    fail "That version refuses $refused${systemd:+ as user $ACCOUNT}, so it was not switched to. Fix the above and run this again, or pass --no-check."
 }
 
 # Makes executable $1 the one in use, with the units of its release.
@@ -291,7 +331,7 @@ switch_to() {
     systemctl restart aac-sidecar.service || true
     fail "The service did not stay up, so $current is back in use. See: journalctl -u aac-sidecar"
   fi
-  if [ -n "$config" ]; then point "$config" "$home/config"; fi
+  if [ -n "$configs" ]; then remember_configs; fi
   if [ -z "$systemd" ] && [ -n "$current" ] && [ "$1" != "$current" ]; then
     say "A running sidecar keeps its version until you restart it."
   fi
@@ -331,7 +371,7 @@ install() {
   fetch "$archive"
   unpack
   if [ -n "$systemd" ]; then add_account; fi
-  check_config "$work/release/aac-sidecar"
+  check_configs "$work/release/aac-sidecar"
   # A power cut must not leave the link pointing at data that never reached the disk.
   sync "$work/release/aac-sidecar" 2>/dev/null || sync
   cp "$work/release/install.sh" "$work/install.sh"
@@ -353,7 +393,7 @@ rollback() {
     fail "There is no earlier version in $home. Install the one you want with --from."
   fi
   # Another program of this name may have no `check`.
-  if is_ours "$previous"; then check_config "$previous"; fi
+  if is_ours "$previous"; then check_configs "$previous"; fi
   switch_to "$previous"
   echo "Rolled back to $previous."
 }
@@ -367,7 +407,7 @@ uninstall() {
   fi
   if [ -n "$current" ] && is_ours "$current"; then rm -f "$link"; fi
   remove_releases
-  rm -f "$home/previous" "$home/config" "$home/install.sh"
+  rm -f "$home/previous" "$home/config" "$home"/config.[0-9]* "$home/install.sh"
   echo "Removed aac-sidecar from $home. Configuration and state are as they were."
 }
 

@@ -259,6 +259,13 @@ describe("a refused upgrade changes nothing", () => {
     ["an executable of another version", ["--from", forged], 1, "holds aac-sidecar forged"],
     ["another build of the installed version", ["--from", smallRelease("1.0.0", { says: "x" })], 1, "another build"],
     ["a missing --config", ["--from", second, "--config", "absent.yaml"], 1, "absent.yaml is not a file"],
+    [
+      "a --config folder with no configuration",
+      ["--from", second, "--config", "my tools"],
+      1,
+      "tools/sidecar-config.yaml is not",
+    ],
+    ["a second --from", ["--from", first, `--from=${second}`], 2, "--from is given twice"],
     ["no source", [], 2, "Give --from"],
     ["an unknown option", ["--from", second, "--force"], 2, "no option --force"],
     ["a rollback with nothing before", ["--rollback"], 1, "no earlier version"],
@@ -268,6 +275,24 @@ describe("a refused upgrade changes nothing", () => {
     expect(await host.install(...args)).toEqual({ code, stdout: "", stderr: expect.stringContaining(message) });
     expect([await host.version(), host.files()]).toEqual(["1.0.0", before]);
   });
+
+  test.each([0, 1, 2])(
+    "configuration %i of three, given as files and a folder, now or in an earlier run",
+    async (at) => {
+      const [host, folder] = [new Host(), tempFolder()];
+      const files = ["a b.yaml", "sidecar-config.yaml", "c.yaml"].map((name) => join(folder, name));
+      for (const [index, file] of files.entries()) writeFileSync(file, index === at ? "not 1.1.0" : "");
+      const options = ["--config", join(folder, "a b.yaml"), `--config=${folder}/`, "--config", join(folder, "c.yaml")];
+      const refusal = { code: 1, stderr: expect.stringContaining(`refuses ${files[at]},`) };
+      expect(await host.install("--from", second, ...options)).toMatchObject(refusal);
+      await outputOf(host.install("--from", first, ...options));
+      expect(await host.install("--from", second)).toMatchObject(refusal);
+      // A new list takes the place of the one that was remembered.
+      await outputOf(host.install("--from", first, "--config", host.config));
+      await outputOf(host.install("--from", second));
+      expect(await host.version()).toBe("1.1.0");
+    },
+  );
 
   test("a configuration that the new version refuses, named in an earlier run", async () => {
     const [host, config] = [new Host(), join(tempFolder(), "site.yaml")];
