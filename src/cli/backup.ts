@@ -12,7 +12,7 @@ import { withDatabaseCopies } from "./backup/database-copies.ts";
 import { nameInBackup } from "./backup/paths.ts";
 import { databasesOf, SiteContents } from "./backup/site-contents.ts";
 import { type Command, tell } from "./command.ts";
-import { policyHomeOf, policyOf, readNamedFile, untilStopped } from "./context.ts";
+import { lostFilesOf, policyHomeOf, policyOf, readNamedFile, untilStopped } from "./context.ts";
 import { asOwner, ownerOfWayTo } from "./file-owner.ts";
 import { counted, megabytes } from "./wording.ts";
 
@@ -74,7 +74,7 @@ async function archiveSite(config: Config, stateDir: string, fd: number): Promis
     const [changed] = [...config.files].find(([path, stamp]) => fileStamp(path) !== stamp) ?? [];
     if (changed) throw new OperatorError(`${changed} was replaced while the backup was made. Try again.`);
     fsyncSync(fd);
-    return { ...manifest, left_out: leftOut };
+    return { ...manifest, left_out: [...leftOut, ...lostFilesOf(config).map(({ name }) => `lost state: ${name}`)] };
   });
 }
 

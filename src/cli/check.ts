@@ -11,12 +11,13 @@ import { type StatePaths, statePathsOf } from "../config/state-paths.ts";
 import { warningsOf } from "../config/warnings.ts";
 import { isTenantId, type SpiffeId, trustDomainOf } from "../identity/spiffe.ts";
 import { messageOf } from "../lib/errors.ts";
+import { describeLosses } from "../store/lost-state.ts";
 import { DESTINATION_NAME, DESTINATION_NAME_RULE } from "../store/policy-schema.ts";
 import { canBeClosed, othersMayWrite, stateFolderProblem } from "../store/private-paths.ts";
 import { stateFileProblem } from "../store/sqlite/open.ts";
 import { eachAgent } from "./agent-options.ts";
 import { type Command, tell } from "./command.ts";
-import { MIGRATION_OPTIONS, migrationFlags, openSite, type Site } from "./context.ts";
+import { lostFilesOf, MIGRATION_OPTIONS, migrationFlags, openSite, type Site } from "./context.ts";
 
 export interface CheckResult {
   /** Problems that would stop the sidecar from starting, or would fail calls. */
@@ -113,6 +114,8 @@ export function checkSite(
 function checkEveryAgent(site: Site, flags: ReturnType<typeof migrationFlags>): CheckResult {
   const shared = checkSite(site, flags);
   const all = structuredClone(shared);
+  const losses = lostFilesOf(site.config);
+  if (losses.length > 0) all.errors.push(describeLosses(losses));
   for (const { name, config, problem } of eachAgent(site).slice(1)) {
     const own = config ? checkSite({ ...site, config }, flags) : { errors: problem?.split("\n") ?? [], warnings: [] };
     for (const kind of ["errors", "warnings"] as const) {

@@ -11,12 +11,14 @@ import { accessOf } from "../config/derive.ts";
 import { fileProblem } from "../config/file-fields.ts";
 import { type Config, type PolicyHome, readConfig, readPolicyHome } from "../config/load.ts";
 import { ConfigSource } from "../config/source.ts";
+import { statePathsOf } from "../config/state-paths.ts";
 import { TrustSources } from "../host/trust-sources.ts";
 import { HttpClient } from "../http/client.ts";
 import type { Trust } from "../identity/trust.ts";
 import { systemClock } from "../lib/clock.ts";
 import { OperatorError } from "../lib/errors.ts";
 import { peersTrust } from "../peers/peers.ts";
+import { fileLosses, type Loss } from "../store/lost-state.ts";
 import { DESTINATION_NAME, DESTINATION_NAME_RULE, emptyPolicy, type Policy } from "../store/policy-schema.ts";
 import { loadPolicy, type PolicyPlace } from "../store/policy-store.ts";
 import { Log } from "../telemetry/log.ts";
@@ -53,6 +55,12 @@ export function policyHomeOf(input: Input): PolicyHome {
 
 export async function policyOf(place: PolicyPlace | undefined): Promise<Policy> {
   return (place && (await loadPolicy(place))) ?? emptyPolicy();
+}
+
+/** The SQLite files that the site's agents once had and have lost. */
+export function lostFilesOf(config: Config): Loss[] {
+  const place = policyPlaceOf(config);
+  return place && !place.database ? fileLosses(place.inventory, statePathsOf(config, Date.now())) : [];
 }
 
 /** A configuration with the policy and trust that a sidecar running it would have. It binds and locks nothing. */

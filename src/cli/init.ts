@@ -6,6 +6,7 @@ import { type Config, readConfig } from "../config/load.ts";
 import { ConfigError } from "../config/source.ts";
 import { Trust } from "../identity/trust.ts";
 import { codeOf, messageOf, OperatorError } from "../lib/errors.ts";
+import { INVENTORY_FOLDER } from "../store/inventory.ts";
 import { type Command, type Input, shellWord, tell } from "./command.ts";
 import { configText } from "./init/config-text.ts";
 import { describeAgent } from "./init/describe-agent.ts";
@@ -35,7 +36,7 @@ function faultOf(error: unknown, folder: string): string {
 
 /** Writes every file or none. It refuses an existing subfolder, because the site would trust or expose its content. */
 function writeSite(folder: string, { files, links }: Identity): void {
-  const taken = [SITE_FILES.config, ...PRIVATE_FOLDERS, SITE_FILES.trust].find((name) =>
+  const taken = [SITE_FILES.config, ...PRIVATE_FOLDERS, SITE_FILES.trust, INVENTORY_FOLDER].find((name) =>
     existsSync(join(folder, name)),
   );
   if (taken)
@@ -75,6 +76,8 @@ async function initialize(input: Input): Promise<Initialized> {
   identity.files.set(SITE_FILES.config, configText(plan, identity, agent));
   const filled = new Set([SITE_FILES.state, ...[...identity.files.keys()].map(dirname)]);
   for (const name of PRIVATE_FOLDERS) if (filled.has(name)) identity.files.set(`${name}/.gitignore`, "*\n");
+  // An empty inventory says that the site has had no state yet.
+  identity.files.set(`${INVENTORY_FOLDER}/${SITE_FILES.config}/.gitignore`, "*\n");
   if (existsSync(plan.folder)) becomeOwnerOf(join(plan.folder, SITE_FILES.config));
   writeSite(plan.folder, identity);
   return {

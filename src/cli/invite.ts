@@ -9,6 +9,8 @@ import { addInvitation, INVITATION_LIMITS, MAX_BUNDLED_AGENTS, newInvitationToke
 import { invitationStatus, nameConflict } from "../peers/names.ts";
 import { isSameOrganization } from "../peers/peer-file.ts";
 import { databaseMarkerPath } from "../store/database-marker.ts";
+import { Inventory } from "../store/inventory.ts";
+import { policyPath } from "../store/policy.ts";
 import { FIRST_AGENT, forAgents } from "../store/policy-agents.ts";
 import type { Invitation, Peer, PeerDirection, Policy } from "../store/policy-schema.ts";
 import { changePolicy, type PolicyPlace } from "../store/policy-store.ts";
@@ -190,12 +192,16 @@ export const inviteRevoke: Command = {
     const own = await revokeIn(policyHomeOf(input));
     if (!own) throw new OperatorError("There is no such invitation. See `aac-sidecar invite list`.");
     // Only its own configuration says how to reach the database of another site.
-    const hasPolicyFile = (folder: string): boolean => existsSync(folder) && !existsSync(databaseMarkerPath(folder));
+    const hasPolicyFile = (folder: string): boolean =>
+      existsSync(policyPath(folder)) && !existsSync(databaseMarkerPath(folder));
     const [here, gone] = [own.bundled.filter(hasPolicyFile), own.bundled.filter((folder) => !hasPolicyFile(folder))];
     for (const folder of here) becomeOwnerOf(folder);
-    const accepted = [own, ...(await Promise.all(here.map((stateDir) => revokeIn({ stateDir, self: "" }))))].find(
-      (one) => one?.accepted,
-    )?.accepted;
+    const accepted = [
+      own,
+      ...(await Promise.all(
+        here.map((stateDir) => revokeIn({ stateDir, inventory: new Inventory(stateDir), self: "" })),
+      )),
+    ].find((one) => one?.accepted)?.accepted;
     if (accepted)
       throw new OperatorError(
         `It has been accepted. To undo that, run \`aac-sidecar peer remove ${accepted.peer_name}\` for each agent that it opened.`,

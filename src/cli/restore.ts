@@ -14,6 +14,7 @@ import { readPolicyHome } from "../config/load.ts";
 import { ConfigSource } from "../config/source.ts";
 import { messageOf, OperatorError } from "../lib/errors.ts";
 import { syncDirectory } from "../lib/files.ts";
+import { POLICY_ITEM } from "../store/lost-state.ts";
 import { updatePolicyFile } from "../store/policy.ts";
 import { damageIn, markRestored } from "../store/sqlite/copies.ts";
 import { type Manifest, readArchive } from "./backup/archive.ts";
@@ -69,7 +70,7 @@ async function stage(fd: number, file: string, staging: string, target: string):
   const restored = { manifest, configName, changes: relocation.changes };
   if (manifest.postgresql) return { ...restored, suspendedBecause: undefined };
 
-  const { stateDir } = readPolicyHome(new ConfigSource(join(staging, configName)));
+  const { stateDir, inventory } = readPolicyHome(new ConfigSource(join(staging, configName)));
   if (!`${stateDir}/`.startsWith(`${staging}/`)) throw damaged("its sidecar.state_dir is outside the backup");
   const reason = `It was restored from a backup made at ${utc(Date.parse(manifest.created_at))}. It knows of no revocation, spending or dispatch id after that time.`;
   await updatePolicyFile(stateDir, (policy) => {
@@ -77,6 +78,8 @@ async function stage(fd: number, file: string, staging: string, target: string):
     const earlier = policy.suspended?.reason && ` It was suspended before that: ${policy.suspended.reason}`;
     policy.suspended = { at: new Date().toISOString(), reason: reason + (earlier || ""), keeps_tasks: true };
   });
+  // The backup brought the inventory in the state folder, and this makes its copy beside the configuration.
+  inventory.add(POLICY_ITEM);
   return { ...restored, suspendedBecause: reason };
 }
 

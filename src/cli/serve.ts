@@ -8,7 +8,11 @@ import type { Command } from "./command.ts";
 import { MIGRATION_OPTIONS, migrationFlags, untilStopped } from "./context.ts";
 
 export const serve: Command = {
-  options: { ...MIGRATION_OPTIONS, version: { help: "Print the version" } },
+  options: {
+    ...MIGRATION_OPTIONS,
+    "new-state": { help: "Start although state that the site once had is lost. Give it only once" },
+    version: { help: "Print the version" },
+  },
   async run(input) {
     process.umask(0o077);
     const flags = migrationFlags(input);
@@ -18,7 +22,7 @@ export const serve: Command = {
     process.stderr.on("error", () => {});
     process.on("unhandledRejection", (error) => log.error("background work failed", { cause: messageOf(error) }));
     const stopped = untilStopped();
-    const host = await Host.open(config, { ...flags, log, clock: systemClock });
+    const host = await Host.open(config, { ...flags, newState: input.has("new-state"), log, clock: systemClock });
     process.on("SIGHUP", () => host.reload());
     try {
       await host.start();

@@ -1,7 +1,16 @@
 import { agentNameOf, readAgentConfig } from "../config/agent-config.ts";
 import { type Config, readConfig, readPolicyHome } from "../config/load.ts";
+import { statePathsOf } from "../config/state-paths.ts";
 import { OperatorError } from "../lib/errors.ts";
-import { isMarkedFor, markDatabase } from "../store/database-marker.ts";
+import { markDatabase, markedDatabase } from "../store/database-marker.ts";
+import {
+  assertNoLoss,
+  databaseItem,
+  databaseLosses,
+  fileLosses,
+  isInDatabase,
+  policyLosses,
+} from "../store/lost-state.ts";
 import { createStateDir, readPolicyFile } from "../store/policy.ts";
 import { addedAgents } from "../store/policy-agents.ts";
 import { SiteDatabase } from "../store/postgres/site.ts";
@@ -15,16 +24,19 @@ export const stateImport: Command = {
   },
   async run(input) {
     const config = readConfig(input.configPath);
-    const { stateDir, self, database } = readPolicyHome(config.source);
+    const { stateDir, inventory, self, database } = readPolicyHome(config.source);
     if (!database) throw new OperatorError("There is no database to import into. Set sidecar.database_url first.");
     createStateDir(stateDir);
+    // An import would make a loss look like a site that never had more.
+    if (!markedDatabase(stateDir) && ![...inventory.items()].some(isInDatabase))
+      assertNoLoss([...policyLosses(inventory), ...fileLosses(inventory, statePathsOf(config, Date.now()))]);
     const policy = readPolicyFile(stateDir);
     // A removed agent's data stays in its folder, where `agent remove` left it.
     const added = policy ? addedAgents(policy).map(({ name }) => readAgentConfig(config, name)) : [];
     const site = await SiteDatabase.open(() => database, self);
     const rows: { agent: string; table: string; copied: number; kept: number }[] = [];
     try {
-      isMarkedFor(stateDir, site.id);
+      assertNoLoss(await databaseLosses(inventory, site));
       // A running sidecar holds the first agent's files, so this refuses before anything is copied.
       using firstFiles = lockStateFiles(config);
       const policyResult = await importPolicy(site, policy, input.has("keep-database-policy"));
@@ -38,6 +50,7 @@ export const stateImport: Command = {
         await copy(agent, files);
       }
       markDatabase(stateDir, site.id);
+      inventory.add(databaseItem(site.id));
       const cells = rows.map((row) => [row.agent, row.table, String(row.copied), String(row.kept)]);
       const tables = rows.length > 0 ? table(["AGENT", "TABLE", "COPIED", "ALREADY THERE"], cells) : "No new rows.";
       input.result({ policy: policyResult, tables: rows }, `Policy: ${policyResult}.\n${tables}`);

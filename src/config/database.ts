@@ -1,3 +1,4 @@
+import { Inventory } from "../store/inventory.ts";
 import type { PolicyPlace } from "../store/policy-store.ts";
 import type { DatabaseAddress } from "../store/postgres/url.ts";
 import type { Loaded } from "./file-fields.ts";
@@ -11,13 +12,15 @@ interface DatabaseSettings {
 /** Undefined for a sidecar without a state folder, which has no policy. Give it the site's settings, not an added agent's. */
 export function policyPlaceOf(settings: {
   sidecar: DatabaseSettings & { state_dir?: string | undefined };
+  source: { path: string };
   agent: { spiffe_id: string };
   replay_protection?: { backend?: unknown } | undefined;
 }): PolicyPlace | undefined {
-  const { sidecar, agent, replay_protection: replay } = settings;
+  const { sidecar, source, agent, replay_protection: replay } = settings;
   if (!sidecar.state_dir) return undefined;
   const hasValkey = replay?.backend === "valkey";
-  return { stateDir: sidecar.state_dir, database: databaseOf(sidecar), self: agent.spiffe_id, hasValkey };
+  const inventory = new Inventory(sidecar.state_dir, source.path);
+  return { stateDir: sidecar.state_dir, inventory, database: databaseOf(sidecar), self: agent.spiffe_id, hasValkey };
 }
 
 /** Undefined for a site that keeps its state in SQLite. */

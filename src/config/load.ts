@@ -124,5 +124,9 @@ export function readPolicyHome(source: ConfigSource): PolicyHome {
       `${source.path} has no sidecar.state_dir, where keys, peers and rules are kept. Set it to a folder that the agent cannot write, and restart the sidecar.`,
     );
   }
-  return { ...(policyPlaceOf(parsed.data) as PolicyPlace), self: parsed.data.agent.spiffe_id, tenantId: tenant.id };
+  return {
+    ...(policyPlaceOf({ ...parsed.data, source }) as PolicyPlace),
+    self: parsed.data.agent.spiffe_id,
+    tenantId: tenant.id,
+  };
 }

@@ -55,6 +55,8 @@ const IN_PROCESS: Connection = { timeout: () => {} };
 export interface HostOptions {
   trustedRelays: readonly TrustedRelay[];
   forgetVendorRetries: boolean;
+  /** Whether the operator accepts the loss of state that the site once had. */
+  newState?: boolean;
   log: Log;
   clock: Clock;
 }
@@ -85,7 +87,7 @@ export class Host {
   private constructor(
     private config: Config,
     { trustedRelays, log, clock }: HostOptions,
-    { database, policyStore, policySource }: SiteStorage,
+    { inventory, database, policyStore, policySource }: SiteStorage,
     private readonly tracer: Tracer | undefined,
   ) {
     const { telemetry, state_dir: stateDir } = config.sidecar;
@@ -111,6 +113,7 @@ export class Host {
 
       preAuthBodies: new PreAuthBodyLimit(),
       siteUsage: new UsageMonitor(log, clock),
+      inventory,
       database,
       policyStore,
       trustedRelays,
@@ -138,7 +141,7 @@ export class Host {
     if (paths.vendorRetries && !options.forgetVendorRetries) throw new OperatorError(paths.vendorRetries);
     if (config.sidecar.state_dir) prepareStateFolder(config.sidecar.state_dir);
     let host: Host | undefined;
-    const storage = await openSiteStorage(() => host?.config ?? config, options.log, options.clock);
+    const storage = await openSiteStorage(() => host?.config ?? config, paths, options);
     host = new Host(config, options, storage, await openTracer(config, options.log));
     await host.agents.first.openAsFirst(paths);
     host.#servedSince = unixSeconds(options.clock);

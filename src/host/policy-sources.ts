@@ -2,6 +2,7 @@ import { lstatSync, statSync } from "node:fs";
 import type { Clock } from "../lib/clock.ts";
 import { messageOf, OperatorError } from "../lib/errors.ts";
 import { fileStamp } from "../lib/files.ts";
+import { POLICY_ITEM } from "../store/lost-state.ts";
 import { markPolicy, policyPath } from "../store/policy.ts";
 import type { Policy } from "../store/policy-schema.ts";
 import { type PolicyPlace, readLocalPolicy } from "../store/policy-store.ts";
@@ -44,6 +45,7 @@ export class FilePolicySource implements PolicySource {
       throw new OperatorError(`${this.name} belongs to user ${file.uid}. Check it, and give it to the sidecar's user.`);
     try {
       if (policy) markPolicy(this.place.stateDir);
+      if (policy) this.place.inventory.add(POLICY_ITEM);
     } catch (error) {
       this.log.warn("a restart would not notice if the policy file were lost", { cause: messageOf(error) });
     }

@@ -17,8 +17,10 @@ import { fileStamp } from "../lib/files.ts";
 import { PendingForwards } from "../limits/forwards.ts";
 import { MemoryLimit } from "../limits/memory.ts";
 import { UsageMonitor } from "../limits/usage.ts";
+import type { Inventory } from "../store/inventory.ts";
 import { type AddedAgent, FIRST_AGENT } from "../store/policy-agents.ts";
 import type { Policy } from "../store/policy-schema.ts";
+import { openKeptState } from "./kept-state.ts";
 import { checkCredentials, restartOnlyChanges } from "./reload.ts";
 
 /** An agent stays open this long after its last request. Opening it again takes a few milliseconds. */
@@ -29,7 +31,10 @@ const MIN_ACTIVE_MS = 1000;
 const RETRY_MS = 1000;
 
 /** The services that all agents share. */
-export type SiteServices = Omit<HostServices, "memory" | "forwards" | "memoryState" | "usage">;
+export type SiteServices = Omit<HostServices, "memory" | "forwards" | "memoryState" | "usage"> & {
+  /** Undefined for a sidecar without a state folder. */
+  inventory: Inventory | undefined;
+};
 
 /** What the registry gives to each of its agents. */
 export interface SiteContext {
@@ -218,7 +223,12 @@ export class RegisteredAgent {
 
   /** Opens the first agent, whose failure stops the start. Throws `OperatorError`. */
   async openAsFirst(paths: StatePaths): Promise<void> {
-    this.#hold(await Agent.open(this.services, this.site.config(), this.site.policy(), paths));
+    await this.#openAt(this.site.config(), paths);
+  }
+
+  async #openAt(config: Config, paths: StatePaths): Promise<void> {
+    const open = (): Promise<Agent> => Agent.open(this.services, config, this.site.policy(), paths);
+    this.#hold(await openKeptState(this.site.services, this.added?.name, paths, open));
   }
 
   /** A bad file leaves the agent's earlier settings in use, under the site's newest. */
@@ -268,7 +278,7 @@ export class RegisteredAgent {
     const unavailable = (): Refusal => new Refusal("ERR_AGENT_UNAVAILABLE", null, { retryAfterSeconds: 1 });
     if (!config || this.#isRetired || services.clock.elapsed() < this.#retryAt) throw unavailable();
     try {
-      this.#hold(await Agent.open(services, config, this.site.policy(), statePathsOf(config, services.clock.now())));
+      await this.#openAt(config, statePathsOf(config, services.clock.now()));
       this.problem = undefined;
     } catch (error) {
       this.#fail(error);

@@ -17,29 +17,20 @@ export function markDatabase(stateDir: string, id: string): void {
   replaceFile(databaseMarkerPath(stateDir), `${id}\n`, 0o600);
 }
 
-/** Throws if the folder's state has moved to a database. */
-export function assertStateIsLocal(stateDir: string): void {
+/** The id of the database that the folder's state has moved to, if it has. */
+export function markedDatabase(stateDir: string): string | undefined {
   const path = databaseMarkerPath(stateDir);
-  if (!existsSync(path)) return;
-  throw new OperatorError(
-    `This site keeps its state in PostgreSQL, but the configuration names no database. Set sidecar.database_url again. To go back to the older state in ${stateDir}, which lacks every later block, revocation and outcome, remove ${path}.`,
-  );
+  return existsSync(path) ? readText(path).trim() : undefined;
 }
 
-/** Throws if the folder belongs to another database. Otherwise says whether it has been marked for this one. */
-export function isMarkedFor(stateDir: string, id: string): boolean {
-  const path = databaseMarkerPath(stateDir);
-  if (!existsSync(path)) return false;
-  if (readText(path).trim() === id) return true;
-  throw new OperatorError(
-    `The database is not the one that this site has used: it is another, or it was emptied. Name the right one, or restore it. To go on without the blocks, keys and outcomes that it held, remove ${path}.`,
-  );
+export function holdsLocalState(stateDir: string): boolean {
+  return LOCAL_STATE.some((name) => existsSync(join(stateDir, name)));
 }
 
-/** Throws unless the folder's state is in the database with this id, or it has none. */
+/** Ties a folder that belongs to no database to this one. Throws if it holds state of its own. */
 export function assertStateIsIn(stateDir: string, id: string): void {
-  if (isMarkedFor(stateDir, id)) return;
-  if (LOCAL_STATE.some((name) => existsSync(join(stateDir, name)))) {
+  if (markedDatabase(stateDir)) return;
+  if (holdsLocalState(stateDir)) {
     throw new OperatorError(
       `${stateDir} holds state that is not in the database yet. Stop the sidecar, and run: aac-sidecar state import`,
     );

@@ -1,5 +1,15 @@
 import { OperatorError } from "../lib/errors.ts";
-import { assertStateIsIn, assertStateIsLocal } from "./database-marker.ts";
+import { assertStateIsIn } from "./database-marker.ts";
+import type { Inventory } from "./inventory.ts";
+import {
+  assertNoLoss,
+  DATABASE_POLICY_ITEM,
+  databaseItem,
+  databaseLosses,
+  type Loss,
+  POLICY_ITEM,
+  policyLosses,
+} from "./lost-state.ts";
 import { createStateDir, readPolicyFile, updatePolicyFile } from "./policy.ts";
 import type { Policy } from "./policy-schema.ts";
 import { PostgresPolicyStore } from "./postgres/policy.ts";
@@ -20,6 +30,7 @@ export interface PolicyStore {
 /** The settings that say where a site's policy is. */
 export interface PolicyPlace {
   stateDir: string;
+  inventory: Inventory;
   database?: DatabaseAddress | undefined;
   /** The SPIFFE ID of the site's first agent. */
   self: string;
@@ -30,9 +41,9 @@ export interface PolicyPlace {
 export const VALKEY_NEEDS_DATABASE =
   "Replicas that share only Valkey cannot agree on keys, peers, rules or tasks. Set sidecar.database_url, stop every replica, and run `aac-sidecar state import` at each.";
 
-/** The policy in a site's folder. Throws if the site has moved to a database, or has replicas that need one. */
-export function readLocalPolicy({ stateDir, hasValkey }: PolicyPlace, earlier?: Policy): Policy | undefined {
-  assertStateIsLocal(stateDir);
+/** The policy in a site's folder. Throws if it is lost, or the site has moved to a database or has replicas that need one. */
+export function readLocalPolicy({ stateDir, inventory, hasValkey }: PolicyPlace, earlier?: Policy): Policy | undefined {
+  assertNoLoss(policyLosses(inventory));
   const policy = readPolicyFile(stateDir, earlier);
   if (policy && hasValkey) throw new OperatorError(VALKEY_NEEDS_DATABASE);
   return policy;
@@ -42,22 +53,30 @@ export function filePolicyStore(place: PolicyPlace): PolicyStore {
   return {
     read: async () => readLocalPolicy(place),
     async update(change) {
-      assertStateIsLocal(place.stateDir);
+      assertNoLoss(policyLosses(place.inventory));
       if (place.hasValkey) throw new OperatorError(VALKEY_NEEDS_DATABASE);
-      return updatePolicyFile(place.stateDir, change);
+      const changed = await updatePolicyFile(place.stateDir, change);
+      place.inventory.add(POLICY_ITEM);
+      return changed;
     },
   };
 }
 
-/** Opens the database of a site, once its folder holds no state that the database lacks. Throws `OperatorError`. */
+/**
+ * Opens the database of a site, once its folder holds no state that the database lacks. `onLosses` is told what the site
+ * has lost, and throws unless that is accepted. Throws `OperatorError`.
+ */
 export async function openSiteDatabase(
   address: () => DatabaseAddress,
-  { stateDir, self }: PolicyPlace,
+  { stateDir, inventory, self }: PolicyPlace,
+  onLosses: (site: SiteDatabase, losses: Loss[]) => unknown = (_, losses) => assertNoLoss(losses),
 ): Promise<SiteDatabase> {
   createStateDir(stateDir);
   const site = await SiteDatabase.open(address, self);
   try {
+    await onLosses(site, await databaseLosses(inventory, site));
     assertStateIsIn(stateDir, site.id);
+    inventory.add(databaseItem(site.id));
     return site;
   } catch (error) {
     await site.close();
@@ -77,6 +96,8 @@ export function loadPolicy(place: PolicyPlace): Promise<Policy | undefined> {
   return withPolicyStore(place, (store) => store.read());
 }
 
-export function changePolicy<T>(place: PolicyPlace, change: (policy: Policy) => T): Promise<T> {
-  return withPolicyStore(place, (store) => store.update(change));
+export async function changePolicy<T>(place: PolicyPlace, change: (policy: Policy) => T): Promise<T> {
+  const changed = await withPolicyStore(place, (store) => store.update(change));
+  if (place.database) place.inventory.add(DATABASE_POLICY_ITEM);
+  return changed;
 }

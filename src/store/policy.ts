@@ -29,13 +29,13 @@ export function createStateDir(stateDir: string): void {
 }
 
 /** An empty file that tells a policy that was lost from one that was never made. */
-function markerPath(stateDir: string): string {
+export function policyMarkerPath(stateDir: string): string {
   return join(stateDir, "had-policy");
 }
 
 /** Call it once the policy file exists. From then on, a missing one is an error. */
 export function markPolicy(stateDir: string): void {
-  if (!existsSync(markerPath(stateDir))) replaceFile(markerPath(stateDir), "", 0o600);
+  if (!existsSync(policyMarkerPath(stateDir))) replaceFile(policyMarkerPath(stateDir), "", 0o600);
 }
 
 /**
@@ -61,7 +61,7 @@ export function parsePolicy(value: unknown, earlier?: Policy): z.ZodSafeParseRes
 export function readPolicyFile(stateDir: string, earlier?: Policy): Policy | undefined {
   const path = policyPath(stateDir);
   // Looked at first, as another process may be writing the first policy and then the marker.
-  const isExpected = existsSync(markerPath(stateDir));
+  const isExpected = existsSync(policyMarkerPath(stateDir));
   let text: string;
   try {
     text = readText(path);
@@ -69,7 +69,7 @@ export function readPolicyFile(stateDir: string, earlier?: Policy): Policy | und
     if (codeOf(error) !== "ENOENT") throw unreadable(path, messageOf(error));
     if (!isExpected) return undefined;
     throw new OperatorError(
-      `${path} is gone. Restore it from a backup. To start again without its blocks, keys and peers, remove ${markerPath(stateDir)}.`,
+      `${path} is gone. Restore it from a backup. To go on without its blocks, keys and peers, start the sidecar once with --new-state.`,
     );
   }
   return policyFromText(text, path, earlier);

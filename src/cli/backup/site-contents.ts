@@ -7,6 +7,7 @@ import { ConfigSource } from "../../config/source.ts";
 import { statePathsOf } from "../../config/state-paths.ts";
 import { overlapPath } from "../../http/pairing-secret.ts";
 import { OperatorError } from "../../lib/errors.ts";
+import { INVENTORY_FOLDER } from "../../store/inventory.ts";
 import type { Policy } from "../../store/policy-schema.ts";
 import { RETIRED_KEYS_FILE } from "../rotate/retired-keys.ts";
 import { SITE_FILES } from "../site-files.ts";
@@ -65,6 +66,7 @@ export class SiteContents {
     for (const { path } of pathSettingsIn(policy)) this.#add(path);
     for (const home of homes) this.#addMadeByInit(home);
     for (const home of homes) this.#add(join(home, RETIRED_KEYS_FILE));
+    this.#add(config.source.resolve(INVENTORY_FOLDER));
     for (const path of databasesOf(config)) this.files.set(path, "database");
     // A container or the service may have that folder hidden, which looks the same as an empty one.
     const [caKey, caCert] = [config.source.resolve(SITE_FILES.caKey), config.source.resolve(SITE_FILES.caCert)];

@@ -60,8 +60,8 @@ export class SiteDatabase {
     return new PostgresDatabase(this.#agents, agentSchemaName(name));
   }
 
-  /** Whether any replica has ever opened this added agent. */
-  async hasAgent(name: string): Promise<boolean> {
+  /** Whether any replica has ever opened this agent. `name` is undefined for the site's first. */
+  async hasAgent(name: string | undefined): Promise<boolean> {
     const sql = "SELECT 1 FROM pg_namespace WHERE nspname = ?::name";
     return (await this.shared.read((tx) => tx.get(sql, agentSchemaName(name)))) !== undefined;
   }

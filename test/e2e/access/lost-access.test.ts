@@ -171,8 +171,7 @@ test("a lost policy stops commands and starts until the operator gives it up, al
 
   for (const site of [us, replica]) {
     await expect(site.start()).rejects.toThrow("policy.json is gone");
-    expect(await site.cli("resume")).toMatchObject({ code: 1, stderr: expect.stringContaining("had-policy") });
+    expect(await site.cli("resume")).toMatchObject({ code: 1, stderr: expect.stringContaining("--new-state") });
   }
-  rmSync(us.path("state/had-policy"));
-  await us.start();
+  await us.start({ args: ["--new-state"] });
 });
