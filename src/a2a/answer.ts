@@ -21,6 +21,41 @@ export function onOneLine(json: Uint8Array): Uint8Array {
   return json.map((byte) => (byte === 0x0a || byte === 0x0d ? 0x20 : byte));
 }
 
+interface Inspection {
+  inspect(reply: Reply): void | Promise<void>;
+  explain(error: unknown): unknown;
+}
+
+/** Events that pass each inspection in turn. One loop runs them all, as a generator for each would cost more than its work. */
+class InspectedEvents implements AsyncIterable<Reply> {
+  constructor(
+    private readonly source: AsyncIterable<Reply> | Iterable<Reply>,
+    private readonly inspections: readonly Inspection[],
+  ) {}
+
+  with(inspection: Inspection): InspectedEvents {
+    return new InspectedEvents(this.source, [...this.inspections, inspection]);
+  }
+
+  async *[Symbol.asyncIterator](): AsyncGenerator<Reply> {
+    let passed = 0;
+    try {
+      for await (const reply of this.source) {
+        for (const { inspect } of this.inspections) {
+          const pending = inspect(reply);
+          if (pending) await pending;
+          passed++;
+        }
+        passed = 0;
+        yield reply;
+      }
+    } catch (error) {
+      // An inspection explains its own errors and those that came before it, but not those of a later one.
+      throw this.inspections.slice(passed).reduce((thrown, { explain }) => explain(thrown), error);
+    }
+  }
+}
+
 /** Runs `inspect` on the reply, or on each event before it is passed on. `explain` may replace what either throws. */
 export async function inspectAnswer(
   answer: Answer,
@@ -32,17 +67,8 @@ export async function inspectAnswer(
     await inspect(answer.reply);
     return answer;
   }
-  async function* inspected(source: AsyncIterable<Reply> | Iterable<Reply>): AsyncGenerator<Reply> {
-    try {
-      for await (const reply of source) {
-        await inspect(reply);
-        yield reply;
-      }
-    } catch (error) {
-      throw explain(error);
-    }
-  }
-  return { ...answer, events: inspected(events) };
+  const inspected = events instanceof InspectedEvents ? events : new InspectedEvents(events, []);
+  return { ...answer, events: inspected.with({ inspect, explain }) };
 }
 
 /** Returns the first reply of an answer, and an answer that can still be read from its start. */

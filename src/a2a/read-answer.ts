@@ -26,6 +26,8 @@ const A2A_MEMBER = /"(jsonrpc|result|error|task|task_?id|message_?id)"/i;
 /** What was asked, and in which protocol. */
 export interface Asked extends Pick<A2aOperation, "request" | "wantsOutline"> {
   protocol: Protocol;
+  /** Is told of each chunk of an event stream before it is parsed, and may hold it back. */
+  meter?(chunk: Uint8Array): Promise<void> | undefined;
 }
 
 function asInvalid(error: unknown): unknown {
@@ -37,8 +39,11 @@ function checked(json: AdmittedJson, { request, protocol }: Asked, rules: BodyRu
   return checkReply(response, request, rules.capabilities);
 }
 
-/** Only the event that is being read is held in memory. */
-async function* sseEvents(body: ReadableStream<Uint8Array>, maxBytes: number): AsyncGenerator<EventSourceMessage> {
+/**
+ * Makes a function that takes each chunk of a stream, and then `undefined`, and gives the events that are complete.
+ * Only the event that is being read is held in memory.
+ */
+function eventParser(maxBytes: number): (chunk: Uint8Array | undefined) => Iterable<EventSourceMessage> {
   const ready: EventSourceMessage[] = [];
   const utf8 = new TextDecoder("utf-8", { fatal: true });
   let overflowed = false;
@@ -56,14 +61,12 @@ async function* sseEvents(body: ReadableStream<Uint8Array>, maxBytes: number): A
       throw new JsonFault("encoding");
     }
   };
-  for await (const chunk of body) {
-    parser.feed(decode(chunk));
+  return function* (chunk) {
+    // An event that the stream left unfinished is checked too, so that one cut short fails visibly.
+    parser.feed(chunk ? decode(chunk) : `${decode()}\n\n`);
     yield* ready.splice(0);
     if (overflowed) throw new JsonFault("size");
-  }
-  // An event that the stream left unfinished is checked too, so that one cut short fails visibly.
-  parser.feed(`${decode()}\n\n`);
-  yield* ready;
+  };
 }
 
 /** An event of the server's own, such as `ping`, has another type and holds no A2A. */
@@ -74,19 +77,28 @@ function isServersOwn({ event = "message", data }: EventSourceMessage): boolean 
 async function* checkedEvents(body: ReadableStream<Uint8Array>, asked: Asked, rules: BodyRules): AsyncGenerator<Reply> {
   let taskId: string | undefined;
   let count = 0;
+  const [reader, eventsIn] = [body.getReader(), eventParser(rules.limits.maxBytes)];
   try {
-    for await (const event of sseEvents(body, rules.limits.maxBytes)) {
-      if (isServersOwn(event)) continue;
-      const reply = checked(admitJson(Buffer.from(event.data), rules.limits), asked, rules);
-      const named = reportedTask(reply.result)?.id ?? reply.result.artifactUpdate?.taskId;
-      taskId ??= named;
-      if (named !== undefined && named !== taskId) throw new InvalidReply("an event is about another task");
-      count++;
-      yield reply;
-      if (reply.errorCode !== undefined) return;
+    for (let isOpen = true; isOpen; ) {
+      const { value: chunk } = await reader.read();
+      isOpen = chunk !== undefined;
+      const held = chunk && asked.meter?.(chunk);
+      if (held) await held;
+      for (const event of eventsIn(chunk)) {
+        if (isServersOwn(event)) continue;
+        const reply = checked(admitJson(Buffer.from(event.data), rules.limits), asked, rules);
+        const named = reportedTask(reply.result)?.id ?? reply.result.artifactUpdate?.taskId;
+        taskId ??= named;
+        if (named !== undefined && named !== taskId) throw new InvalidReply("an event is about another task");
+        count++;
+        yield reply;
+        if (reply.errorCode !== undefined) return;
+      }
     }
   } catch (error) {
     throw asInvalid(error);
+  } finally {
+    await reader.cancel().catch(() => {});
   }
   if (count === 0) throw new InvalidReply("the stream ended without an event");
 }

@@ -96,7 +96,10 @@ export function reportedTask({
   task,
   statusUpdate,
 }: Result): { id: string; contextId?: string; status: TaskStatus } | undefined {
-  return task ?? (statusUpdate && { ...statusUpdate, id: statusUpdate.taskId });
+  return (
+    task ??
+    (statusUpdate && { id: statusUpdate.taskId, contextId: statusUpdate.contextId, status: statusUpdate.status })
+  );
 }
 
 export function messagesIn(result: Result): Message[] {

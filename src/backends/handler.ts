@@ -9,9 +9,10 @@ import { type ConnectOptions, type HttpClient, networkErrorName, provesNothingSe
 import { acceptedSecrets, type PairingSecret } from "../http/pairing-secret.ts";
 import type { Clock } from "../lib/clock.ts";
 import { Refusal, UNDELIVERED_DETAIL } from "../lib/errors.ts";
+import { isEventStream } from "../lib/json/admit.ts";
 import type { Lifetime } from "../lib/lifetime.ts";
 import type { MemoryReservation } from "../limits/memory.ts";
-import { meteredResponse } from "../limits/metered-bodies.ts";
+import { chunkMeter, meteredResponse } from "../limits/metered-bodies.ts";
 
 /** How to call the paired agent. */
 export interface AgentConnection {
@@ -120,8 +121,10 @@ export class Handler {
     rules: BodyRules,
     { lifetime, memory }: HandlerCall,
   ): Promise<Answer> {
-    const response = memory && !wantsOutline ? await meteredResponse(given, memory, lifetime) : given;
-    const asked = { request, wantsOutline, protocol: this.protocol };
+    // The reader of a stream counts its chunks itself, which saves every event a pass through a second stream.
+    const meter = memory && isEventStream(given.headers) ? chunkMeter(given, memory, lifetime) : undefined;
+    const response = memory && !meter && !wantsOutline ? await meteredResponse(given, memory, lifetime) : given;
+    const asked = { request, wantsOutline, protocol: this.protocol, meter };
     try {
       const answer = await (isSuccess(response, rules) ? readAnswer : readErrorAnswer)(response, asked, rules);
       if (!answer) throw new InvalidReply(describeStatus(response.status));

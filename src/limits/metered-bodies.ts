@@ -67,28 +67,40 @@ export async function waitForRoom(call: HttpCall, { ownRequests, bodyBytes }: Me
   call.reserveMemory = permit.shrinkTo;
 }
 
+function reserveReply(memory: MemoryReservation, lifetime: Lifetime, bytes: number): Promise<void> {
+  return memory.whenRoom(memory.replyBytes + bytes, lifetime, () => memory.reply(memory.replyBytes + bytes));
+}
+
+/** Makes a function that counts each chunk of the agent's response. It gives a promise if the chunk needs room first. */
+export function chunkMeter(
+  { headers }: Response,
+  memory: MemoryReservation,
+  lifetime: Lifetime,
+): (chunk: Uint8Array) => Promise<void> | undefined {
+  const isStream = isEventStream(headers);
+  let uncounted = 0;
+  return (chunk) => {
+    uncounted += chunk.length;
+    const room = uncounted + memory.replyBytes > FREE_BYTES ? reserveReply(memory, lifetime, uncounted) : undefined;
+    // A stream's small events do not add up, as each has left before the next is read.
+    if (room || (isStream && chunk.at(-1) === LINE_FEED)) uncounted = 0;
+    return room;
+  };
+}
+
 /** The agent's response, of which no large part is read before there is room for it. */
 export async function meteredResponse(
   response: Response,
   memory: MemoryReservation,
   lifetime: Lifetime,
 ): Promise<Response> {
-  const reserve = (bytes: number): Promise<void> =>
-    memory.whenRoom(memory.replyBytes + bytes, lifetime, () => memory.reply(memory.replyBytes + bytes));
   const declared = response.headers.get("content-length");
   if (declared !== null || !response.body) {
-    if (Number(declared) > FREE_BYTES && Number(declared) <= memory.bodyBytes) await reserve(Number(declared));
+    const bytes = Number(declared);
+    if (bytes > FREE_BYTES && bytes <= memory.bodyBytes) await reserveReply(memory, lifetime, bytes);
     return response;
   }
-  const isStream = isEventStream(response.headers);
-  let uncounted = 0;
-  const body = metered(response.body, async (chunk) => {
-    uncounted += chunk.length;
-    const isLarge = uncounted + memory.replyBytes > FREE_BYTES;
-    if (isLarge) await reserve(uncounted);
-    // A stream's small events do not add up, as each has left before the next is read.
-    if (isLarge || (isStream && chunk.at(-1) === LINE_FEED)) uncounted = 0;
-  });
+  const body = metered(response.body, chunkMeter(response, memory, lifetime));
   return new Response(body, { status: response.status, headers: response.headers });
 }
 

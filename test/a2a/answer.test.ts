@@ -1,4 +1,5 @@
 import { describe, expect, test } from "bun:test";
+import { type Answer, inspectAnswer } from "../../src/a2a/answer.ts";
 import { checkArtifactHashes, hashParts } from "../../src/a2a/artifact-hash.ts";
 import { capabilitiesOf, type Profile } from "../../src/a2a/capabilities.ts";
 import { readAnswer } from "../../src/a2a/read-answer.ts";
@@ -145,4 +146,29 @@ test.each(["aac/sha256", "ai.oz0/sha256"])("an artifact must match its %s, where
   const check = (written: Json) => () => checkArtifactHashes(ownReply(1, {}, written));
   for (const written of places({ metadata, parts: [{ future: 1, text: "a" }] })) expect(check(written)).not.toThrow();
   for (const written of places({ metadata, parts: [{ future: 2, text: "a" }] })) expect(check(written)).toThrow("hash");
+});
+
+test.each([
+  ["source", "source, explained by first, explained by second"],
+  ["first", "first, explained by first, explained by second"],
+  ["second", "second, explained by second"],
+])("an error of a stream's %s is explained only by the inspections from there on", async (place, expected) => {
+  const failIn = (name: string, { result }: Reply): void => {
+    if (name === place && result.tasks) throw name;
+  };
+  function* source(): Generator<Reply> {
+    for (const reply of [ownReply(1, {}), ownReply(1, { tasks: [] })]) {
+      failIn("source", reply);
+      yield reply;
+    }
+  }
+  let answer: Answer = { events: source() };
+  for (const name of ["first", "second"]) {
+    answer = await inspectAnswer(
+      answer,
+      async (reply) => failIn(name, reply),
+      (error) => `${error}, explained by ${name}`,
+    );
+  }
+  expect(await Array.fromAsync(answer.events ?? []).catch(String)).toBe(expected);
 });
