@@ -1,6 +1,7 @@
 // Three replicas behind nginx, with no stickiness, while replicas are killed and their database crashes.
 import { expect } from "bun:test";
 import { randomUUID } from "node:crypto";
+import { wasUndelivered } from "../../src/a2a/undelivered-task.ts";
 import { agentAsHuman } from "../../src/authority/human.ts";
 import { eventually } from "../support/binary.ts";
 import { inParallel } from "../support/load.ts";
@@ -11,7 +12,7 @@ import { Replica, startReplicas } from "../support/replica.ts";
 import type { Site } from "../support/site.ts";
 import { standIn } from "../support/stand-in.ts";
 import { figure } from "../support/table.ts";
-import { Deliveries } from "./deliveries.ts";
+import { Deliveries, FOR_WORKER } from "./deliveries.ts";
 import { Mutator } from "./mutator.ts";
 import { type Run, type Scenario, siteAndPeer } from "./scenario.ts";
 
@@ -73,7 +74,7 @@ class Traffic {
 
   /** One message is sent twice at once with fresh proofs. Then a new message with its text reuses a proof. */
   async openTask(returnImmediately: boolean): Promise<void> {
-    const text = randomUUID();
+    const text = (returnImmediately ? FOR_WORKER : "") + randomUUID();
     const request = sendMessage(text, {}, { configuration: { returnImmediately } });
     let used: Record<string, string> = {};
     const send = async (): Promise<Answered> => {
@@ -84,8 +85,9 @@ class Traffic {
     };
     const [first, second] = await Promise.all([this.persist(send), this.persist(send)]);
     expect([verdict(first), verdict(second)]).toEqual(["200", "200"]);
-    expect(second.json.result.task.id).toBe(first.json.result.task.id);
-    this.tasks.push({ text, task: first.json.result.task });
+    // A copy opens a second task if the first never reached the agent. The agent's own count shows any other case.
+    for (const { json } of first.json.result.task.id === second.json.result.task.id ? [first] : [first, second])
+      this.tasks.push({ text, task: json.result.task });
     const replay = await this.persist(() => answered(this.site.a2a(sendMessage(text), used)));
     expect(verdict(replay)).toMatch(/^403 ERR_DPOP_(REPLAY|TIME)$/);
   }
@@ -111,7 +113,7 @@ class Traffic {
     await Promise.all(texts.map(order));
   }
 
-  /** Reads one page of events, as a worker would, and says whether there were any. */
+  /** Reads one page of events, completes the tasks that it announces, and says whether there were any. */
   async readEvents(waitSeconds: number): Promise<boolean> {
     const read = (): Promise<Answered> =>
       this.site.paired("/v1/agent/events", { after: this.#cursor, wait_seconds: waitSeconds });
@@ -119,6 +121,10 @@ class Traffic {
     expect(verdict(page)).toBe("200");
     this.#cursor = page.json.cursor;
     this.events.push(...page.json.events);
+    const done = { intent: "complete", parts: [{ text: "ok" }] };
+    const complete = ({ payload }: Json): Promise<Answered> =>
+      this.persist(() => this.site.paired(`/v1/agent/tasks/${payload.taskId}/reply`, done));
+    await Promise.all(page.json.events.map(complete));
     return page.json.events.length > 0;
   }
 }
@@ -150,9 +156,13 @@ async function checkPromises(
     if (answer) expect(again.text).toBe(answer.text);
     if (again.status === 200) expect(atPeer.of(text)).toBe(1);
   });
-  let uncertain = 0;
+  let [uncertain, isChecking] = [0, true];
+  const working = (async () => {
+    while (isChecking) await traffic.readEvents(1);
+  })();
   await each(traffic.tasks, async ({ text, task }) => {
     // The task of a replica that died in its handler call ends once that replica's lease has run out.
+    // One whose event was skipped would never end.
     const now = await eventually(async () => {
       const { json } = await traffic.persist(() => peer.call(site, rpc("GetTask", { id: task.id })));
       return json.result.status.state !== "TASK_STATE_WORKING" && json.result;
@@ -160,11 +170,11 @@ async function checkPromises(
     expect(now.history[0].parts).toEqual([{ text }]);
     if (task.status.state === "TASK_STATE_COMPLETED") expect(now).toEqual(task);
     if (now.status.state === "TASK_STATE_COMPLETED") return expect(atAgent.of(text)).toBe(1);
-    expect(JSON.stringify(now.status)).toMatch(
-      atAgent.of(text) ? /outcome_unknown/ : /outcome_unknown|agent_unreachable/,
-    );
+    expect(JSON.stringify(now.status)).toMatch(/outcome_unknown|agent_unreachable/);
+    if (wasUndelivered(now)) expect(atAgent.tasks).not.toContain(now.id);
     uncertain++;
-  });
+  }).finally(() => (isChecking = false));
+  await working;
   expect([atPeer.repeated, atAgent.repeated]).toEqual([[], []]);
   const paid = traffic.grants.map((texts) => texts.filter((text) => atAgent.of(text) > 0).length * GRANT.price);
   expect(Math.max(...paid)).toBeWithin(GRANT.price, GRANT.amount + 1);
@@ -172,8 +182,9 @@ async function checkPromises(
   while (await traffic.readEvents(0));
   const numbers = traffic.events.map(({ id }) => Number(id.split("-")[1]));
   expect(numbers).toEqual([...new Set(numbers)].sort((a, b) => a - b));
-  // The handler ends every task itself, so no worker may be asked to start one.
-  expect(traffic.events.filter(({ type }) => type === "a2a.task.created")).toEqual([]);
+  const announced = traffic.events.map(({ payload }) => payload.taskId);
+  expect(announced).toEqual([...new Set(announced)]);
+  expect(announced.filter((id) => !atAgent.tasks.has(id))).toEqual([]);
   return uncertain;
 }
 
