@@ -54,10 +54,10 @@ interface Polled {
   reported?: string;
 }
 
-function fingerprint({ rootKeys, authorities }: TrustMaterial): string {
+function fingerprint({ rootKeys, authorities, unreadable = [] }: TrustMaterial): string {
   const keys = rootKeys.map(({ keyId, key }) => `${keyFingerprint(key.object)} ${keyId}`);
   const cas = authorities.map(({ certificate, tenantId }) => `${certificate.x509.fingerprint256} ${tenantId}`);
-  return JSON.stringify([...keys, ...cas].sort());
+  return JSON.stringify([...keys, ...cas, ...unreadable].sort());
 }
 
 /** Root keys or CAs polled from a control plane. Any answer replaces a name's material; only an outage keeps it. */
@@ -108,11 +108,18 @@ export class PolledTrust implements TrustSource {
     const { clock, kind, log, refreshMs, maxStaleMs } = this.options;
     for (const polled of this.#polled.values()) {
       const { askedAt, name } = polled;
-      // The wall clock counts too, because the monotonic clock stops while a machine is suspended.
-      const age = askedAt ? Math.max(clock.elapsed() - askedAt.elapsed, clock.now() - askedAt.now) : 0;
-      if (age >= refreshMs + maxStaleMs) {
+      if (askedAt && clock.elapsed() - askedAt.elapsed >= refreshMs + maxStaleMs) {
         log.error("polled trust is too stale and was withdrawn; restore its source", { source: kind, name });
         this.#hold(polled, NO_TRUST, undefined);
+        polled.dueAt = 0;
+      } else if (askedAt && clock.now() - askedAt.now >= refreshMs + maxStaleMs && !polled.material.unreadable) {
+        // The monotonic clock stops while a machine is suspended, so the wall clock ends the trust too. As it may be
+        // wrong, this is no withdrawal, which would cancel tasks.
+        log.error("polled trust is too stale by the wall clock, and is not used until it is fetched again", {
+          source: kind,
+          name,
+        });
+        this.#hold(polled, { ...NO_TRUST, unreadable: [name] }, askedAt);
         polled.dueAt = 0;
       }
       if (clock.elapsed() >= polled.dueAt) void this.#refresh(polled);
@@ -176,6 +183,7 @@ export class PolledTrust implements TrustSource {
   #publish(): void {
     const { kind, endpointId, names, trust } = this.options;
     const all = [...this.#polled.values()].map((polled) => polled.material);
-    trust.set(endpointId ?? kind, { ...mergeTrust(all), reserved: names });
+    const unreadable = all.flatMap((one) => one.unreadable ?? []);
+    trust.set(endpointId ?? kind, { ...mergeTrust(all), reserved: names, unreadable });
   }
 }

@@ -38,6 +38,9 @@ export interface RateCounts {
   charge(buckets: readonly Bucket[]): Promise<Full | undefined>;
 }
 
+/** A window that ends this much later than a new one would was begun by a clock that was ahead, and no longer counts. */
+export const MAX_WINDOW_SKEW_MS = 30_000;
+
 /** What a bucket has counted in its current period. */
 export interface Window {
   used: number;
@@ -66,7 +69,8 @@ export function chargeWindows(
     const isCrowded = (groupSizes.get(bucket.group ?? "") ?? 0) >= MAX_CALLERS_PER_ORGANIZATION;
     const key = windowKey(bucket, isCrowded && !windows.has(bucket.key));
     const window = windows.get(key);
-    return { bucket, key, known: window !== undefined, window: window && now < window.endsAt ? window : undefined };
+    const isOpen = window && now < window.endsAt && window.endsAt <= now + bucket.windowMs + MAX_WINDOW_SKEW_MS;
+    return { bucket, key, known: window !== undefined, window: isOpen ? window : undefined };
   });
   const [longest] = charges
     .flatMap(({ bucket, window }) =>

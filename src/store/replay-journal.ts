@@ -1,21 +1,23 @@
 import { readFileSync } from "node:fs";
 import { uptime } from "node:os";
 import { Refusal } from "../lib/errors.ts";
-import type { Database, Schema } from "./database.ts";
+import type { Database, Schema, Transaction } from "./database.ts";
+import { type ForgottenProofs, withForgotten } from "./forgotten-proofs.ts";
 
 export const REPLAY_SCHEMA: Schema = {
   name: "replay",
   steps: [
     `CREATE TABLE replay_claims (entry INTEGER PRIMARY KEY, key INTEGER NOT NULL, expires_at INTEGER NOT NULL);
    CREATE TABLE replay_epoch (one INTEGER PRIMARY KEY CHECK (one = 1), boot TEXT NOT NULL, known_since INTEGER NOT NULL)`,
+    // A `ForgottenProofs` as JSON.
+    "ALTER TABLE replay_epoch ADD COLUMN forgotten TEXT NOT NULL DEFAULT '[]'",
   ],
 };
 
 export interface Recovered {
   knownSince: number;
-  /** The latest expiry among the claims that were dropped as expired. */
-  forgottenThrough: number;
-  claims: { keys: Set<number>; latestExpiry: number; lastEntry: number };
+  forgotten: ForgottenProofs;
+  claims: { keys: Set<number>; expiries: Set<number>; lastEntry: number };
 }
 
 /** Names this run of the operating system. Where it is estimated, a wrong answer only looks like a reboot. */
@@ -47,23 +49,26 @@ export class ReplayJournal {
   ): Promise<ReplayJournal> {
     await database.migrate(REPLAY_SCHEMA);
     return database.commit(async (tx) => {
-      const epoch = await tx.get<{ known_since: number }>("SELECT known_since FROM replay_epoch WHERE boot = ?", boot);
-      const knownSince = Math.min(epoch?.known_since ?? ownedSince, nowSeconds);
-      await tx.run("REPLACE INTO replay_epoch VALUES (1, ?, ?)", boot, knownSince);
-      const claims = { keys: new Set<number>(), latestExpiry: 0, lastEntry: 0 };
-      let forgottenThrough = 0;
+      const epoch = await tx.get<{ boot: string; known_since: number; forgotten: string }>(
+        "SELECT * FROM replay_epoch",
+      );
+      const knownSince = epoch?.boot === boot ? Math.min(epoch.known_since, ownedSince) : ownedSince;
+      const claims = { keys: new Set<number>(), expiries: new Set<number>(), lastEntry: 0 };
+      const expired = new Set<number>();
       for (const row of await tx.all<{ entry: number; key: number; expires_at: number }>(
         "SELECT * FROM replay_claims",
       )) {
-        if (row.expires_at < nowSeconds) forgottenThrough = Math.max(forgottenThrough, row.expires_at);
+        if (row.expires_at < nowSeconds) expired.add(row.expires_at);
         else {
           claims.lastEntry = row.entry;
-          claims.latestExpiry = Math.max(claims.latestExpiry, row.expires_at);
+          claims.expiries.add(row.expires_at);
           claims.keys.add(row.key);
         }
       }
       await tx.run("DELETE FROM replay_claims WHERE expires_at < ?", nowSeconds);
-      return new ReplayJournal(database, { knownSince, forgottenThrough, claims });
+      const forgotten = withForgotten(JSON.parse(epoch?.forgotten ?? "[]"), expired);
+      await tx.run("REPLACE INTO replay_epoch VALUES (1, ?, ?, ?)", boot, knownSince, JSON.stringify(forgotten));
+      return new ReplayJournal(database, { knownSince, forgotten, claims });
     });
   }
 
@@ -75,9 +80,13 @@ export class ReplayJournal {
     }
   }
 
-  forget(firstEntry: number, lastEntry: number): void {
-    const sql = "DELETE FROM replay_claims WHERE entry BETWEEN ? AND ?";
+  /** Drops these entries. `forgotten` must cover them. */
+  forget(firstEntry: number, lastEntry: number, forgotten: ForgottenProofs): void {
+    const work = async (tx: Transaction): Promise<void> => {
+      await tx.run("DELETE FROM replay_claims WHERE entry BETWEEN ? AND ?", firstEntry, lastEntry);
+      await tx.run("UPDATE replay_epoch SET forgotten = ?", JSON.stringify(forgotten));
+    };
     // Rows that a failure leaves behind go at the next start.
-    this.database.commit((tx) => tx.run(sql, firstEntry, lastEntry)).catch(() => {});
+    this.database.commit(work).catch(() => {});
   }
 }

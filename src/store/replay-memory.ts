@@ -4,6 +4,7 @@ import { trustDomainOf } from "../identity/spiffe.ts";
 import { type Clock, unixSeconds } from "../lib/clock.ts";
 import { Refusal } from "../lib/errors.ts";
 import { withinShare } from "../lib/fair-share.ts";
+import { FORGOTTEN_DETAIL, type ForgottenProofs, isForgotten, withForgotten } from "./forgotten-proofs.ts";
 import type { ReplayJournal } from "./replay-journal.ts";
 
 const WINDOW_MS = 10_000;
@@ -13,7 +14,7 @@ interface Window {
   closesAt: number;
   keys: Set<number>;
   byOrganization: Map<string, number>;
-  latestExpiry: number;
+  expiries: Set<number>;
   firstEntry: number;
   lastEntry: number;
 }
@@ -23,6 +24,8 @@ export interface MemoryReplayOptions {
   /** Whether one organization is kept from filling the store. */
   isShared(): boolean;
   journal: ReplayJournal | undefined;
+  /** Whether a crash of the machine may have lost the claim of a proof with this date. */
+  mayHaveLost?(issuedAtMs: number): boolean;
   clock: Clock;
 }
 
@@ -35,16 +38,18 @@ export function proofKey({ presenter, jti }: Proof): number {
 /** Claims in this process's memory, journalled so that they outlive it. A live claim is never evicted. */
 export class MemoryReplay implements ReplayGuard {
   #windows: Window[] = [];
-  /** We have no record of proofs issued before this second. */
+  /** We have no record of proofs issued before this second, by the clock as it was set at the start. */
   readonly #knownSince: number;
-  /** Proofs that expire by this second have been forgotten, which matters if the clock is set back. */
-  #forgottenThrough: number;
+  /** The wall clock less the elapsed time, at the start. That difference changes only when the clock is stepped. */
+  readonly #clockOffset: number;
+  #forgotten: ForgottenProofs;
 
   constructor(readonly options: MemoryReplayOptions) {
     const recovered = options.journal?.recovered;
     // Proofs are dated in whole seconds, so one from the second that has begun could be the last run's.
     this.#knownSince = recovered?.knownSince ?? Math.ceil(options.clock.now() / 1000);
-    this.#forgottenThrough = recovered?.forgottenThrough ?? 0;
+    this.#clockOffset = options.clock.now() - options.clock.elapsed();
+    this.#forgotten = recovered?.forgotten ?? [];
     if (recovered) Object.assign(this.#current(), recovered.claims);
   }
 
@@ -59,16 +64,7 @@ export class MemoryReplay implements ReplayGuard {
   async claim(proof: Proof): Promise<void> {
     // First, because it may forget the very claim that this proof repeats.
     const current = this.#current();
-    if (proof.issuedAt < this.#knownSince) {
-      const behind = this.#knownSince - proof.issuedAt;
-      throw new Refusal("ERR_DPOP_REPLAY", `it was issued ${behind} s before the receiver's record of proofs begins`);
-    }
-    if (proof.expiresAt <= this.#forgottenThrough) {
-      throw new Refusal(
-        "ERR_DPOP_REPLAY",
-        "the receiver's clock was set back; it must be corrected, or the receiver restarted",
-      );
-    }
+    this.#assertRecorded(proof);
     const key = proofKey(proof);
     const organization = trustDomainOf(proof.presenter);
     let [free, held] = [this.options.maxEntries, 0];
@@ -82,8 +78,21 @@ export class MemoryReplay implements ReplayGuard {
     }
     current.keys.add(key);
     current.byOrganization.set(organization, (current.byOrganization.get(organization) ?? 0) + 1);
-    current.latestExpiry = Math.max(current.latestExpiry, proof.expiresAt);
+    current.expiries.add(proof.expiresAt);
     await this.options.journal?.append(++current.lastEntry, key, proof.expiresAt);
+  }
+
+  /** Throws unless we would have the claim of this proof, had it been used. */
+  #assertRecorded({ issuedAt, expiresAt }: Proof): void {
+    const { clock, mayHaveLost } = this.options;
+    // The record began at one moment, whose date changes when the clock is corrected.
+    const steppedSeconds = Math.round((clock.now() - clock.elapsed() - this.#clockOffset) / 1000);
+    const behind = this.#knownSince + steppedSeconds - issuedAt;
+    if (behind > 0)
+      throw new Refusal("ERR_DPOP_REPLAY", `it was issued ${behind} s before the receiver's record of proofs begins`);
+    if (mayHaveLost?.(issuedAt * 1000))
+      throw new Refusal("ERR_DPOP_REPLAY", "it is dated when the receiver's machine crashed; check both clocks");
+    if (isForgotten(this.#forgotten, expiresAt)) throw new Refusal("ERR_DPOP_REPLAY", FORGOTTEN_DETAIL);
   }
 
   #current(): Window {
@@ -96,7 +105,7 @@ export class MemoryReplay implements ReplayGuard {
       closesAt: now + WINDOW_MS,
       keys: new Set(),
       byOrganization: new Map(),
-      latestExpiry: 0,
+      expiries: new Set(),
       firstEntry: lastEntry + 1,
       lastEntry,
     };
@@ -105,10 +114,11 @@ export class MemoryReplay implements ReplayGuard {
   }
 
   #forget(window: Window, now: number): boolean {
-    if (now < window.closesAt + CLAIM_RETENTION_MS || unixSeconds(this.options.clock) <= window.latestExpiry)
-      return false;
-    this.#forgottenThrough = Math.max(this.#forgottenThrough, window.latestExpiry);
-    this.options.journal?.forget(window.firstEntry, window.lastEntry);
+    if (now < window.closesAt + CLAIM_RETENTION_MS) return false;
+    const nowSeconds = unixSeconds(this.options.clock);
+    if (window.expiries.values().some((expiry) => expiry >= nowSeconds)) return false;
+    this.#forgotten = withForgotten(this.#forgotten, window.expiries);
+    this.options.journal?.forget(window.firstEntry, window.lastEntry, this.#forgotten);
     return true;
   }
 }

@@ -179,6 +179,10 @@ describe("root keys", () => {
     await eventually(() => requests.length === 2);
     suspendedMs = MAX_STALE_MS;
     await eventually(() => keyIds().length === 0);
+    // The wall clock may be wrong, so its word cancels no task.
+    expect(trust.isUnreadable(TENANT)).toBe(true);
+    now += MAX_STALE_MS;
+    await eventually(() => !trust.isUnreadable(TENANT));
     held.resolve();
   });
 

@@ -171,6 +171,16 @@ describe("used proofs", () => {
     expect([await outcome(guard, old), await outcome(guard, fresh)]).toEqual(Array(2).fill("ERR_DPOP_REPLAY"));
   });
 
+  test("an epoch that a clock an hour ahead began is begun again, with the usual quarantine", async () => {
+    const [database] = await postgresPair();
+    await PostgresReplay.open(database, new TestClock(Date.now() + 3_600_000));
+    const clock = new TestClock(Date.now());
+    const guard = await PostgresReplay.open(database, clock);
+    expect(await outcome(guard, proof())).toBe("ERR_REPLAY_AUTHORITY_QUARANTINED");
+    clock.advance(32_000);
+    expect(await outcome(guard, proof(-32))).toBe("ok");
+  });
+
   test("a standby takes no claim, and once it is promoted no proof from before then is accepted", async () => {
     const [database] = await postgresPair();
     let skippedMs = 0;

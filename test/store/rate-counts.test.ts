@@ -10,6 +10,7 @@ import {
 import { RATE_COUNTS_SCHEMA, SqlRateCounts } from "../../src/store/rate-counts-sql.ts";
 import { ValkeyRateCounts } from "../../src/store/valkey/rate-counts.ts";
 import { cleanUp, eventually } from "../support/binary.ts";
+import { TestClock } from "../support/clock.ts";
 import { postgresPair } from "../support/engines.ts";
 import { newNamespace, startValkey, type ValkeyServer } from "../support/valkey.ts";
 
@@ -142,4 +143,16 @@ test("a server that is full or gone refuses the message", async () => {
   } finally {
     await own.stop();
   }
+});
+
+test("a window that a clock filled while it was ahead does not outlast the correction", async () => {
+  const [[database], clock] = [await postgresPair(), new TestClock()];
+  await database.migrate(RATE_COUNTS_SCHEMA);
+  const counts = new SqlRateCounts(database, clock);
+  const isTaken = async (): Promise<boolean> =>
+    !(await counts.charge([{ setting: "s", key: "k", count: 1, windowMs: 60_000 }]));
+  clock.step(HOUR_MS);
+  expect([await isTaken(), await isTaken()]).toEqual([true, false]);
+  clock.step(-HOUR_MS);
+  expect([await isTaken(), await isTaken()]).toEqual([true, false]);
 });

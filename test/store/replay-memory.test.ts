@@ -3,6 +3,7 @@ import { join } from "node:path";
 import type { Proof } from "../../src/authority/proof.ts";
 import type { SpiffeId } from "../../src/identity/spiffe.ts";
 import { unixSeconds } from "../../src/lib/clock.ts";
+import { type ForgottenProofs, isForgotten, withForgotten } from "../../src/store/forgotten-proofs.ts";
 import { ReplayJournal } from "../../src/store/replay-journal.ts";
 import { MemoryReplay, type MemoryReplayOptions } from "../../src/store/replay-memory.ts";
 import { SqliteDatabase } from "../../src/store/sqlite/database.ts";
@@ -79,6 +80,31 @@ test.each([
   expect(await refusal(() => replay.claim(proof))).toStartWith("ERR_DPOP_REPLAY");
 });
 
+test("a start an hour ahead shuts nobody out once the clock is corrected, and lets no earlier proof in", async () => {
+  const clock = new TestClock();
+  const earlier = proofAt(clock);
+  clock.advance(1000);
+  clock.step(3_600_000);
+  const [replay, ownCall] = [guard(clock), proofAt(clock)];
+  await replay.claim(ownCall);
+  clock.advance(200_000);
+  await replay.claim(proofAt(clock));
+  clock.step(-3_600_000);
+  await replay.claim(proofAt(clock));
+  for (const proof of [earlier, ownCall])
+    expect(await refusal(() => replay.claim(proof))).toStartWith("ERR_DPOP_REPLAY");
+  clock.advance(3_400_000);
+  expect(await refusal(() => replay.claim(ownCall))).toStartWith("ERR_DPOP_REPLAY");
+});
+
+test("however many proofs were forgotten while the clock was ahead, the true time stays open", () => {
+  const sparse = (from: number, step: number): number[] => Array.from({ length: 300 }, (_, at) => from + at * step);
+  const [before, ahead] = [sparse(0, 86_400), sparse(300 * 86_400 + 3600, 20)];
+  const forgotten = [...before, ...ahead].reduce<ForgottenProofs>((all, expiry) => withForgotten(all, [expiry]), []);
+  expect([forgotten.length, isForgotten(forgotten, 300 * 86_400)]).toEqual([64, false]);
+  expect([...before, ...ahead].every((expiry) => isForgotten(forgotten, expiry))).toBe(true);
+});
+
 describe("with a journal", () => {
   function machine(): {
     clock: TestClock;
@@ -116,6 +142,19 @@ describe("with a journal", () => {
       const { replay } = await start("second boot");
       expect(await refusal(() => replay.claim(unused))).toContain("before the receiver's record");
     }
+  });
+
+  test("a claim that a start with a wrong clock dropped is not accepted after the next start", async () => {
+    const { clock, start } = machine();
+    const used = proofAt(clock);
+    await (await start()).replay.claim(used);
+    clock.step(86_400_000);
+    await start();
+    clock.step(-86_400_000);
+    const { replay } = await start();
+    expect(await refusal(() => replay.claim(used))).toStartWith("ERR_DPOP_REPLAY");
+    clock.advance(1000);
+    await replay.claim(proofAt(clock));
   });
 
   test("forgotten claims leave the file", async () => {

@@ -50,6 +50,15 @@ async function established(quarantineMs = QUARANTINE_MS, options: Partial<Valkey
   return guard;
 }
 
+test("an epoch that a clock began while it was ahead is begun again once the clock is corrected", async () => {
+  now += 3_600_000;
+  const guard = await established();
+  now -= 3_600_000;
+  expect(await outcome(guard)).toBe(QUARANTINED);
+  now += QUARANTINE_MS + 1000;
+  expect(await outcome(guard)).toBe("ok");
+});
+
 test("a fresh server is quarantined from the first connection, and says for how long", async () => {
   const guard = await replica();
   await eventually(async () => (await server.admin("EXISTS", `aac:1:{${RECEIVER}}:epoch`)) === 1);

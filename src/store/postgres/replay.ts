@@ -5,6 +5,7 @@ import { Refusal } from "../../lib/errors.ts";
 import { nextLoopIteration } from "../../lib/event-loop.ts";
 import { batched } from "../batch.ts";
 import type { Schema, Transaction } from "../database.ts";
+import { FORGOTTEN_DETAIL, type ForgottenProofs, isForgotten, withForgotten } from "../forgotten-proofs.ts";
 import { proofKey } from "../replay-memory.ts";
 import type { PostgresDatabase } from "./database.ts";
 
@@ -19,6 +20,9 @@ export const USED_PROOFS_SCHEMA: Schema = {
    CREATE INDEX used_proofs_by_expiry ON used_proofs (expires_at);
    CREATE TABLE proof_epoch (one INTEGER PRIMARY KEY CHECK (one = 1), timeline TEXT NOT NULL, known_since INTEGER NOT NULL,
      forgotten_through INTEGER NOT NULL)`,
+    // `forgotten` is a `ForgottenProofs` as JSON, and takes the place of `forgotten_through`.
+    `ALTER TABLE proof_epoch ADD COLUMN forgotten TEXT NOT NULL DEFAULT '[]';
+     UPDATE proof_epoch SET forgotten = '[[0,' || forgotten_through || ']]'`,
   ],
 };
 
@@ -28,7 +32,7 @@ const SWEEP_ROWS = 5000;
 
 interface Epoch {
   known_since: number;
-  forgotten_through: number;
+  forgotten: string;
 }
 
 /** Claims in PostgreSQL. The claims of concurrent calls are one statement, which needs no lock but its rows'. */
@@ -56,7 +60,7 @@ export class PostgresReplay implements ReplayGuard {
       claimed AS (INSERT INTO ${schema}.used_proofs SELECT key, expires_at
         FROM epoch, unnest(?::bigint[], ?::bigint[]) AS proofs (key, expires_at) ORDER BY key
         ON CONFLICT DO NOTHING RETURNING key)
-      SELECT known_since, forgotten_through, (SELECT string_agg(key::text, ',') FROM claimed) AS keys FROM epoch`;
+      SELECT known_since, forgotten, (SELECT string_agg(key::text, ',') FROM claimed) AS keys FROM epoch`;
   }
 
   /** `servedSince` is when the process began to serve the site, for an agent that it opens later, at its first call. */
@@ -93,19 +97,29 @@ export class PostgresReplay implements ReplayGuard {
 
   /**
    * Forgets the proofs that an earlier sweep declared too old, so that no claim in progress can miss both the row and
-   * the declaration. It goes by the earlier of two clocks, so that one that jumps ahead shuts nobody out.
+   * the declaration. It goes by the earlier of two clocks, so that one replica's clock shuts nobody out at the others.
    */
   async sweep(): Promise<void> {
     const { pool, schema } = this.database;
     const forget = `DELETE FROM ${schema}.used_proofs WHERE key = ANY (ARRAY (SELECT key FROM ${schema}.used_proofs
-      WHERE expires_at <= (SELECT forgotten_through FROM ${schema}.proof_epoch) LIMIT ? FOR UPDATE SKIP LOCKED))`;
-    const declare = `UPDATE ${schema}.proof_epoch
-      SET forgotten_through = greatest(forgotten_through, least(?, ${SERVER_SECONDS}) - ?)`;
+      WHERE expires_at = ANY (?::bigint[]) LIMIT ? FOR UPDATE SKIP LOCKED))`;
+    const due = `SELECT forgotten, (SELECT string_agg(DISTINCT expires_at::text, ',') FROM ${schema}.used_proofs
+      WHERE expires_at <= (SELECT least(?, ${SERVER_SECONDS}) - ?)) AS expiries FROM ${schema}.proof_epoch`;
+    // If another replica has declared meanwhile, the next sweep does it.
+    const declare = `UPDATE ${schema}.proof_epoch SET forgotten = ? WHERE forgotten = ?`;
     await pool.use(schema, async (tx) => {
       // A quiet site then begins its quarantine soon after a failover, and not at its next call.
       await beginEpoch(tx, schema, unixSeconds(this.clock));
-      while ((await tx.run(forget, SWEEP_ROWS)) === SWEEP_ROWS);
-      await tx.run(declare, unixSeconds(this.clock), CLAIM_RETENTION_MS / 2000);
+      const row = await tx.get<{ forgotten: string; expiries: string | null }>(
+        due,
+        unixSeconds(this.clock),
+        CLAIM_RETENTION_MS / 2000,
+      );
+      if (!row?.expiries) return;
+      const [forgotten, expiries] = [JSON.parse(row.forgotten) as ForgottenProofs, row.expiries.split(",").map(Number)];
+      const declared = expiries.filter((expiry) => isForgotten(forgotten, expiry));
+      while ((await tx.run(forget, `{${declared}}`, SWEEP_ROWS)) === SWEEP_ROWS);
+      await tx.run(declare, JSON.stringify(withForgotten(forgotten, expiries)), row.forgotten);
     });
   }
 
@@ -118,32 +132,34 @@ export class PostgresReplay implements ReplayGuard {
     if (!epoch) throw new Error("the record of proofs has no epoch");
     const claimed = new Set(epoch.keys?.split(","));
     const now = unixSeconds(this.clock);
+    const record = { knownSince: epoch.known_since, forgotten: JSON.parse(epoch.forgotten) as ForgottenProofs };
     // Of two copies in one batch, only the first finds its key.
-    return proofs.map((proof, index) => refusalOf(proof, epoch, claimed.delete(keys[index] as string), now));
+    return proofs.map((proof, index) => refusalOf(proof, record, claimed.delete(keys[index] as string), now));
   }
 }
 
 /**
  * Begins an epoch, unless one is in progress on this timeline. A proof may be dated ahead of our clock, so one
  * that was used in the epoch before can be dated inside this one. The record is therefore complete only after that margin.
+ * An epoch that lies ahead of both our clock and the server's was begun by a wrong clock, and begins again.
  */
 async function beginEpoch(tx: Transaction, schema: string, nowSeconds: number, firstSince = nowSeconds): Promise<void> {
-  const sql = `INSERT INTO ${schema}.proof_epoch AS epoch VALUES (1, ${TIMELINE}, ?, 0) ON CONFLICT (one) DO UPDATE
-    SET timeline = excluded.timeline, known_since = ? WHERE epoch.timeline <> excluded.timeline`;
+  const sql = `INSERT INTO ${schema}.proof_epoch AS epoch VALUES (1, ${TIMELINE}, ?1, 0) ON CONFLICT (one) DO UPDATE
+    SET timeline = excluded.timeline, known_since = ?2 WHERE epoch.timeline <> excluded.timeline
+      OR epoch.known_since > greatest(?2, ${SERVER_SECONDS} + ${MAX_AHEAD_SECONDS}) + ${MAX_AHEAD_SECONDS}`;
   await tx.run(sql, firstSince, nowSeconds + MAX_AHEAD_SECONDS + 1);
 }
 
 function refusalOf(
   { issuedAt, expiresAt }: Proof,
-  epoch: Epoch,
+  { knownSince, forgotten }: { knownSince: number; forgotten: ForgottenProofs },
   isClaimed: boolean,
   nowSeconds: number,
 ): Refusal | undefined {
-  if (issuedAt < epoch.known_since && nowSeconds < epoch.known_since)
-    return new Refusal("ERR_REPLAY_AUTHORITY_QUARANTINED", null, { retryAfterSeconds: epoch.known_since - nowSeconds });
-  if (issuedAt < epoch.known_since)
+  if (issuedAt < knownSince && nowSeconds < knownSince)
+    return new Refusal("ERR_REPLAY_AUTHORITY_QUARANTINED", null, { retryAfterSeconds: knownSince - nowSeconds });
+  if (issuedAt < knownSince)
     return new Refusal("ERR_DPOP_REPLAY", "it was issued before the receiver's record of proofs begins");
-  if (expiresAt <= epoch.forgotten_through)
-    return new Refusal("ERR_DPOP_REPLAY", "the receiver's clock is behind its database's; it must be corrected");
+  if (isForgotten(forgotten, expiresAt)) return new Refusal("ERR_DPOP_REPLAY", FORGOTTEN_DETAIL);
   return isClaimed ? undefined : new Refusal("ERR_DPOP_REPLAY");
 }

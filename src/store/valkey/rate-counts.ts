@@ -1,5 +1,5 @@
 import { Refusal } from "../../lib/errors.ts";
-import { type Bucket, MAX_CALLERS_PER_ORGANIZATION, type RateCounts } from "../rate-counts.ts";
+import { type Bucket, MAX_CALLERS_PER_ORGANIZATION, MAX_WINDOW_SKEW_MS, type RateCounts } from "../rate-counts.ts";
 import { Script, type Valkey } from "./client.ts";
 
 /** Takes four arguments per bucket. Returns the number of a full bucket and its wait, or two zeros and each new count. */
@@ -15,6 +15,7 @@ const CHARGE = new Script(
     end
     local key = prefix .. 'rate:' .. name
     local left = redis.call('PTTL', key)
+    if left > window + ${MAX_WINDOW_SKEW_MS} then left = 0 end
     charges[#charges + 1] = {name = name, key = key, open = left > 0, endsAt = now + window, members = members}
     if left > longest and tonumber(redis.call('GET', key)) >= count then full, longest = #charges, left end
   end

@@ -19,7 +19,8 @@ const CODES: Record<ValkeyTrouble, ErrorCode> = {
  * An epoch is a period in which the server has lost no claim. A new one starts when the server is emptied, restarted
  * (a new run id), promoted (a new replication id) or evicts a key. The last three are checked because a snapshot or a
  * replica can hold the epoch's key without its latest claims. An epoch starts at the later of our time and the
- * server's, so that one slow clock cannot shorten the quarantine. With no digest, the script only reports readiness,
+ * server's, so that one slow clock cannot shorten the quarantine. One that lies ahead of both was begun by a wrong clock,
+ * and begins again. With no digest, the script only reports readiness,
  * by making a write.
  *
  * After a failover, an old primary that still runs would go on taking claims that the new one never sees. So a server that
@@ -48,7 +49,7 @@ const CLAIM = new Script(
     return redis.error_reply('UNFIT it has had replicas, so set min-replicas-to-write')
   end
   local began = epoch[1] == server and tonumber(epoch[2])
-  if not began then
+  if not began or began > math.max(now, ourNow) + ${CLOCK_MARGIN_MS} then
     began = math.max(now, ourNow)
     redis.call('HSET', epochKey, 'server', server, 'began', began)
   end
