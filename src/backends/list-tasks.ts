@@ -1,19 +1,24 @@
-import { ownReply, type Reply, taskSummary } from "../a2a/reply.ts";
+import { type Reply, taskSummary } from "../a2a/reply.ts";
 import type { ListRequest } from "../a2a/request.ts";
 import { RpcError } from "../a2a/rpc.ts";
 import { tolerant } from "../a2a/tolerant-objects.ts";
 import { decodeSegment, encodeSegment } from "../identity/jws.ts";
 import { sha256 } from "../identity/keys.ts";
 import type { JsonObject } from "../lib/json/admit.ts";
-import { JsonBudget, type JsonLimits } from "../lib/json/counter.ts";
+import { JsonBudget, type JsonLimits, MeasuredJson } from "../lib/json/counter.ts";
+import { parseExact } from "../lib/json/exact.ts";
 import type { OwnershipStore, Position, TaskRecord } from "../store/ownership.ts";
 
 const DEFAULT_PAGE_SIZE = 50;
 
+/** A task lies inside the response, its result and the list. */
+const TASK_DEPTH = 3;
+const COMMA = Buffer.from(",");
+
 /** Where the content of listed tasks comes from. */
 export interface TaskSource {
-  /** Gives nothing for a task that is gone. */
-  read(record: TaskRecord): Promise<JsonObject | undefined>;
+  /** Gives nothing for a task that is gone. `MeasuredJson` goes into the page as it is, artifacts included. */
+  read(record: TaskRecord): Promise<JsonObject | MeasuredJson | undefined>;
   atOnce: number;
   /** For this page so far, with whatever was read and then left out. */
   bytesRead(): number;
@@ -30,6 +35,36 @@ function readPageToken(owner: string, token: string): Position {
     return { updatedAt, id };
   }
   throw new RpcError("INVALID_PARAMS", "params.pageToken: is not one that you were given");
+}
+
+/** A task as it stands in a page. */
+export function listedTask(task: JsonObject, { includeArtifacts }: ListRequest["params"]): MeasuredJson {
+  return new MeasuredJson(JSON.stringify(includeArtifacts ? task : { ...task, artifacts: undefined }));
+}
+
+function summaryOf({ bytes }: MeasuredJson): MeasuredJson {
+  const task = tolerant.task.parse(parseExact(Buffer.from(bytes).toString()));
+  return new MeasuredJson(JSON.stringify(taskSummary(task)));
+}
+
+/** Joins the tasks as they are, so that none is written twice. */
+function pageReply(
+  id: ListRequest["id"],
+  tasks: readonly MeasuredJson[],
+  paging: { nextPageToken: string; pageSize: number; totalSize: number },
+): Reply {
+  const bytes = Buffer.concat([
+    Buffer.from(`{"jsonrpc":"2.0","id":${JSON.stringify(id)},"result":{"tasks":[`),
+    ...tasks.flatMap((task) => [COMMA, task.bytes]).slice(1),
+    Buffer.from(`],${JSON.stringify(paging).slice(1)}}`),
+  ]);
+  return {
+    bytes,
+    result: { tasks: [] },
+    get written(): unknown {
+      return (parseExact(bytes.toString()) as { result: unknown }).result;
+    },
+  };
 }
 
 /**
@@ -53,15 +88,14 @@ export async function listTasks(
   });
   const candidates = page.records.slice(0, pageSize);
   const budget = new JsonBudget(limits);
-  const tasks: JsonObject[] = [];
+  const tasks: MeasuredJson[] = [];
   let [passed, gone] = [0, 0];
   for (let full = false; passed < candidates.length && !full; ) {
     for (const found of await Promise.all(candidates.slice(passed, passed + atOnce).map(read))) {
-      let task = found && (params.includeArtifacts ? found : { ...found, artifacts: undefined });
+      let task = found instanceof MeasuredJson ? found : found && listedTask(found, params);
       // A task that only just fits a reply of its own does not fit inside a page.
-      if (task && tasks.length === 0 && !new JsonBudget(limits).take(JSON.stringify(task), 3))
-        task = taskSummary(tolerant.task.parse(task));
-      full = task !== undefined && !budget.take(JSON.stringify(task), 3) && tasks.length > 0;
+      if (task && tasks.length === 0 && !new JsonBudget(limits).take(task, TASK_DEPTH)) task = summaryOf(task);
+      full = task !== undefined && !budget.take(task, TASK_DEPTH) && tasks.length > 0;
       if (full) break;
       passed++;
       if (task) tasks.push(task);
@@ -70,9 +104,6 @@ export async function listTasks(
     full ||= bytesRead() > limits.maxBytes;
   }
   const last = passed < page.records.length ? candidates[passed - 1] : undefined;
-  return ownReply(
-    id,
-    { tasks: [] },
-    { tasks, nextPageToken: last ? pageToken(owner, last) : "", pageSize, totalSize: page.total - gone },
-  );
+  const nextPageToken = last ? pageToken(owner, last) : "";
+  return pageReply(id, tasks, { nextPageToken, pageSize, totalSize: page.total - gone });
 }

@@ -148,6 +148,17 @@ export function measureJson(bytes: Uint8Array, { maxBytes, maxDepth, maxNodes }:
   return { nodes, deepest, members, mayLoseDigits };
 }
 
+/** A piece of JSON with what it takes of a body's limits, so that it can be counted many times and measured once. */
+export class MeasuredJson {
+  readonly bytes: Uint8Array;
+  readonly shape: JsonShape;
+
+  constructor(json: string) {
+    this.bytes = Buffer.from(json);
+    this.shape = measureJson(this.bytes, NO_JSON_LIMITS);
+  }
+}
+
 /** Tracks how much of a body's limits is used while a reply is put together from pieces. */
 export class JsonBudget {
   /** Room for the envelope around the pieces. */
@@ -161,9 +172,8 @@ export class JsonBudget {
   }
 
   /** Counts a piece that will have `depth` containers around it, and says whether everything so far fits. */
-  take(json: string, depth: number): boolean {
-    const bytes = Buffer.from(json);
-    const piece = measureJson(bytes, NO_JSON_LIMITS);
+  take(json: string | MeasuredJson, depth: number): boolean {
+    const { bytes, shape: piece } = typeof json === "string" ? new MeasuredJson(json) : json;
     this.#bytes += bytes.length + 1;
     this.#nodes += piece.nodes;
     const { maxBytes, maxNodes, maxDepth } = this.limits;
