@@ -5,10 +5,11 @@ import type { Protocol } from "../a2a/protocol.ts";
 import { isSuccess, readAnswer, readErrorAnswer } from "../a2a/read-answer.ts";
 import { InvalidReply } from "../a2a/reply.ts";
 import { signPairing } from "../client/pairing.ts";
+import { busyOf } from "../http/busy.ts";
 import { type ConnectOptions, type HttpClient, networkErrorName, provesNothingSent } from "../http/client.ts";
 import { acceptedSecrets, type PairingSecret } from "../http/pairing-secret.ts";
 import type { Clock } from "../lib/clock.ts";
-import { Refusal, UNDELIVERED_DETAIL } from "../lib/errors.ts";
+import { type ErrorCode, Refusal, UNDELIVERED_DETAIL } from "../lib/errors.ts";
 import { isEventStream } from "../lib/json/admit.ts";
 import type { Lifetime } from "../lib/lifetime.ts";
 import type { MemoryReservation } from "../limits/memory.ts";
@@ -41,6 +42,17 @@ const STATUS_HINTS: Record<number, string> = {
 
 export function describeStatus(status: number): string {
   return `the agent answered HTTP ${status}${STATUS_HINTS[status] ?? ""}`;
+}
+
+/** The refusal for an agent's 429 or 503. The vendor's contract has only `contractCode` for any status but 200. */
+export function busyRefusal(response: Response, contractCode: ErrorCode | false): Refusal | undefined {
+  const busy = busyOf(response);
+  if (!busy) return undefined;
+  const { status, retryAfterSeconds, isTurnedAway: undelivered } = busy;
+  const cause = describeStatus(status);
+  if (contractCode) return new Refusal(contractCode, cause, { cause, retryAfterSeconds });
+  const detail = undelivered ? null : "it gave no Retry-After, so it may have acted";
+  return new Refusal("ERR_AGENT_BUSY", detail, { status, retryAfterSeconds, cause, undelivered, isTransient: true });
 }
 
 /** What to tell the caller about an error from calling the agent or reading its answer. The cause goes to our log. */
@@ -126,6 +138,8 @@ export class Handler {
     const response = memory && !meter && !wantsOutline ? await meteredResponse(given, memory, lifetime) : given;
     const asked = { request, wantsOutline, protocol: this.protocol, meter };
     try {
+      const busy = busyRefusal(response, rules.capabilities.vendorContract && "ERR_INVALID_AGENT_RESPONSE");
+      if (busy) throw busy;
       const answer = await (isSuccess(response, rules) ? readAnswer : readErrorAnswer)(response, asked, rules);
       if (!answer) throw new InvalidReply(describeStatus(response.status));
       return answer.events

@@ -1,9 +1,12 @@
-import { Agent, request } from "node:http";
+import { Agent, type IncomingMessage, request } from "node:http";
 import { setTimeout as sleep } from "node:timers/promises";
 import { signPairing } from "./pairing.ts";
 
 const FIRST_DELAY_MS = 100;
 const LONGEST_DELAY_MS = 2000;
+
+/** Marks an answer to a dispatch as the retained outcome of an earlier attempt. */
+export const RETAINED_HEADER = "aac-retained";
 
 /** Ours, because the global one may take a proxy from the environment. Idle sockets do not keep the process alive. */
 const agent = new Agent({ keepAlive: true, timeout: 5000 });
@@ -13,6 +16,12 @@ export class SidecarError extends Error {
   override readonly name = "SidecarError";
   /** Set by `dispatch`. Passing it back as `dispatchId`, with the same arguments, can never deliver twice. */
   dispatchId?: string;
+  /** True if a peer was to be called and provably did not get the message. False leaves that open. */
+  undelivered = false;
+  /** Set if the peer was busy or down, so that the message is worth sending again after this long. */
+  retryAfterSeconds?: number;
+  /** Whether this is the retained outcome of an earlier attempt. */
+  isRetained = false;
 
   constructor(
     readonly code: string,
@@ -33,8 +42,17 @@ export interface Post {
   signal?: AbortSignal;
 }
 
-function parseAnswer(status: number, text: string): unknown {
-  let value: { error?: { code?: string; message?: string; detail?: string | null; request_id?: string } } | null;
+interface ErrorEnvelope {
+  code?: string;
+  message?: string;
+  detail?: string | null;
+  request_id?: string;
+  undelivered?: boolean;
+  retry_after_seconds?: number;
+}
+
+function parseAnswer({ statusCode: status = 0, headers }: IncomingMessage, text: string): unknown {
+  let value: { error?: ErrorEnvelope } | null;
   try {
     value = JSON.parse(text);
   } catch {
@@ -45,8 +63,12 @@ function parseAnswer(status: number, text: string): unknown {
     );
   }
   if (status === 200) return value;
-  const { code = "ERR_UNKNOWN", message = `HTTP ${status}`, detail, request_id } = value?.error ?? {};
-  throw new SidecarError(code, message, status, detail, request_id);
+  const { code = "ERR_UNKNOWN", message = `HTTP ${status}`, detail, ...more } = value?.error ?? {};
+  throw Object.assign(new SidecarError(code, message, status, detail, more.request_id), {
+    undelivered: more.undelivered === true,
+    retryAfterSeconds: more.retry_after_seconds,
+    isRetained: headers[RETAINED_HEADER] === "true",
+  });
 }
 
 /** One signed POST. It uses `node:http` because `fetch` would give up on an answer that takes minutes. */
@@ -62,7 +84,7 @@ export async function post(
     ...signPairing(secret, { path: url.pathname, headers, body }, Date.now()),
     "content-type": "application/json",
   };
-  const [status, text] = await new Promise<[number, string]>((resolve, reject) => {
+  const [answer, text] = await new Promise<[IncomingMessage, string]>((resolve, reject) => {
     const fail = (error: Error & { code?: string }): void =>
       reject(
         signal?.aborted
@@ -75,14 +97,14 @@ export async function post(
       (response) => {
         const chunks: Buffer[] = [];
         response.on("data", (chunk: Buffer) => chunks.push(chunk));
-        response.on("end", () => resolve([response.statusCode ?? 0, Buffer.concat(chunks).toString()]));
+        response.on("end", () => resolve([response, Buffer.concat(chunks).toString()]));
         response.on("error", fail);
       },
     )
       .on("error", fail)
       .end(body);
   });
-  return parseAnswer(status, text);
+  return parseAnswer(answer, text);
 }
 
 /** Repeats `attempt`, with growing pauses, while `isRetryable` says so and for at most `forMs`. */
@@ -98,8 +120,10 @@ export async function retrying<T>(
       return await attempt();
     } catch (error) {
       giveUpAt ??= performance.now() + forMs;
-      if (!(error instanceof SidecarError) || !isRetryable(error) || performance.now() + delay > giveUpAt) throw error;
+      if (!(error instanceof SidecarError) || !isRetryable(error)) throw error;
+      const pause = Math.max(delay, (error.retryAfterSeconds ?? 0) * 1000);
+      if (performance.now() + pause > giveUpAt) throw error;
+      await sleep(pause, undefined, { signal });
     }
-    await sleep(delay, undefined, { signal });
   }
 }

@@ -3,6 +3,7 @@ import { readFileSync } from "node:fs";
 import { type CallContext, type ChainContext, type IncomingCall, verifyCall } from "./context.ts";
 import { type Post, post, retrying, SidecarError } from "./loopback.ts";
 import { pairingSecret } from "./pairing.ts";
+import { resending } from "./resend.ts";
 import type { DirectoryEntry, Part, RpcResponse, SendResult, SidecarEvent, Task, WorkerReply } from "./types.ts";
 
 const ENVELOPE_SCHEMA = "aac.a2a.egress.v1";
@@ -114,7 +115,7 @@ export class Sidecar {
     return verifyCall(this.#secret, call);
   }
 
-  /** Sends one A2A request and returns the peer's response. Retries keep the id and bytes, so it arrives at most once. */
+  /** Sends one A2A request and returns the peer's response. It arrives at most once, however often it is retried. */
   async dispatch<Result = SendResult>(
     destination: string,
     request: { method: string; params: unknown; id?: string | number },
@@ -136,7 +137,9 @@ export class Sidecar {
       ...(options.humanToken !== undefined && { "x-aac-human-token": options.humanToken }),
     };
     try {
-      const answer = await this.#safely({ path: "/v1/agent/a2a/dispatch", body, headers, signal });
+      const send = (id: string): Promise<unknown> =>
+        this.#safely({ path: "/v1/agent/a2a/dispatch", body: { ...body, dispatch_id: id }, headers, signal });
+      const answer = await resending(dispatchId, send, this.#retryForMs, signal);
       const { a2a_response: response, spent } = answer as { a2a_response: RpcResponse<Result>; spent?: string };
       return { ...response, spent } as RpcResponse<Result>;
     } catch (error) {

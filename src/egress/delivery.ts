@@ -1,6 +1,13 @@
 import type { Answer } from "../a2a/answer.ts";
-import { type ConnectOptions, type HttpClient, networkErrorName, provesNothingSent } from "../http/client.ts";
-import { ERRORS, type ErrorCode, UNDELIVERED_DETAIL, UNDELIVERED_HEADER } from "../lib/errors.ts";
+import { busyOf } from "../http/busy.ts";
+import {
+  type ConnectOptions,
+  type HttpClient,
+  isServerDown,
+  networkErrorName,
+  provesNothingSent,
+} from "../http/client.ts";
+import { ERRORS, type ErrorCode, Refusal, UNDELIVERED_DETAIL, UNDELIVERED_HEADER } from "../lib/errors.ts";
 import { isObject, readJson } from "../lib/json/admit.ts";
 import type { Lifetime } from "../lib/lifetime.ts";
 
@@ -16,18 +23,41 @@ const REPEATABLE_DETAIL =
 
 export type FailureKind = "unsent" | "rejected" | "uncertain" | "timeout";
 
+interface FailureFacts {
+  /** True only with proof that the peer's agent was not called. */
+  undelivered?: boolean;
+  /** Whether the peer or its agent is busy or down, which passes by itself. */
+  isBusyOrDown?: boolean;
+  status?: number;
+  /** The error code of a peer's sidecar. */
+  code?: string;
+  retryAfterSeconds?: number;
+}
+
 /** A request that got no usable answer. The message holds nothing that the peer was free to choose. */
 export class DeliveryFailure extends Error {
+  readonly undelivered: boolean;
+  readonly isBusyOrDown: boolean;
+  readonly status: number | undefined;
+  readonly code: string | undefined;
+  readonly retryAfterSeconds: number | undefined;
+
   constructor(
     readonly kind: FailureKind,
     message: string,
-    /** True only with proof that the peer's agent was not called. */
-    readonly undelivered: boolean = kind === "unsent",
-    readonly status?: number,
-    /** The error code of a peer's sidecar. */
-    readonly code?: string,
+    facts: FailureFacts = {},
   ) {
     super(message);
+    this.undelivered = facts.undelivered ?? kind === "unsent";
+    this.isBusyOrDown = facts.isBusyOrDown ?? false;
+    this.status = facts.status;
+    this.code = facts.code;
+    this.retryAfterSeconds = facts.retryAfterSeconds;
+  }
+
+  asRefusal(code: ErrorCode): Refusal {
+    const { message, undelivered, isBusyOrDown: isTransient, retryAfterSeconds } = this;
+    return new Refusal(code, message, { cause: this, undelivered, isTransient, retryAfterSeconds });
   }
 }
 
@@ -41,7 +71,10 @@ export function deliveryFailure(error: unknown, lifetime: Lifetime): DeliveryFai
   const cause = lifetime.reason ?? error;
   if (cause instanceof DeliveryFailure) return cause;
   if (lifetime.reason) return new DeliveryFailure("uncertain", "the call was stopped before the peer answered");
-  if (provesNothingSent(cause)) return new DeliveryFailure("unsent", `could not connect: ${networkErrorName(cause)}`);
+  if (provesNothingSent(cause))
+    return new DeliveryFailure("unsent", `could not connect: ${networkErrorName(cause)}`, {
+      isBusyOrDown: isServerDown(cause),
+    });
   return new DeliveryFailure("uncertain", `the connection broke: ${networkErrorName(cause)}`);
 }
 
@@ -59,19 +92,17 @@ export type PeerAnswer = Answer & {
   spent?: bigint;
 };
 
-/** An external agent gives these HTTP statuses before it has looked at the message. */
-const BEFORE_THE_MESSAGE = [401, 429];
+/** An external agent's answer with one of these HTTP statuses is a refusal, even if it holds an A2A error. */
+const REFUSING_STATUSES = [401, 429, 503];
 
 /** For an HTTP status that came without an error that we can read. */
-export function statusFailure(status: number, undelivered = false): DeliveryFailure {
+export function statusFailure(status: number, facts: FailureFacts = {}): DeliveryFailure {
   const fromProxy = status === 502 || status === 504;
   const advice = status === 401 ? "; for an external agent, check the destination's API key or OAuth client" : "";
-  return new DeliveryFailure(
-    fromProxy ? "uncertain" : "rejected",
-    `the peer answered HTTP ${status}${advice}`,
-    undelivered,
+  return new DeliveryFailure(fromProxy ? "uncertain" : "rejected", `the peer answered HTTP ${status}${advice}`, {
+    ...facts,
     status,
-  );
+  });
 }
 
 async function rejection(response: Response, isSidecar: boolean): Promise<DeliveryFailure> {
@@ -83,8 +114,13 @@ async function rejection(response: Response, isSidecar: boolean): Promise<Delive
   await response.body?.cancel().catch(() => {});
   const error = isSidecar && isObject(body) && isObject(body.error) ? body.error : {};
   const code = typeof error.code === "string" && /^ERR_[A-Z0-9_]{1,60}$/.test(error.code) ? error.code : undefined;
+  const busy = busyOf(response);
+  const stated = isSidecar && response.headers.has(UNDELIVERED_HEADER) ? statesUndelivered(response) : undefined;
+  const retryAfterSeconds = busy?.retryAfterSeconds;
   if (code === undefined) {
-    return statusFailure(status, !isSidecar && BEFORE_THE_MESSAGE.includes(status));
+    const isTurnedAway = busy?.isTurnedAway ?? (!isSidecar && status === 401);
+    const undelivered = isTurnedAway && stated !== false;
+    return statusFailure(status, { undelivered, isBusyOrDown: busy !== undefined, retryAfterSeconds });
   }
   const detail = typeof error.detail === "string" && REPEATABLE_DETAIL.test(error.detail) ? ` (${error.detail})` : "";
   const task =
@@ -93,26 +129,20 @@ async function rejection(response: Response, isSidecar: boolean): Promise<Delive
   const isBeforeTheAgent =
     BEFORE_THE_AGENT.test(code) || (code === "ERR_AGENT_UNREACHABLE" && error.detail === UNDELIVERED_DETAIL);
   const kind = code === "ERR_OUTCOME_WITHHELD" || code === "ERR_SHUTTING_DOWN" ? "uncertain" : "rejected";
-  return new DeliveryFailure(
-    kind,
-    `the peer answered HTTP ${status} ${code}${detail}${task}${advice}`,
-    response.headers.has(UNDELIVERED_HEADER) ? statesUndelivered(response) : isBeforeTheAgent,
+  const isBusyOrDown = busy ? code !== "ERR_CONFIG_ERROR" : code === "ERR_AGENT_UNREACHABLE";
+  return new DeliveryFailure(kind, `the peer answered HTTP ${status} ${code}${detail}${task}${advice}`, {
+    undelivered: stated ?? isBeforeTheAgent,
+    isBusyOrDown,
     status,
     code,
-  );
-}
-
-/** `Retry-After` is seconds or a date (RFC 9110 §10.2.3). Without either, the result is NaN, which fits no lifetime. */
-function retryAfterMs({ headers }: Response): number {
-  const given = headers.get("retry-after") ?? "";
-  return Math.max(1000, /^\d+$/.test(given) ? Number(given) * 1000 : Date.parse(given) - Date.now());
+    retryAfterSeconds,
+  });
 }
 
 export interface Delivery {
   url: string;
   connect: ConnectOptions;
-  /** Called for each attempt, since a proof is good for one. */
-  headers(): Record<string, string>;
+  headers: Record<string, string>;
 
   /** Without a body, the request is a GET. */
   body: Uint8Array | undefined;
@@ -122,26 +152,18 @@ export interface Delivery {
   lifetime: Lifetime;
 }
 
-/**
- * The one way that anything is sent to a peer. Returns the response or throws `DeliveryFailure`. It sends again only
- * when told 429, since then nothing ran, and only if the wait fits the lifetime.
- */
+/** The one way that anything is sent to a peer. It makes one attempt, and returns the response or throws `DeliveryFailure`. */
 export async function deliver(
   http: HttpClient,
   { url, connect, headers, body, isSidecar, readsErrors, lifetime }: Delivery,
 ): Promise<Response> {
-  for (;;) {
-    if (lifetime.reason) throw new DeliveryFailure("unsent", "the call ended before it could be sent");
-    let response: Response;
-    try {
-      response = await http.request(url, connect, { headers: headers(), body }, lifetime);
-    } catch (error) {
-      throw deliveryFailure(error, lifetime);
-    }
-    if (response.status === 200 || (readsErrors && !BEFORE_THE_MESSAGE.includes(response.status))) return response;
-    const failure = await rejection(response, isSidecar);
-    const waitMs = retryAfterMs(response);
-    if (!(response.status === 429 && failure.undelivered && waitMs < lifetime.remainingMs - 250)) throw failure;
-    await lifetime.sleep(waitMs).catch(() => Promise.reject(failure));
+  if (lifetime.reason) throw new DeliveryFailure("unsent", "the call ended before it could be sent");
+  let response: Response;
+  try {
+    response = await http.request(url, connect, { headers, body }, lifetime);
+  } catch (error) {
+    throw deliveryFailure(error, lifetime);
   }
+  if (response.status === 200 || (readsErrors && !REFUSING_STATUSES.includes(response.status))) return response;
+  throw await rejection(response, isSidecar);
 }

@@ -12,7 +12,7 @@ import type { ExternalDestination } from "../peers/destination.ts";
 const DOCUMENT_LIMITS = { maxBytes: 1024 * 1024, maxDepth: 32, maxNodes: 50_000 };
 const FETCH_TIMEOUT_MS = 10_000;
 
-/** Fetches a public JSON object. Throws `CardError`, whose `cause` is the HTTP status if that was the trouble. */
+/** Fetches a public JSON object. Throws `CardError`, whose `cause` is the HTTP status or the network error if that was the trouble. */
 export async function fetchDocument(
   http: HttpClient,
   url: string,
@@ -33,7 +33,7 @@ export async function fetchDocument(
   } catch (error) {
     if (error instanceof CardError) throw error;
     if (error instanceof JsonFault) throw new CardError("it is not a JSON object of at most 1 MiB");
-    throw new CardError(`it could not be fetched: ${networkErrorName(error)}`);
+    throw new CardError(`it could not be fetched: ${networkErrorName(error)}`, { cause: error });
   } finally {
     lifetime.end(new CardError("done"));
   }

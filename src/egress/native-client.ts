@@ -6,7 +6,6 @@ import { RECEIPT_HEADER } from "../authority/spend-receipt.ts";
 import type { ReceiptVerdict, ReceiptVerifier } from "../authority/terminal-attestation.ts";
 import type { HttpClient } from "../http/client.ts";
 import type { Clock } from "../lib/clock.ts";
-import { Refusal } from "../lib/errors.ts";
 import { isObject, readJson } from "../lib/json/admit.ts";
 import { JsonFault } from "../lib/json/counter.ts";
 import { Lifetime } from "../lib/lifetime.ts";
@@ -55,9 +54,9 @@ export class NativeClient {
         const pause = BACKOFF_MS[attempt];
         if (pause === undefined || !isRetryable(failure)) {
           const code = failure.kind === "rejected" ? "ERR_DOWNSTREAM_REJECTED" : "ERR_DOWNSTREAM_TIMEOUT";
-          throw new Refusal(code, failure.message, { cause: failure, undelivered: failure.undelivered });
+          throw failure.asRefusal(code);
         }
-        await call.lifetime.sleep(pause);
+        await call.lifetime.sleep(Math.max(pause, Math.min((failure.retryAfterSeconds ?? 0) * 1000, timeoutMs)));
       } finally {
         forget();
         lifetime.release();
@@ -70,12 +69,12 @@ export class NativeClient {
     lifetime: Lifetime,
   ): Promise<NativeAnswer> {
     const { receiveUrl: url, connect, terms, tenantId } = destination;
-    const headers = (): Record<string, string> => ({
+    const headers = {
       ...trace,
       ...this.issuer.present(grant, url, operation.bytes),
       ...(operation.taskRef !== undefined && { "x-aac-task-ref": operation.taskRef }),
       "content-type": "application/json",
-    });
+    };
     const response = await deliver(this.http, {
       url,
       connect,

@@ -88,6 +88,7 @@ export class OAuthClient {
 
   async #request(): Promise<z.output<typeof tokenResponse>> {
     const problems: string[] = [];
+    let lastStatus: number | undefined;
     for (const method of this.#methods) {
       const { status, body } = await this.#post(method);
       if (status === 200) {
@@ -99,9 +100,10 @@ export class OAuthClient {
       const code = isObject(body) ? String(body.error) : "";
       const advice = ERROR_ADVICE.get(code);
       problems.push(`the token URL answered HTTP ${status}${advice ? ` ${code}; ${advice}` : ""}`);
+      lastStatus = status;
       if (![400, 401, 403].includes(status)) break;
     }
-    throw new TokenError([...new Set(problems)].join(", and then "));
+    throw new TokenError([...new Set(problems)].join(", and then "), { cause: lastStatus });
   }
 
   async #post(method: "basic" | "post"): Promise<{ status: number; body: unknown }> {
@@ -131,7 +133,10 @@ export class OAuthClient {
       const bytes = await readBytes(response, MAX_RESPONSE_BYTES);
       return { status: response.status, body: await new Response(bytes).json().catch(() => undefined) };
     } catch (error) {
-      throw lifetime.reason ?? new TokenError(`the token URL could not be read: ${networkErrorName(error)}`);
+      throw (
+        lifetime.reason ??
+        new TokenError(`the token URL could not be read: ${networkErrorName(error)}`, { cause: error })
+      );
     } finally {
       lifetime.end(new TokenError("done"));
     }

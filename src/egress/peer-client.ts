@@ -9,7 +9,7 @@ import { askOrConfirmCancel } from "../a2a/task-summary.ts";
 import type { Grant } from "../authority/grant.ts";
 import type { Issuer } from "../authority/issuer.ts";
 import { RECEIPT_HEADER } from "../authority/spend-receipt.ts";
-import type { HttpClient } from "../http/client.ts";
+import { type HttpClient, isServerDown } from "../http/client.ts";
 import { type ErrorCode, messageOf, Refusal } from "../lib/errors.ts";
 import type { Lifetime } from "../lib/lifetime.ts";
 import type { AacDestination, Destination, ExternalDestination } from "../peers/destination.ts";
@@ -47,11 +47,16 @@ export function failureBehind(error: unknown): DeliveryFailure | undefined {
   return error instanceof Refusal && error.cause instanceof DeliveryFailure ? error.cause : undefined;
 }
 
+/** A proof that the peer has seen before may have reached it twice, and the first copy may have been served. */
+export function provesNotServed(refusal: Refusal): boolean {
+  return refusal.undelivered && failureBehind(refusal)?.code !== "ERR_DPOP_REPLAY";
+}
+
 function peerFault(error: unknown, lifetime: Lifetime): Refusal {
   if (error instanceof InvalidReply)
     return new Refusal("ERR_INVALID_AGENT_RESPONSE", `the peer's reply was refused: ${error.message}`);
   const failure = error instanceof DeliveryFailure ? error : deliveryFailure(error, lifetime);
-  return new Refusal(CODES[failure.kind], failure.message, { cause: failure, undelivered: failure.undelivered });
+  return failure.asRefusal(CODES[failure.kind]);
 }
 
 /** Calls a destination over A2A. Whatever goes wrong is a `Refusal` that says whether the message may have arrived. */
@@ -88,11 +93,7 @@ export class PeerClient {
     const { grant, operation, lifetime } = call;
     if (!grant) throw new DeliveryFailure("unsent", "there is no authority for this destination");
     const { headers: own, body } = encodeRequest(operation, { url, protocol: "1.0" });
-    const headers = (): Record<string, string> => ({
-      ...call.headers,
-      ...own,
-      ...this.issuer.present(grant, url, body),
-    });
+    const headers = { ...call.headers, ...own, ...this.issuer.present(grant, url, body) };
     const response = await deliver(this.http, { url, connect, headers, body, isSidecar: true, lifetime });
     const answer = await readAnswer(response, { request: operation.request, protocol: "1.0" }, this.rules);
     const undelivered = answer.reply?.errorCode !== undefined && statesUndelivered(response);
@@ -103,13 +104,15 @@ export class PeerClient {
     const { operation, lifetime } = call;
     const agent = await lifetime.race(this.external.find(destination)).catch((error: unknown) => {
       const problem = error instanceof TokenError ? "no OAuth token was issued" : "the Agent Card cannot be used";
-      throw new DeliveryFailure("unsent", `${problem}: ${messageOf(error)}`);
+      const cause = error instanceof Error ? error.cause : undefined;
+      const isBusyOrDown = cause === 429 || cause === 503 || isServerDown(cause);
+      throw new DeliveryFailure("unsent", `${problem}: ${messageOf(error)}`, { isBusyOrDown });
     });
     const { url, headers, body } = encodeRequest(operation, agent);
     const response = await deliver(this.http, {
       url,
       connect: destination.connect,
-      headers: () => ({ ...call.headers, ...headers, ...agent.credentials }),
+      headers: { ...call.headers, ...headers, ...agent.credentials },
       body,
       isSidecar: false,
       readsErrors: true,

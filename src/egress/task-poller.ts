@@ -11,6 +11,7 @@ import { messageOf, Refusal } from "../lib/errors.ts";
 import { isObject } from "../lib/json/admit.ts";
 import { sortedJson } from "../lib/json/text.ts";
 import { Lifetime } from "../lib/lifetime.ts";
+import { waitOut } from "../lib/wait-out.ts";
 import type { Destination, Destinations } from "../peers/destination.ts";
 import type { Leases } from "../store/leases.ts";
 import { retryWhileAway } from "../store/retry.ts";
@@ -172,7 +173,7 @@ export class RemoteTaskPoller {
       : taskOperation("GetTask", { id, historyLength: 0 });
     const grant = renewed ?? (task.token === null ? undefined : { text: task.token, seals: task.seals });
     try {
-      const answer = await peers.call({ destination, grant, operation, lifetime });
+      const answer = await waitOut(lifetime, () => peers.call({ destination, grant, operation, lifetime }), []);
       const spent = await settle(destination, answer);
       const change = answer.reply ? this.#changeBy(answer.reply, task, destination, isOverdue) : this.#later(task);
       if (change.news) change.news.spent = spent?.toString();

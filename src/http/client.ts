@@ -16,6 +16,12 @@ export function provesNothingSent(error: unknown): boolean {
   return NOT_SENT.test(codeOf(error) ?? "") || syscall === "connect" || syscall === "getaddrinfo";
 }
 
+/** Whether nothing was sent because the server is down, as during a restart. A wrong name or certificate is not that. */
+export function isServerDown(error: unknown): boolean {
+  const code = codeOf(error) ?? "";
+  return code === "ECONNREFUSED" || code === "EAI_AGAIN" || (error as { syscall?: unknown })?.syscall === "connect";
+}
+
 /** Names a network error without its message, which may quote a URL. */
 export function networkErrorName(error: unknown): string {
   return codeOf(error) ?? (error instanceof Error ? error.name : "unknown error");

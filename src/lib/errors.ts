@@ -26,6 +26,10 @@ export const ERRORS = {
   ERR_ACCESS_DENIED: [403, "This call is not allowed. Ask the operator of the side named in the detail to allow it."],
   ERR_ACCESS_TOKEN_INVALID: [401, "The access token is not accepted. Get a new one from the identity provider."],
   ERR_ACCESS_TOKEN_SCOPE: [403, "The access token lacks the scope for this call. Ask the identity provider for it."],
+  ERR_AGENT_BUSY: [
+    503,
+    "The agent answered 429 or 503. Send again after Retry-After, unless the detail says that it may have acted.",
+  ],
   ERR_AGENT_REJECTED: [502, "The agent refused its sidecar's call. Check that both use the same pairing secret."],
   ERR_AGENT_TIMEOUT: [
     504,
@@ -201,6 +205,10 @@ export interface RefusalOptions {
   cause?: unknown;
   /** True only with proof that the agent or the peer never got the message. */
   undelivered?: boolean;
+  /** Whether it is undelivered for a cause that passes by itself, so that the same message is worth sending again. */
+  isTransient?: boolean;
+  /** What the envelope tells the agent about its own send, if that provably was not delivered. */
+  resend?: { undelivered: true; retry_after_seconds?: number };
   /** The figures behind `ERR_BUDGET_EXCEEDED`, as decimal strings. */
   budget?: Record<"limit" | "spent" | "reserved" | "requested", string>;
   /** The value of `WWW-Authenticate`, where the code alone does not decide it. */
@@ -214,6 +222,8 @@ export class Refusal extends Error {
   readonly detail: string | null;
   readonly retryAfterSeconds: number | undefined;
   readonly undelivered: boolean;
+  readonly isTransient: boolean;
+  readonly resend: RefusalOptions["resend"];
   readonly budget: RefusalOptions["budget"];
   readonly challenge: string | undefined;
   /** The task that the refused call was about, so that its caller can ask after it. */
@@ -226,6 +236,8 @@ export class Refusal extends Error {
     this.detail = detail;
     this.retryAfterSeconds = options.retryAfterSeconds;
     this.undelivered = options.undelivered ?? false;
+    this.isTransient = this.undelivered && options.isTransient === true;
+    this.resend = options.resend;
     this.budget = options.budget;
     this.challenge = options.challenge;
   }
@@ -237,7 +249,9 @@ export class Refusal extends Error {
 
   envelope(requestId: string): string {
     const { code, message, detail, budget } = this;
-    return JSON.stringify({ error: { code, message, detail, budget, request_id: requestId, task_id: this.taskId } });
+    return JSON.stringify({
+      error: { code, message, detail, budget, ...this.resend, request_id: requestId, task_id: this.taskId },
+    });
   }
 }
 

@@ -5,10 +5,11 @@ import { isWait } from "../a2a/request.ts";
 import type { Grant } from "../authority/grant.ts";
 import { timedOut } from "../egress/delivery.ts";
 import type { NativeAnswer } from "../egress/native-client.ts";
-import { failureBehind } from "../egress/peer-client.ts";
+import { failureBehind, provesNotServed } from "../egress/peer-client.ts";
 import type { Call } from "../http/call.ts";
 import type { SpiffeId } from "../identity/spiffe.ts";
 import { Refusal } from "../lib/errors.ts";
+import { waitOut } from "../lib/wait-out.ts";
 import type { Destination } from "../peers/destination.ts";
 import type { AgentContext } from "./context.ts";
 import { oneMessageAtATime } from "./external-turns.ts";
@@ -46,6 +47,27 @@ function namingInvalidReply(refusal: Refusal): Refusal {
   return new Refusal(code, "the peer's sidecar refused its agent's reply", { cause: refusal.cause });
 }
 
+/**
+ * Tells the agent whether its message provably was not delivered, and when to try again. The vendor's contract gives
+ * a dispatch the status 502, but a stock client on the mirror needs a busy peer's own status in order to back off.
+ */
+function sayingWhenToResend(refusal: Refusal, { route }: Call): Refusal {
+  const failure = failureBehind(refusal);
+  if (!failure) return refusal;
+  const { code, detail, undelivered, isTransient } = refusal;
+  const retryAfterSeconds = failure.retryAfterSeconds ?? (isTransient ? 1 : undefined);
+  const passesStatus = route === "mirror" && failure.kind === "rejected" && [429, 503].includes(failure.status ?? 0);
+  return new Refusal(code, detail, {
+    cause: failure,
+    undelivered,
+    retryAfterSeconds,
+    status: passesStatus ? failure.status : undefined,
+    resend: provesNotServed(refusal)
+      ? { undelivered: true, retry_after_seconds: isTransient ? retryAfterSeconds : undefined }
+      : undefined,
+  });
+}
+
 /** Sends a request with the client of its protocol, which checks the reply. A task that stays open is then followed. */
 export async function deliverRequest(
   agent: AgentContext,
@@ -76,13 +98,13 @@ export async function deliverRequest(
   restartWait();
   if (message?.taskId) poller?.answering(destination, message.taskId);
   const peerCall = { destination, grant, operation, headers, lifetime };
-  const answer = await oneMessageAtATime(agent, call, peerCall, () => agent.peers.call(peerCall)).catch(
-    (error: unknown) => {
-      const refusal = namingOriginator(Refusal.from(error), grant, agent.self);
-      audit(refusal);
-      throw call.route === "mirror" ? namingInvalidReply(refusal) : refusal;
-    },
-  );
+  const answer = await oneMessageAtATime(agent, call, peerCall, () =>
+    waitOut(lifetime, () => agent.peers.call(peerCall)),
+  ).catch((error: unknown) => {
+    const refusal = sayingWhenToResend(namingOriginator(Refusal.from(error), grant, agent.self), call);
+    audit(refusal);
+    throw call.route === "mirror" ? namingInvalidReply(refusal) : refusal;
+  });
   audit();
   if (answer.reply) answer.spent = await settleReceipt(agent, destination, answer.receipt, answer.reply);
   const settleStream =

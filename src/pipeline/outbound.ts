@@ -6,7 +6,7 @@ import type { Grant } from "../authority/grant.ts";
 import type { Predicates } from "../authority/predicates.ts";
 import type { PeerAnswer } from "../egress/delivery.ts";
 import type { NativeAnswer } from "../egress/native-client.ts";
-import { failureBehind } from "../egress/peer-client.ts";
+import { provesNotServed } from "../egress/peer-client.ts";
 import type { Call } from "../http/call.ts";
 import { Refusal } from "../lib/errors.ts";
 import { findDestination } from "../peers/destination.ts";
@@ -112,8 +112,7 @@ export class Outbound {
       // Settle a failure.
       const refusal = call.refusal(error);
       const isUndelivered = !call.acted || refusal.undelivered;
-      // A proof that the peer has seen before may have reached it twice, and the first copy may have been served.
-      if (funded && isUndelivered && failureBehind(refusal)?.code !== "ERR_DPOP_REPLAY") await takeBack(agent, funded);
+      if (funded && (!call.acted || provesNotServed(refusal))) await takeBack(agent, funded);
       const isFree = isUndelivered && (!request.dispatchId || refusal.code === "ERR_BUDGET_EXCEEDED");
       await (isFree ? claim?.release() : claim?.retain(refusalOutcome(refusal, call.id)));
       throw refusal;

@@ -1,6 +1,7 @@
 import type { Outcome } from "../../a2a/duplicate.ts";
 import { isRead } from "../../a2a/operation.ts";
 import type { Reply } from "../../a2a/reply.ts";
+import { RETAINED_HEADER } from "../../client/loopback.ts";
 import type { PeerAnswer } from "../../egress/delivery.ts";
 import { readPairedBody, slowBody } from "../../http/body.ts";
 import type { HttpCall } from "../../http/call.ts";
@@ -54,5 +55,11 @@ export async function dispatch(agent: AgentContext, secret: PairingSecret, call:
     envelope.once = { key, fingerprint: Bun.CryptoHasher.hash("sha256", body), outcomeOf };
   }
   const { answer, outcome = outcomeOf(answer?.reply as Reply, answer) } = await outbound.send(envelope);
-  return jsonResponse(outcome.body, outcome.status);
+  return jsonResponse(outcome.body, outcome.status, answer ? undefined : retainedHeaders(outcome));
+}
+
+/** Marks the outcome of an earlier attempt, and repeats its `Retry-After`. */
+function retainedHeaders({ status, body }: Outcome): Record<string, string> {
+  const seconds = status >= 400 && JSON.parse(Buffer.from(body).toString()).error.retry_after_seconds;
+  return { [RETAINED_HEADER]: "true", ...(seconds && { "retry-after": String(seconds) }) };
 }

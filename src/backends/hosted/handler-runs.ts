@@ -11,6 +11,7 @@ import { turnForHeavyWork } from "../../lib/event-loop.ts";
 import { JsonBudget } from "../../lib/json/counter.ts";
 import { jsonBytes } from "../../lib/json/text.ts";
 import { Lifetime } from "../../lib/lifetime.ts";
+import { waitOut } from "../../lib/wait-out.ts";
 import { ByteSemaphore } from "../../limits/byte-semaphore.ts";
 import type { MemoryReservation } from "../../limits/memory.ts";
 import type { Log } from "../../telemetry/log.ts";
@@ -127,11 +128,14 @@ export class HandlerRuns {
       extensions,
     };
     const call = { headers: { ...headers, "x-aac-task-id": taskId }, lifetime, memory };
-    const response = await handler.send(operation, call);
-    if (response.status === 202) return void (await response.body?.cancel().catch(() => {}));
-    // The handler's reply may name a task of its own, so it is read as an answer to the caller's message.
-    const { reply } = await handler.read(response, { ...operation, request: { ...send, params } }, rules, call);
-    return reply && conclusionOf(reply);
+    // The caller has its task already, so a handler that is busy is waited for here.
+    return waitOut(lifetime, async () => {
+      const response = await handler.send(operation, call);
+      if (response.status === 202) return void (await response.body?.cancel().catch(() => {}));
+      // The handler's reply may name a task of its own, so it is read as an answer to the caller's message.
+      const { reply } = await handler.read(response, { ...operation, request: { ...send, params } }, rules, call);
+      return reply && conclusionOf(reply);
+    });
   }
 
   /** The conclusion exists only here until it is written, so a store that fails is tried until it works. */

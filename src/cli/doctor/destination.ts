@@ -180,7 +180,7 @@ export class DestinationCheck {
       { ...PROBE_TERMS, audience: terms.audience },
       new Map([["task_ref", `doctor-${randomUUID()}`]]),
     );
-    const headers = (): Record<string, string> => ({ ...HEADERS, ...issuer.present(grant, url) });
+    const headers = { ...HEADERS, ...issuer.present(grant, url) };
     try {
       await withinTime((lifetime) =>
         deliver(http, { url, connect, headers, body: NOT_A_MESSAGE, isSidecar: true, lifetime }),

@@ -9,7 +9,7 @@ import type { Allowance } from "./allowance.ts";
 const FIRST_POLL_MS = 50;
 const LONGEST_POLL_MS = 2000;
 
-/** Our sidecar gives these codes only when it has sent nothing. After any other, the peer may have acted. */
+/** Our sidecar gives these codes only when it has sent nothing. After any other, the peer may have acted unless the error says otherwise. */
 const NOT_SENT =
   /^ERR_(INVALID_REQUEST|BUDGET_EXCEEDED|DESTINATION_NOT_FOUND|CLASS_OF_ACTION_NOT_FOUND|CONFIG_ERROR|A2A_DISPATCH_FAILED)$/;
 
@@ -102,7 +102,8 @@ export class Conversations {
     const { result, error, spent } = await sidecar
       .dispatch<SendResult | Task>(agent.name, { method, params }, { classOfAction, predicates })
       .catch((failure: unknown) => {
-        if (failure instanceof SidecarError && NOT_SENT.test(failure.code)) allowance.refund(amount);
+        if (failure instanceof SidecarError && (failure.undelivered || NOT_SENT.test(failure.code)))
+          allowance.refund(amount);
         throw failure;
       });
     const heard = (method === "SendMessage" ? result : result && { task: result }) as SendResult | undefined;

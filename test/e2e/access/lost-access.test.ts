@@ -122,14 +122,14 @@ describe("lost trust", () => {
   test("a root key replaced under its id ends the old key's streams, and its chains cannot be continued", async () => {
     const [us, peer, next] = await Promise.all([workerSite("us"), Site.init("peer"), Site.init("next")]);
     await Promise.all([trustByFolder(us, peer), us.add(next)]);
-    await us.start();
+    await Promise.all([us.start(), next.start()]);
     const credentials = peer.credentials(us, { predicates: { task_ref: "stolen" } });
     const stream = eventsOf(await us.a2a(streaming(sendMessage()), credentials));
     await stream.next();
     const { token_id } = us.audit().find((event) => event.event_type === "receive");
     const authority = { mode: "continue", presenter_token_id: token_id };
     const passOn = async () => (await us.dispatch(envelope("next", { task_ref: "stolen", authority }))).code;
-    expect(await passOn()).toBe("ERR_A2A_DISPATCH_FAILED");
+    expect(await passOn()).toBe("ERR_A2A_REMOTE_REJECTED");
 
     writeFileSync(us.path(`trust/${peer.made.tenant_id}.root-v1.pub.pem`), publicPem(generateKey("EdDSA")));
     expect(JSON.stringify(await Array.fromAsync(stream))).toContain("ERR_ACCESS_DENIED");

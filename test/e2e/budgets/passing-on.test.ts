@@ -102,8 +102,8 @@ describe("by dispatch", () => {
   test("a send that provably was not delivered costs nothing, and one that may have been costs all", async () => {
     const { result, spent } = await serving(async (call) => {
       await order(call, 300, "shop", { a2a_request: sendMessage("", { taskId: "unknown" }) });
-      await shop.stop();
-      await order(call, 300).finally(() => shop.start());
+      atShop.behaviour = () => new Response(null, { status: 429, headers: { "retry-after": "3600" } });
+      await order(call, 300);
       atShop.behaviour = () => new Response(null, { status: 500 });
       await order(call, 300);
       return order(call, 201);

@@ -203,9 +203,7 @@ test.each([
     isSidecar: true,
     lifetime: new Lifetime(),
   };
-  await expect(deliver(new HttpClient(), { ...delivery, headers: () => issuer.present(grant, url) })).rejects.toThrow(
-    words,
-  );
+  await expect(deliver(new HttpClient(), { ...delivery, headers: issuer.present(grant, url) })).rejects.toThrow(words);
   expect(peer.audit().at(-1).failure_detail).toMatch(words);
   expect(peerAgent.calls).toEqual([]);
 });

@@ -21,7 +21,7 @@ beforeAll(async () => {
   buyer.edit((config) => Object.assign(config.classes_of_action.default.predicates, { amount_max: 5000 }));
   await Promise.all([connect(buyer, shop), connect(buyer, desk), buyer.add(closed)]);
   await buyer.must("peer", "add", `${(await sdkAgent()).url}/`);
-  await Promise.all([buyer.start(), shop.start(), desk.start()]);
+  await Promise.all([buyer.start(), shop.start(), desk.start(), closed.start()]);
 });
 afterAll(cleanUp);
 

@@ -1,6 +1,6 @@
 // Organizations upgrade at different times, so a sidecar of 0.1.0 and the current one must work together, either way.
 import { afterAll, beforeAll, beforeEach, describe, expect, test } from "bun:test";
-import { BINARY, cleanUp } from "../../support/binary.ts";
+import { BINARY, cleanUp, eventually } from "../../support/binary.ts";
 import { answered, continuing, envelope, eventsOf, sendMessage, verdict } from "../../support/messages.ts";
 import { dispatchOf, forward, obey, startChain, withNative } from "../../support/native.ts";
 import { releasedBinary } from "../../support/released.ts";
@@ -102,10 +102,12 @@ describe.each([
   test("a message that did not reach the peer's agent is sent again", async () => {
     const request = sendMessage();
     await agents.broker.stop();
-    const first = await answered(buyer.mirror("broker", request));
+    // This release sends it again by itself, and 0.1.0 does when its client repeats it.
+    const first = answered(buyer.mirror("broker", request));
+    await eventually(() => broker.log.includes("ERR_AGENT_UNREACHABLE"));
     agents.broker = broker.agent();
+    await first;
     const second = await answered(buyer.mirror("broker", request));
-    expect(first.json.error.detail).toContain("ERR_AGENT_UNREACHABLE");
     expect([verdict(second), sendsTo(agents.broker).length]).toEqual(["200", 1]);
   });
 

@@ -40,7 +40,7 @@ beforeAll(async () => {
     .destination("narrow", seller, { predicates: { action: "book", amount_max: 100 }, valid_for: "+1m" })
     .destination("wide", seller, { predicates: { amount_max: 900 } })
     .destination("misnamed", seller, { audience_pattern: `${seller.id}-2` })
-    .destination("down", seller, { url: `https://127.0.0.1:${freePort()}/a2a/v1` })
+    .destination("down", seller, { url: `https://127.0.0.1:${freePort()}/a2a/v1`, timeout_ms: 400 })
     .destination("unknown", unknown)
     .destination("mock", seller, { url: `${mock.url}/a2a/v1` })
     .destination("impatient", seller, { url: `${mock.url}/a2a/v1`, timeout_ms: 500 })

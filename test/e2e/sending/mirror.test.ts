@@ -142,15 +142,12 @@ describe("a repeated send", () => {
     expect([verdict(first), verdict(second), sendsTo(agent).length]).toEqual(["200 -32006", verdict(first), 1]);
   });
 
-  test("is delivered if the first found the peer's agent down", async () => {
+  test("is delivered if the first found the peer's agent busy", async () => {
     const request = sendMessage();
-    await agent.stop();
+    agent.behaviour = () => new Response(null, { status: 429, headers: { "retry-after": "3600" } });
     const first = await mirror(request);
-    agent = shop.agent(onSends(answerOk));
-    expect([first.json.error.detail, verdict(await mirror(request))]).toEqual([
-      expect.stringContaining("ERR_AGENT_UNREACHABLE"),
-      "200",
-    ]);
+    agent.behaviour = onSends(answerOk);
+    expect([verdict(first), verdict(await mirror(request))]).toEqual(["429 ERR_A2A_REMOTE_REJECTED", "200"]);
   });
 
   test("is delivered if the first found the task busy", async () => {

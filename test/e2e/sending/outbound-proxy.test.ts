@@ -61,7 +61,7 @@ beforeAll(async () => {
       "over-tls": { ...billing, proxy: `https://aac:${encodeURIComponent(PASSWORD)}@127.0.0.1:${tlsPort}` },
       direct: { ...billing, proxy: undefined },
       "wrong-password": { ...billing, proxy: `http://aac:s3cret-old@${address}` },
-      "proxy-down": { ...billing, proxy: `http://aac:s3cret@127.0.0.1:${freePort()}` },
+      "proxy-down": { ...billing, proxy: `http://aac:s3cret@127.0.0.1:${freePort()}`, timeout_ms: 400 },
       unreachable: { ...billing, url: `https://127.0.0.1:${freePort()}/a2a/v1` },
       "wrong-ca": { ...billing, ca_file: sender.path("agent/ca.crt") },
     };

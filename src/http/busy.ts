@@ -1,0 +1,27 @@
+const LONGEST_RETRY_AFTER_SECONDS = 86_400;
+
+/** What a server says with HTTP 429 or 503. */
+export interface Busy {
+  status: number;
+  retryAfterSeconds: number | undefined;
+  /**
+   * Whether it turned the request away without acting on it. A proxy also answers 503 when its connection to the server
+   * broke, perhaps after the work was done, so a 503 counts only if it invites a repeat with `Retry-After`.
+   */
+  isTurnedAway: boolean;
+}
+
+/** `Retry-After` is seconds or a date (RFC 9110 §10.2.3). */
+function retryAfterSecondsOf(headers: Headers): number | undefined {
+  const given = headers.get("retry-after") ?? "";
+  const date = /^[A-Z][a-z]{2}/.test(given) ? Date.parse(given) : Number.NaN;
+  const seconds = /^\d+$/.test(given) ? Number(given) : Math.ceil((date - Date.now()) / 1000);
+  return Number.isNaN(seconds) ? undefined : Math.min(Math.max(1, seconds), LONGEST_RETRY_AFTER_SECONDS);
+}
+
+/** Undefined for any other status. */
+export function busyOf({ status, headers }: Response): Busy | undefined {
+  if (status !== 429 && status !== 503) return undefined;
+  const retryAfterSeconds = retryAfterSecondsOf(headers);
+  return { status, retryAfterSeconds, isTurnedAway: status === 429 || retryAfterSeconds !== undefined };
+}
