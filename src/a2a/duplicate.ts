@@ -12,6 +12,7 @@ import type { SendRequest, TaskRequest } from "./request.ts";
 
 /** The status under which the first event of a stream is retained. */
 const STREAM_BEGUN = 206;
+const LONG_CONTENT = 1024;
 
 type Ask = (request: A2aOperation) => Promise<Answer>;
 
@@ -66,6 +67,16 @@ export interface Outcome {
 /** Equal for repeats of one message within `scope`: the same message id and the same content. */
 export function idempotencyKey(scope: unknown, sent: Message): Buffer {
   return Buffer.from(sha256(sortedJson([scope, sent])), "hex");
+}
+
+/** Like `idempotencyKey`, and much quicker for a large message. A weak hash of its text can mislead only its sender. */
+export function repeatKey(owner: string, sent: Message): Buffer {
+  const parts = sent.parts.map((part) => {
+    const name = part.raw === undefined ? "text" : "raw";
+    const content = part[name] ?? "";
+    return content.length > LONG_CONTENT ? { ...part, [name]: [content.length, String(Bun.hash(content))] } : part;
+  });
+  return Bun.CryptoHasher.hash("sha256", sortedJson([owner, { ...sent, parts }])).subarray(0, 16);
 }
 
 /** The first reply of an answer, in the form that `answerDuplicate` takes. */

@@ -4,7 +4,6 @@ import type { ProviderKeys } from "../authn/provider-keys.ts";
 import type { TrustedRelay } from "../authority/trusted-relays.ts";
 import type { Authorizer } from "../authz/authorizer.ts";
 import { Revocation } from "../authz/revocation.ts";
-import type { RecentReplies } from "../backends/proxy/recent-replies.ts";
 import { cancelRevokedTasks } from "../backends/revoked-tasks.ts";
 import type { Siblings } from "../config/destinations.ts";
 import type { Config } from "../config/load.ts";
@@ -58,6 +57,8 @@ export interface HostServices {
   policyStore: PolicyStore | undefined;
   /** From `--trusted-relay`. */
   trustedRelays: readonly TrustedRelay[];
+  /** From `--shared-contexts`. */
+  sharedContexts: boolean;
   siblings: Siblings;
   /** When the host took the site's lock, in Unix seconds. Undefined until the first agent is open. */
   servedSince(): number | undefined;
@@ -68,7 +69,6 @@ export class Agent {
   readonly revocation = new Revocation();
 
   readonly slots = { a2a: new ConcurrencyLimit(), native: new ConcurrencyLimit() };
-  readonly recentReplies: RecentReplies;
   snapshot: AgentSnapshot;
   #checked: [AgentSnapshot, trustGeneration: number] | undefined;
   /** When open tasks are next compared with the policy, as a reading of `Clock.elapsed`. */
@@ -81,7 +81,6 @@ export class Agent {
     config: Config,
     policy: Policy | undefined,
   ) {
-    this.recentReplies = host.memoryState.recentReplies;
     this.#pushJobs = pushJobsOf(this);
     this.snapshot = buildSnapshot(this, config, policy, undefined);
   }

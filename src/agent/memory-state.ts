@@ -1,4 +1,3 @@
-import { RecentReplies } from "../backends/proxy/recent-replies.ts";
 import type { Clock } from "../lib/clock.ts";
 import { Continuations } from "../store/continuations.ts";
 import { MemoryRateCounts } from "../store/rate-counts.ts";
@@ -10,12 +9,11 @@ import type { Held } from "../store/usage.ts";
  */
 export class MemoryState {
   readonly rateCounts: MemoryRateCounts;
-  readonly recentReplies: RecentReplies;
+
   #continuations: Continuations | undefined;
 
   constructor(private readonly clock: Clock) {
     this.rateCounts = new MemoryRateCounts(clock);
-    this.recentReplies = new RecentReplies(clock);
   }
 
   /** The scratch store, which is made at `path` when it is first asked for. */

@@ -28,6 +28,8 @@ import type { Policy } from "../store/policy-schema.ts";
 import type { Agent, HostServices } from "./agent.ts";
 import { buildContext } from "./context.ts";
 
+const DEFAULT_REPEAT_WINDOW_MS = 600_000;
+
 /** An agent under one configuration and one policy. A change builds a new one, and calls in progress keep theirs. */
 export interface AgentSnapshot {
   config: Config;
@@ -103,24 +105,28 @@ function a2aApi(
   a2a: A2aSettings,
   connection: AgentConnection,
 ): A2aApi {
-  const { hosted, events, ownership } = agent.state;
+  const { hosted, events, ownership, received, leases } = agent.state;
   const { rules, audit, log, clock, authorizer, rateLimits = {}, timeouts } = context;
   const { capabilities } = rules;
   const handler = a2a.local_handler_url
     ? new Handler(a2a.local_handler_url, connection, a2a.agent_protocol)
     : undefined;
   const hasRates = Object.values(rateLimits).some(Boolean) || authorizer.keysById.values().some((key) => key.rate);
-  const recentReplies = hasRates ? agent.recentReplies : undefined;
+  // The vendor's contract delivers every copy, so `unary` recognizes repeats only where they would use up a quota.
+  const windowMs = a2a.repeat_window ?? ((hasRates || !capabilities.vendorContract) && DEFAULT_REPEAT_WINDOW_MS);
+  const repeats = received && windowMs ? { messages: received, windowMs } : undefined;
+  const sharesContexts = a2a.shared_contexts || agent.host.sharedContexts;
+  const { ledger } = context;
   const backend = hosted
     ? new HostedBackend({
         tasks: hosted.tasks,
         runs: hosted.runs,
+        copies: leases,
         handler,
         rules,
         maxWaitMs: timeouts.maxWaitMs,
       })
-    : handler &&
-      new ProxyBackend({ handler, ownership, ledger: context.ledger, recentReplies, rules, audit, log, clock });
+    : handler && new ProxyBackend({ handler, ownership, ledger, repeats, sharesContexts, rules, audit, log, clock });
   if (!connection.secret || !backend) throw new OperatorError("An a2a block needs a pairing secret and a handler.");
 
   const offersKeys = capabilities.bearerCallers && context.authenticator.offersKeys;

@@ -30,6 +30,7 @@ import { OWNERSHIP_SCHEMA, SqlOwnershipStore } from "../store/ownership-sql.ts";
 import { PushStore } from "../store/push.ts";
 import { PUSH_SCHEMA } from "../store/push-schema.ts";
 import type { RateCounts } from "../store/rate-counts.ts";
+import { MAX_REPLY_BYTES, RECEIVED_MESSAGES_SCHEMA, ReceivedMessages } from "../store/received-messages.ts";
 import { RetentionClock } from "../store/retention-clock.ts";
 import { SENT_TASKS_SCHEMA, SentTaskStore } from "../store/sent-tasks.ts";
 import { SqliteDatabase } from "../store/sqlite/database.ts";
@@ -60,6 +61,8 @@ export interface AgentState {
   ownership: OwnershipStore;
   ledger: Ledger;
   callers: Callers;
+  /** Absent where the sidecar keeps the tasks, which remember their own messages. */
+  received: ReceivedMessages | undefined;
   events: EventLog | undefined;
   hosted: { tasks: HostedTasks; runs: HandlerRuns } | undefined;
   push: PushStore | undefined;
@@ -89,7 +92,7 @@ export async function openState(
 ): Promise<AgentState> {
   const { log, clock } = host;
   const { a2a } = current.config();
-  const { openTasks, hostsTasks } = capabilitiesOf(a2a?.profile);
+  const { openTasks, hostsTasks, vendorContract } = capabilitiesOf(a2a?.profile);
   const time = new RetentionClock(clock, DISTRUST_MS);
   const surroundings = {
     config: current.config,
@@ -109,6 +112,7 @@ export async function openState(
     OWNERSHIP_SCHEMA,
     LEDGER_SCHEMA,
     CALLERS_SCHEMA,
+    a2a && !hostsTasks && RECEIVED_MESSAGES_SCHEMA,
     openTasks && EVENTS_SCHEMA,
     openTasks && PUSH_SCHEMA,
     openTasks && EVIDENCE_SCHEMA,
@@ -120,13 +124,17 @@ export async function openState(
 
   // A reload never adds or removes the a2a block, so every store that asks for it has it.
   const settings = (): A2aSettings => current.config().a2a as A2aSettings;
+  const medium = paths.working || isShared ? "onDisk" : "inMemory";
   const retention = (): Retention => ({
     retentionMs: settings().tasks.retention,
-    maxPerOwner:
-      settings().tasks.max_per_caller ?? MAX_TASKS_PER_CALLER[paths.working || valkey ? "onDisk" : "inMemory"],
+    maxPerOwner: settings().tasks.max_per_caller ?? MAX_TASKS_PER_CALLER[valkey ? "onDisk" : medium],
+    // Memory is bounded and is lost at each stop, so only a disk can keep an owner for good.
+    keepsContexts: vendorContract && medium === "onDisk",
   });
   const local = new SqlOwnershipStore(database, retention, time, leases);
-  const shared = valkey && !isShared ? new ValkeyContexts(valkey, retention) : undefined;
+  const shared = valkey && !isShared ? new ValkeyContexts(valkey) : undefined;
+  const received =
+    a2a && !hostsTasks ? new ReceivedMessages(database, leases, time, MAX_REPLY_BYTES[medium]) : undefined;
   const reader: TaskReader = {
     references: (tx, references) => readReferences(new HostedTaskRows(tx), references, bodyRulesOf(settings()).limits),
     admits(owner, senders) {
@@ -195,6 +203,7 @@ export async function openState(
     ownership,
     ledger,
     callers: new Callers(ledger, scratch),
+    received,
     events,
     hosted: tasks && { tasks, runs: new HandlerRuns(tasks, log, clock) },
     push,
@@ -210,6 +219,7 @@ export async function openState(
       await sending?.idempotency.sweep();
       if (a2a) await local.sweep();
       await ledger.sweep();
+      await received?.sweep();
       await evidence?.sweep(retention().retentionMs);
       await engines.sweep();
       await events?.sweep(retention().retentionMs);
@@ -217,6 +227,7 @@ export async function openState(
     async close() {
       sending?.poller?.stop();
       valkey?.close();
+      received?.releaseIfIdle();
       scratch?.closeIfExpired();
       await Promise.all([outcomes?.close(), database.close()]);
     },

@@ -9,6 +9,7 @@ import type { KeptCaller } from "../store/callers.ts";
 import type { EvidenceEntry } from "../store/evidence.ts";
 import type { TaskRecord } from "../store/ownership.ts";
 import type { Handled } from "./native/backend.ts";
+import type { FirstCopy } from "./proxy/repeats.ts";
 
 /** An operation that has passed authentication, authorization and ownership. */
 export interface BackendCall<Op extends Operation> {
@@ -24,7 +25,9 @@ export interface BackendCall<Op extends Operation> {
   webhook?: Webhook;
   /** The record of a new message, for a backend that stores it together with its task. */
   evidence?: EvidenceEntry;
-  /** Set for a message whose duplicates this backend recognizes. */
+  /** Set for a new message to a proxied agent, if its repeats are recognized. */
+  firstCopy?: FirstCopy;
+  /** Set for a new message to a hosted agent, which stores it with the task. */
   idempotencyKey?: Buffer;
   /** Lets copies of the message go on. Call it as soon as `findDuplicate` would find this one. */
   releaseCopies?(): void;
@@ -42,10 +45,11 @@ export type BackendAnswer = Answer & { handled?: Handled };
 export interface Backend<Op extends Operation> {
   /** Answers a caller that may decide an approval of the task that it names, although it does not own that task. */
   answerDecider?(call: DeciderCall<Op>): Promise<Answer | undefined>;
-  /** What a message and its duplicates have in common. Undefined if duplicates are to be delivered again. */
-  idempotencyKey?(owner: string, operation: Op): Buffer | undefined;
-  /** If a message with this key was delivered, gives the function that answers without delivering it again. */
-  findDuplicate?(key: Buffer, call: BackendCall<Op>): Promise<(() => Promise<Answer>) | undefined>;
+  /**
+   * Waits while another copy of a message is in progress. If one was delivered, gives the function that answers without
+   * delivering the message again.
+   */
+  findDuplicate?(call: BackendCall<Op>): Promise<(() => Promise<Answer>) | undefined>;
   /** Throws if a new message would be refused, so that it uses up no quota. */
   check?(call: BackendCall<Op>): Promise<void>;
   run(call: BackendCall<Op>): Promise<BackendAnswer>;

@@ -32,14 +32,25 @@ export const MIGRATION_OPTIONS = {
     repeats: true,
     help: "A SPIFFE ID that may present these tenants' chains without seals",
   },
+  "shared-contexts": { help: "Pass on a unary handler's reply even if it names another tenant's context" },
   "forget-vendor-retries": { help: "Accept that dispatch ids in the vendor's state file could be sent again" },
 } satisfies Record<string, Option>;
 
-export function migrationFlags(input: Input): { trustedRelays: TrustedRelay[]; forgetVendorRetries: boolean } {
+interface MigrationFlags {
+  trustedRelays: TrustedRelay[];
+  sharedContexts: boolean;
+  forgetVendorRetries: boolean;
+}
+
+export function migrationFlags(input: Input): MigrationFlags {
   const trustedRelays = input.options("trusted-relay").map(parseTrustedRelay);
   if (!trustedRelays.every((relay) => relay !== undefined))
     throw new UsageError(`--trusted-relay takes ${TRUSTED_RELAY_HINT}.`);
-  return { trustedRelays, forgetVendorRetries: input.has("forget-vendor-retries") };
+  return {
+    trustedRelays,
+    sharedContexts: input.has("shared-contexts"),
+    forgetVendorRetries: input.has("forget-vendor-retries"),
+  };
 }
 
 /** Resolves to the name of the signal that asks the process to stop. */

@@ -10,7 +10,7 @@ import { BASE_URL_RULE, baseUrlOf } from "../http/agent-path.ts";
 import { ROOT_KEY_ID } from "../identity/key-files.ts";
 import { isIssuerText, PROVIDER_NAME } from "../identity/provider-names.ts";
 import { isSpiffeId, isSpiffePattern, isTenantId, isTrustDomain } from "../identity/spiffe.ts";
-import { parseDuration } from "../lib/clock.ts";
+import { DURATION_HINT, parseDuration } from "../lib/clock.ts";
 import { isSubject, SUBJECT_RULE } from "../store/policy-schema.ts";
 import { type DatabaseAddress, parseDatabaseUrl } from "../store/postgres/url.ts";
 import { parseRate, RATE_HINT } from "../store/rate-counts.ts";
@@ -161,6 +161,10 @@ function a2a(files: FileFields) {
     max_request_body_bytes: whole(1, 2 ** 28),
     deadline_seconds: whole(1, 60),
     max_wait_seconds: whole(1, DAY_SECONDS / 2).default(600),
+    repeat_window: field(`${DURATION_HINT}, or false`, (value) =>
+      typeof value === "string" ? parseDuration(value) : value === false ? value : undefined,
+    ).optional(),
+    shared_contexts: flag.default(false),
     max_concurrent_requests: whole(1),
     max_json_nesting_depth: whole(1, 32),
     max_json_nodes: whole(1, 1_000_000),

@@ -41,6 +41,14 @@ export function warningsOf(config: Config): string[] {
       sidecar.agent_invoke_context?.include_full_prior_payloads,
       "sidecar.agent_invoke_context.include_full_prior_payloads adds nothing, as each arrival is delivered alone",
     ],
+    [
+      a2a && !notHosted && a2a.repeat_window !== undefined,
+      "a2a.repeat_window changes nothing with profile: hosted, where a repeat gets its task for as long as that is kept; remove it",
+    ],
+    [
+      a2a?.shared_contexts && !capabilitiesOf(a2a.profile).vendorContract,
+      "a2a.shared_contexts applies only with profile: unary; remove it",
+    ],
     [notHosted && notHosted.ai_label !== DEFAULT_LABEL, "a2a.ai_label applies only with profile: hosted; remove it"],
     [
       notHosted && notHosted.tasks.max_open_per_caller !== DEFAULT_MAX_OPEN,

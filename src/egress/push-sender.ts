@@ -7,6 +7,7 @@ import type { Audit } from "../audit/audit.ts";
 import type { Actor, PushEvent } from "../audit/events.ts";
 import type { Authorizer } from "../authz/authorizer.ts";
 import { splitOwner } from "../authz/principal.ts";
+import { ChosenContextIds } from "../authz/private-contexts.ts";
 import { mayNotify } from "../authz/webhooks.ts";
 import { type ConnectOptions, type HttpClient, networkErrorName } from "../http/client.ts";
 import { sha256 } from "../identity/keys.ts";
@@ -14,6 +15,7 @@ import { type Clock, DAY_MS, unixSeconds } from "../lib/clock.ts";
 import { parseExact } from "../lib/json/exact.ts";
 import { jsonBytes } from "../lib/json/text.ts";
 import type { Lifetime } from "../lib/lifetime.ts";
+import type { OwnershipStore } from "../store/ownership.ts";
 import type { Notification, PushOutbox } from "../store/push-outbox.ts";
 import type { RowLease, RowLeases } from "../store/row-leases.ts";
 import { type JobKind, withinJob } from "./leased-jobs.ts";
@@ -40,6 +42,7 @@ export interface PushSenderContext {
   authorizer: Authorizer;
   audit: Audit;
   auditEvents: { actor: Actor };
+  ownership: OwnershipStore;
   pushSettings: PushSettings | undefined;
 }
 
@@ -63,7 +66,7 @@ export class PushSender implements JobKind {
     const { outbox, clock } = this;
     let notification = await outbox.next(lease);
     for (let sent = 0; notification; sent++) {
-      const { authorizer, audit, pushSettings: settings } = this.context();
+      const { authorizer, audit, ownership, pushSettings: settings } = this.context();
       const { webhook, failures, createdAt, id } = notification;
       if (lifetime.reason || sent >= PER_TURN) return outbox.postpone(lease, failures, 0);
       if (!authorizer.endsRefusedTasks || !audit.writable) return outbox.postpone(lease, failures, FIRST_RETRY_MS);
@@ -73,9 +76,11 @@ export class PushSender implements JobKind {
         return outbox.discard(lease);
       }
 
-      const outcome = await withinJob(lifetime, clock, TIMEOUT_MS, (step) =>
-        this.#post(settings, notification as Notification, step),
-      );
+      const shown = {
+        ...notification,
+        body: await new ChosenContextIds(ownership, lease.owner).inText(notification.body),
+      };
+      const outcome = await withinJob(lifetime, clock, TIMEOUT_MS, (step) => this.#post(settings, shown, step));
       const isDelivered = typeof outcome === "number" && outcome >= 200 && outcome < 300;
       const problem = isDelivered ? undefined : typeof outcome === "number" ? `HTTP ${outcome}` : outcome;
       if (problem && !BODY_REFUSED.includes(outcome as number) && clock.now() < createdAt + GIVE_UP_MS) {

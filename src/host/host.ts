@@ -54,6 +54,7 @@ const IN_PROCESS: Connection = { timeout: () => {} };
 
 export interface HostOptions {
   trustedRelays: readonly TrustedRelay[];
+  sharedContexts?: boolean;
   forgetVendorRetries: boolean;
   /** Whether the operator accepts the loss of state that the site once had. */
   newState?: boolean;
@@ -86,7 +87,7 @@ export class Host {
 
   private constructor(
     private config: Config,
-    { trustedRelays, log, clock }: HostOptions,
+    { trustedRelays, sharedContexts = false, log, clock }: HostOptions,
     { inventory, database, policyStore, policySource }: SiteStorage,
     private readonly tracer: Tracer | undefined,
   ) {
@@ -117,6 +118,7 @@ export class Host {
       database,
       policyStore,
       trustedRelays,
+      sharedContexts,
       siblings: {
         configOf: (id) => this.agents.get(id)?.config,
         connect: { local: (request) => this.fetch("external", request, IN_PROCESS) },

@@ -29,6 +29,8 @@ export class Call {
   isAnonymous = false;
   /** Gives the other end of its connection. Absent for work that has none. */
   remote: (() => Bun.SocketAddress | null | undefined) | undefined;
+  /** Whether it goes on after its caller hangs up, because its answer is kept for a repeat. */
+  outlastsCaller = false;
   /** Whether its response is a stream that has begun. */
   isStreaming = false;
   /** What the metrics count it as, if it has an answer that is not a plain success. */
@@ -109,6 +111,6 @@ export class HttpCall extends Call {
   endWithCaller(): void {
     const { signal } = this.request;
     if (signal.aborted) this.lifetime.end(new CallerGone());
-    else signal.onabort = () => this.lifetime.end(new CallerGone());
+    else signal.onabort = () => this.outlastsCaller || this.lifetime.end(new CallerGone());
   }
 }

@@ -123,6 +123,10 @@ export const ERRORS = {
     "The invitation is unknown, used, expired, revoked or meant for someone else. Ask for a new one.",
   ],
   ERR_INVITATION_REFUSED: [409, "The inviter cannot add this agent. Resolve what the detail names and accept again."],
+  ERR_MESSAGE_ALREADY_DELIVERED: [
+    502,
+    "The agent was already given this message, and its reply is not known. Check what it did before sending under a new messageId.",
+  ],
   ERR_MISSING_AAC_MACAROON: [
     401,
     "No usable credential was sent. Send `Authorization: AAC-Macaroon <token>` once, or an API key if the Agent Card offers that.",

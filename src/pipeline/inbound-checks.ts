@@ -5,6 +5,7 @@ import { isLoop } from "../authority/grant.ts";
 import { checkLinks } from "../authz/links.ts";
 import { checkOwnership } from "../authz/ownership.ts";
 import { assertScope, type Principal } from "../authz/principal.ts";
+import type { ContextNames } from "../authz/private-contexts.ts";
 import type { Call } from "../http/call.ts";
 import { sha256 } from "../identity/keys.ts";
 import { Refusal } from "../lib/errors.ts";
@@ -37,12 +38,13 @@ export function checkBodyHash({ grant }: Principal, operation: Operation): void 
     throw new Refusal("ERR_DPOP_BODY_MISMATCH");
 }
 
+/** Resolves to the names of the operation's context, if the agent knows that under a private id. */
 export async function checkA2aOperation(
   agent: AgentContext,
   principal: Principal,
   operation: A2aOperation,
   memory: MemoryReservation,
-): Promise<void> {
+): Promise<ContextNames | undefined> {
   const { capabilities } = agent.rules;
   const { request } = operation;
   const { grant } = principal;
@@ -57,7 +59,7 @@ export async function checkA2aOperation(
   if (isSend(request)) checkLinks(request.params.message, agent.allowedUrlOrigins);
   // A caller that is out of memory may still cancel, since that is how it makes room.
   if (request.method !== "CancelTask") memory.assertMayReply();
-  await checkOwnership(agent.ownership, principal.owner, request, capabilities);
+  return checkOwnership(agent.ownership, principal.owner, request, capabilities);
 }
 
 /**

@@ -1,10 +1,10 @@
-import { type Answer, inspectAnswer } from "../a2a/answer.ts";
-import { waitForCopies } from "../a2a/duplicate.ts";
+import { inspectAnswer } from "../a2a/answer.ts";
 import { forwardedHeaders } from "../a2a/forwarded-headers.ts";
-import { isMessage, type Operation, sentMessage } from "../a2a/operation.ts";
+import { type A2aOperation, isMessage, type Operation, sentMessage } from "../a2a/operation.ts";
 import { taskIdOf } from "../a2a/request.ts";
 import { taskBusy } from "../a2a/rpc.ts";
 import { assertUnexpired, type Principal } from "../authz/principal.ts";
+import { ChosenContextIds, withPrivateContext } from "../authz/private-contexts.ts";
 import type { Backend, BackendAnswer, BackendCall } from "../backends/backend.ts";
 import { slowBody } from "../http/body.ts";
 import type { HttpCall } from "../http/call.ts";
@@ -81,7 +81,7 @@ export async function receive<Op extends Operation>(
   // A decider owns nothing here and brings no work, so the stages below do not apply to it.
   facts.answer = await backend.answerDecider?.({ call, principal, operation, memory });
   if (facts.answer) return { ...facts.answer, memory };
-  if (operation.kind === "a2a") await checkA2aOperation(agent, principal, operation, memory);
+  const context = operation.kind === "a2a" ? await checkA2aOperation(agent, principal, operation, memory) : undefined;
   assertUnexpired(principal, agent.clock.now());
   if (operation.kind === "a2a" && rules.capabilities.openTasks) call.taskId = taskIdOf(operation.request);
   const restartWait = allowWait(agent, call, principal, operation);
@@ -93,8 +93,10 @@ export async function receive<Op extends Operation>(
   await takeWebhook(agent, work);
 
   // Find a duplicate, or else count the new message and reserve its money.
-  const answerAgain = await findDuplicate(agent, backend, work);
+  const answerAgain = await backend.findDuplicate?.(work);
   const evidence = answerAgain ? undefined : MessageEvidence.received(agent, call.request.headers, work);
+  // From here on the operation is what the agent will see. Evidence and receipts are about what the caller sent.
+  if (context) work.operation = withPrivateContext(work.operation as A2aOperation, context) as Op;
   if (!answerAgain && isMessage(operation)) {
     await admitMessage(agent, backend, work);
     await evidence?.keepAhead();
@@ -102,29 +104,17 @@ export async function receive<Op extends Operation>(
   }
 
   // Run the backend, and settle the money by its answer.
-  const answer = await authority.run((headers) => {
+  const answer = await authority.run(async (headers) => {
     Object.assign(work.headers, headers);
-    return runWithPush(agent, work, answerAgain ?? (() => keepingEvidence(evidence, backend.run(work))));
+    const given = await runWithPush(agent, work, answerAgain ?? (() => keepingEvidence(evidence, backend.run(work))));
+    const mayBePrivate = operation.kind === "a2a" && !rules.capabilities.vendorContract;
+    return mayBePrivate ? new ChosenContextIds(agent.ownership, principal.owner, context).inAnswer(given) : given;
   });
   facts.answer = answer;
   await keepOwnReceipt(agent, call);
 
   // A stream gets its waiting time anew at each event.
   return { ...(answer.events ? await inspectAnswer(answer, restartWait) : answer), memory };
-}
-
-async function findDuplicate<Op extends Operation>(
-  agent: AgentContext,
-  backend: Backend<Op>,
-  work: BackendCall<Op>,
-): Promise<(() => Promise<Answer>) | undefined> {
-  const key = backend.idempotencyKey?.(work.principal.owner, work.operation);
-  if (!key) return undefined;
-  work.idempotencyKey = key;
-  work.releaseCopies = await waitForCopies(agent.copies, key, work.call);
-  const answerAgain = await backend.findDuplicate?.(key, work);
-  if (answerAgain) work.releaseCopies();
-  return answerAgain;
 }
 
 /** Everything that can refuse a new message comes before the count, so that a refused one uses no quota. */

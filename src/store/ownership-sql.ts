@@ -3,6 +3,7 @@ import { batched, marks, rowMarks } from "./batch.ts";
 import type { Database, Schema, Transaction } from "./database.ts";
 import { type Leases, LocalLeases, type Release } from "./leases.ts";
 import {
+  type ContextRecord,
   MAX_PARTIES,
   type OwnershipStore,
   type Retention,
@@ -41,6 +42,7 @@ export const OWNERSHIP_SCHEMA: Schema = {
      INSERT INTO owner_counts VALUES (new.owner, new.state, 1) ON CONFLICT DO UPDATE SET count = count + 1; END`,
     "ALTER TABLE tasks ADD COLUMN signing_keys TEXT NOT NULL DEFAULT ''",
     "ALTER TABLE tasks ADD COLUMN parties TEXT NOT NULL DEFAULT ''",
+    "ALTER TABLE contexts ADD COLUMN chosen_id TEXT",
   ],
   postgres: {
     1: `CREATE TABLE owners (id INTEGER PRIMARY KEY, name TEXT NOT NULL UNIQUE);
@@ -89,8 +91,10 @@ const LOCK_RETRY_MS = 40;
 interface ContextClaim {
   owner: string;
   contextId: string;
+  chosenId?: string;
 }
 
+type ContextRow = ContextRecord & { usedAt: number };
 type TaskRow = Omit<TaskRecord, "state"> & { state: number };
 
 const COLUMNS = `tasks.id, context_id AS "contextId", state, updated_at AS "updatedAt"`;
@@ -137,35 +141,44 @@ export class OwnershipRows {
   ) {}
 
   async claimContext(owner: string, contextId: string): Promise<boolean> {
-    return (await this.claimContexts([{ owner, contextId }]))[0] as boolean;
+    return (await this.claimContexts([{ owner, contextId }]))[0] === owner;
   }
 
-  /** Decides the claims in their order, with a few statements for each owner. */
-  async claimContexts(claims: readonly ContextClaim[]): Promise<boolean[]> {
+  contexts(ids: readonly string[]): Promise<ContextRow[]> {
+    const sql = `SELECT contexts.id, name AS owner, chosen_id AS "chosenId", used_at AS "usedAt"
+      FROM contexts JOIN owners ON owners.id = contexts.owner WHERE contexts.id IN ${marks(ids)}`;
+    return this.tx.all(sql, ...ids);
+  }
+
+  /** Decides the claims in their order, with a few statements for each owner. Gives the owner of each context. */
+  async claimContexts(claims: readonly ContextClaim[]): Promise<string[]> {
     const { tx } = this;
     const now = this.time.latest();
-    const ids = claims.map((claim) => claim.contextId);
-    const sql = `SELECT contexts.id, name, used_at FROM contexts JOIN owners ON owners.id = owner WHERE contexts.id IN`;
-    const rows = await tx.all<{ id: string; name: string; used_at: number }>(`${sql} ${marks(ids)}`, ...ids);
-    const known = new Map(rows.map((row) => [row.id, row]));
-    const [added, touched] = [new Map<string, string[]>(), [] as string[]];
-    const results = claims.map(({ owner, contextId: id }) => {
+    const known = new Map((await this.contexts(claims.map((claim) => claim.contextId))).map((row) => [row.id, row]));
+    const [added, touched, renamed] = [new Map<string, ContextRow[]>(), [] as string[], [] as ContextRow[]];
+    const results = claims.map(({ owner, contextId: id, chosenId }) => {
       const row = known.get(id);
-      if (row && row.name !== owner) return false;
-      if (!row) added.getOrInsert(owner, []).push(id);
-      else if (now - row.used_at > TOUCH_MS) touched.push(id);
-      known.set(id, { id, name: owner, used_at: now });
-      return true;
+      if (row && row.owner !== owner) return row.owner;
+      const claimed = { id, owner, chosenId: chosenId ?? row?.chosenId ?? null, usedAt: now };
+      if (!row) added.getOrInsert(owner, []).push(claimed);
+      else if (now - row.usedAt > TOUCH_MS) touched.push(id);
+      // A reply may have named a private context again after its record, and with it the chosen id, was forgotten.
+      if (row && row.chosenId !== claimed.chosenId) renamed.push(claimed);
+      known.set(id, claimed);
+      return owner;
     });
     if (touched.length > 0)
       await tx.run(`UPDATE contexts SET used_at = ? WHERE id IN ${marks(touched)}`, now, ...touched);
-    for (const [owner, newIds] of added) {
+    for (const [owner, rows] of added) {
       const id = await this.#addOwner(owner);
-      const surplus = (await this.#count(id, [CONTEXTS])) + newIds.length - this.retention.maxPerOwner;
-      if (surplus > 0) await tx.run(DROP_CONTEXTS, id, Number.MAX_SAFE_INTEGER, Math.min(surplus, newIds.length));
-      const values = newIds.map((contextId) => [contextId, id, now]);
+      const { keepsContexts, maxPerOwner } = this.retention;
+      const surplus = keepsContexts ? 0 : (await this.#count(id, [CONTEXTS])) + rows.length - maxPerOwner;
+      if (surplus > 0) await tx.run(DROP_CONTEXTS, id, Number.MAX_SAFE_INTEGER, Math.min(surplus, rows.length));
+      const values = rows.map((row) => [row.id, id, now, row.chosenId]);
       await tx.run(`INSERT INTO contexts VALUES ${rowMarks(values)}`, ...values.flat());
     }
+    for (const { id, chosenId } of renamed)
+      await tx.run("UPDATE contexts SET chosen_id = ? WHERE id = ?", chosenId, id);
     return results;
   }
 
@@ -250,6 +263,7 @@ export class OwnershipRows {
       (SELECT id FROM tasks WHERE owner = ?1 AND state = ?2 AND updated_at < ?3 AND used_at < ?3 LIMIT ?4)`;
     let dropped = 0;
     for (const { state } of counts) {
+      if (state === CONTEXTS && this.retention.keepsContexts) continue;
       dropped += await (state === CONTEXTS
         ? this.tx.run(DROP_CONTEXTS, owner, before - TOUCH_MS, SWEEP_ROWS)
         : this.tx.run(dropTasks, owner, state, before, SWEEP_ROWS));
@@ -308,8 +322,12 @@ export class SqlOwnershipStore implements OwnershipStore {
     return new OwnershipRows(tx, this.retention(), this.time);
   }
 
-  claimContext(owner: string, contextId: string): Promise<boolean> {
-    return this.#claimContext({ owner, contextId });
+  claimContext(owner: string, contextId: string, chosenId?: string): Promise<string> {
+    return this.#claimContext({ owner, contextId, chosenId });
+  }
+
+  contexts(ids: readonly string[]): Promise<ContextRecord[]> {
+    return this.database.read((tx) => this.within(tx).contexts(ids));
   }
 
   async task(id: string): Promise<TaskRecord | undefined> {

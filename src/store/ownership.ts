@@ -23,6 +23,14 @@ export interface TaskSenders {
 /** A task with more parties is canceled, because a block on one that is not kept would miss it. */
 export const MAX_PARTIES = 256;
 
+export interface ContextRecord {
+  /** The agent's id of the context, as `contextKey` writes it. */
+  id: string;
+  owner: string;
+  /** The id that its owner uses, if `id` is a private one. */
+  chosenId: string | null;
+}
+
 export type Position = Pick<TaskRecord, "updatedAt" | "id">;
 
 export interface TaskQuery {
@@ -46,6 +54,8 @@ export interface Retention {
   retentionMs: number;
   /** For tasks and for contexts, each. Beyond it, that owner's least recently used one is forgotten. */
   maxPerOwner: number;
+  /** Exempts contexts from both limits, where a forgotten one could not be told from a new one. */
+  keepsContexts?: boolean;
 }
 
 export type SharedContexts = Pick<OwnershipStore, "claimContext">;
@@ -55,8 +65,10 @@ export type SharedContexts = Pick<OwnershipStore, "claimContext">;
  * `ERR_STATE_STORE_UNAVAILABLE`.
  */
 export interface OwnershipStore {
-  /** Gives an unseen context to `owner`, atomically. False if it is another's. */
-  claimContext(owner: string, contextId: string): Promise<boolean>;
+  /** Gives an unseen context to `owner`, atomically. Resolves to the owner that the context then has. */
+  claimContext(owner: string, contextId: string, chosenId?: string): Promise<string>;
+  /** The records that exist of these contexts. */
+  contexts(ids: readonly string[]): Promise<ContextRecord[]>;
   task(id: string): Promise<TaskRecord | undefined>;
   /**
    * Adds or updates a task. False if it is another's. An unspecified state never replaces a known one. `senders` are

@@ -8,6 +8,7 @@ import { IDEMPOTENCY_SCHEMA } from "./idempotency.ts";
 import { LEDGER_SCHEMA } from "./ledger-rows.ts";
 import { OWNERSHIP_SCHEMA } from "./ownership-sql.ts";
 import { PUSH_SCHEMA } from "./push-schema.ts";
+import { RECEIVED_MESSAGES_SCHEMA } from "./received-messages.ts";
 import { SENT_TASKS_SCHEMA } from "./sent-tasks.ts";
 
 /**
@@ -18,6 +19,7 @@ export const SCHEMAS: readonly Schema[] = [
   OWNERSHIP_SCHEMA,
   LEDGER_SCHEMA,
   CALLERS_SCHEMA,
+  RECEIVED_MESSAGES_SCHEMA,
   EVENTS_SCHEMA,
   PUSH_SCHEMA,
   EVIDENCE_SCHEMA,

@@ -60,7 +60,7 @@ describe.each([
   test("a context goes to the first to claim it", async () => {
     const { records } = await open(ROOMY);
     const claims = await Promise.all(["ann", "bob", "ann"].map((owner) => records.claimContext(owner, "c")));
-    expect(claims).toEqual([true, false, true]);
+    expect(claims).toEqual(["ann", "ann", "ann"]);
   });
 
   test("ids of the greatest length are kept exactly, in any script", async () => {
@@ -70,7 +70,7 @@ describe.each([
     const text = String.fromCharCode(...(await fc.sample(fc.noBias(unit), { seed: 1, numRuns: 1024 })));
     const ids = [text, `${text.slice(2)}😀`, ...[800, 801, 1022, 1023].map((length) => text.slice(0, length))];
     for (const [index, id] of ids.entries()) {
-      expect([await records.claimContext("ann", id), await records.claimContext("bob", id)]).toEqual([true, false]);
+      expect([await records.claimContext("ann", id), await records.claimContext("bob", id)]).toEqual(["ann", "ann"]);
       for (const record of [task(crypto.randomUUID(), "ann", WORKING, index, id), task(id, "bob")]) {
         await records.recordTask(record);
         expect(await records.task(record.id)).toEqual(record);
@@ -131,7 +131,22 @@ describe.each([
     await records.claimContext("bob", "bobs");
     for (const id of ["a", "b", "a", "c"]) await pass().then(() => records.claimContext("ann", id));
     const claims = await Promise.all(["bobs", "a", "b", "c"].map((id) => records.claimContext("eve", id)));
-    expect(claims).toEqual([false, false, true, false]);
+    expect(claims).toEqual(["bob", "ann", "eve", "ann"]);
+  });
+
+  test("a context that is to be kept outlasts the cap and the retention", async () => {
+    const { records, pass } = await open({ retentionMs: 1, maxPerOwner: 1, keepsContexts: true });
+    for (const id of ["a", "b"]) await records.claimContext("ann", id);
+    await pass();
+    await pass();
+    expect(await Promise.all(["a", "b"].map((id) => records.claimContext("eve", id)))).toEqual(["ann", "ann"]);
+  });
+
+  test("a private context keeps its chosen id, and takes it again if a reply recorded it without", async () => {
+    const { records } = await open(ROOMY);
+    for (const chosenId of [undefined, "1", undefined]) await records.claimContext("ann", "c", chosenId);
+    await records.claimContext("bob", "c", "2");
+    expect(await records.contexts(["c", "d"])).toMatchObject([{ id: "c", owner: "ann", chosenId: "1" }]);
   });
 
   test("what has expired is forgotten, and its next owner is safe from the last", async () => {
@@ -146,11 +161,11 @@ describe.each([
     Object.assign(retention, ROOMY, { maxPerOwner: 1 });
     expect([await records.recordTask(task("t449", "bob")), await records.claimContext("bob", "c")]).toEqual([
       true,
-      true,
+      "bob",
     ]);
     expect(await listed(records, "ann")).toEqual(["kept", 1]);
     await records.claimContext("ann", "d");
-    expect([(await records.task("t449"))?.owner, await records.claimContext("ann", "c")]).toEqual(["bob", false]);
+    expect([(await records.task("t449"))?.owner, await records.claimContext("ann", "c")]).toEqual(["bob", "bob"]);
   });
 
   test("owners are listed while they have an open task", async () => {
@@ -182,7 +197,7 @@ test("SQLite forgets an owner that has nothing left, and its number passes nothi
   await pass();
   await pass();
   expect(await store.read((tx) => tx.all("SELECT name FROM owners"))).toEqual([]);
-  expect([await records.claimContext("bob", "c"), await records.claimContext("ann", "c")]).toEqual([true, false]);
+  expect([await records.claimContext("bob", "c"), await records.claimContext("ann", "c")]).toEqual(["bob", "bob"]);
 });
 
 test("both engines answer alike to any run of task operations", async () => {
@@ -223,7 +238,7 @@ test("replicas on PostgreSQL give each context to one owner", async () => {
   const [anns = [], bobs] = await Promise.all(
     replicas.map(({ records }, n) => Promise.all(ids.map((id) => records.claimContext(n ? "bob" : "ann", id)))),
   );
-  expect(bobs).toEqual(anns.map((isAnns) => !isAnns));
+  expect(bobs).toEqual(anns);
 });
 
 describe("contexts in Valkey", () => {
@@ -232,24 +247,17 @@ describe("contexts in Valkey", () => {
     server = await startValkey();
     onCleanUp(server.stop);
   });
-  const open = async (retention = ROOMY, namespace = newNamespace()): Promise<ValkeyContexts> =>
-    new ValkeyContexts(await server.connect({ namespace }), () => retention);
+  const open = async (namespace = newNamespace()): Promise<ValkeyContexts> =>
+    new ValkeyContexts(await server.connect({ namespace }));
 
-  test("have one owner among replicas, and leave no key that never expires", async () => {
+  test("have one owner among replicas for good, also if an earlier release let them expire", async () => {
     const namespace = newNamespace();
-    const [a, b] = [await open(ROOMY, namespace), await open(ROOMY, namespace)];
-    expect((await Promise.all([a.claimContext("ann", "c"), b.claimContext("bob", "c")])).sort()).toEqual([false, true]);
-    const keys = (await server.admin("KEYS", `aac:1:{${namespace}}:*`)) as string[];
-    expect(keys).toHaveLength(2);
-    for (const key of keys) expect(await server.admin("PTTL", key)).toBeGreaterThan(0);
-  });
-
-  test("are capped by taking the owner's own least recently used one", async () => {
-    const contexts = await open({ ...ROOMY, maxPerOwner: 2 });
-    await contexts.claimContext("bob", "bobs");
-    for (const id of ["a", "b", "a", "c"]) await contexts.claimContext("ann", id);
-    const claims = await Promise.all(["bobs", "a", "b", "c"].map((id) => contexts.claimContext("eve", id)));
-    expect(claims).toEqual([false, false, true, false]);
+    const [a, b] = [await open(namespace), await open(namespace)];
+    const [one, other] = await Promise.all([a.claimContext("ann", "c"), b.claimContext("bob", "c")]);
+    const [key = ""] = (await server.admin("KEYS", `aac:1:{${namespace}}:*`)) as string[];
+    expect([one, await server.admin("PTTL", key)]).toEqual([other, -1]);
+    await server.admin("PEXPIRE", key, "60000");
+    expect([await a.claimContext("eve", "c"), await server.admin("PTTL", key)]).toEqual([one, -1]);
   });
 
   test("are refused, and never guessed, when the server is full, may evict or is gone", async () => {

@@ -1,5 +1,5 @@
 import type { Answer, BodyRules } from "../../a2a/answer.ts";
-import { idempotencyKey } from "../../a2a/duplicate.ts";
+import { idempotencyKey, waitForCopies } from "../../a2a/duplicate.ts";
 import { isActive, isOpen, type Message, type Task } from "../../a2a/objects.ts";
 import { type A2aOperation, sentMessage } from "../../a2a/operation.ts";
 import { pushUnsupported } from "../../a2a/push-config.ts";
@@ -20,6 +20,7 @@ import { Refusal } from "../../lib/errors.ts";
 import { turnForHeavyWork } from "../../lib/event-loop.ts";
 import { FREE_BYTES } from "../../limits/memory.ts";
 import { StoreFault } from "../../store/database.ts";
+import type { Leases } from "../../store/leases.ts";
 import type { TaskRecord } from "../../store/ownership.ts";
 import { traceIdOf } from "../../telemetry/tracer.ts";
 import type { A2aBackend, BackendCall, DeciderCall } from "../backend.ts";
@@ -35,7 +36,8 @@ type A2aCall = BackendCall<A2aOperation>;
 export interface HostedBackendParts {
   tasks: HostedTasks;
   runs: HandlerRuns;
-
+  /** Makes the copies of one message take turns. */
+  copies: Leases;
   /** Absent for an agent that only reads events. */
   handler: Handler | undefined;
   rules: BodyRules;
@@ -46,21 +48,21 @@ export interface HostedBackendParts {
 export class HostedBackend implements A2aBackend {
   constructor(private readonly parts: HostedBackendParts) {}
 
-  idempotencyKey(owner: string, operation: A2aOperation): Buffer | undefined {
-    const message = sentMessage(operation);
-    return message && idempotencyKey(owner, message);
-  }
-
   answerDecider(call: DeciderCall<A2aOperation>): Promise<Answer | undefined> {
     return answerDecider(this.parts.tasks, call).catch(asUndelivered);
   }
 
   /** A duplicate gets the task that the message first went to. */
-  async findDuplicate(key: Buffer, call: A2aCall): Promise<(() => Promise<Answer>) | undefined> {
-    const { tasks } = this.parts;
-    const id = await tasks.taskOf(key);
-    const request = call.operation.request as SendRequest;
-    return id ? async () => this.#answer(call, request, await tasks.watch(id, senderView(call, request))) : undefined;
+  async findDuplicate(call: A2aCall): Promise<(() => Promise<Answer>) | undefined> {
+    const { tasks, copies } = this.parts;
+    const { request } = call.operation;
+    if (!isSend(request)) return undefined;
+    call.idempotencyKey = idempotencyKey(call.principal.owner, request.params.message);
+    call.releaseCopies = await waitForCopies(copies, call.idempotencyKey, call.call);
+    const id = await tasks.taskOf(call.idempotencyKey);
+    if (!id) return undefined;
+    call.releaseCopies();
+    return async () => this.#answer(call, request, await tasks.watch(id, senderView(call, request)));
   }
 
   async check({ principal, operation, memory }: A2aCall): Promise<void> {

@@ -1,5 +1,5 @@
 import { type Answer, type BodyRules, inspectAnswer, peek } from "../../a2a/answer.ts";
-import { answerDuplicate, firstReply, idempotencyKey } from "../../a2a/duplicate.ts";
+import { answerDuplicate, firstReply, repeatKey } from "../../a2a/duplicate.ts";
 import { isActive, isOpen, isTerminal } from "../../a2a/objects.ts";
 import { type A2aOperation, taskOperation } from "../../a2a/operation.ts";
 import { pushUnsupported } from "../../a2a/push-config.ts";
@@ -18,7 +18,7 @@ import { askForSummary, askOrConfirmCancel, isUnreadable } from "../../a2a/task-
 import type { Audit } from "../../audit/audit.ts";
 import { spentInMetadata } from "../../authz/budgets.ts";
 import { openTasks } from "../../authz/ownership.ts";
-import { KeyWithdrawn } from "../../authz/principal.ts";
+import { KeyWithdrawn, splitOwner } from "../../authz/principal.ts";
 import { sendersOf } from "../../authz/task-senders.ts";
 import type { Clock } from "../../lib/clock.ts";
 import { messageOf, Refusal } from "../../lib/errors.ts";
@@ -32,7 +32,7 @@ import type { A2aBackend, BackendCall } from "../backend.ts";
 import { pushHeaders, revocationHeaders } from "../context-headers.ts";
 import type { Handler, HandlerCall } from "../handler.ts";
 import { listTasks } from "../list-tasks.ts";
-import type { RecentReplies } from "./recent-replies.ts";
+import { FirstCopy, type RepeatWindow } from "./repeats.ts";
 import { ReplyRecorder } from "./reply-recorder.ts";
 import { answerWithFallback } from "./stream-fallback.ts";
 import { UnnamedTasks } from "./unnamed-tasks.ts";
@@ -47,8 +47,10 @@ export interface ProxyBackendParts {
   handler: Handler;
   ownership: OwnershipStore;
   ledger: Ledger;
-  /** Absent without a rate limit, where a duplicate has no quota to save and so reaches the agent. */
-  recentReplies: RecentReplies | undefined;
+  /** Absent where a repeat reaches the agent. */
+  repeats: RepeatWindow | undefined;
+  /** Whether a `unary` handler's reply may name a context of any other caller's. */
+  sharesContexts: boolean;
   rules: BodyRules;
   audit: Audit;
   log: Log;
@@ -65,17 +67,20 @@ export class ProxyBackend implements A2aBackend {
     );
   }
 
-  idempotencyKey(owner: string, { request }: A2aOperation): Buffer | undefined {
-    if (!this.parts.recentReplies || !isSend(request)) return undefined;
-    const { message, configuration, metadata } = request.params;
-    return idempotencyKey([owner, configuration, metadata], message);
-  }
-
-  async findDuplicate(key: Buffer, call: A2aCall): Promise<(() => Promise<Answer>) | undefined> {
-    const { recentReplies, rules } = this.parts;
-    const first = recentReplies?.get(key.toString("base64"));
-    const read = (operation: A2aOperation): Promise<Answer> => this.run({ ...call, operation });
-    return first && (() => answerDuplicate(first, call.operation.request as SendRequest, rules, read));
+  async findDuplicate(sending: A2aCall): Promise<(() => Promise<Answer>) | undefined> {
+    const { repeats, rules, log } = this.parts;
+    const { request } = sending.operation;
+    if (!repeats || !isSend(request)) return undefined;
+    const key = repeatKey(sending.principal.owner, request.params.message);
+    const found = await FirstCopy.claim(repeats, key, sending, log);
+    if (found instanceof FirstCopy) {
+      sending.firstCopy = found;
+      return undefined;
+    }
+    return async () => {
+      if (!found.reply) throw new Refusal("ERR_MESSAGE_ALREADY_DELIVERED");
+      return answerDuplicate(found.reply, request, rules, (operation) => this.run({ ...sending, operation }));
+    };
   }
 
   async run(call: A2aCall): Promise<Answer> {
@@ -128,8 +133,8 @@ export class ProxyBackend implements A2aBackend {
   }
 
   async #send(sending: A2aCall, request: SendRequest): Promise<Answer> {
-    const { call, principal, operation, idempotencyKey: key } = sending;
-    const { ownership, handler, recentReplies, rules } = this.parts;
+    const { call, principal, operation, firstCopy } = sending;
+    const { ownership, handler, rules } = this.parts;
     const sent = request.params.message;
     let { releaseTask } = sending;
     let isFirst = true;
@@ -140,7 +145,13 @@ export class ProxyBackend implements A2aBackend {
     });
     const senders = sendersOf(principal);
     if (sent.taskId && senders) await this.#addSenders(sending, sent.taskId, senders);
-    const answer = await answerWithFallback(handler, operation, rules, handlerCall(sending));
+    if (firstCopy) firstCopy.mayHaveActed = true;
+    // A caller that hung up usually sends the message again, and then needs the reply to this copy.
+    call.outlastsCaller = firstCopy !== undefined && request.method === "SendMessage";
+    const answer = await answerWithFallback(handler, operation, rules, handlerCall(sending)).catch((error: unknown) => {
+      if (firstCopy && call.provesUndelivered(error)) firstCopy.mayHaveActed = false;
+      throw error;
+    });
     const recorder = new ReplyRecorder(ownership, principal.owner, call.lifetime, {
       contextId: sent.contextId,
       senders,
@@ -154,9 +165,9 @@ export class ProxyBackend implements A2aBackend {
       if (task && !isActive(task.status.state) && !isSnapshot) releaseTask?.();
       else if (task && isFirst && !sent.taskId && answer.events)
         releaseTask = await retryWhileAway(call.lifetime, () => ownership.lockTask(task.id));
-      if (isFirst && key && reply.errorCode === undefined)
-        recentReplies?.add(key.toString("base64"), firstReply(reply, answer));
-      sending.releaseCopies?.();
+      // An agent that answers with an error has said that it did not take the message.
+      if (firstCopy && isFirst) firstCopy.mayHaveActed = reply.errorCode === undefined;
+      if (isFirst) firstCopy?.end(firstReply(reply, answer));
       isFirst = false;
     });
   }
@@ -182,10 +193,15 @@ export class ProxyBackend implements A2aBackend {
   }
 
   async #record(recorder: ReplyRecorder, { result }: Reply): Promise<void> {
-    // A plain unary handler may give every caller the same context id, which only its first user can then send.
-    if ((await recorder.record(result, this.parts.clock.now())) || !this.parts.rules.capabilities.openTasks) return;
+    const { clock, rules, sharesContexts } = this.parts;
+    const { vendorContract } = rules.capabilities;
+    // The vendor's handlers name a context after the chain's `task_ref`, which all the agents of one chain present.
+    const isShared = (other: string): boolean =>
+      vendorContract && (sharesContexts || splitOwner(other)[1] === splitOwner(recorder.owner)[1]);
+    if ((await recorder.record(result, clock.now())).every(isShared)) return;
+    const hint = vendorContract ? "; if the handler shares one context on purpose, start with --shared-contexts" : "";
     throw new Refusal("ERR_INVALID_AGENT_RESPONSE", null, {
-      cause: "the reply names another caller's task or context",
+      cause: `the reply names another caller's task or context${hint}`,
     });
   }
 
@@ -230,7 +246,7 @@ export class ProxyBackend implements A2aBackend {
     log.warn("a task is listed by its summary", { task_id: task.id, cause: messageOf(cause) });
     const summary = await askForSummary(task.id, (asked) => handler.answer(asked, rules, call));
     const recorder = new ReplyRecorder(ownership, task.owner, call.lifetime, undefined, task);
-    if (summary && (await recorder.record({ task: summary }, clock.now()))) return summary;
+    if (summary && (await recorder.record({ task: summary }, clock.now())).length === 0) return summary;
     return taskSummary({ id: task.id, contextId: task.contextId, status: { state: task.state } });
   }
 

@@ -13,7 +13,7 @@ export class ReplyRecorder {
 
   constructor(
     private readonly records: OwnershipStore,
-    private readonly owner: string,
+    readonly owner: string,
     /** While the store is away, a write is tried again for this long. */
     private readonly lifetime: Lifetime,
     /** For a message: the context that it has already claimed, and who is behind it. */
@@ -24,10 +24,11 @@ export class ReplyRecorder {
     if (sent?.contextId) this.#contexts.add(sent.contextId);
   }
 
-  /** False if the result names something that is another caller's. */
-  async record(result: Result, nowMs: number): Promise<boolean> {
+  /** Resolves to the other callers whose tasks or contexts the result names. */
+  async record(result: Result, nowMs: number): Promise<string[]> {
     const { records, owner, lifetime } = this;
-    const writes: Promise<boolean>[] = [];
+    const writes: Promise<string>[] = [];
+    const others = async (): Promise<string[]> => (await Promise.all(writes)).filter((one) => one !== owner);
     const context = (id: string | undefined): void => {
       if (id && !this.#contexts.has(id) && this.#contexts.add(id))
         writes.push(retryWhileAway(lifetime, () => records.claimContext(owner, contextKey(id))));
@@ -44,14 +45,16 @@ export class ReplyRecorder {
       const record = { id, owner, contextId, state, updatedAt };
       // A task that the reply only refers to has not had the message.
       const senders = id === reported?.id || !reported ? this.sent?.senders : undefined;
-      writes.push(retryWhileAway(lifetime, () => records.recordTask(record, senders)));
+      const write = async (): Promise<string> =>
+        (await records.recordTask(record, senders)) ? owner : ((await records.task(id))?.owner ?? "");
+      writes.push(retryWhileAway(lifetime, write));
     };
     const reported = reportedTask(result);
     const named = [...messagesIn(result), ...(result.artifactUpdate ? [result.artifactUpdate] : [])];
     for (const { contextId } of [reported ?? {}, ...named]) context(contextId);
     // A task in someone else's context must not become this caller's.
     const mayOwnTasks = reported !== undefined || named.some((one) => one.taskId);
-    if (mayOwnTasks && !(await Promise.all(writes)).every(Boolean)) return false;
+    if (mayOwnTasks && (await others()).length > 0) return others();
     if (reported) {
       const { state, timestamp = "" } = reported.status;
       const unstamped = this.known?.state === state ? this.known.updatedAt : nowMs;
@@ -59,6 +62,6 @@ export class ReplyRecorder {
     }
     for (const one of named) task(one.taskId, one.contextId);
     for (const id of messagesIn(result).flatMap((one) => one.referenceTaskIds ?? [])) task(id);
-    return (await Promise.all(writes)).every(Boolean);
+    return others();
   }
 }

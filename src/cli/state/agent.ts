@@ -78,7 +78,8 @@ async function importValkey(config: Config, target: PostgresDatabase, work: Agen
   await PostgresReplay.endEpoch(target);
   if (!config.a2a) return;
   const { retention } = config.a2a.tasks;
-  const usedAt = (leftMs: number): number => Date.now() - Math.max(0, retention - leftMs);
+  // A key that never expires has -1 left.
+  const usedAt = (leftMs: number): number => Date.now() - (leftMs < 0 ? 0 : Math.max(0, retention - leftMs));
   try {
     await Promise.all([valkey.start(), target.migrate(OWNERSHIP_SCHEMA), target.migrate(IMPORTS_SCHEMA)]);
     for (const table of ["contexts", "tasks"] as const) await work.copy(table, storedOwners(valkey, table, usedAt));

@@ -1,43 +1,24 @@
-import type { Retention, SharedContexts } from "../ownership.ts";
+import type { SharedContexts } from "../ownership.ts";
 import { Script, type Valkey } from "./client.ts";
 
-/**
- * Answers 1 if the context is the owner's. `context:ID` alone says who owns an id. `contexts:OWNER` only orders and
- * counts, and its scores have microseconds, to keep the order of use.
- */
+/** Answers the context's owner. Writing a key again takes away the expiry that an earlier release gave it. */
 const CLAIM = new Script(
   "refuse when full",
-  `local owner, id, retention, cap = args[1], args[2], tonumber(args[3]), tonumber(args[4])
-  local key, owned = prefix .. 'context:' .. id, prefix .. 'contexts:' .. owner
+  `local owner, key = args[1], prefix .. 'context:' .. args[2]
   local holder = redis.call('GET', key)
-  if holder and holder ~= owner then return 0 end
-  if not holder then
-    -- An id is new only if the server cannot have evicted it.
-    if not string.find(redis.call('INFO', 'memory'), '\\nmaxmemory_policy:noeviction', 1, true) then
-      return redis.error_reply('UNFIT set maxmemory-policy noeviction')
-    end
-    redis.call('ZREMRANGEBYSCORE', owned, '-inf', now - 1)
-    redis.call('ZREM', owned, id)
-    if redis.call('ZCARD', owned) >= cap then
-      local oldest = prefix .. 'context:' .. redis.call('ZPOPMIN', owned)[1]
-      if redis.call('GET', oldest) == owner then redis.call('DEL', oldest) end
-    end
+  -- An id is new only if the server cannot have evicted it.
+  if not holder and not string.find(redis.call('INFO', 'memory'), '\\nmaxmemory_policy:noeviction', 1, true) then
+    return redis.error_reply('UNFIT set maxmemory-policy noeviction')
   end
-  redis.call('SET', key, owner, 'PXAT', now + retention)
-  redis.call('ZADD', owned, now + retention + time[2] % 1000 / 1000, id)
-  redis.call('PEXPIREAT', owned, math.ceil(tonumber(redis.call('ZRANGE', owned, -1, -1, 'WITHSCORES')[2])))
-  return 1`,
+  redis.call('SET', key, holder or owner)
+  return holder or owner`,
 );
 
-/** The owners of contexts, for `unary` replicas without a database. They expire in the server, so none needs sweeping. */
+/** The owners of contexts, for `unary` replicas without a database. They are never forgotten. */
 export class ValkeyContexts implements SharedContexts {
-  constructor(
-    private readonly valkey: Valkey,
-    private readonly retention: () => Retention,
-  ) {}
+  constructor(private readonly valkey: Valkey) {}
 
-  async claimContext(owner: string, contextId: string): Promise<boolean> {
-    const { retentionMs, maxPerOwner } = this.retention();
-    return (await this.valkey.runOnState(CLAIM, [owner, contextId, Math.ceil(retentionMs), maxPerOwner])) === 1;
+  async claimContext(owner: string, contextId: string): Promise<string> {
+    return (await this.valkey.runOnState(CLAIM, [owner, contextId])) as string;
   }
 }

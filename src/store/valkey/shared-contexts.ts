@@ -7,6 +7,7 @@ import type { OwnershipStore, SharedContexts } from "../ownership.ts";
 export function withSharedContexts(local: OwnershipStore, shared: SharedContexts): OwnershipStore {
   return {
     claimContext: (owner, id) => shared.claimContext(owner, id),
+    contexts: (ids) => local.contexts(ids),
     task: (id) => local.task(id),
     recordTask: (record, senders) => local.recordTask(record, senders),
     forgetTask: (id) => local.forgetTask(id),

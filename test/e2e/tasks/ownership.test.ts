@@ -2,7 +2,7 @@ import { afterAll, beforeAll, describe, expect, test } from "bun:test";
 import { randomUUID } from "node:crypto";
 import { cleanUp, eventually } from "../../support/binary.ts";
 import { agentMessage, eventsOf, type Json, resultFor, rpc, sendMessage } from "../../support/messages.ts";
-import { type MockAgent, Site } from "../../support/site.ts";
+import { holdAnswers, type MockAgent, Site } from "../../support/site.ts";
 import {
   type Caller,
   callerBy,
@@ -106,8 +106,7 @@ test.each([
   [inMessage('"referenceTaskIds":["HIS","HERS"]'), -32001],
   [inMessage('"referenceTaskIds":["HIS"],"reference_task_ids":["HERS"]'), -32602],
   [inMessage('"taskId":"HIS","referenceTaskIds":["HERS"]'), -32001],
-  [inMessage('"contextId":"CTX"'), -32602],
-  [inMessage('"context_id":"CTX"'), -32602],
+
   [inMessage('"contextId":"","context_id":"CTX"'), -32602],
   [inMessage('"ContextId":"CTX"'), -32602],
   [inMessage('"contextId":["CTX"]'), -32602],
@@ -142,25 +141,21 @@ test.each([
 });
 
 describe("a context", () => {
-  test("has one owner in every spelling that a database may take for it", async () => {
+  const seenByAgent = (): string => agent.calls.at(-1)?.json.params.message.contextId;
+
+  test("is out of another caller's reach in every spelling that a database may take for it", async () => {
     const uuid: string = hers.contextId;
-    await start(callers.ada, "COMPLETED", { contextId: "Café-Straße" });
-    const reached = agent.calls.length;
-    const uuids = [uuid.toUpperCase(), uuid.replaceAll("-", ""), `{${uuid}}`, `urn:uuid:${uuid}`];
-    for (const contextId of [...uuids, "café-straße", "CAFE-STRASSE", "Cafe\u0301-Straße", "Ｃafé-\u200bStraße"]) {
-      expect([contextId, (await callers.bob(sendMessage("WORKING", { contextId }))).code]).toEqual([contextId, -32602]);
+    for (const contextId of [uuid, uuid.toUpperCase(), uuid.replaceAll("-", ""), `{${uuid}}`, `urn:uuid:${uuid}`]) {
+      expect((await start(callers.bob, "COMPLETED", { contextId })).contextId).toBe(contextId);
+      expect(seenByAgent().toLowerCase().replaceAll("-", "")).not.toContain(uuid.replaceAll("-", ""));
     }
-    expect(agent.calls.length).toBe(reached);
-    expect((await start(callers.ada, "COMPLETED", { contextId: "Café-Straße" })).contextId).toBe("Café-Straße");
   });
 
-  test("goes to exactly one of those who ask for it at once", async () => {
-    const contextId = randomUUID();
+  test("that several callers choose at once is a different one for each", async () => {
+    const [contextId, reached] = [randomUUID(), agent.calls.length];
     const { ada, bob, workload, sibling } = callers;
-    const answers = await Promise.all(
-      [ada, bob, workload, sibling].map((one) => one(sendMessage("COMPLETED", { contextId }))),
-    );
-    expect(answers.map(({ code }) => code).sort()).toEqual([-32602, -32602, -32602, undefined]);
+    await Promise.all([ada, bob, workload, sibling].map((one) => start(one, "COMPLETED", { contextId })));
+    expect(new Set(agent.calls.slice(reached).map(({ json }) => json.params.message.contextId)).size).toBe(4);
   });
 
   test("that only a plain message named is owned too", async () => {
@@ -169,7 +164,10 @@ describe("a context", () => {
       ({ json }) => resultFor(json, { message: agentMessage("hi", { contextId }) }),
       async () => expect((await callers.ada(sendMessage())).code).toBeUndefined(),
     );
-    expect((await callers.bob(sendMessage("WORKING", { contextId }))).code).toBe(-32602);
+    await start(callers.bob, "COMPLETED", { contextId });
+    expect(seenByAgent()).not.toBe(contextId);
+    await start(callers.ada, "COMPLETED", { contextId });
+    expect(seenByAgent()).toBe(contextId);
   });
 });
 
@@ -231,19 +229,17 @@ describe("one message to a task at a time", () => {
     source.close();
   });
 
-  test("until the sender of a blocking one hangs up", async () => {
-    const request = sendMessage("COMPLETED", { taskId: (await start(callers.ada)).id });
-    const [reached, drop] = [agent.calls.length, new AbortController()];
-    await withAgent(
-      () => new Promise(() => {}),
-      async () => {
-        callers.ada.open(request, { signal: drop.signal }).catch(() => {});
-        await eventually(() => agent.calls.length > reached);
-        expect((await callers.ada(request)).code).toBe(-32004);
-      },
-    );
+  test("until the agent answers a blocking one, even if its sender hangs up", async () => {
+    const { id: taskId } = await start(callers.ada);
+    const [reached, drop, answer] = [agent.calls.length, new AbortController(), holdAnswers(agent)];
+    const first = callers.ada.open(sendMessage("INPUT_REQUIRED", { taskId }), { signal: drop.signal }).catch(() => {});
+    await eventually(() => agent.calls.length > reached);
     drop.abort();
-    await eventually(async () => (await callers.ada(request)).code === undefined);
+    await first;
+    const next = sendMessage("COMPLETED", { taskId });
+    expect((await callers.ada(next)).code).toBe(-32004);
+    answer();
+    await eventually(async () => (await callers.ada(next)).code === undefined);
   });
 });
 
