@@ -54,8 +54,9 @@ describe.each([
     ]) {
       await expect(attempt()).rejects.toThrow("Task not found");
     }
-    await expect(other.sendMessage(sdkMessage("Oslo", { contextId }))).rejects.toThrow("contextId: cannot be used");
     expect(agent.requests.length).toBe(reached);
+    await other.sendMessage(sdkMessage("Oslo", { contextId }));
+    expect(JSON.stringify(agent.requests.slice(reached))).not.toContain(contextId);
     expect(JSON.stringify(await other.listTasks(ListTasksRequest.fromJSON({})))).not.toContain(id);
 
     const second = await sdkEvents(client.sendMessageStream(sdkMessage("Paris", { taskId: id, contextId })));
