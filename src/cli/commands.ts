@@ -27,7 +27,10 @@ export const COMMANDS: ReadonlyMap<string, Entry> = new Map([
   ],
   ["ready", entry("Exit with 0 if the running sidecar is ready for calls", () => import("./ready.ts"), "ready")],
   ["peer export", entry("Print this agent's public peer file", () => import("./peer.ts"), "peerExport")],
-  ["peer add", entry("Trust and call a peer, from its file or card URL", () => import("./peer-add.ts"), "peerAdd")],
+  [
+    "peer add",
+    entry("Add a peer to call or be called by, from its file or card URL", () => import("./peer-add.ts"), "peerAdd"),
+  ],
   ["peer list", entry("Show each peer, and whether calls are allowed", () => import("./peer.ts"), "peerList")],
   ["peer remove", entry("Withdraw a peer's trust and destination", () => import("./peer.ts"), "peerRemove")],
   ["peer allow", entry("Allow calls with a peer", () => import("./rules.ts"), "peerAllow")],

@@ -194,7 +194,7 @@ export const ERRORS = {
   ERR_UNKNOWN_PREDICATE: [403, "The token has a predicate outside the registry. Use registered names only."],
   ERR_UNKNOWN_TENANT_KEY: [
     403,
-    "The receiver does not trust the organization that started this chain. Have its operator add that organization with `aac-sidecar peer add`.",
+    "The receiver does not trust the organization that started this chain. Have its operator add that organization with `aac-sidecar peer add`: --direction inbound if it calls the receiver itself, or else none.",
   ],
   ERR_UNSUPPORTED_MEDIA_TYPE: [415, "The body must be uncompressed JSON. Send `Content-Type: application/json`."],
 } as const satisfies Record<string, readonly [status: number, message: string]>;

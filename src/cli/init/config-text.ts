@@ -88,7 +88,7 @@ classes_of_action:
     predicates: {} # such as {action: request_quote, amount_max: 5000}${isUnary ? "" : "\n    # budget: 10000/d # the most that this agent may grant under the class in a day"}
 
 access:
-  filter_mode: whitelist # another organization needs an allow rule, which \`peer add\` makes
+  filter_mode: whitelist # another organization needs an allow rule, which \`peer add\` makes for its --direction
   # rate_limits: {total: 600/m, per_caller: 60/m, per_organization: 300/h}
 
 a2a:
