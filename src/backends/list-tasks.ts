@@ -17,9 +17,11 @@ const COMMA = Buffer.from(",");
 
 /** Where the content of listed tasks comes from. */
 export interface TaskSource {
-  /** Gives nothing for a task that is gone. `MeasuredJson` goes into the page as it is, artifacts included. */
-  read(record: TaskRecord): Promise<JsonObject | MeasuredJson | undefined>;
-  atOnce: number;
+  /**
+   * Reads the first few of these tasks, and at least one. It gives nothing in place of a task that is gone. `MeasuredJson`
+   * goes into the page as it is, artifacts included.
+   */
+  read(records: readonly TaskRecord[]): Promise<(JsonObject | MeasuredJson | undefined)[]>;
   /** For this page so far, with whatever was read and then left out. */
   bytesRead(): number;
 }
@@ -76,7 +78,7 @@ export async function listTasks(
   owner: string,
   { id, params }: ListRequest,
   limits: JsonLimits,
-  { read, atOnce, bytesRead }: TaskSource,
+  { read, bytesRead }: TaskSource,
 ): Promise<Reply> {
   const pageSize = params.pageSize ?? DEFAULT_PAGE_SIZE;
   const page = await records.page(owner, {
@@ -91,7 +93,7 @@ export async function listTasks(
   const tasks: MeasuredJson[] = [];
   let [passed, gone] = [0, 0];
   for (let full = false; passed < candidates.length && !full; ) {
-    for (const found of await Promise.all(candidates.slice(passed, passed + atOnce).map(read))) {
+    for (const found of await read(candidates.slice(passed))) {
       let task = found instanceof MeasuredJson ? found : found && listedTask(found, params);
       // A task that only just fits a reply of its own does not fit inside a page.
       if (task && tasks.length === 0 && !new JsonBudget(limits).take(task, TASK_DEPTH)) task = summaryOf(task);

@@ -1,6 +1,7 @@
 import { type Artifact, isOpen, type Message, type TaskStatus } from "../a2a/objects.ts";
 import type { JsonBudget } from "../lib/json/counter.ts";
 import { parseExact } from "../lib/json/exact.ts";
+import { marks } from "./batch.ts";
 import type { Schema, Transaction } from "./database.ts";
 
 /**
@@ -58,6 +59,25 @@ export const HOSTED_TASKS_SCHEMA: Schema = {
 const MAX_HISTORY = 1000;
 const SMALL_MESSAGE_BYTES = 4096;
 const DUE_AT_ONCE = 100;
+/** How many messages are read together with a page of tasks. A task whose messages are not among them is read alone. */
+const LISTED_MESSAGES = 500;
+/** A list of ids is padded to a multiple of this, because an engine keeps a statement for each length. */
+const ID_STEP = 10;
+
+/** Gives null in place of a large value, so that reading many rows takes a bounded amount of memory. */
+function ifSmall(column: string): string {
+  return `CASE WHEN octet_length(${column}) <= ${SMALL_MESSAGE_BYTES} THEN ${column} END AS ${column}`;
+}
+
+/** A small task as it is stored. `status`, `artifacts` and each message are JSON. */
+export interface TaskText {
+  id: string;
+  contextId: string;
+  status: string;
+  artifacts: string;
+  /** All of its messages, oldest first, if they were read too. */
+  messages?: string[];
+}
 
 export interface HostedTask extends Pending {
   id: string;
@@ -187,14 +207,49 @@ export class HostedTaskRows {
     await this.tx.run("UPDATE hosted_messages SET repeat_key = NULL WHERE task_id = ?", taskId);
   }
 
-  /** The newest messages of a task that fit the budget, oldest first. `whole` is false if the budget cut it short. */
+  /** Those of an owner's tasks that are small, by id, in two statements however many there are. */
+  async smallTasks(
+    owner: string,
+    ids: readonly string[],
+    wanted: { artifacts: boolean; messages: boolean },
+  ): Promise<Map<string, TaskText>> {
+    const padded = ids.concat(Array(ID_STEP - 1 - ((ids.length - 1) % ID_STEP)).fill(""));
+    const list = marks(padded);
+    const artifacts = wanted.artifacts ? ifSmall("artifacts") : "'[]' AS artifacts";
+    const ofTasks = `SELECT id, context_id AS "contextId", ${ifSmall("status")}, ${artifacts} FROM hosted_tasks
+      WHERE owner = +? AND id IN ${list}`;
+    const ofMessages = `SELECT task_id, ${ifSmall("body")} FROM hosted_messages WHERE task_id IN ${list}
+      ORDER BY task_id, id LIMIT ${LISTED_MESSAGES}`;
+    const [rows, messages] = await Promise.all([
+      this.tx.all<TaskText>(ofTasks, owner, ...padded),
+      wanted.messages ? this.tx.all<{ task_id: string; body: string | null }>(ofMessages, ...padded) : [],
+    ]);
+    const tasks = new Map<string, TaskText>();
+    for (const row of rows) if (row.status && row.artifacts) tasks.set(row.id, row);
+    const cutOff = messages[LISTED_MESSAGES - 1]?.task_id;
+    for (const [id, group] of Map.groupBy(messages, (message) => message.task_id)) {
+      const [task, bodies] = [tasks.get(id), group.map(({ body }) => body)];
+      if (task && id !== cutOff && bodies.every((body) => body !== null)) task.messages = bodies;
+    }
+    return tasks;
+  }
+
+  /** The JSON of a task's newest messages, oldest first. Gives nothing if one of them is large. */
+  async smallMessages(taskId: string, limit: number = MAX_HISTORY): Promise<string[] | undefined> {
+    const sql = `SELECT ${ifSmall("body")} FROM hosted_messages WHERE task_id = +? ORDER BY id DESC LIMIT +?`;
+    const rows = await this.tx.all<{ body: string | null }>(sql, taskId, Math.min(limit, MAX_HISTORY));
+    const bodies = rows.map(({ body }) => body);
+    return bodies.includes(null) ? undefined : (bodies.reverse() as string[]);
+  }
+
+  /** The JSON of a task's newest messages that fit the budget, oldest first. `whole` is false if the budget cut it short. */
   async history(
     taskId: string,
     budget: JsonBudget,
     limit: number = MAX_HISTORY,
-  ): Promise<{ messages: Message[]; whole: boolean }> {
+  ): Promise<{ messages: string[]; whole: boolean }> {
     // A large message is read only once all the newer ones are known to fit.
-    const sql = `SELECT id, octet_length(body) AS bytes, CASE WHEN octet_length(body) <= ${SMALL_MESSAGE_BYTES} THEN body END AS body
+    const sql = `SELECT id, octet_length(body) AS bytes, ${ifSmall("body")}
       FROM hosted_messages WHERE task_id = +? ORDER BY id DESC LIMIT +?`;
     const rows = await this.tx.all<{ id: number; bytes: number; body: string | null }>(
       sql,
@@ -209,7 +264,7 @@ export class HostedTaskRows {
       if (!budget.take(body, 4)) break;
       bodies.push(body);
     }
-    return { messages: parseExact(`[${bodies.reverse()}]`) as Message[], whole: bodies.length === rows.length };
+    return { messages: bodies.reverse(), whole: bodies.length === rows.length };
   }
 
   /** The message that was stored under this key, unless its task has been removed. */

@@ -1,6 +1,6 @@
 import type { Answer, BodyRules } from "../../a2a/answer.ts";
 import { idempotencyKey, waitForCopies } from "../../a2a/duplicate.ts";
-import { isActive, isOpen, type Message, type Task } from "../../a2a/objects.ts";
+import { isActive, isOpen, type Message } from "../../a2a/objects.ts";
 import { type A2aOperation, sentMessage } from "../../a2a/operation.ts";
 import { pushUnsupported } from "../../a2a/push-config.ts";
 import { ownReply, type Reply } from "../../a2a/reply.ts";
@@ -18,6 +18,7 @@ import { readContext } from "../../client/context.ts";
 import type { Call } from "../../http/call.ts";
 import { Refusal } from "../../lib/errors.ts";
 import { turnForHeavyWork } from "../../lib/event-loop.ts";
+import type { MeasuredJson } from "../../lib/json/counter.ts";
 import { FREE_BYTES } from "../../limits/memory.ts";
 import { StoreFault } from "../../store/database.ts";
 import type { Leases } from "../../store/leases.ts";
@@ -29,6 +30,7 @@ import { listTasks } from "../list-tasks.ts";
 import { answerDecider, visibleTasks } from "./deciding.ts";
 import type { HandlerRuns, Run } from "./handler-runs.ts";
 import type { Subscription } from "./subscription.ts";
+import { type TaskView, taskReply } from "./task-view.ts";
 import type { HostedTasks, Opening, Viewer, Watched } from "./tasks.ts";
 
 type A2aCall = BackendCall<A2aOperation>;
@@ -87,16 +89,22 @@ export class HostedBackend implements A2aBackend {
   async #list({ memory, principal }: A2aCall, request: ListRequest): Promise<Answer> {
     const { tasks, rules } = this.parts;
     let bytesRead = 0;
-    const read = async ({ id }: TaskRecord): Promise<Task | undefined> => {
-      memory.assertMayReply();
-      const [task, bytes] = await tasks.listed(id, principal, request.params.historyLength);
+    const count = (bytes: number): boolean => {
       bytesRead += bytes;
       memory.reply(bytesRead);
-      return task;
+      return bytesRead <= rules.limits.maxBytes && memory.mayReply;
+    };
+    const read = (records: readonly TaskRecord[]): Promise<(MeasuredJson | undefined)[]> => {
+      memory.assertMayReply();
+      return tasks.listed(
+        records.map(({ id }) => id),
+        principal,
+        request.params,
+        count,
+      );
     };
     const reply = await listTasks(visibleTasks(tasks, principal), principal.owner, request, rules.limits, {
       read,
-      atOnce: 1,
       bytesRead: () => bytesRead,
     });
     memory.reply(reply.bytes.length);
@@ -113,12 +121,11 @@ export class HostedBackend implements A2aBackend {
       if (state !== "TASK_STATE_CANCELED")
         throw state ? new RpcError("TASK_NOT_CANCELABLE", "The task has finished") : taskNotFound();
       runs.stop(params.id);
-      const task = await this.#viewWhenRoom(about, params.id, params.historyLength);
-      return { reply: ownReply(id, { task }, task) };
+      return { reply: taskReply(id, await this.#viewWhenRoom(about, params.id, params.historyLength), "bare") };
     }
     const watched = await tasks.watch(params.id, { call, memory, historyLength: () => params.historyLength });
-    if (method === "GetTask") return { reply: ownReply(id, { task: watched.task }, watched.task) };
-    if (!isOpen(watched.task.status.state)) throw taskFinished();
+    if (method === "GetTask") return { reply: taskReply(id, watched.view, "bare") };
+    if (!isOpen(watched.view.head.status.state)) throw taskFinished();
     return { events: stream(about, watched, isOpen) };
   }
 
@@ -178,18 +185,18 @@ export class HostedBackend implements A2aBackend {
   }
 
   async #answer(sending: A2aCall, request: SendRequest, watched: Watched): Promise<Answer> {
-    sending.call.taskId = watched.task.id;
+    sending.call.taskId = watched.view.head.id;
     if (isStreaming(request)) return { events: stream(sending, watched, isActive) };
-    let { task } = watched;
-    if (isWait(request) && isActive(task.status.state)) {
+    let { view } = watched;
+    if (isWait(request) && isActive(view.head.status.state)) {
       sending.memory.reply(0);
       await settles(sending.call, watched.updates).catch(unlessTimeIsUp);
-      task =
-        (await this.#viewWhenRoom(sending, task.id, request.params.configuration?.historyLength).catch(
+      view =
+        (await this.#viewWhenRoom(sending, view.head.id, request.params.configuration?.historyLength).catch(
           unlessTimeIsUp,
-        )) ?? task;
+        )) ?? view;
     }
-    return { reply: ownReply(request.id, { task }) };
+    return { reply: taskReply(request.id, view, "member") };
   }
 
   /** For an answer that cannot be refused any more, because the task has changed. */
@@ -197,10 +204,10 @@ export class HostedBackend implements A2aBackend {
     { call, memory, operation }: A2aCall,
     id: string,
     historyLength: number | undefined,
-  ): Promise<Task> {
+  ): Promise<TaskView> {
     // The history holds the message that was just sent.
     await turnForHeavyWork(operation.bytes.length);
-    const view = (): Promise<Task | undefined> =>
+    const view = (): Promise<TaskView | undefined> =>
       this.parts.tasks.view(id, { call, memory, historyLength: () => historyLength });
     for (;;) {
       const task = await memory.whenRoom(memory.bodyBytes, call.lifetime, view);
@@ -243,14 +250,14 @@ function unlessTimeIsUp(error: unknown): undefined {
 
 async function* stream(
   { call, memory, operation }: A2aCall,
-  { task, updates }: Watched,
+  { view, updates }: Watched,
   goesOn: typeof isOpen,
 ): AsyncGenerator<Reply> {
   const { id } = operation.request;
-  let { state } = task.status;
-  yield ownReply(id, { task });
+  let { state } = view.head.status;
+  yield taskReply(id, view, "member");
   // The stream may last for hours, and its first event is no longer counted.
-  Object.assign(task, { status: { state }, artifacts: undefined, history: undefined });
+  Object.assign(view, { head: undefined, json: undefined });
   while (goesOn(state)) {
     const update = await updates.next(call.lifetime);
     state = update.statusUpdate?.status.state ?? state;

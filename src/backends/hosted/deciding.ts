@@ -6,6 +6,7 @@ import { RpcError } from "../../a2a/rpc.ts";
 import { assertScope, assertUnexpired, type Principal } from "../../authz/principal.ts";
 import type { OwnershipStore } from "../../store/ownership.ts";
 import type { DeciderCall } from "../backend.ts";
+import { taskReply } from "./task-view.ts";
 import type { HostedTasks } from "./tasks.ts";
 
 /**
@@ -21,12 +22,12 @@ export async function answerDecider(
   assertUnexpired(principal, tasks.clock.now());
   if (request.method === "GetTask") {
     assertScope(principal, "read", request.method);
-    const task = await tasks.viewAsDecider(id, principal, {
+    const view = await tasks.viewAsDecider(id, principal, {
       call,
       memory,
       historyLength: () => request.params.historyLength,
     });
-    return { reply: ownReply(request.id, { task }, task) };
+    return { reply: taskReply(request.id, view, "bare") };
   }
   if (!isSend(request))
     throw new RpcError("UNSUPPORTED_OPERATION", "A decider can only read this task and send a verdict");

@@ -2,6 +2,7 @@ import type { Message } from "../../a2a/objects.ts";
 import { wasUndelivered } from "../../a2a/undelivered-task.ts";
 import type { JsonObject } from "../../lib/json/admit.ts";
 import { JsonBudget, type JsonLimits } from "../../lib/json/counter.ts";
+import { parseExact } from "../../lib/json/exact.ts";
 import type { EventReferences } from "../../store/events.ts";
 import type { HostedTaskRows } from "../../store/hosted-tasks.ts";
 import type { OwnershipRows } from "../../store/ownership-sql.ts";
@@ -45,7 +46,7 @@ export async function turnsOf(
     );
     if (!budget.take(JSON.stringify(outputs), 3)) break;
     const { messages, whole } = await rows.history(taskId, budget);
-    turns.unshift([...messages, ...outputs]);
+    turns.unshift([...(parseExact(`[${messages}]`) as Message[]), ...outputs]);
     if (!whole) break;
   }
   return turns.flat();

@@ -10,7 +10,7 @@ import { originOf } from "../../authz/relayed-verdict.ts";
 import { sendersOf } from "../../authz/task-senders.ts";
 import { Refusal } from "../../lib/errors.ts";
 import type { JsonObject } from "../../lib/json/admit.ts";
-import { JsonBudget, type JsonLimits } from "../../lib/json/counter.ts";
+import type { JsonLimits, MeasuredJson } from "../../lib/json/counter.ts";
 import { parseExact } from "../../lib/json/exact.ts";
 import type { UsageMonitor } from "../../limits/usage.ts";
 import type { Ending } from "../../store/budget.ts";
@@ -19,13 +19,14 @@ import type { Transaction } from "../../store/database.ts";
 import { DeciderRows } from "../../store/deciders.ts";
 import type { EventLog, EventType } from "../../store/events.ts";
 import type { EvidenceEntry } from "../../store/evidence.ts";
-import type { HostedTask, HostedTaskRows, Waiting } from "../../store/hosted-tasks.ts";
+import type { HostedTask, HostedTaskRows, TaskText, Waiting } from "../../store/hosted-tasks.ts";
 import type { LedgerChange } from "../../store/ledger-change.ts";
 import type { TaskRecord, TaskSenders } from "../../store/ownership.ts";
 import type { OwnershipRows } from "../../store/ownership-sql.ts";
 import type { PushStore } from "../../store/push.ts";
 import { Author, type Output } from "./authoring.ts";
 import { earlierTasks } from "./earlier-turns.ts";
+import { type TaskView, taskJson } from "./task-view.ts";
 import { isOverdue, MAX_WAITING, newWaiting, type Settlement, settlementBy, textOf } from "./waiting.ts";
 
 const MAX_MESSAGES_PER_TASK = 1000;
@@ -124,14 +125,19 @@ export class TaskChange {
     return task;
   }
 
-  /** A task as its owner sees it. Old history is left out where the reply would otherwise pass the body limits. */
-  async view({ id, contextId, status, artifacts }: HostedTask, historyLength?: number): Promise<Task> {
-    const metadata = this.#author.label();
-    const view: Task = { id, contextId, status, artifacts: artifacts.length > 0 ? artifacts : undefined, metadata };
-    if (historyLength === 0) return view;
-    const budget = new JsonBudget(this.settings.limits);
-    budget.take(JSON.stringify(view), 2);
-    return { ...view, history: (await this.rows.history(id, budget, historyLength)).messages };
+  /** A task as its owner sees it. */
+  async view(task: HostedTask, historyLength?: number): Promise<TaskView> {
+    const head = this.#head(task);
+    const given = { id: task.id, head: JSON.stringify(head) };
+    return { head, json: (await taskJson(this.rows, this.settings.limits, given, historyLength)).bytes };
+  }
+
+  /** Like `view`, for a page of tasks. */
+  listed({ id, contextId, status, artifacts, messages }: TaskText, historyLength?: number): Promise<MeasuredJson> {
+    const label = this.#author.label();
+    const optional = `${artifacts === "[]" ? "" : `,"artifacts":${artifacts}`}${label ? `,"metadata":${JSON.stringify(label)}` : ""}`;
+    const head = `{"id":"${id}","contextId":${JSON.stringify(contextId)},"status":${status}${optional}}`;
+    return taskJson(this.rows, this.settings.limits, { id, head, known: messages }, historyLength);
   }
 
   /** Throws if this message would be refused. Otherwise gives the task that it names, and what it settles there. */
@@ -203,7 +209,7 @@ export class TaskChange {
     const heard = { messageId: message.messageId, ...content, context };
     const { tx, push } = this.tables;
     if (webhook && push) {
-      const first = existing ? undefined : await this.view(task, 0);
+      const first = existing ? undefined : this.#head(task);
       await push.webhooks.add(tx, { owner, taskId: task.id, webhook, first });
     }
     const senders = sendersOf(incoming.principal);
@@ -279,6 +285,11 @@ export class TaskChange {
     const settled: Settlement = { id, kind, approve: false, expired: true };
     await this.#say(task, [{ text: `The ${kind} passed its deadline and was denied.` }, { data: { settled } }]);
     await this.#settle(task, settled, { parts: [{ data: { approve: false } }] });
+  }
+
+  #head({ id, contextId, status, artifacts }: HostedTask): Task {
+    const metadata = this.#author.label();
+    return { id, contextId, status, artifacts: artifacts.length > 0 ? artifacts : undefined, metadata };
   }
 
   #newTask({ owner, grant }: Principal, contextId: string | undefined, hasHandler: boolean): HostedTask {
@@ -370,8 +381,7 @@ export class TaskChange {
     await ownership.recordTask(recordOf(task), senders);
     await this.rows.put(task);
     const { tx, push } = this.tables;
-    if (updates.length > 0)
-      await push?.outbox.append(tx, owner, id, async () => ({ updates, task: await this.view(task, 0) }));
+    if (updates.length > 0) await push?.outbox.append(tx, owner, id, async () => ({ updates, task: this.#head(task) }));
     if (updates.length > 0) await this.onUpdate(id, updates);
     return ownsContext;
   }

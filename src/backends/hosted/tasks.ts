@@ -1,5 +1,6 @@
 import { isOpen, type Message, type Task, type TaskState } from "../../a2a/objects.ts";
 import type { Result } from "../../a2a/reply.ts";
+import type { ListRequest } from "../../a2a/request.ts";
 import { taskNotFound } from "../../a2a/rpc.ts";
 import { deciderNames, OPERATOR } from "../../authz/deciders.ts";
 import { type Principal, splitOwner } from "../../authz/principal.ts";
@@ -7,13 +8,13 @@ import type { Call } from "../../http/call.ts";
 import type { Clock } from "../../lib/clock.ts";
 import { Refusal } from "../../lib/errors.ts";
 import { nextLoopIteration } from "../../lib/event-loop.ts";
-import type { JsonBudget } from "../../lib/json/counter.ts";
+import type { JsonBudget, MeasuredJson } from "../../lib/json/counter.ts";
 import type { MemoryReservation } from "../../limits/memory.ts";
 import type { Database, Transaction } from "../../store/database.ts";
 import { DeciderRows, type WaitingRow } from "../../store/deciders.ts";
 import type { EventLog } from "../../store/events.ts";
 import type { EvidenceEntry } from "../../store/evidence.ts";
-import { type HostedTask, HostedTaskRows, type Waiting } from "../../store/hosted-tasks.ts";
+import { type HostedTask, HostedTaskRows, type TaskText, type Waiting } from "../../store/hosted-tasks.ts";
 import type { Leases, Release } from "../../store/leases.ts";
 import type { Ledger } from "../../store/ledger.ts";
 import type { TaskPage, TaskQuery } from "../../store/ownership.ts";
@@ -31,11 +32,12 @@ import {
   type WorkerReply,
 } from "./task-change.ts";
 import type { TaskFeed } from "./task-feed.ts";
+import { type TaskView, wholeTask } from "./task-view.ts";
 import { isOverdue } from "./waiting.ts";
 
 /** A task as it stood at one moment, and everything that happens to it afterwards. */
 export interface Watched {
-  task: Task;
+  view: TaskView;
   updates: Subscription;
 }
 
@@ -142,20 +144,36 @@ export class HostedTasks {
   }
 
   /** Like `watch`, but gives nothing while the viewer's memory has no room, and follows no updates. */
-  view(id: string, viewer: Viewer): Promise<Task | undefined> {
+  view(id: string, viewer: Viewer): Promise<TaskView | undefined> {
     return this.#change(async (change) =>
       viewer.memory.mayReply ? view(change, await change.get(id), viewer) : undefined,
     );
   }
 
-  /** One task of a list, and its size. Call `synced` before it is passed on. */
-  listed(id: string, reader: Principal, historyLength: number | undefined): Promise<[Task | undefined, bytes: number]> {
+  /**
+   * The tasks of a list, with nothing in place of one that the reader may no longer see. It stops early once `mayGoOn`,
+   * which is told of the bytes read for each task, says so. Call `synced` before they are passed on.
+   */
+  listed(
+    ids: readonly string[],
+    reader: Principal,
+    { historyLength, includeArtifacts = false }: ListRequest["params"],
+    mayGoOn: (bytes: number) => boolean,
+  ): Promise<(MeasuredJson | undefined)[]> {
     return this.database.read(async (tx) => {
       const change = this.#begin(tx, () => {});
-      const task = await change.rows.get(id);
-      const mayRead =
-        task && (task.owner === reader.owner || (await this.#approvalsFor(change, task, reader)).length > 0);
-      return [mayRead ? await change.view(task, historyLength) : undefined, change.rows.bytesRead];
+      const { rows } = change;
+      const wanted = { artifacts: includeArtifacts, messages: historyLength !== 0 };
+      const small = await rows.smallTasks(reader.owner, ids, wanted);
+      const found: (MeasuredJson | undefined)[] = [];
+      for (const id of ids) {
+        rows.bytesRead = 0;
+        const text = small.get(id) ?? (await this.#textFor(change, id, reader, includeArtifacts));
+        const task = text && (await change.listed(text, historyLength));
+        found.push(task);
+        if (!mayGoOn(Math.max(rows.bytesRead, task?.bytes.length ?? 0))) break;
+      }
+      return found;
     });
   }
 
@@ -169,7 +187,7 @@ export class HostedTasks {
     return this.database.read((tx) => new DeciderRows(tx).page(deciderNames(name), query));
   }
 
-  viewAsDecider(id: string, decider: Principal, viewer: Viewer): Promise<Task> {
+  viewAsDecider(id: string, decider: Principal, viewer: Viewer): Promise<TaskView> {
     return this.#change(async (change) => {
       viewer.memory.assertMayReply();
       const task = await change.get(id);
@@ -189,7 +207,7 @@ export class HostedTasks {
 
   /** A task with its history, whoever owns it. */
   viewAsOperator(id: string): Promise<Task> {
-    return this.#change(async (change) => change.view(await change.get(id)));
+    return this.#change(async (change) => wholeTask(await change.view(await change.get(id))));
   }
 
   /** Every waiting approval, whoever is to decide it. It reads a page at a time, so that calls go on in between. */
@@ -288,11 +306,25 @@ export class HostedTasks {
       return others.flatMap((task) => (task?.status.state === "TASK_STATE_CANCELED" ? task.id : []));
     });
   }
+  /** Reads a listed task that is large, or that is another caller's. */
+  async #textFor(
+    change: TaskChange,
+    id: string,
+    reader: Principal,
+    withArtifacts: boolean,
+  ): Promise<TaskText | undefined> {
+    const task = await change.rows.get(id);
+    if (!task || (task.owner !== reader.owner && (await this.#approvalsFor(change, task, reader)).length === 0))
+      return undefined;
+    const artifacts = JSON.stringify(withArtifacts ? task.artifacts : []);
+    return { id, contextId: task.contextId, status: JSON.stringify(task.status), artifacts };
+  }
+
   async #watch(change: TaskChange, task: HostedTask, viewer: Viewer): Promise<Watched> {
     viewer.memory.assertMayReply();
     const [updates, end] = await this.#feed.subscribe(change.tables.tx, task.id);
     viewer.call.defer(end);
-    return { task: await view(change, task, viewer), updates };
+    return { view: await view(change, task, viewer), updates };
   }
 
   /**
@@ -342,8 +374,8 @@ export class HostedTasks {
   }
 }
 
-async function view(change: TaskChange, task: HostedTask, { memory, historyLength }: Viewer): Promise<Task> {
+async function view(change: TaskChange, task: HostedTask, { memory, historyLength }: Viewer): Promise<TaskView> {
   const seen = await change.view(task, historyLength(task));
-  memory.reply(change.rows.bytesRead);
+  memory.reply(Math.max(change.rows.bytesRead, seen.json.length));
   return seen;
 }

@@ -263,8 +263,8 @@ export class ProxyBackend implements A2aBackend {
       memory.reply(0);
     }
     const source = {
-      read: (record: TaskRecord) => read(record),
-      atOnce: READS_AT_ONCE,
+      read: (records: readonly TaskRecord[]) =>
+        Promise.all(records.slice(0, READS_AT_ONCE).map((record) => read(record))),
       bytesRead: () => memory.replyBytes,
     };
     return listTasks(ownership, principal.owner, request, rules.limits, source);
