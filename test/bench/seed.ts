@@ -65,7 +65,7 @@ export async function seedTasks(site: Site, count: number): Promise<string[]> {
       idempotencyKey: randomBytes(32),
       context: {},
     };
-    const { task } = await hosted.tasks.accept(incoming, viewer);
+    const task = (await hosted.tasks.accept(incoming, viewer)).view.head;
     call.finish(true);
     await hosted.tasks.reply(task.id, { intent: "complete", artifacts: [{ parts: [{ text: "Quoted." }] }] });
     ids.push(task.id);

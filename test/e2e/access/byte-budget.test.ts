@@ -107,13 +107,17 @@ test("handler runs count with their message until they end", async () => {
   await eventually(async () => (await more()) === "200");
 });
 
-test("a page of tasks ends once a body's worth was read, even if none of it is shown", async () => {
+test("a page of tasks ends before it passes a body's worth", async () => {
   const lister = await Requester.withKey(desk, "lister");
-  // A list leaves artifacts out, but they are read with their task.
-  for (let sent = 0; sent < 3; sent++) await reply(desk, (await lister.open()).id, "complete", "x".repeat(5_000_000));
-  const first = (await lister.call(rpc("ListTasks", {}))).json.result;
+  for (let sent = 0; sent < 3; sent++) {
+    const { id } = await lister.open();
+    await reply(desk, id, "complete", "x".repeat(5_000_000));
+  }
+  // Artifacts that are not asked for are not read.
+  expect((await lister.call(rpc("ListTasks", {}))).json.result.tasks).toHaveLength(3);
+  const first = (await lister.call(rpc("ListTasks", { includeArtifacts: true }))).json.result;
   const second = (await lister.call(rpc("ListTasks", { pageToken: first.nextPageToken }))).json.result;
-  expect([first.tasks.length, second.tasks.length, second.nextPageToken]).toEqual([2, 1, ""]);
+  expect([first.tasks.length, second.tasks.length, second.nextPageToken]).toEqual([1, 2, ""]);
 });
 
 test.each([

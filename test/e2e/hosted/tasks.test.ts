@@ -99,7 +99,8 @@ describe("a task", () => {
     for (const method of ["GetTask", "CancelTask", "SubscribeToTask"])
       expect((await eve.call(rpc(method, { id }))).text).toBe((await eve.call(rpc(method, { id: "none" }))).text);
     expect((await eve.answer(id, { text: "mine" })).code).toBe(-32001);
-    expect((await eve.call(sendMessage("mine", { contextId }))).code).toBe(-32602);
+    const own = await eve.open("mine", { contextId });
+    expect((await eventsAbout(site, own.id))[0].payload.history).toEqual([]);
     expect(await eventsAbout(site, id)).toHaveLength(1);
   });
 
@@ -340,12 +341,13 @@ describe("limits", () => {
   });
 });
 
-test("a context with a capital in its id takes one of its caller's places, so a stranger cannot get it early", async () => {
+test("a stranger that names a context in another spelling gets none of its turns, even when its caller is near the cap", async () => {
   const small = await workerSite("small");
   await small.edit((config) => Object.assign(config.a2a, { tasks: { max_per_caller: 4 } })).start();
   const [owner, stranger] = [await Requester.withKey(small, "owner"), await Requester.withKey(small, "stranger")];
   const first = await owner.open("hello", { contextId: "C1" });
   for (const contextId of ["C2", "C3"]) await owner.open("hello", { contextId });
-  expect((await stranger.call(sendMessage("hello", { contextId: "c1" }, AT_ONCE))).code).toBe(-32602);
+  const other = await stranger.open("hello", { contextId: "c1" });
+  expect((await eventsAbout(small, other.id))[0].payload.history).toEqual([]);
   expect((await owner.answer(first.id, { text: "more" })).code).toBeUndefined();
 });
