@@ -15,12 +15,17 @@ export function nextLoopIteration(): Promise<void> {
 
 /** Work on a body of this size takes no longer than the rest of its call. */
 const LIGHT_BYTES = 8192;
-/** After heavy work that took longer than this, the loop rests so that light calls can finish all their steps. */
+/** After heavy work that took longer than this, the loop rests for as long, so that light calls can finish all their steps. */
 const LONG_WORK_MS = 2;
-const REST_SHARE = 0.25;
+const LONGEST_REST_MS = 50;
 /** Each large body leaves several copies of itself behind, which the runtime by itself collects too late. */
 const COLLECT_AFTER_BYTES = 32 * 1024 * 1024;
+/** A process that has grown beyond this size collects sooner, and returns what it frees to the system. */
+const LARGE_PROCESS_BYTES = 192 * 1024 * 1024;
+const COLLECT_SOONER_AFTER_BYTES = 12 * 1024 * 1024;
 const waitingForTurn: (() => void)[] = [];
+/** Whether a turn, or the rest after one, is under way. */
+let isBusy = false;
 let uncollectedBytes = 0;
 
 /**
@@ -30,24 +35,30 @@ let uncollectedBytes = 0;
 export function turnForHeavyWork(bytes: number): Promise<void> | undefined {
   if (bytes <= LIGHT_BYTES) return undefined;
   uncollectedBytes += bytes;
-  return new Promise((resolve) => {
-    if (waitingForTurn.push(resolve) === 1) setImmediate(giveTurn);
-  });
+  if (!isBusy) setImmediate(giveTurn);
+  isBusy = true;
+  return new Promise((resolve) => waitingForTurn.push(resolve));
+}
+
+function collectIfDue(): void {
+  if (uncollectedBytes <= COLLECT_SOONER_AFTER_BYTES) return;
+  if (process.memoryUsage.rss() > LARGE_PROCESS_BYTES) Bun.gc(true);
+  // This one keeps the memory that it frees, so the next body need not get each page from the system again.
+  else if (uncollectedBytes > COLLECT_AFTER_BYTES) gcAndSweep();
+  else return;
+  uncollectedBytes = 0;
 }
 
 function giveTurn(): void {
+  const begin = waitingForTurn.shift();
+  isBusy = begin !== undefined;
+  if (!begin) return;
   const started = performance.now();
-  if (uncollectedBytes > COLLECT_AFTER_BYTES) {
-    uncollectedBytes = 0;
-    // `Bun.gc` would also return the memory to the system, and the next body would have to fetch each page of it again.
-    gcAndSweep();
-  }
-  waitingForTurn[0]?.();
+  collectIfDue();
+  begin();
   setImmediate(() => {
     const tookMs = performance.now() - started;
-    waitingForTurn.shift();
-    if (waitingForTurn.length === 0) return;
-    if (tookMs > LONG_WORK_MS) setTimeout(giveTurn, tookMs * REST_SHARE);
+    if (tookMs > LONG_WORK_MS) setTimeout(giveTurn, Math.min(tookMs, LONGEST_REST_MS));
     else giveTurn();
   });
 }
