@@ -16,6 +16,7 @@ import { type Clock, sleep } from "../lib/clock.ts";
 import type { Refusal } from "../lib/errors.ts";
 import type { Lifetime } from "../lib/lifetime.ts";
 import { ConcurrencyLimit } from "../limits/concurrency.ts";
+import type { DiskLimit } from "../limits/disk.ts";
 import type { PendingForwards } from "../limits/forwards.ts";
 import type { MemoryLimit } from "../limits/memory.ts";
 import type { PreAuthBodyLimit } from "../limits/pre-auth-bodies.ts";
@@ -47,6 +48,7 @@ export interface HostServices {
   memory: MemoryLimit;
   memoryState: MemoryState;
   preAuthBodies: PreAuthBodyLimit;
+  disk: DiskLimit;
   forwards: PendingForwards;
   /** How full this agent's limits are, and how full those are that all agents share. */
   usage: UsageMonitor;

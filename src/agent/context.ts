@@ -20,6 +20,7 @@ import { trustDomainOf } from "../identity/spiffe.ts";
 import { messageOf } from "../lib/errors.ts";
 import { AuditEvents } from "../pipeline/audit-events.ts";
 import type { AgentContext } from "../pipeline/context.ts";
+import { StorageLimits } from "../pipeline/storage.ts";
 import type { Policy } from "../store/policy-schema.ts";
 import type { Agent } from "./agent.ts";
 import { pushSettingsOf } from "./push.ts";
@@ -82,6 +83,7 @@ export function buildContext(
     copies: state.leases,
     memory: host.memory,
     usage: host.usage,
+    storage: new StorageLimits(host.disk, state.quota, policy),
     rateCounts: state.rateCounts,
     rateLimits: config.access?.rate_limits,
     rules,

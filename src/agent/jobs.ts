@@ -30,6 +30,13 @@ export const AGENT_JOBS: readonly AgentJob[] = [
   { everyMs: 100, name: "sending push notifications", run: (agent, readPolicy) => agent.runPushJobs(readPolicy) },
   { everyMs: 200, name: "checking the limits", run: sampleUsage },
   { everyMs: 10_000, name: "measuring the stores", run: measureUsage },
+  { everyMs: 1000, name: "counting stored bytes", run: ({ state }) => state.quota?.save() },
+  {
+    // What waits in a log needs room in the main file too, and that room must not come out of the disk's reserve.
+    everyMs: 500,
+    name: "emptying the databases' logs, as the disk is nearly full",
+    run: ({ host, state }) => host.disk.isLow && Promise.all(state.sqliteFiles.map((file) => file.emptyLog())),
+  },
   { everyMs: 5000, name: "forgetting expired state", run: ({ state }) => state.sweep() },
   { everyMs: 200, name: "denying overdue questions", run: ({ state }) => state.hosted?.tasks.expire() },
   { everyMs: 100, name: "following sent tasks", run: ({ state }) => state.sending?.poller?.tick() },

@@ -11,6 +11,7 @@ import type { Config } from "../config/load.ts";
 import type { A2aSettings } from "../config/schema.ts";
 import type { StatePaths } from "../config/state-paths.ts";
 import { RemoteTaskPoller } from "../egress/task-poller.ts";
+import { StorageQuota } from "../limits/storage-quota.ts";
 import type { UsageMonitor } from "../limits/usage.ts";
 import type { AgentContext, SendingState } from "../pipeline/context.ts";
 import { pollerContext } from "../pipeline/polling.ts";
@@ -34,11 +35,13 @@ import { MAX_REPLY_BYTES, RECEIVED_MESSAGES_SCHEMA, ReceivedMessages } from "../
 import { RetentionClock } from "../store/retention-clock.ts";
 import { SENT_TASKS_SCHEMA, SentTaskStore } from "../store/sent-tasks.ts";
 import { SqliteDatabase } from "../store/sqlite/database.ts";
+import { STORED_BYTES_SCHEMA, StoredBytes } from "../store/stored-bytes.ts";
 import type { Valkey } from "../store/valkey/client.ts";
 import { ValkeyContexts } from "../store/valkey/contexts.ts";
 import { withSharedContexts } from "../store/valkey/shared-contexts.ts";
 import type { HostServices } from "./agent.ts";
 import { closeAfter, openPostgres, openSqlite } from "./engines.ts";
+import { defaultQuotaOf } from "./storage.ts";
 
 const MAX_TASKS_PER_CALLER = { onDisk: 1_000_000, inMemory: 10_000 };
 /** How long a stepped clock is distrusted when deciding what may be forgotten: the longest retention of outcomes. */
@@ -67,6 +70,7 @@ export interface AgentState {
   hosted: { tasks: HostedTasks; runs: HandlerRuns } | undefined;
   push: PushStore | undefined;
   evidence: EvidenceStore | undefined;
+  quota: StorageQuota | undefined;
   sending: SendingState | undefined;
   /** How long tasks and contexts are remembered, and how many for each caller. */
   retention(): Retention;
@@ -116,6 +120,7 @@ export async function openState(
     openTasks && EVENTS_SCHEMA,
     openTasks && PUSH_SCHEMA,
     openTasks && EVIDENCE_SCHEMA,
+    openTasks && STORED_BYTES_SCHEMA,
     hostsTasks && HOSTED_TASKS_SCHEMA,
     hostsTasks && DECIDERS_SCHEMA,
     openTasks && outcomes && SENT_TASKS_SCHEMA,
@@ -145,6 +150,11 @@ export async function openState(
   const events = openTasks ? new EventLog(database, time, reader) : undefined;
   const push = openTasks ? new PushStore(database, hostsTasks, clock) : undefined;
   const evidence = openTasks ? new EvidenceStore(database, time) : undefined;
+  const storedBytes = openTasks ? new StoredBytes(database, time, () => retention().retentionMs) : undefined;
+  const defaultQuota = defaultQuotaOf(current.config());
+  const quota =
+    storedBytes &&
+    new StorageQuota(storedBytes, () => settings().tasks.max_bytes_per_organization ?? defaultQuota, host.usage, clock);
   const isPushOn = (): boolean => settings().push.allowed_origins.length > 0;
   const ledger = new Ledger(
     database,
@@ -208,6 +218,7 @@ export async function openState(
     hosted: tasks && { tasks, runs: new HandlerRuns(tasks, log, clock) },
     push,
     evidence,
+    quota,
     sending,
     retention,
     async hasPendingWork() {
@@ -221,6 +232,7 @@ export async function openState(
       await ledger.sweep();
       await received?.sweep();
       await evidence?.sweep(retention().retentionMs);
+      await storedBytes?.sweep();
       await engines.sweep();
       await events?.sweep(retention().retentionMs);
     },
@@ -229,6 +241,8 @@ export async function openState(
       valkey?.close();
       received?.releaseIfIdle();
       scratch?.closeIfExpired();
+      // A store that is away must not keep the others from closing.
+      await quota?.save().catch(() => {});
       await Promise.all([outcomes?.close(), database.close()]);
     },
   };

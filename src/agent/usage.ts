@@ -31,7 +31,7 @@ export function sampleUsage({ slots, state, snapshot, host }: Agent): void {
 
 /** Measures the stores. With replicas, this includes what the others have stored. */
 export async function measureUsage(agent: Agent): Promise<void> {
-  const parts = [sendingUsages, ownerUsages, authorityUsages, pushUsages, budgetUsages];
+  const parts = [sendingUsages, ownerUsages, storageUsages, authorityUsages, pushUsages, budgetUsages];
   agent.host.usage.setMeasured((await Promise.all(parts.map((part) => part(agent)))).flat());
 }
 
@@ -65,6 +65,10 @@ async function ownerUsages({ state, snapshot }: Agent): Promise<Usage[]> {
     ...(await byHolder("contexts", maxPerOwner, fullest("contexts"))),
     ...(state.hosted ? await byHolder("open_tasks", maxOpen, fullest(OPEN_STATES)) : []),
   ];
+}
+
+async function storageUsages({ state: { quota } }: Agent): Promise<Usage[]> {
+  return quota ? byHolder("storage", quota.limit(), quota.fullest(MAX_REPORTED_HOLDERS)) : [];
 }
 
 async function authorityUsages({ state, host }: Agent): Promise<Usage[]> {

@@ -1,5 +1,6 @@
 import type { Context, Handler as HonoHandler } from "hono";
 import { RpcError } from "../a2a/rpc.ts";
+import type { AnonymousRefusals } from "../audit/anonymous-refusals.ts";
 import type { Audit } from "../audit/audit.ts";
 import { spanAttributesOf } from "../audit/span-attributes.ts";
 import { type Call, type CallRoute, HttpCall } from "../http/call.ts";
@@ -36,13 +37,15 @@ export class Calls {
     private readonly log: Log,
     private readonly clock: Clock,
     private readonly tracer?: Tracer,
+    /** Absent where every refusal gets its own events. */
+    private readonly anonymous?: AnonymousRefusals,
     /** The name of the added agent whose calls these are. */
     private readonly agent?: string,
   ) {}
 
   /** The calls of one agent, which are listed, counted and ended apart from any other's. */
   forAgent(name: string | undefined, audit: Audit, log: Log): Calls {
-    return new Calls(audit, this.metrics, log, this.clock, this.tracer, name);
+    return new Calls(audit, this.metrics, log, this.clock, this.tracer, this.anonymous, name);
   }
 
   /** Makes a route's handler. `bindingOf` chooses the dialect that a request is read and answered in. */
@@ -129,7 +132,9 @@ export class Calls {
     const traceId = traceIdOf(call.trace.traceparent);
     if (traceId) for (const event of events) Object.assign(event, { trace_id: traceId });
     call.span?.describe(spanAttributesOf(events));
-    return events.length === 0 || this.audit.record(...events);
+    if (events.length === 0) return true;
+    if (failure && call.isAnonymous && this.anonymous?.absorbs(failureCode(failure))) return true;
+    return this.audit.record(...events);
   }
 
   #finish(call: Call, clean: boolean): void {

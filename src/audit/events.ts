@@ -131,8 +131,25 @@ export interface AdminEvent {
   approval_id?: string;
 }
 
+/** Refusals of unidentified senders with one code, which were too many to get an event each. */
+export interface RefusalsEvent {
+  event_type: "refusals";
+  result: "rejected";
+  error_category: string;
+  count: number;
+  since_unix_seconds: number;
+}
+
 export type AuditEvent =
-  AdminEvent | ApprovalEvent | BudgetEvent | PushEvent | ChainEvent | CallEvent | AccessEvent | InvitationEvent;
+  | RefusalsEvent
+  | AdminEvent
+  | ApprovalEvent
+  | BudgetEvent
+  | PushEvent
+  | ChainEvent
+  | CallEvent
+  | AccessEvent
+  | InvitationEvent;
 
 export function failureFields(failure: Error | undefined): Pick<Common, "failure_code" | "failure_detail"> | undefined {
   return failure instanceof Refusal

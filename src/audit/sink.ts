@@ -2,10 +2,12 @@ import { closeSync, fstatSync, openSync, readSync, type Stats, write, writeSync 
 import { promisify } from "node:util";
 import { codeOf, messageOf, OperatorError } from "../lib/errors.ts";
 import type { Log } from "../telemetry/log.ts";
+import type { AuditRotation } from "./rotation.ts";
 
 const STDOUT = 1;
 const NEWLINE = Buffer.from("\n");
 const RETRY_MS = 200;
+const RETRY_ROTATION_MS = 60_000;
 const BLOCKED_AFTER_MS = 2000;
 export const MAX_BACKLOG_BYTES = 8 * 1024 * 1024;
 
@@ -41,11 +43,15 @@ export class LineSink {
   #flushing: Promise<void> | undefined;
   #reopen = false;
   #dropped = 0;
+  /** The size of the file, if nobody else changes it. */
+  #bytes = 0;
+  #rotateNotBefore = 0;
 
   /** `target` is `stdout` or a path. */
   constructor(
     private readonly target: string,
     private readonly log: Log,
+    private readonly rotation?: AuditRotation,
   ) {
     try {
       this.#open();
@@ -95,6 +101,7 @@ export class LineSink {
     if (stats.ino !== this.#inode)
       this.#isTorn = this.#isFile && this.#fd !== STDOUT && endsInMidLine(this.target, stats);
     this.#inode = stats.ino;
+    this.#bytes = stats.size;
   }
 
   async #flush(): Promise<void> {
@@ -113,6 +120,7 @@ export class LineSink {
           this.#isTorn = false;
           const written = this.#isFile ? writeSync(this.#fd, bytes) : (await writeLater(this.#fd, bytes)).bytesWritten;
           bytes = bytes.subarray(written);
+          this.#bytes += written;
         } catch (error) {
           const busy = codeOf(error) === "EAGAIN";
           if (!busy) this.#fail(messageOf(error), waiting);
@@ -121,11 +129,24 @@ export class LineSink {
       } while (bytes.length > 0);
       clearTimeout(watch);
       waiting?.resolve(true);
+      if (this.#isFile && this.#fd !== STDOUT && this.rotation?.isDue(this.#bytes)) this.#rotate(this.rotation);
     } while (this.#lines || this.#reopen);
     if (this.failing) this.log.info("the audit sink works again", { events_dropped: this.#dropped });
     this.failing = false;
     this.#dropped = 0;
     this.#flushing = undefined;
+  }
+
+  /** Runs between two writes, so that no line is divided between files. */
+  #rotate(rotation: AuditRotation): void {
+    if (performance.now() < this.#rotateNotBefore) return;
+    try {
+      rotation.rotate(this.#fd, this.#bytes, () => this.#open());
+    } catch (error) {
+      this.#rotateNotBefore = performance.now() + RETRY_ROTATION_MS;
+      this.#bytes = fstatSync(this.#fd).size;
+      this.log.warn("the audit file was not rotated, and will be tried again", { cause: messageOf(error) });
+    }
   }
 
   #reopenNow(): void {

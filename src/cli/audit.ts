@@ -1,5 +1,5 @@
 import { statSync } from "node:fs";
-import { join, resolve } from "node:path";
+import { join } from "node:path";
 import { readConfig } from "../config/load.ts";
 import { OperatorError } from "../lib/errors.ts";
 import type { RecordedEvent } from "./audit/event.ts";
@@ -7,7 +7,7 @@ import { FILTER_OPTIONS, filterOf } from "./audit/filter.ts";
 import { FOLLOW_MS, FollowedFile, followSite } from "./audit/follow.ts";
 import { gather } from "./audit/gather.ts";
 import { drawPage } from "./audit/page.ts";
-import { AuditFile, type Filter, merged } from "./audit/read.ts";
+import { AuditFile, distinctFiles, type Filter, merged } from "./audit/read.ts";
 import { drawTrees, eventLine } from "./audit/terminal.ts";
 import { type Command, type Input, print, printToReader, tell, UsageError } from "./command.ts";
 import { counted } from "./wording.ts";
@@ -42,8 +42,8 @@ function linesOf(input: Input, events: readonly RecordedEvent[]): string {
 
 /** Lists the events that are there and then each new one, until the output's reader has left. */
 async function follow(input: Input, filter: Filter): Promise<void> {
-  const names = input.args.length > 0 ? new Set(namesOf(input).map((name) => resolve(name))) : undefined;
-  const sources = names ? [...names].map((name) => new FollowedFile(name)) : [await followSite(input)];
+  const names = input.args.length > 0 ? distinctFiles(namesOf(input)) : undefined;
+  const sources = names ? names.map((name) => new FollowedFile(name)) : [await followSite(input)];
   for (; ; await Bun.sleep(FOLLOW_MS)) {
     for await (const batch of merged(sources, filter)) if (!printToReader(linesOf(input, batch))) return;
   }
@@ -87,8 +87,7 @@ export const audit: Command = {
   async run(input) {
     const [view, filter] = [viewOf(input), filterOf(input)];
     if (input.has("follow")) return follow(input, filter);
-    const names = new Map(namesOf(input).map((name) => [resolve(name), name]));
-    const files = [...names.values()].map((name) => new AuditFile(name));
+    const files = distinctFiles(namesOf(input)).map((name) => new AuditFile(name));
     if (!(await (view === "list" ? list : draw)(input, files, filter))) tell("No event matched.");
   },
 };

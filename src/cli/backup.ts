@@ -1,5 +1,6 @@
 import { closeSync, constants, fstatSync, fsyncSync, ftruncateSync, openSync, statSync, unlinkSync } from "node:fs";
 import { dirname, resolve } from "node:path";
+import { auditParts, rotatedFrom } from "../audit/rotated-files.ts";
 import { databaseOf, policyPlaceOf } from "../config/database.ts";
 import { type Config, readConfig } from "../config/load.ts";
 import { codeOf, messageOf, OperatorError } from "../lib/errors.ts";
@@ -45,6 +46,13 @@ function assertUndamaged(copies: ReadonlyMap<string, string>): void {
   }
 }
 
+/** The sidecar may rotate and compress its audit file at any time, so those files are found only as they are read. */
+function* withAuditFiles(members: readonly Member[], sink: string | undefined, siteFolder: string): Generator<Member> {
+  yield* members;
+  for (const { path, fd } of sink ? auditParts(sink) : [])
+    yield { name: nameInBackup(siteFolder, path), kind: "other", open: () => fd };
+}
+
 async function archiveSite(config: Config, stateDir: string, fd: number): Promise<Manifest & { left_out: string[] }> {
   const siteFolder = dirname(config.source.path);
   const createdAt = new Date().toISOString();
@@ -54,7 +62,9 @@ async function archiveSite(config: Config, stateDir: string, fd: number): Promis
     // The policy is read after the databases, so that it has every revocation that they have seen.
     const { files, folders, leftOut, agentsOwn } = new SiteContents(config, await policyOf(policyPlaceOf(config)));
     const own = fstatSync(fd);
+    const sink = files.has(config.sidecar.telemetry.sink) ? config.sidecar.telemetry.sink : undefined;
     const members = [...files].flatMap(([path, kind]): Member[] => {
+      if ((rotatedFrom(path) ?? path) === sink) return [];
       const { dev, ino } = statSync(path);
       if (dev === own.dev && ino === own.ino) return [];
       if (kind === "database" && !copies.has(path))
@@ -63,7 +73,7 @@ async function archiveSite(config: Config, stateDir: string, fd: number): Promis
       const open = (): number => readNamedFile(copies.get(path) ?? path, (at) => openSync(at, flags));
       return [{ name: nameInBackup(siteFolder, path), kind, open }];
     });
-    const manifest = await writeArchive(fd, members, {
+    const manifest = await writeArchive(fd, withAuditFiles(members, sink, siteFolder), {
       created_at: createdAt,
       sidecar_version: VERSION,
       site_folder: siteFolder,

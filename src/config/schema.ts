@@ -139,6 +139,8 @@ function sidecar(files: FileFields) {
     log_level: oneOf(LOG_LEVELS).default("info"),
     telemetry: block({
       sink: text("stdout, none or the path of a file").default("stdout"),
+      rotate_bytes: whole(0).default(64 * 1024 * 1024),
+      keep_files: whole(1).optional(),
       otlp_endpoint: httpUrl.optional(),
       otlp_ca_file: files.roots.optional(),
       central_forward: block({ control_plane_url: httpUrl, api_key_file: files.path }).optional(),
@@ -179,6 +181,7 @@ function a2a(files: FileFields) {
     tasks: block({
       retention: duration.default(30 * DAY_SECONDS * 1000),
       max_per_caller: whole(1).optional(),
+      max_bytes_per_organization: whole(1).optional(),
       max_open_per_caller: whole(1).default(DEFAULT_MAX_OPEN),
     }).prefault({}),
     push: block({

@@ -19,6 +19,14 @@ export function warningsOf(config: Config): string[] {
     ],
     [sidecar.dev_mode, "sidecar.dev_mode is on; turn it off in production"],
     [
+      sidecar.telemetry.keep_files && !sidecar.state_dir,
+      "sidecar.telemetry.keep_files does nothing, as the audit file is rotated only with sidecar.state_dir",
+    ],
+    [
+      a2a?.tasks.max_bytes_per_organization && !capabilitiesOf(a2a.profile).openTasks,
+      "a2a.tasks.max_bytes_per_organization limits nothing with profile: unary, which stores no task; remove it",
+    ],
+    [
       sidecar.telemetry.central_forward,
       "sidecar.telemetry.central_forward is not carried out, as its protocol is not public; events go only to the sink",
     ],

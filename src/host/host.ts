@@ -1,8 +1,12 @@
+import { isAbsolute } from "node:path";
 import type { Agent } from "../agent/agent.ts";
 import type { AgentState } from "../agent/state.ts";
+import { writtenFoldersOf } from "../agent/storage.ts";
 import { Calls } from "../api/calls.ts";
 import type { Connection } from "../api/router.ts";
+import { AnonymousRefusals } from "../audit/anonymous-refusals.ts";
 import { Audit } from "../audit/audit.ts";
+import { AuditRotation } from "../audit/rotation.ts";
 import { LineSink } from "../audit/sink.ts";
 import { ProviderKeys } from "../authn/provider-keys.ts";
 import type { TrustedRelay } from "../authority/trusted-relays.ts";
@@ -16,6 +20,7 @@ import { HttpClient } from "../http/client.ts";
 import { type Clock, sleep, unixSeconds } from "../lib/clock.ts";
 import { messageOf, OperatorError, Refusal } from "../lib/errors.ts";
 import { VERSION } from "../lib/version.ts";
+import { DiskLimit } from "../limits/disk.ts";
 import { IdleConnectionLimit } from "../limits/idle-connections.ts";
 import { PreAuthBodyLimit } from "../limits/pre-auth-bodies.ts";
 import { UsageMonitor } from "../limits/usage.ts";
@@ -75,6 +80,9 @@ export class Host {
   readonly #sharedPolicy: SharedPolicySource | undefined;
   readonly #scheduler: Scheduler;
   readonly #readiness = new Readiness(() => this.#agent);
+  /** Both are undefined for a sidecar without a state folder, whose audit stays as the vendor's contract has it. */
+  readonly #rotation: AuditRotation | undefined;
+  readonly #anonymous: AnonymousRefusals | undefined;
   #sink: LineSink | undefined;
   #listeners: Record<Side, Listener> | undefined;
   #admin: AdminSocket | undefined;
@@ -97,8 +105,11 @@ export class Host {
     this.#trustSources = new TrustSources({ http, log, clock });
     this.#trustSources.configure(config);
 
-    this.#sink = telemetry.sink === "none" ? undefined : new LineSink(telemetry.sink, log);
+    if (stateDir && isAbsolute(telemetry.sink))
+      this.#rotation = new AuditRotation(telemetry.sink, () => this.config.sidecar.telemetry, clock);
+    this.#sink = telemetry.sink === "none" ? undefined : new LineSink(telemetry.sink, log, this.#rotation);
     const audit = new Audit(this.#sink, clock, eventCounter(this.#metrics));
+    if (stateDir) this.#anonymous = new AnonymousRefusals(audit, clock);
     const { trust } = this.#trustSources;
     this.#policy = new PolicyWatch(policySource, stateDir, trust, audit, log);
     this.#sharedPolicy = policySource instanceof SharedPolicySource ? policySource : undefined;
@@ -106,13 +117,14 @@ export class Host {
       clock,
       log,
       audit,
-      calls: new Calls(audit, this.#metrics, log, clock, tracer),
+      calls: new Calls(audit, this.#metrics, log, clock, tracer, this.#anonymous),
       http,
       trust,
       external: new ExternalAgents(http, clock),
       providerKeys: new ProviderKeys((url, connect) => fetchDocument(http, url, connect), clock),
 
       preAuthBodies: new PreAuthBodyLimit(),
+      disk: new DiskLimit(writtenFoldersOf(config), clock),
       siteUsage: new UsageMonitor(log, clock),
       inventory,
       database,
@@ -250,6 +262,7 @@ export class Host {
     this.#trustSources.stop();
     await Promise.all(this.agents.opened().map((agent) => agent.stopPushJobs()));
     await Promise.all(Object.values(this.#listeners ?? {}).map((listener) => listener.close(FLUSH_MS)));
+    void this.#anonymous?.flush();
     await Promise.all([this.agents.close(), this.#sink?.close()]);
     await Promise.all([this.#services.database?.close(), this.tracer?.close()]);
   }
@@ -327,6 +340,8 @@ export class Host {
     scheduler.every(250, "taking up changed certificates and keys", () => files.poll());
     scheduler.every(200, "checking the limits", () => sampleSiteUsage(this.#services, this.agents, this.#sink));
     scheduler.every(10_000, "checking expiry", () => expiries.warn());
+    scheduler.every(10_000, "auditing anonymous refusals", () => this.#anonymous?.flush());
+    scheduler.every(1000, "compressing the rotated audit files", () => this.#rotation?.tidy());
     const idle = new IdleConnectionLimit(this.config.sidecar.external_port, () => this.agents.remotes(), log, clock);
     scheduler.every(100, "closing idle connections", () => idle.enforce());
     this.agents.schedule(scheduler, ({ isStrict } = { isStrict: false }) =>

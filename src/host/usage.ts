@@ -10,12 +10,13 @@ import type { AgentRegistry } from "./registry.ts";
 
 /** Notes the site's counters in memory. */
 export function sampleSiteUsage(
-  { siteUsage: usage, preAuthBodies }: SiteServices,
+  { siteUsage: usage, preAuthBodies, disk }: SiteServices,
   { memory }: AgentRegistry,
   sink: LineSink | undefined,
 ): void {
   usage.note({ name: "site_memory", used: memory.used, limit: memory.used + memory.free });
   usage.note({ name: "unauthenticated_bodies", used: preAuthBodies.fullest, limit: MAX_PRE_AUTH_BODIES });
+  usage.setMeasured(disk.usages());
   if (sink) usage.note({ name: "audit_backlog", used: sink.backlogBytes, limit: MAX_BACKLOG_BYTES });
 }
 

@@ -70,6 +70,15 @@ export const LIMITS = {
     counts: "Bytes of native forwards that have not ended",
     advice: "Native deliveries will be refused. See `aac-sidecar doctor` for the destination that is down.",
   },
+  disk: {
+    counts: "Bytes used of the last room for new work",
+    advice: "New work will be refused. Enlarge the disk, move old audit files away, or lower a2a.tasks.retention.",
+  },
+  storage: {
+    counts: "Stored bytes",
+    setting: "a2a.tasks.max_bytes_per_organization",
+    advice: "That organization's new messages will be refused. Raise the setting, or lower a2a.tasks.retention.",
+  },
   open_tasks: {
     counts: "Open tasks",
     setting: "a2a.tasks.max_open_per_caller",

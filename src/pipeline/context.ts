@@ -27,6 +27,7 @@ import type { PushStore } from "../store/push.ts";
 import type { RateCounts } from "../store/rate-counts.ts";
 import type { Log } from "../telemetry/log.ts";
 import type { AuditEvents } from "./audit-events.ts";
+import type { StorageLimits } from "./storage.ts";
 
 /** All that the pipelines need to know of one agent, under one configuration and one policy. `agent/` builds it. */
 export interface AgentContext {
@@ -45,6 +46,7 @@ export interface AgentContext {
   copies: Leases;
   memory: MemoryLimit;
   usage: UsageMonitor;
+  storage: StorageLimits;
   rateCounts: RateCounts;
   /** Present with an `access` block, which also keeps one caller from taking every slot. */
   rateLimits: RateLimits | undefined;

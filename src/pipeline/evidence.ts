@@ -32,11 +32,13 @@ export class MessageEvidence {
     private readonly describe: () => EvidenceEntry,
     /** Whether it is worth keeping even if no reply ever names a task. */
     private readonly matters: boolean,
+    /** Told the record's size when it is first stored. Absent for what the agent sends, which is no caller's doing. */
+    private onStored?: (bytes: number) => void,
   ) {}
 
   /** Gives nothing if there is nothing to keep, or if the record goes into `work` for a hosted task to store. */
   static received(
-    { evidence, self, rules, log, clock }: AgentContext,
+    { evidence, storage, self, rules, log, clock }: AgentContext,
     headers: Headers,
     work: BackendCall<Operation>,
   ): MessageEvidence | undefined {
@@ -56,7 +58,7 @@ export class MessageEvidence {
       return undefined;
     }
     const matters = grant ? Boolean(grant.humanIssuer || grantedAmount(grant.limits)) : false;
-    return new MessageEvidence(evidence, log, describe, matters);
+    return new MessageEvidence(evidence, log, describe, matters, (bytes) => storage.charge(principal.owner, bytes));
   }
 
   static sent(
@@ -93,7 +95,13 @@ export class MessageEvidence {
 
   /** Runs before the message is delivered, so that there is a record even if its outcome is never known. */
   async keepAhead(): Promise<void> {
-    if (this.matters) await this.store.put(this.entry);
+    if (this.matters) await this.#put(this.entry);
+  }
+
+  async #put(entry: EvidenceEntry): Promise<void> {
+    const bytes = await this.store.put(entry);
+    this.onStored?.(bytes);
+    this.onStored = undefined;
   }
 
   /** Files the message under the task that its answer names first. */
@@ -102,8 +110,7 @@ export class MessageEvidence {
     const inspected = await inspectAnswer(answer, async ({ result }) => {
       const taskId = isFiled ? undefined : reportedTask(result)?.id;
       isFiled ||= taskId !== undefined;
-      if (taskId)
-        await this.store.put(inTask(this.entry, taskId)).catch((error: unknown) => evidenceLost(this.log, error));
+      if (taskId) await this.#put(inTask(this.entry, taskId)).catch((error: unknown) => evidenceLost(this.log, error));
     });
     return inspected as Given;
   }

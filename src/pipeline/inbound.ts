@@ -132,6 +132,7 @@ async function admitMessage<Op extends Operation>(
   }
   if (!taskId) agent.authorizer.admitNewWork(principal);
   await backend.check?.(work);
+  await agent.storage.admit(agent, work);
   await chargeMessage(agent.rateCounts, agent.rateLimits ?? {}, principal, agent.usage);
   assertUnexpired(principal, agent.clock.now());
 }

@@ -148,6 +148,7 @@ export class Outbound {
     };
     try {
       this.authorize(request.destination);
+      this.agent.storage.admitSend(request);
     } catch (denial) {
       const retained = attempt && (await store?.find(attempt));
       if (!retained) throw denial;

@@ -14,6 +14,8 @@ export function taskRecords(current: () => AgentContext): TaskRecords {
   return {
     keepMessage: (tx, taskId, entry) => store().putWithin(tx, inTask(entry, taskId)),
 
+    charge: (owner, bytes) => current().storage.charge(owner, bytes),
+
     async keepVerdict(tx, { taskId, requester, approval, settled, decider }) {
       const { verdictSigner, clock } = current();
       const opening = await store().openingOf(tx, taskId);

@@ -6,6 +6,7 @@ import { cursorAt, type EventPosition, type LogStart, positionOf, RESTORED } fro
 import type { TaskSenders } from "./ownership.ts";
 import { OPEN_STATE_NUMBERS, type SendersRow, sendersIn } from "./ownership-sql.ts";
 import type { RetentionClock } from "./retention-clock.ts";
+import { rowBytes } from "./stored-bytes.ts";
 
 export const EVENTS_SCHEMA: Schema = {
   name: "events",
@@ -93,17 +94,19 @@ export class EventLog {
     private readonly tasks: TaskReader,
   ) {}
 
-  /** Joins the transaction of the change that the event reports. */
+  /** Joins the transaction of the change that the event reports. Resolves to about how many bytes the event takes. */
   async append(
     tx: Transaction,
     type: EventType,
     payload: JsonObject,
     { earlier, messageKey }: EventReferences = {},
-  ): Promise<void> {
+  ): Promise<number> {
+    const text = JSON.stringify(payload);
     const sql = "INSERT INTO events (type, created_at, earlier, message_key, tag, payload) VALUES (?, ?, ?, ?, ?, ?)";
     const references = [earlier ? JSON.stringify(earlier) : null, messageKey ?? null];
-    await tx.run(sql, type, this.time.latest(), ...references, randomUUID().slice(-12), JSON.stringify(payload));
+    await tx.run(sql, type, this.time.latest(), ...references, randomUUID().slice(-12), text);
     for (const wake of this.#waiting) wake();
+    return rowBytes(text);
   }
 
   /** The JSON of the events after `cursor`, waiting for one until `wait` ends. Only what is on disk is returned. */

@@ -4,6 +4,7 @@ import { sha256 } from "../identity/keys.ts";
 import { Refusal } from "../lib/errors.ts";
 import type { Database, Schema, Transaction } from "./database.ts";
 import type { RetentionClock } from "./retention-clock.ts";
+import { rowBytes } from "./stored-bytes.ts";
 
 /**
  * One row for each message and each verdict. A message without a task has a `taskRefKey` as its `task_id`. `caller_id`
@@ -70,17 +71,20 @@ export class EvidenceStore {
     private readonly time: RetentionClock,
   ) {}
 
-  put(entry: EvidenceEntry): Promise<void> {
+  /** Resolves to about how many bytes the row takes, as `putWithin` does. */
+  put(entry: EvidenceEntry): Promise<number> {
     return this.database.commit((tx) => this.putWithin(tx, entry));
   }
 
   /** A row stays with the first task that it is filed under. If the same request opens another task, that gets a copy. */
-  async putWithin(tx: Transaction, { id, taskId, callerId, record }: EvidenceEntry): Promise<void> {
+  async putWithin(tx: Transaction, { id, taskId, callerId, record }: EvidenceEntry): Promise<number> {
+    const content = JSON.stringify(record);
     const sql = `INSERT INTO evidence VALUES (?1, ?2, ?3, ?4, ?5, ?1, NULL, ?6) ON CONFLICT (id) DO UPDATE
       SET task_id = ?4, content = ?6 WHERE evidence.task_id = ?4 OR evidence.task_id LIKE 'task_ref:%'`;
     const write = (rowId: string): Promise<number> =>
-      tx.run(sql, this.time.latest(), rowId, record.kind, taskId, callerId ?? null, JSON.stringify(record));
+      tx.run(sql, this.time.latest(), rowId, record.kind, taskId, callerId ?? null, content);
     if ((await write(id)) === 0 && record.kind !== "verdict" && record.task_id) await write(`${id} ${taskId}`);
+    return rowBytes(content);
   }
 
   /** Keeps a receipt with each message that it covers and that has none yet. */

@@ -3,6 +3,7 @@ import type { JsonBudget } from "../lib/json/counter.ts";
 import { parseExact } from "../lib/json/exact.ts";
 import { marks } from "./batch.ts";
 import type { Schema, Transaction } from "./database.ts";
+import { rowBytes } from "./stored-bytes.ts";
 
 /**
  * The rows follow the ownership records, so retention and the per-caller cap cover both. An open task is never removed.
@@ -120,6 +121,8 @@ interface Row {
 export class HostedTaskRows {
   /** The size of the rows that were read, which callers count against the memory limit. */
   bytesRead = 0;
+  /** The size of the rows that were written to stay, which callers count against the owner's quota. */
+  bytesWritten = 0;
 
   constructor(private readonly tx: Transaction) {}
 
@@ -157,6 +160,8 @@ export class HostedTaskRows {
   }: HostedTask): Promise<void> {
     const deadline = waiting.length > 0 ? Math.min(...waiting.map((item) => Date.parse(item.deadline))) : null;
     const texts = [waiting, status, artifacts].map((value) => JSON.stringify(value));
+    // An open task's row is written again and again, and its last form is the one that stays.
+    if (!isOpen(status.state)) for (const text of texts) this.bytesWritten += rowBytes(text);
     const flags = [hadApproval, isOpen(status.state)].map(Number);
     const sql = `INSERT INTO hosted_tasks VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13)
       ON CONFLICT (id) DO UPDATE SET received = ?4, in_handler = ?5, deadline = ?6, had_approval = ?7, open = ?8,
@@ -187,6 +192,7 @@ export class HostedTaskRows {
   /** Resolves to whether the message is large. */
   async addMessage(taskId: string, message: Message, idempotencyKey: Buffer | null = null): Promise<boolean> {
     const body = JSON.stringify(message);
+    this.bytesWritten += rowBytes(body);
     await this.tx.run(
       "INSERT INTO hosted_messages (task_id, repeat_key, body) VALUES (?, ?, ?)",
       taskId,

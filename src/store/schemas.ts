@@ -10,6 +10,7 @@ import { OWNERSHIP_SCHEMA } from "./ownership-sql.ts";
 import { PUSH_SCHEMA } from "./push-schema.ts";
 import { RECEIVED_MESSAGES_SCHEMA } from "./received-messages.ts";
 import { SENT_TASKS_SCHEMA } from "./sent-tasks.ts";
+import { STORED_BYTES_SCHEMA } from "./stored-bytes.ts";
 
 /**
  * Every store that an agent's SQLite files may hold, apart from the journal of used proofs, in an order in which they
@@ -23,6 +24,7 @@ export const SCHEMAS: readonly Schema[] = [
   EVENTS_SCHEMA,
   PUSH_SCHEMA,
   EVIDENCE_SCHEMA,
+  STORED_BYTES_SCHEMA,
   HOSTED_TASKS_SCHEMA,
   DECIDERS_SCHEMA,
   SENT_TASKS_SCHEMA,

@@ -14,7 +14,7 @@ test("records stay as long as their task, and those without one stay for the ret
   const store = new EvidenceStore(database, time);
   const task = { id: "ours", owner: "o", contextId: "c", state: "TASK_STATE_WORKING", updatedAt: 0 } as const;
   await database.commit((tx) => new OwnershipRows(tx, { retentionMs: DAY_MS, maxPerOwner: 9 }, time).recordTask(task));
-  const put = (kind: "received" | "sent", taskId: string, callerId: string): Promise<void> =>
+  const put = (kind: "received" | "sent", taskId: string, callerId: string): Promise<number> =>
     store.put({ id: taskId, taskId, callerId, record: { kind, at: 0, request_sha256: "" } });
   await Promise.all([
     put("received", "ours", "a"),

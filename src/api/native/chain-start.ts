@@ -34,6 +34,7 @@ export async function startChain(api: Api, call: HttpCall): Promise<Response> {
     failure instanceof Refusal ? [auditEvents.chain("mint", call, undefined, {}, failure)] : [];
   audit.assertWritable();
   agent.authorizer.assertNotSuspended();
+  agent.storage.admitChainStart();
   const request = readMintRequest(body);
   const terms = classOf(agent, request.classOfAction);
   const predicates = mergePredicates(terms.predicates, request.obligations);

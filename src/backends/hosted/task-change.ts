@@ -106,6 +106,8 @@ export class TaskChange {
   readonly rows: HostedTaskRows;
   /** The approvals that this change has ended. */
   readonly verdicts: EndedApproval[] = [];
+  /** The bytes that this change has stored, by the owner of their task. */
+  readonly stored = new Map<string, number>();
   readonly #author: Author;
 
   constructor(
@@ -117,6 +119,12 @@ export class TaskChange {
   ) {
     this.rows = tables.rows;
     this.#author = new Author(settings.label);
+  }
+
+  /** Counts for a task's owner the rows that were written since the last call, and `moreBytes`. */
+  count({ owner }: HostedTask, moreBytes = 0): void {
+    this.stored.set(owner, (this.stored.get(owner) ?? 0) + this.rows.bytesWritten + moreBytes);
+    this.rows.bytesWritten = 0;
   }
 
   async get(id: string): Promise<HostedTask> {
@@ -380,6 +388,7 @@ export class TaskChange {
     const ownsContext = await ownership.claimContext(owner, contextKey(contextId));
     await ownership.recordTask(recordOf(task), senders);
     await this.rows.put(task);
+    this.count(task);
     const { tx, push } = this.tables;
     if (updates.length > 0) await push?.outbox.append(tx, owner, id, async () => ({ updates, task: this.#head(task) }));
     if (updates.length > 0) await this.onUpdate(id, updates);
@@ -392,19 +401,17 @@ export class TaskChange {
     task.unannounced = undefined;
   }
 
-  #emit(
-    type: EventType,
-    { id, contextId, status, owner }: HostedTask,
-    { earlier, messageKey, ...more }: News,
-  ): Promise<void> {
+  async #emit(type: EventType, task: HostedTask, { earlier, messageKey, ...more }: News): Promise<void> {
+    const { id, contextId, status, owner } = task;
     const facts = { taskId: id, contextId, state: status.state, caller: splitOwner(owner)[0] };
     const references = { earlier, messageKey: messageKey ? Buffer.from(messageKey, "hex") : undefined };
-    return this.tables.events.append(this.tables.tx, type, { ...facts, ...more }, references);
+    this.count(task, await this.tables.events.append(this.tables.tx, type, { ...facts, ...more }, references));
   }
 
   async #say(task: HostedTask, parts: Part[]): Promise<Message> {
     const message = this.#author.message(task, parts);
     await this.rows.addMessage(task.id, message);
+    this.count(task);
     return message;
   }
 }

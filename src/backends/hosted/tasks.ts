@@ -71,7 +71,10 @@ export interface WaitingApproval extends Waiting {
 
 /** The evidence and the audit of hosted tasks. The methods that take `tx` join the transaction of a change. */
 export interface TaskRecords {
-  keepMessage(tx: Transaction, taskId: string, entry: EvidenceEntry): Promise<void>;
+  /** Resolves to the size of the record. */
+  keepMessage(tx: Transaction, taskId: string, entry: EvidenceEntry): Promise<number>;
+  /** Counts bytes that are on disk against the quota of the owner's organization. */
+  charge(owner: string, bytes: number): void;
   keepVerdict(tx: Transaction, ended: EndedApproval): Promise<void>;
   /** Whether this caller is the verified person behind one of the task's messages. Undefined if we cannot tell. */
   isPersonBehind(tx: Transaction, taskId: string, caller: Principal): Promise<boolean | undefined>;
@@ -115,7 +118,8 @@ export class HostedTasks {
   accept(incoming: Incoming, viewer: Viewer, onOpen?: (taskId: string, opening: Opening) => void): Promise<Watched> {
     return this.#change(async (change) => {
       const { task, opened } = await change.accept(incoming, onOpen !== undefined);
-      if (incoming.evidence) await this.records.keepMessage(change.tables.tx, task.id, incoming.evidence);
+      if (incoming.evidence)
+        change.count(task, await this.records.keepMessage(change.tables.tx, task.id, incoming.evidence));
       const watched = await this.#watch(change, task, viewer);
       if (opened && onOpen) {
         // The task's id is new, so nobody has its lease.
@@ -347,7 +351,7 @@ export class HostedTasks {
 
   async #change<T>(work: (change: TaskChange) => Promise<T>): Promise<T> {
     const deliveries: (() => void)[] = [];
-    const [result, { tables, verdicts }] = await this.database.commitDurably(async (tx) => {
+    const [result, { tables, verdicts, stored }] = await this.database.commitDurably(async (tx) => {
       const onUpdate = async (id: string, updates: Result[]): Promise<unknown> =>
         deliveries.push(await this.#feed.publish(tx, id, updates));
       const change = this.#begin(tx, onUpdate);
@@ -356,6 +360,7 @@ export class HostedTasks {
       return [value, change] as const;
     });
     this.ledger.onSettled(tables.ledger.settlements);
+    for (const [owner, bytes] of stored) this.records.charge(owner, bytes);
     if (verdicts.length > 0) await this.records.audit(verdicts);
     for (const deliver of deliveries) deliver();
     return result;

@@ -42,6 +42,12 @@ export class RecordedEvent {
     return typeof ms === "number" && Number.isFinite(ms) ? ms : undefined;
   }
 
+  /** How many calls it stands for. */
+  get count(): number {
+    const { count } = this.fields;
+    return this.type === "refusals" && Number.isSafeInteger(count) ? Math.max(1, count as number) : 1;
+  }
+
   get isRetained(): boolean {
     return this.fields.retained === true;
   }
@@ -83,7 +89,9 @@ export class RecordedEvent {
   }
 
   get isInbound(): boolean {
-    return this.type === "receive" || this.type === "a2a_ingress" || this.type === "respond";
+    return (
+      this.type === "receive" || this.type === "a2a_ingress" || this.type === "respond" || this.type === "refusals"
+    );
   }
 
   get sender(): string | undefined {

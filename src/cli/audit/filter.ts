@@ -17,6 +17,7 @@ const TYPES = Object.keys({
   budget: true,
   approval: true,
   admin: true,
+  refusals: true,
 } satisfies Record<AuditEvent["event_type"], true>);
 
 const PARTIES = [

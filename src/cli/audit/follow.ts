@@ -1,13 +1,15 @@
-import { closeSync, fstatSync, openSync, readSync, statSync } from "node:fs";
+import { accessSync, closeSync, constants, fstatSync, readSync, statSync } from "node:fs";
 import { basename } from "node:path";
+import { type AuditPart, auditParts, openRotated, stampsOf } from "../../audit/rotated-files.ts";
+import { fileProblem } from "../../config/file-fields.ts";
 import { readConfig } from "../../config/load.ts";
 import { OperatorError } from "../../lib/errors.ts";
 import { AdminClient } from "../admin/client.ts";
 import { type Input, tell } from "../command.ts";
 import { readNamedFile } from "../context.ts";
 import { RecordedEvent } from "./event.ts";
-import { NEWLINE } from "./lines.ts";
-import type { Filter } from "./read.ts";
+import { blocksOf, NEWLINE } from "./lines.ts";
+import { contentOf, type Filter } from "./read.ts";
 
 const CHUNK_BYTES = 1024 * 1024;
 
@@ -26,42 +28,91 @@ function eventsIn(lines: readonly string[], filter: Filter): RecordedEvent[] {
   return lines.flatMap((line) => RecordedEvent.parse(line.trim()) ?? []).filter(filter);
 }
 
-/** An audit file that is being written. When log rotation moves or truncates it, the new file is read from its start. */
+async function* rotatedEvents(part: AuditPart, skipBytes: number, filter: Filter): AsyncGenerator<RecordedEvent[]> {
+  let passed = 0;
+  try {
+    for await (const block of blocksOf(contentOf(part))) {
+      const batch = eventsIn(block.toString("utf8", Math.max(0, skipBytes - passed)).split("\n"), filter);
+      passed += block.length;
+      if (batch.length > 0) yield batch;
+    }
+  } catch (error) {
+    tell(`warning: ${fileProblem(part.path, error)}, so some of its events are missing`);
+  }
+}
+
+/** The size of a rotated file's content. A gzip file ends with it, modulo 2^32. */
+function contentBytes(path: string, stamp: string): number {
+  const part = openRotated(path, stamp);
+  if (!part) return 0;
+  const [{ size }, last] = [fstatSync(part.fd), Buffer.alloc(4)];
+  readSync(part.fd, last, 0, last.length, Math.max(0, size - last.length));
+  closeSync(part.fd);
+  return part.path.endsWith(".gz") ? last.readUInt32LE() : size;
+}
+
+/**
+ * An audit file that is being written, after the files that the sidecar has rotated from it. When other log rotation
+ * moves or truncates it, the new file is read from its start.
+ */
 export class FollowedFile implements Followed {
-  #fd: number;
-  #offset: number;
+  /** The file that is being written, once the rotated ones have been read. */
+  #fd: number | undefined;
+  #offset = 0;
+  /** The stamp of the last rotated file that was read or left out. */
+  #after = "";
+  /** How much of the next file is older than the backlog. */
+  #skipBytes: number;
   readonly isPartial: boolean;
 
-  /** It starts at most `backlogBytes` before the file's present end. */
+  /** It starts at most `backlogBytes` before the present end. */
   constructor(
     readonly path: string,
     backlogBytes = Number.POSITIVE_INFINITY,
   ) {
     if (basename(path) === "-" || path.endsWith(".gz") || !readNamedFile(path, (at) => statSync(at).isFile()))
       throw new OperatorError(`${path} cannot be followed. Name a plain audit file that is not compressed.`);
-    this.#fd = readNamedFile(path, (at) => openSync(at, "r"));
-    this.#offset = Math.max(0, fstatSync(this.#fd).size - backlogBytes);
-    this.isPartial = this.#offset > 0;
+    readNamedFile(path, (at) => accessSync(at, constants.R_OK));
+    const older = stampsOf(path);
+    let bytes = statSync(path).size;
+    while (bytes < backlogBytes && older.length > 0)
+      bytes += readNamedFile(path, (at) => contentBytes(at, older.pop() as string));
+    this.#after = older.at(-1) ?? "";
+    this.#skipBytes = Math.max(0, bytes - backlogBytes);
+    this.isPartial = this.#skipBytes > 0 || older.length > 0;
   }
 
   async *batches(filter: Filter): AsyncGenerator<RecordedEvent[]> {
-    // The sidecar writes to a moved file until it is told to reopen, so the old one is left only once the new one grows.
-    const named = statSync(this.path, { throwIfNoEntry: false });
-    const { ino, size } = fstatSync(this.#fd);
-    if (size < this.#offset) this.#offset = 0;
-    yield* this.#readTo(size, filter);
-    if (!named || named.ino === ino || named.size === 0) return;
-    const next = readNamedFile(this.path, (at) => openSync(at, "r"));
-    closeSync(this.#fd);
-    [this.#fd, this.#offset] = [next, 0];
-    yield* this.#readTo(named.size, filter);
+    if (this.#fd !== undefined) {
+      const named = statSync(this.path, { throwIfNoEntry: false });
+      // The first file to be rotated since this one was opened is this one.
+      const rotatedAs = stampsOf(this.path).find((stamp) => stamp > this.#after);
+      const { ino, size } = fstatSync(this.#fd);
+      if (size < this.#offset) this.#offset = 0;
+      yield* this.#readTo(this.#fd, size, filter);
+      // After a move by another program, the sidecar writes on until it is told to reopen, and the new file stays empty.
+      if (!named || named.ino === ino || (named.size === 0 && !rotatedAs)) return;
+      closeSync(this.#fd);
+      [this.#fd, this.#after] = [undefined, rotatedAs ?? this.#after];
+    }
+    for (const part of auditParts(this.path, this.#after)) {
+      const skipBytes = this.#skipBytes;
+      this.#skipBytes = 0;
+      if (part.stamp) {
+        yield* rotatedEvents(part, skipBytes, filter);
+        this.#after = part.stamp;
+      } else {
+        [this.#fd, this.#offset] = [part.fd, skipBytes];
+        yield* this.#readTo(part.fd, fstatSync(part.fd).size, filter);
+      }
+    }
   }
 
   /** Half a line waits for its rest, unless it is longer than any event. */
-  *#readTo(size: number, filter: Filter): Generator<RecordedEvent[]> {
+  *#readTo(fd: number, size: number, filter: Filter): Generator<RecordedEvent[]> {
     while (this.#offset < size) {
       const buffer = Buffer.allocUnsafe(Math.min(CHUNK_BYTES, size - this.#offset));
-      const chunk = buffer.subarray(0, readSync(this.#fd, buffer, 0, buffer.length, this.#offset));
+      const chunk = buffer.subarray(0, readSync(fd, buffer, 0, buffer.length, this.#offset));
       const whole = chunk.lastIndexOf(NEWLINE) + 1;
       if (whole === 0 && chunk.length < CHUNK_BYTES) return;
       this.#offset += whole || chunk.length;

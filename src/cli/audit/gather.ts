@@ -41,7 +41,7 @@ function countRefusal(refusals: Map<string, RefusalCount>, event: RecordedEvent)
   const key = JSON.stringify([event.type, kind]);
   const refusal = refusals.get(key) ?? { ...kind, count: 0, last_unix_seconds: 0 };
   if (refusals.size < MAX_KINDS_OF_REFUSAL) refusals.set(key, refusal);
-  refusal.count++;
+  refusal.count += event.count;
   refusal.last_unix_seconds = event.timeMs / 1000;
 }
 

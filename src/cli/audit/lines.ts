@@ -14,7 +14,7 @@ const CLOSE = 0x7d;
  * Regroups chunks into blocks of whole lines, each with its newline. A block is valid only until the next is asked for.
  * A line that is too long is cut off past the limit, so that memory stays bounded.
  */
-export async function* blocksOf(chunks: AsyncIterable<Uint8Array>): AsyncGenerator<Buffer> {
+export async function* blocksOf(chunks: AsyncIterable<Uint8Array> | Iterable<Uint8Array>): AsyncGenerator<Buffer> {
   let rest = Buffer.alloc(0);
   for await (const bytes of chunks) {
     const chunk = Buffer.from(bytes.buffer, bytes.byteOffset, bytes.length);

@@ -1,11 +1,12 @@
-import { closeSync, createReadStream, openSync, readSync, statSync } from "node:fs";
+import { closeSync, createReadStream, readSync, statSync } from "node:fs";
+import { resolve } from "node:path";
 import { pipeline, type Readable } from "node:stream";
 import { createGunzip } from "node:zlib";
+import { type AuditPart, auditParts, rotatedFrom } from "../../audit/rotated-files.ts";
 import { fileProblem } from "../../config/file-fields.ts";
 import { OperatorError } from "../../lib/errors.ts";
 import { counted } from "../wording.ts";
 import { RecordedEvent } from "./event.ts";
-
 import { blocksOf, MAX_LINE_CHARS, NEWLINE, Prefilter } from "./lines.ts";
 
 const CHUNK_BYTES = 256 * 1024;
@@ -17,8 +18,8 @@ export interface Filter {
 }
 
 /** Reads into one buffer again and again, which takes a fraction of a stream's processor time. */
-function* chunksOf(path: string): Generator<Uint8Array> {
-  const [fd, buffer] = [openSync(path, "r"), Buffer.allocUnsafe(CHUNK_BYTES)];
+function* chunksOf(fd: number): Generator<Uint8Array> {
+  const buffer = Buffer.allocUnsafe(CHUNK_BYTES);
   try {
     for (let length = readSync(fd, buffer); length > 0; length = readSync(fd, buffer)) yield buffer.subarray(0, length);
   } finally {
@@ -26,7 +27,24 @@ function* chunksOf(path: string): Generator<Uint8Array> {
   }
 }
 
-/** A file of events, read a chunk at a time. `-` is standard input. */
+/** The content of an open file, which is then closed. A chunk is valid only until the next is asked for. */
+export function contentOf({
+  path,
+  fd,
+}: Pick<AuditPart, "path" | "fd">): AsyncIterable<Uint8Array> | Iterable<Uint8Array> {
+  if (!path.endsWith(".gz")) return chunksOf(fd);
+  const file = createReadStream("", { fd, highWaterMark: CHUNK_BYTES });
+  return pipeline(file, createGunzip({ chunkSize: CHUNK_BYTES }), () => {});
+}
+
+/** The files that were named, each once. A rotated file is left out if the file that it came from, which brings it, is there. */
+export function distinctFiles(names: readonly string[]): string[] {
+  const byPath = new Map(names.map((name) => [resolve(name), name]));
+  const isBrought = (path: string): boolean => byPath.has(rotatedFrom(path.replace(/\.tmp$/, "")) ?? "");
+  return [...byPath].flatMap(([path, name]) => (isBrought(path) ? [] : name));
+}
+
+/** A file of events, after those that the sidecar has rotated from it, read a chunk at a time. `-` is standard input. */
 export class AuditFile {
   #events = 0;
   #skipped = 0;
@@ -50,10 +68,15 @@ export class AuditFile {
 
   /** A chunk is valid only until the next is asked for. */
   async *bytes(): AsyncGenerator<Uint8Array> {
+    let name = this.name;
     try {
-      yield* this.#open();
+      if (!this.canBeReadTwice) return yield* this.#stream();
+      for (const part of auditParts(this.path)) {
+        name = part.stamp ? part.path : this.name;
+        yield* contentOf(part);
+      }
     } catch (error) {
-      throw new OperatorError(`${fileProblem(this.name, error)}.`);
+      throw new OperatorError(`${fileProblem(name, error)}.`);
     }
   }
 
@@ -86,9 +109,9 @@ export class AuditFile {
     }
   }
 
-  #open(): AsyncIterable<Uint8Array> | Iterable<Uint8Array> {
+  #stream(): AsyncIterable<Uint8Array> {
     if (this.path === "-") return Bun.stdin.stream();
-    if (this.canBeReadTwice && !this.path.endsWith(".gz")) return chunksOf(this.path);
+
     const file: Readable = createReadStream(this.path, { highWaterMark: CHUNK_BYTES });
     return this.path.endsWith(".gz") ? pipeline(file, createGunzip({ chunkSize: CHUNK_BYTES }), () => {}) : file;
   }

@@ -39,6 +39,7 @@ export function eventLine(event: RecordedEvent): string {
   const root = event.text("root_token_id")?.slice(0, 12);
   const facts = Object.entries({
     code,
+    count: type === "refusals" ? String(event.count) : undefined,
     action: event.text("action") ?? event.text("agent_decision_action"),
     ...Object.fromEntries(LISTED.map((name) => [name, event.text(name)])),
     task_id: OF_ONE_AGENT.includes(type) ? event.text("task_id") : undefined,

@@ -72,7 +72,7 @@ function paddingAfter(size: number): Buffer {
 }
 
 /** Adds each member to `manifest` as it goes. Of a file that grows, as the audit file does, it takes what is there. */
-async function* tarOf(members: readonly Member[], manifest: Manifest): AsyncGenerator<Uint8Array> {
+async function* tarOf(members: Iterable<Member>, manifest: Manifest): AsyncGenerator<Uint8Array> {
   for (const { name, kind, open } of members) {
     const fd = open();
     try {
@@ -100,7 +100,7 @@ async function* tarOf(members: readonly Member[], manifest: Manifest): AsyncGene
 
 export async function writeArchive(
   fd: number,
-  members: readonly Member[],
+  members: Iterable<Member>,
   about: Omit<Manifest, "version" | "files">,
 ): Promise<Manifest> {
   const manifest: Manifest = { version: VERSION, ...about, files: [] };

@@ -89,7 +89,7 @@ function keyOf({ from, to }: Pair): string {
 
 /** An A2A call has a chain event beside its own. Only a native call has nothing but its chain event. */
 function isCall(event: RecordedEvent): boolean {
-  if (event.type === "a2a_ingress" || event.type === "a2a_egress") return true;
+  if (["a2a_ingress", "a2a_egress", "refusals"].includes(event.type)) return true;
   const isDecided = event.text("agent_decision_action") !== undefined;
   return event.type === "receive"
     ? isDecided || event.text("request_id") !== undefined
@@ -164,7 +164,15 @@ export class Activity {
     // A call that both of its ends have recorded counts once, as its receiver saw it.
     if (!isInbound && this.#receivers.has(to ?? "") && (!isFailure || event.peerCode)) return undefined;
     const { state } = outcomeOf(event);
-    const [refused, failed] = [Number(state === "refused" || state === "declined"), Number(state === "failed")];
-    return { from: event.sender, to, calls: 1, refused, failed, latencyMs: isFailure ? undefined : event.latencyMs };
+    const calls = event.count;
+    const [refused, failed] = [state === "refused" || state === "declined" ? calls : 0, state === "failed" ? calls : 0];
+    return {
+      from: event.sender,
+      to: to || undefined,
+      calls,
+      refused,
+      failed,
+      latencyMs: isFailure ? undefined : event.latencyMs,
+    };
   }
 }

@@ -1,12 +1,9 @@
-import { statfsSync } from "node:fs";
 import type { Agent } from "../../agent/agent.ts";
 import { measureUsage, sampleUsage } from "../../agent/usage.ts";
 import { LIMITS } from "../../limits/catalogue.ts";
 import { describeUsage, isNear, type UsageMonitor } from "../../limits/usage.ts";
 import type { Warning } from "./documents.ts";
 import { type AdminSite, readAgents } from "./site.ts";
-
-const LOW_DISK_BYTES = 512 * 1024 * 1024;
 
 function near(monitor: UsageMonitor): Warning[] {
   return monitor
@@ -31,15 +28,7 @@ export async function limitWarnings(site: AdminSite, name: string | undefined): 
   ];
 }
 
-function diskWarnings(stateDir: string | undefined): Warning[] {
-  if (!stateDir) return [];
-  const { bavail, bsize } = statfsSync(stateDir);
-  if (bavail * bsize >= LOW_DISK_BYTES) return [];
-  const free = Math.floor((bavail * bsize) / 1e6);
-  return [{ check: "disk", message: `The disk of ${stateDir} has ${free} MB free. Calls fail once it is full.` }];
-}
-
-export function siteWarnings({ services, expiries, config, policy }: AdminSite): Warning[] {
+export function siteWarnings({ services, expiries, policy }: AdminSite): Warning[] {
   const { audit } = services;
   const faults = [
     !policy() && { check: "policy", message: "The policy cannot be read, so calls are refused. See the log." },
@@ -50,7 +39,6 @@ export function siteWarnings({ services, expiries, config, policy }: AdminSite):
     ...faults.filter((fault) => fault !== false),
     ...expiries.due().map((due) => ({ check: "certificate", ...due })),
     ...near(services.siteUsage),
-    ...diskWarnings(config().sidecar.state_dir),
   ];
 }
 

@@ -125,6 +125,11 @@ export class SqliteDatabase implements Database {
     if (!(await this.read(isDue))) return;
     do await this.commit((tx) => tx.all(`PRAGMA incremental_vacuum(${SHRINK_PAGES})`));
     while (await this.read(isDue));
+    await this.emptyLog();
+  }
+
+  /** Gives the log's space back to the file system, unless a backup needs the main file as it is. */
+  async emptyLog(): Promise<void> {
     await this.read(async () => this.#pauses === 0 && this.#checkpointNow());
   }
 

@@ -1,0 +1,93 @@
+import { statfsSync, statSync } from "node:fs";
+import type { Clock } from "../lib/clock.ts";
+import { Refusal } from "../lib/errors.ts";
+import type { Usage } from "./usage.ts";
+
+const MIB = 1024 * 1024;
+/** This much stays free for the work that was accepted. A disk under twice this size keeps half of itself free. */
+const RESERVE_BYTES = 256 * MIB;
+/** A message that continues accepted work may use all but this share of the reserve. */
+const LAST_SHARE = 1 / 4;
+/** SQLite writes everything to its log first, and then to its main file. */
+const COPIES_ON_DISK = 2;
+/** Use is reported for this much of the free space, so that a large disk that is mostly full raises no warning. */
+const WATCHED_BYTES = 4096 * MIB;
+const FRESH_MS = 100;
+const FRESH_BYTES = MIB;
+
+interface Reading {
+  folder: string;
+  size: number;
+  free: number;
+  reserve: number;
+}
+
+/** Undefined for a file system that reports no size. */
+export function readDisk(folder: string): Reading | undefined {
+  try {
+    const { blocks, bavail, bsize } = statfsSync(folder);
+    const size = blocks * bsize;
+    return size > 0 ? { folder, size, free: bavail * bsize, reserve: Math.min(RESERVE_BYTES, size / 2) } : undefined;
+  } catch {
+    // A folder that is gone fails the write that needs it, with a better error.
+    return undefined;
+  }
+}
+
+/** Refuses new work while a disk that the sidecar writes is nearly full, so that accepted work can still end. */
+export class DiskLimit {
+  readonly #folders: string[];
+  #readings: Reading[] = [];
+  #readAt = Number.NEGATIVE_INFINITY;
+  /** The bytes of admitted messages that may not be on disk yet, and those admitted since the last reading. */
+  #held = 0;
+  #admitted = 0;
+
+  constructor(
+    folders: readonly string[],
+    private readonly clock: Clock,
+  ) {
+    const byDevice = Map.groupBy(folders, (folder) => statSync(folder, { throwIfNoEntry: false })?.dev);
+    this.#folders = [...byDevice.values()].flatMap((same) => same.slice(0, 1));
+  }
+
+  /** Whether a disk has less than twice its reserve free. */
+  get isLow(): boolean {
+    return this.#lacks(0, 2);
+  }
+
+  /** Throws unless there is room for a message that stores `bytes`. Call the returned function when its call has ended. */
+  admit(bytes: number, { continuesWork }: { continuesWork: boolean }): () => void {
+    if (this.#lacks(bytes, continuesWork ? LAST_SHARE : 1)) {
+      const detail = "the sidecar's disk is nearly full, so it takes no new work";
+      throw new Refusal("ERR_STATE_STORE_UNAVAILABLE", detail, { retryAfterSeconds: 30, undelivered: true });
+    }
+    this.#held += bytes;
+    this.#admitted += bytes;
+    return () => {
+      this.#held -= bytes;
+    };
+  }
+
+  usages(): Usage[] {
+    return this.#read().map(({ folder, size, free, reserve }) => {
+      const limit = Math.min(size - reserve, WATCHED_BYTES);
+      const used = Math.min(Math.max(0, limit - (free - reserve)), limit);
+      return { name: "disk", used, limit, holder: `on the disk of ${folder}` };
+    });
+  }
+
+  #lacks(bytes: number, shareOfReserve: number): boolean {
+    const needed = COPIES_ON_DISK * (bytes + this.#held);
+    return this.#read().some(({ free, reserve }) => free - needed < reserve * shareOfReserve);
+  }
+
+  #read(): Reading[] {
+    const now = this.clock.elapsed();
+    if (now - this.#readAt >= FRESH_MS || this.#admitted >= FRESH_BYTES) {
+      this.#readings = this.#folders.flatMap((folder) => readDisk(folder) ?? []);
+      [this.#readAt, this.#admitted] = [now, 0];
+    }
+    return this.#readings;
+  }
+}
