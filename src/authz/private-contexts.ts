@@ -13,6 +13,7 @@ import type { OwnershipStore } from "../store/ownership.ts";
 
 /** The third group of every private id. Replies without it need not be looked into. */
 const MARK = "-8aac-";
+const HYPHEN = 0x2d;
 
 /** A context as its caller names it, and as the agent does. */
 export interface ContextNames {
@@ -30,8 +31,12 @@ function textOf(bytes: Uint8Array): Buffer {
   return Buffer.from(bytes.buffer, bytes.byteOffset, bytes.length);
 }
 
+/** Some random UUIDs have the mark as their fourth group. Only after a third group does another hyphen follow. */
 function mayNamePrivateContext(json: Uint8Array): boolean {
-  return textOf(json).includes(MARK);
+  const text = textOf(json);
+  for (let at = text.indexOf(MARK); at >= 0; at = text.indexOf(MARK, at + 1))
+    if (text[at + MARK.length + 4] === HYPHEN) return true;
+  return false;
 }
 
 /** The operation as the agent is to see it. */
