@@ -36,23 +36,29 @@ export async function large(): Promise<void> {
     ["1 MB of text", text, 150],
     ["256 KB of small objects", rows, 200],
   ] as const) {
-    const body = asBytes(sendMessage("", { parts: parts() }));
+    const copy = distinctCopies(sendMessage("", { parts: parts() }));
     await compare(
       title,
-      servers.map((server) => withRequests(server, () => body, { calls, width: 2 })),
+      servers.map((server) => withRequests(server, copy, { calls, width: 2 })),
     );
   }
 }
 
-/** Sends every shot, whatever the answers are. Gives how many were served. */
-async function flood(url: string, ca: string | undefined, shots: Shot[], width: number): Promise<number> {
+/** Sends `count` shots, whatever the answers are. Gives how many were served. */
+async function flood(
+  url: string,
+  ca: string | undefined,
+  shot: () => Shot,
+  count: number,
+  width: number,
+): Promise<number> {
   using session = keptConnections(ca);
   let served = 0;
   await inParallel(
     width,
-    (index) => index < shots.length,
-    async (index) => {
-      const answer = await fetch(url, { method: "POST", ...shots[index], session }).then((one) => one.text(), String);
+    (index) => index < count,
+    async () => {
+      const answer = await fetch(url, { method: "POST", ...shot(), session }).then((one) => one.text(), String);
       if (answer.includes('"result"')) served++;
     },
   );
@@ -93,13 +99,12 @@ const LOADS: Load[] = [
   { name: "Files of 5 MB, sent", count: 50, request: () => asking("slow", file()), isSent: true },
 ];
 
-/** Copies of a request that differ in their message id, so that none is a duplicate. */
-function distinct(request: Json, count: number): Buffer[] {
+/** Makes copies of a request that differ in their message id, so that none is answered as a repeat. */
+function distinctCopies(request: Json): () => Buffer {
   const body = asBytes(request);
   const at = body.indexOf(request.params.message.messageId.slice(-12));
-  const copy = (): Buffer =>
+  return () =>
     Buffer.concat([body.subarray(0, at), Buffer.from(randomBytes(6).toString("hex")), body.subarray(at + 12)]);
-  return Array.from({ length: count }, copy);
 }
 
 export async function pressure(): Promise<void> {
@@ -113,10 +118,10 @@ export async function pressure(): Promise<void> {
     const pid = await startPinned(site);
     const other = inbound("", site, () => a2aShot(otherKey));
     const url = isSent ? `${site.made.loopback_url}/peers/peer/a2a/v1` : other.url;
-    const bodies = distinct(request(), Math.min(scaled(count), 50));
-    const shots = Array.from({ length: scaled(count) }, (_, index) => a2aShot(key, bodies[index % bodies.length]));
-    const [served, wait] = await worstWait(other, () => flood(url, site.ca, shots, width));
-    table.push([name, ...[shots.length, width, served, memory(pid, "VmHWM"), wait].map((one) => figure(one))]);
+    const copy = distinctCopies(request());
+    const load = (): Promise<number> => flood(url, site.ca, () => a2aShot(key, copy()), scaled(count), width);
+    const [served, wait] = await worstWait(other, load);
+    table.push([name, ...[scaled(count), width, served, memory(pid, "VmHWM"), wait].map((one) => figure(one))]);
     await site.stop();
   }
   printTable("One caller's load, and another caller's wait", table);

@@ -135,6 +135,13 @@ export async function lists(): Promise<void> {
     "ListTasks, a page of 50",
     servers.map((server) => withRequests(server, () => list, { calls: 400, width: 8, expect: "TASK_STATE_COMPLETED" })),
   );
+  // In `full`, a finished task is reused only by a list that asks for the same length of history.
+  let historyLength = 1;
+  const unseen = (): Json => rpc("ListTasks", { historyLength: historyLength++ });
+  await compare(
+    "ListTasks, a page of 50 that was not listed before",
+    servers.map((server) => withRequests(server, unseen, { calls: 100, width: 8, expect: "TASK_STATE_COMPLETED" })),
+  );
 
   const worker = (await Site.init("worker", "--profile", "hosted")).edit((config) => {
     config.a2a.local_handler_url = undefined;
