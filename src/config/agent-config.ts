@@ -30,7 +30,11 @@ function agentSchema(files: FileFields) {
     a2a: a2a
       .unwrap()
       .partial()
-      .extend({ public_base_url: refused(SITE_ONLY), public_tls_ca_file: refused(SITE_ONLY) })
+      .extend({
+        public_base_url: refused(SITE_ONLY),
+        public_tls_ca_file: refused(SITE_ONLY),
+        egress_idempotency: a2a.unwrap().shape.egress_idempotency.unwrap().partial({ state_file: true }).optional(),
+      })
       .optional(),
     access,
     classes_of_action,

@@ -11,7 +11,13 @@ import { DESTINATION_NAME, DESTINATION_NAME_RULE } from "../store/policy-schema.
 import { valkeyUrlProblem } from "../store/valkey/client.ts";
 import { databaseOf } from "./database.ts";
 import type { Chain, Loaded } from "./file-fields.ts";
-import type { A2aSettings, DestinationSettings, Settings } from "./schema.ts";
+import {
+  type A2aSettings,
+  DEFAULT_MAX_OPEN,
+  type DestinationSettings,
+  MAX_TASKS_PER_CALLER,
+  type Settings,
+} from "./schema.ts";
 import type { KeyPath } from "./source.ts";
 
 /** The settings that passed the schema. One that did not is absent, and its error has already been reported. */
@@ -184,6 +190,12 @@ function checkA2a({ sidecar, a2a }: PartialSettings, refuse: Refuse): void {
     hasPush && !a2a.card_signing_key_file,
     "a2a.card_signing_key_file",
     "is missing; supply a P-256 key, which also signs push notifications",
+  );
+  const { max_open_per_caller: maxOpen = 0, max_per_caller: maxKept = MAX_TASKS_PER_CALLER.onDisk } = a2a.tasks ?? {};
+  refuse(
+    hostsTasks && maxOpen !== DEFAULT_MAX_OPEN && maxOpen > maxKept,
+    "a2a.tasks.max_open_per_caller",
+    `is over a2a.tasks.max_per_caller, which counts open tasks too; give at most ${maxKept}, or raise that`,
   );
   refuse(!handler && !hostsTasks, "a2a.local_handler_url", "is missing; give the URL of the agent's handler");
   if (vendorContract) {

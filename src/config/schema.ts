@@ -4,6 +4,7 @@ import { isForwardable } from "../a2a/forwarded-headers.ts";
 import { PROTOCOLS } from "../a2a/protocol.ts";
 import { parseAmount } from "../authority/amounts.ts";
 import type { PeriodBudget } from "../authority/issuer.ts";
+import { MAX_CHAIN_SECONDS } from "../authority/limits.ts";
 import { parseTrustedRelay, TRUSTED_RELAY_HINT } from "../authority/trusted-relays.ts";
 import { parsePointer } from "../authz/amount-pointer.ts";
 import { BASE_URL_RULE, baseUrlOf } from "../http/agent-path.ts";
@@ -38,6 +39,18 @@ import type { FileFields } from "./file-fields.ts";
 
 const DAY_SECONDS = 86_400;
 export const DEFAULT_MAX_OPEN = 1000;
+/** The default of `a2a.tasks.max_per_caller`. */
+export const MAX_TASKS_PER_CALLER = { onDisk: 1_000_000, inMemory: 10_000 };
+export const DEFAULT_TIMEOUT_SECONDS = 5;
+/** The defaults of the settings that the unary profile does not use. */
+export const A2A_DEFAULTS = { max_wait_seconds: 600, max_delegation_depth: 8 };
+/** The defaults of the settings that only Valkey uses. */
+export const VALKEY_DEFAULTS = {
+  connect_timeout_ms: 100,
+  operation_timeout_ms: 50,
+  max_connections: 32,
+  cold_start_quarantine_seconds: 120,
+};
 export const DEFAULT_LABEL = "An AI agent wrote this.";
 
 export const spiffeId = parsedText("an exact SPIFFE ID, such as spiffe://example.com/agents/orders", (value) =>
@@ -70,6 +83,14 @@ const agentProtocol = field(PROTOCOLS.map((name) => `"${name}"`).join(" or "), (
   PROTOCOLS.find((name) => name === value || Number(name) === value),
 );
 const source = oneOf(["filesystem", "control_plane"]);
+
+const validFor = parsedText(
+  'a duration of at most 24h, which is the longest that a chain can last, such as "90s", "+5m" or "1h30m"',
+  (value) => {
+    const ms = parseDuration(value);
+    return ms !== undefined && ms <= MAX_CHAIN_SECONDS * 1000 ? ms : undefined;
+  },
+);
 
 const rate = parsedText(RATE_HINT, parseRate);
 
@@ -111,10 +132,10 @@ const replayProtection = block({
   deployment_profile: oneOf(["basic", "ha-retained-write-safe"]).optional(),
   memory_max_entries: whole(1, 1_000_000).default(100_000),
   url: text("a valkeys:// URL").optional(),
-  connect_timeout_ms: whole(1, 60_000).default(100),
-  operation_timeout_ms: whole(1, 60_000).default(50),
-  max_connections: whole(1, 4096).default(32),
-  cold_start_quarantine_seconds: whole(0, DAY_SECONDS).default(120),
+  connect_timeout_ms: whole(1, 60_000).default(VALKEY_DEFAULTS.connect_timeout_ms),
+  operation_timeout_ms: whole(1, 60_000).default(VALKEY_DEFAULTS.operation_timeout_ms),
+  max_connections: whole(1, 4096).default(VALKEY_DEFAULTS.max_connections),
+  cold_start_quarantine_seconds: whole(0, DAY_SECONDS).default(VALKEY_DEFAULTS.cold_start_quarantine_seconds),
 });
 
 export const databaseUrl = text("a postgres:// URL").transform((given, context) => {
@@ -162,7 +183,7 @@ function a2a(files: FileFields) {
     forward_headers: list(forwardedHeader).default([]),
     max_request_body_bytes: whole(1, 2 ** 28),
     deadline_seconds: whole(1, 60),
-    max_wait_seconds: whole(1, DAY_SECONDS / 2).default(600),
+    max_wait_seconds: whole(1, DAY_SECONDS / 2).default(A2A_DEFAULTS.max_wait_seconds),
     repeat_window: field(`${DURATION_HINT}, or false`, (value) =>
       typeof value === "string" ? parseDuration(value) : value === false ? value : undefined,
     ).optional(),
@@ -170,7 +191,7 @@ function a2a(files: FileFields) {
     max_concurrent_requests: whole(1),
     max_json_nesting_depth: whole(1, 32),
     max_json_nodes: whole(1, 1_000_000),
-    max_delegation_depth: whole(1, 127).default(8),
+    max_delegation_depth: whole(1, 127).default(A2A_DEFAULTS.max_delegation_depth),
     card_signing_key_file: files.signingKeys.optional(),
     agent_card: cardSchema.default({}),
     card_access: oneOf(["public", "callers"]).default("public"),
@@ -205,7 +226,7 @@ function destination(files: FileFields) {
     url: httpUrl.optional(),
     audience_pattern: spiffeId.optional(),
     predicates,
-    valid_for: duration.optional(),
+    valid_for: validFor.optional(),
     timeout_ms: whole(1, 9_223_372_036_000).optional(),
     class_of_action: text("the name of a class").optional(),
     streaming: flag.default(true),
@@ -293,13 +314,13 @@ export function settingsSchema(files: FileFields) {
       cold: refused("is not supported in any form; remove it"),
     }).optional(),
     timeouts: block({
-      agent_invoke_timeout_seconds: seconds.default(5),
-      cross_org_dispatch_timeout_seconds: seconds.default(5),
+      agent_invoke_timeout_seconds: seconds.default(DEFAULT_TIMEOUT_SECONDS),
+      cross_org_dispatch_timeout_seconds: seconds.default(DEFAULT_TIMEOUT_SECONDS),
     }).prefault({}),
     classes_of_action: named(
       block({
         predicates,
-        valid_for: duration,
+        valid_for: validFor,
         budget: budget.optional(),
         audience_self: text("a SPIFFE ID, or a pattern that ends in /*", isSpiffePattern).optional(),
       }),

@@ -1,5 +1,6 @@
 import { capabilitiesOf } from "../a2a/capabilities.ts";
 import { misdirectedKind } from "../peers/peers.ts";
+import { ineffectiveSettings } from "./ineffective.ts";
 import type { Config } from "./load.ts";
 import { DEFAULT_LABEL, DEFAULT_MAX_OPEN } from "./schema.ts";
 
@@ -67,5 +68,5 @@ export function warningsOf(config: Config): string[] {
       return [kind, `access.rules: ${peer} ${kind && MISDIRECTED[kind]}`];
     }),
   ];
-  return warnings.flatMap(([applies, warning]) => (applies ? [warning] : []));
+  return [...warnings.flatMap(([applies, warning]) => (applies ? [warning] : [])), ...ineffectiveSettings(config)];
 }
