@@ -17,7 +17,6 @@ import type { Refusal } from "../lib/errors.ts";
 import type { Lifetime } from "../lib/lifetime.ts";
 import { ConcurrencyLimit } from "../limits/concurrency.ts";
 import type { DiskLimit } from "../limits/disk.ts";
-import type { PendingForwards } from "../limits/forwards.ts";
 import type { MemoryLimit } from "../limits/memory.ts";
 import type { PreAuthBodyLimit } from "../limits/pre-auth-bodies.ts";
 import type { UsageMonitor } from "../limits/usage.ts";
@@ -26,6 +25,7 @@ import type { Policy } from "../store/policy-schema.ts";
 import type { PolicyStore } from "../store/policy-store.ts";
 import type { SiteDatabase } from "../store/postgres/site.ts";
 import type { Log } from "../telemetry/log.ts";
+import { Forwards } from "./forwards.ts";
 import type { ReadPolicy } from "./jobs.ts";
 import type { MemoryState } from "./memory-state.ts";
 import { pushJobsOf } from "./push.ts";
@@ -49,7 +49,6 @@ export interface HostServices {
   memoryState: MemoryState;
   preAuthBodies: PreAuthBodyLimit;
   disk: DiskLimit;
-  forwards: PendingForwards;
   /** How full this agent's limits are, and how full those are that all agents share. */
   usage: UsageMonitor;
   siteUsage: UsageMonitor;
@@ -71,6 +70,7 @@ export class Agent {
   readonly revocation = new Revocation();
 
   readonly slots = { a2a: new ConcurrencyLimit(), native: new ConcurrencyLimit() };
+  readonly forwards: Forwards;
   snapshot: AgentSnapshot;
   #checked: [AgentSnapshot, trustGeneration: number] | undefined;
   /** When open tasks are next compared with the policy, as a reading of `Clock.elapsed`. */
@@ -84,6 +84,7 @@ export class Agent {
     policy: Policy | undefined,
   ) {
     this.#pushJobs = pushJobsOf(this);
+    this.forwards = new Forwards(this);
     this.snapshot = buildSnapshot(this, config, policy, undefined);
   }
 
@@ -115,7 +116,7 @@ export class Agent {
       for (const run of runs.values()) run.end(reason);
       await sleep(clock, 10);
     }
-    await this.stopPushJobs();
+    await this.stopJobs();
     await this.state.close();
   }
 
@@ -137,8 +138,8 @@ export class Agent {
   }
 
   /** Call this before the state is closed. */
-  async stopPushJobs(): Promise<void> {
-    await Promise.all(this.#pushJobs.map((jobs) => jobs.stop()));
+  async stopJobs(): Promise<void> {
+    await Promise.all([...this.#pushJobs, this.forwards].map((jobs) => jobs.stop()));
   }
 
   /** Cancels the open tasks of callers that lost access. What the agent would not cancel is tried again later. */

@@ -28,6 +28,7 @@ export const AGENT_JOBS: readonly AgentJob[] = [
     run: ({ state }) => state.isShared && state.hosted?.runs.reconcile(),
   },
   { everyMs: 100, name: "sending push notifications", run: (agent, readPolicy) => agent.runPushJobs(readPolicy) },
+  { everyMs: 100, name: "sending native forwards", run: ({ forwards }, readPolicy) => forwards.tick(readPolicy) },
   { everyMs: 200, name: "checking the limits", run: sampleUsage },
   { everyMs: 10_000, name: "measuring the stores", run: measureUsage },
   { everyMs: 1000, name: "counting stored bytes", run: ({ state }) => state.quota?.save() },

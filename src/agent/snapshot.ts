@@ -2,7 +2,6 @@ import { A2A_PATH, buildCard, inboundSecurity } from "../a2a/card.ts";
 import { PublishedCard } from "../api/card/published-card.ts";
 import type { Inviter } from "../api/invitations/route.ts";
 import { Directory } from "../api/local/directory.ts";
-import { forward } from "../api/native/forward.ts";
 import { mountAgent, type Router } from "../api/router.ts";
 import { type A2aApi, type Api, externalRoutes, loopbackRoutes } from "../api/routes.ts";
 import { discoveryUrl } from "../authn/provider-keys.ts";
@@ -79,20 +78,18 @@ export function buildSnapshot(
 }
 
 function nativeBackend(
-  { host }: Agent,
+  { host: { clock }, forwards }: Agent,
   context: AgentContext,
   config: Config,
   connection: AgentConnection,
 ): NativeBackend {
-  const { calls, forwards, clock } = host;
   const [url, credential] = [config.sidecar.agent_invoke_url, receiptCredentialOf(config)];
   return new NativeBackend({
     handler: url ? new Handler(url, connection) : undefined,
     attestations: credential && new ReceiptSigner(credential, config.tenant.id),
-    forward: (parent, branch, trace) =>
-      void forwards.during(branch.operation.bytes.length, forward(context, calls, parent, branch, trace)),
     forwards,
     destinations: context.destinations,
+    keepsVendorContract: context.rules.capabilities.vendorContract,
     timeoutMs: config.timeouts.agent_invoke_timeout_seconds * 1000,
     clock,
   });

@@ -21,6 +21,7 @@ import type { Database } from "../store/database.ts";
 import { DECIDERS_SCHEMA } from "../store/deciders.ts";
 import { EVENTS_SCHEMA, EventLog, type TaskReader } from "../store/events.ts";
 import { EVIDENCE_SCHEMA, EvidenceStore } from "../store/evidence.ts";
+import { FORWARDS_SCHEMA, ForwardStore } from "../store/forwards.ts";
 import { HOSTED_TASKS_SCHEMA, HostedTaskRows } from "../store/hosted-tasks.ts";
 import { IdempotencyStore, type OutcomeLimits } from "../store/idempotency.ts";
 import type { Leases } from "../store/leases.ts";
@@ -64,6 +65,7 @@ export interface AgentState {
   ownership: OwnershipStore;
   ledger: Ledger;
   callers: Callers;
+  forwards: ForwardStore;
   /** Absent where the sidecar keeps the tasks, which remember their own messages. */
   received: ReceivedMessages | undefined;
   events: EventLog | undefined;
@@ -116,6 +118,7 @@ export async function openState(
     OWNERSHIP_SCHEMA,
     LEDGER_SCHEMA,
     CALLERS_SCHEMA,
+    FORWARDS_SCHEMA,
     a2a && !hostsTasks && RECEIVED_MESSAGES_SCHEMA,
     openTasks && EVENTS_SCHEMA,
     openTasks && PUSH_SCHEMA,
@@ -167,6 +170,7 @@ export async function openState(
       void audit.record(...settlements.map((settlement) => auditEvents.budget(settlement)));
     },
   );
+  const forwards = new ForwardStore(database, ledger, clock);
   // Replicas keep every chain in the ledger, so that the agent can continue it through any of them.
   const scratch =
     outcomes && !isShared
@@ -213,6 +217,7 @@ export async function openState(
     ownership,
     ledger,
     callers: new Callers(ledger, scratch),
+    forwards,
     received,
     events,
     hosted: tasks && { tasks, runs: new HandlerRuns(tasks, log, clock) },
@@ -223,6 +228,7 @@ export async function openState(
     retention,
     async hasPendingWork() {
       if (openTasks && (await ownership.ownersWithOpenTasks()).length > 0) return true;
+      if ((await forwards.totals()).count > 0) return true;
       return (await push?.hasWork()) || (await sending?.poller?.hasTasks()) || false;
     },
     async sweep() {

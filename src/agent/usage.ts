@@ -2,7 +2,6 @@ import { OPEN_STATES, TASK_STATES, type TaskState } from "../a2a/objects.ts";
 import { MAX_CONCURRENT_DELIVERIES } from "../api/native/routes.ts";
 import { periodAccount } from "../authz/budgets.ts";
 import type { LimitName } from "../limits/catalogue.ts";
-import { MAX_PENDING, MAX_PENDING_BYTES } from "../limits/forwards.ts";
 import { MAX_REPORTED_HOLDERS, type Usage } from "../limits/usage.ts";
 import { MAX_BYTES_PER_ORGANIZATION } from "../store/callers.ts";
 import type { IdempotencyStore } from "../store/idempotency.ts";
@@ -16,14 +15,14 @@ import type { Agent } from "./agent.ts";
 // Reads how full an agent's limits are, and tells its `UsageMonitor`.
 
 /** Notes the counters in memory, which change quickly. It reads no store. */
-export function sampleUsage({ slots, state, snapshot, host }: Agent): void {
-  const { usage, memory, forwards } = host;
+export function sampleUsage({ slots, state, snapshot, host, forwards }: Agent): void {
+  const { usage, memory } = host;
   const { a2a, replay_protection: replay } = snapshot.config;
   if (a2a) usage.note({ name: "concurrency", used: slots.a2a.used, limit: a2a.max_concurrent_requests });
   usage.note({ name: "native_deliveries", used: slots.native.used, limit: MAX_CONCURRENT_DELIVERIES });
   usage.note({ name: "memory", used: memory.used, limit: memory.used + memory.free });
-  usage.note({ name: "forwards", used: forwards.count, limit: MAX_PENDING });
-  usage.note({ name: "forward_bytes", used: forwards.bytes, limit: MAX_PENDING_BYTES });
+  usage.note({ name: "forwards", used: forwards.totals.count, limit: forwards.limits.count });
+  usage.note({ name: "forward_bytes", used: forwards.totals.bytes, limit: forwards.limits.bytes });
   if (state.replay instanceof MemoryReplay)
     usage.note({ name: "replay", used: state.replay.size, limit: replay.memory_max_entries });
   if (state.sending) usage.note(outcomeUsage(state.sending.idempotency));

@@ -22,7 +22,7 @@ interface Common {
 
 /** What happened to a chain here. */
 export interface ChainEvent extends Actor, Common {
-  event_type: "mint" | "dispatch" | "receive" | "respond";
+  event_type: "mint" | "dispatch" | "forward" | "receive" | "respond";
   result: "success" | "failure";
   parent_token_id?: string;
   hop_index?: number;
@@ -42,6 +42,8 @@ export interface ChainEvent extends Actor, Common {
   presenter_spiffe_id?: string;
   chain?: string;
   agent_decision_action?: string;
+  /** After a native forward has failed: whether the peer's agent provably did not get it, or may have. */
+  delivery?: "undelivered" | "uncertain";
   terminal_attestation?: string;
   terminal_attestation_verification?: string;
 }

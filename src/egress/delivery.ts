@@ -55,8 +55,8 @@ export class DeliveryFailure extends Error {
     this.retryAfterSeconds = facts.retryAfterSeconds;
   }
 
-  asRefusal(code: ErrorCode): Refusal {
-    const { message, undelivered, isBusyOrDown: isTransient, retryAfterSeconds } = this;
+  asRefusal(code: ErrorCode, isTransient: boolean = this.isBusyOrDown): Refusal {
+    const { message, undelivered, retryAfterSeconds } = this;
     return new Refusal(code, message, { cause: this, undelivered, isTransient, retryAfterSeconds });
   }
 }

@@ -39,7 +39,7 @@ export class LeasedJobs {
   /** Renews the leases that are held, and starts the jobs that there is room for. */
   async tick(): Promise<void> {
     const { leases, atOnce, atOncePerOwner } = this.kind;
-    await Promise.all([...this.#running].map(([lease, job]) => this.#renew(lease, job)));
+    await this.renew();
     const room = atOnce - this.#running.size;
     if (room <= 0 || this.#isStopped) return;
     const askedAt = this.clock.elapsed();
@@ -48,6 +48,11 @@ export class LeasedJobs {
       if (this.#isStopped) lifetime.end(new Refusal("ERR_SHUTTING_DOWN"));
       this.#running.set(lease, { lifetime, renewAt: askedAt + RENEW_MS, done: this.#run(lease, lifetime) });
     }
+  }
+
+  /** Renews the leases that are held, and starts nothing. */
+  async renew(): Promise<void> {
+    await Promise.all([...this.#running].map(([lease, job]) => this.#renew(lease, job)));
   }
 
   /** Ends the jobs, which lets each give its lease up for the next process. */

@@ -12,9 +12,6 @@ import { Lifetime } from "../lib/lifetime.ts";
 import type { AacDestination } from "../peers/destination.ts";
 import { DeliveryFailure, deliver, deliveryFailure, type PeerAnswer, timedOut } from "./delivery.ts";
 
-/** The pauses before the second and third attempt. */
-const BACKOFF_MS = [250, 1000];
-
 export interface NativeCall {
   destination: AacDestination;
   grant: Grant;
@@ -27,12 +24,7 @@ export interface NativeCall {
 /** The peer's acknowledgement, with our verdict on its terminal attestation if it says that it settled. */
 export type NativeAnswer = PeerAnswer & { verdict?: ReceiptVerdict };
 
-/** Whether another attempt is both safe and likely to fare better. */
-function isRetryable({ undelivered, status }: DeliveryFailure): boolean {
-  return undelivered && (status === undefined || status === 503 || status === 429);
-}
-
-/** Makes native deliveries to peers. It tries again only while the peer's agent provably was not called. */
+/** Makes native deliveries to peers. */
 export class NativeClient {
   constructor(
     private readonly http: HttpClient,
@@ -42,25 +34,20 @@ export class NativeClient {
     private readonly clock: Clock,
   ) {}
 
+  /** Makes one attempt. Its refusal `isTransient` if nothing reached the peer, or if the peer was too busy to take it. */
   async call(call: NativeCall): Promise<NativeAnswer> {
     const timeoutMs = call.destination.timeoutMs ?? this.defaultTimeoutMs;
-    for (let attempt = 0; ; attempt++) {
-      const lifetime = new Lifetime(this.clock).endAfter(timeoutMs, () => timedOut("the destination's timeout"));
-      const forget = call.lifetime.onEnd((reason) => lifetime.end(reason));
-      try {
-        return await this.#attempt(call, lifetime);
-      } catch (error) {
-        const failure = error instanceof DeliveryFailure ? error : deliveryFailure(error, lifetime);
-        const pause = BACKOFF_MS[attempt];
-        if (pause === undefined || !isRetryable(failure)) {
-          const code = failure.kind === "rejected" ? "ERR_DOWNSTREAM_REJECTED" : "ERR_DOWNSTREAM_TIMEOUT";
-          throw failure.asRefusal(code);
-        }
-        await call.lifetime.sleep(Math.max(pause, Math.min((failure.retryAfterSeconds ?? 0) * 1000, timeoutMs)));
-      } finally {
-        forget();
-        lifetime.release();
-      }
+    const lifetime = new Lifetime(this.clock).endAfter(timeoutMs, () => timedOut("the destination's timeout"));
+    const forget = call.lifetime.onEnd((reason) => lifetime.end(reason));
+    try {
+      return await this.#attempt(call, lifetime);
+    } catch (error) {
+      const failure = error instanceof DeliveryFailure ? error : deliveryFailure(error, lifetime);
+      const code = failure.kind === "rejected" ? "ERR_DOWNSTREAM_REJECTED" : "ERR_DOWNSTREAM_TIMEOUT";
+      throw failure.asRefusal(code, failure.isBusyOrDown || failure.kind === "unsent");
+    } finally {
+      forget();
+      lifetime.release();
     }
   }
 

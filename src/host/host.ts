@@ -236,6 +236,7 @@ export class Host {
   async stop(): Promise<void> {
     const { clock } = this.#services;
     this.#readiness.isStopping = true;
+    for (const { forwards } of this.agents.opened()) forwards.drain();
     this.#listeners?.external.stopAccepting();
     const graceEnds = clock.elapsed() + ANONYMOUS_GRACE_MS;
     const isBusy = (): boolean => this.agents.list().some((entry) => entry.isBusy);
@@ -260,7 +261,7 @@ export class Host {
     this.#scheduler.stop();
     this.#admin?.close();
     this.#trustSources.stop();
-    await Promise.all(this.agents.opened().map((agent) => agent.stopPushJobs()));
+    await Promise.all(this.agents.opened().map((agent) => agent.stopJobs()));
     await Promise.all(Object.values(this.#listeners ?? {}).map((listener) => listener.close(FLUSH_MS)));
     void this.#anonymous?.flush();
     await Promise.all([this.agents.close(), this.#sink?.close()]);

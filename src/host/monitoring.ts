@@ -51,7 +51,7 @@ export function registerGauges(agents: AgentRegistry, metrics: Metrics, expiries
   );
   metrics.gauge("aac_calls_in_progress", "Inbound calls that hold a slot", inProgress, "route");
   metrics.gauge("aac_forwards_in_progress", "Native forwards that have not ended", () =>
-    total((agent) => agent.host.forwards.count),
+    total((agent) => agent.forwards.totals.count),
   );
   registerWorkGauges(agents, metrics);
   metrics.gauge("aac_audit_writable", "1 while audit events reach their sink", () => Number(host.audit.writable));

@@ -14,7 +14,6 @@ import type { ConfigSource } from "../config/source.ts";
 import { agentStateFolder, type StatePaths, statePathsOf } from "../config/state-paths.ts";
 import { messageOf, OperatorError, Refusal } from "../lib/errors.ts";
 import { fileStamp } from "../lib/files.ts";
-import { PendingForwards } from "../limits/forwards.ts";
 import { MemoryLimit } from "../limits/memory.ts";
 import { UsageMonitor } from "../limits/usage.ts";
 import type { Inventory } from "../store/inventory.ts";
@@ -31,7 +30,7 @@ const MIN_ACTIVE_MS = 1000;
 const RETRY_MS = 1000;
 
 /** The services that all agents share. */
-export type SiteServices = Omit<HostServices, "memory" | "forwards" | "memoryState" | "usage"> & {
+export type SiteServices = Omit<HostServices, "memory" | "memoryState" | "usage"> & {
   /** Undefined for a sidecar without a state folder. */
   inventory: Inventory | undefined;
 };
@@ -87,7 +86,6 @@ export class RegisteredAgent {
         () => Math.max(this.config?.a2a?.max_request_body_bytes ?? 0, NATIVE_LIMITS.maxBytes),
         site.memory,
       ),
-      forwards: new PendingForwards(),
       usage: new UsageMonitor(log, services.clock),
     };
     this.services = { ...services, ...limits, memoryState: new MemoryState(services.clock), log, audit, calls };

@@ -21,7 +21,9 @@ import type { BackendAnswer } from "../backends/backend.ts";
 import type { EndedApproval } from "../backends/hosted/task-change.ts";
 import { verdictWord } from "../backends/hosted/waiting.ts";
 import type { Handled } from "../backends/native/backend.ts";
+import type { PeerAnswer } from "../egress/delivery.ts";
 import type { NativeAnswer } from "../egress/native-client.ts";
+import { provesNotServed } from "../egress/peer-client.ts";
 import type { Call, HttpCall } from "../http/call.ts";
 import { sha256 } from "../identity/keys.ts";
 import type { Clock } from "../lib/clock.ts";
@@ -49,7 +51,7 @@ export interface OutboundFacts {
   request?: OutboundRequest;
   /** The newest authority that the send has reached: what it received, and then what it signed. */
   grant?: Grant;
-  answer?: NativeAnswer;
+  answer?: PeerAnswer;
   retained?: Outcome;
 }
 
@@ -187,6 +189,23 @@ export class AuditEvents {
     return [...events, event];
   }
 
+  /** The end of one branch of a native forward. */
+  forwarded(
+    call: Call,
+    grant: Grant | undefined,
+    fields: Partial<ChainEvent>,
+    answer: NativeAnswer | undefined,
+    failure: Error | undefined,
+  ): ChainEvent {
+    const isUndelivered = !call.acted || (failure instanceof Refusal && provesNotServed(failure));
+    const outcome: Partial<ChainEvent> = {
+      terminal_attestation_verification: answer?.verdict,
+      agent_decision_action: "forward",
+      delivery: failure && (isUndelivered ? "undelivered" : "uncertain"),
+    };
+    return this.chain("dispatch", call, grant, { ...fields, ...outcome }, failure);
+  }
+
   outbound(
     call: Call,
     { request, grant, answer, retained }: OutboundFacts,
@@ -196,19 +215,14 @@ export class AuditEvents {
     const [destination, task_ref] = [request?.destination, request?.taskRef];
     if (request?.authority.mode === "forward") {
       const parent = request.authority.grant;
-      const fields = {
-        destination,
-        task_ref,
-        terminal_attestation_verification: answer?.verdict,
-        agent_decision_action: "forward",
-      };
-      if (grant && grant !== parent) return [this.chain("dispatch", call, grant, fields, failure)];
+      const fields = { destination, task_ref };
+      if (grant && grant !== parent) return [this.forwarded(call, grant, fields, undefined, failure)];
       const unsigned = {
         root_token_id: parent.rootTokenId,
         parent_token_id: parent.tokenId,
         caveat_audience: request.authority.audience,
       };
-      return [this.chain("dispatch", call, undefined, { ...unsigned, ...fields }, failure)];
+      return [this.forwarded(call, undefined, { ...unsigned, ...fields }, undefined, failure)];
     }
     const event = this.#call("a2a_egress", call, grant, request?.operation, answer, failure);
     const status = retained && retained.status >= 400 ? retained.status : undefined;

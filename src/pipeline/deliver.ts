@@ -1,16 +1,16 @@
 import { inspectAnswer } from "../a2a/answer.ts";
-import { sentMessage } from "../a2a/operation.ts";
+import { type A2aOperation, type NativeOperation, sentMessage } from "../a2a/operation.ts";
 import type { Reply } from "../a2a/reply.ts";
 import { isWait } from "../a2a/request.ts";
 import type { Grant } from "../authority/grant.ts";
-import { timedOut } from "../egress/delivery.ts";
+import { type PeerAnswer, timedOut } from "../egress/delivery.ts";
 import type { NativeAnswer } from "../egress/native-client.ts";
 import { failureBehind, provesNotServed } from "../egress/peer-client.ts";
 import type { Call } from "../http/call.ts";
 import type { SpiffeId } from "../identity/spiffe.ts";
 import { Refusal } from "../lib/errors.ts";
 import { waitOut } from "../lib/wait-out.ts";
-import type { Destination } from "../peers/destination.ts";
+import type { AacDestination, Destination } from "../peers/destination.ts";
 import type { AgentContext } from "./context.ts";
 import { oneMessageAtATime } from "./external-turns.ts";
 import type { OutboundRequest } from "./outbound.ts";
@@ -68,24 +68,29 @@ function sayingWhenToResend(refusal: Refusal, { route }: Call): Refusal {
   });
 }
 
-/** Sends a request with the client of its protocol, which checks the reply. A task that stays open is then followed. */
+/** Makes one attempt at a native delivery, and settles its amount by the peer's receipt. */
+export async function deliverNative(
+  agent: AgentContext,
+  { lifetime, trace: headers }: Call,
+  operation: NativeOperation,
+  destination: AacDestination,
+  grant: Grant,
+): Promise<NativeAnswer> {
+  const answer = await agent.nativePeers.call({ destination, grant, operation, headers, lifetime });
+  await settleReceipt(agent, destination, answer.receipt, answer.reply as Reply);
+  return answer;
+}
+
+/** Sends an A2A request, and checks the reply. A task that stays open is then followed. */
 export async function deliverRequest(
   agent: AgentContext,
   call: Call,
-  request: OutboundRequest,
+  request: OutboundRequest<A2aOperation>,
   destination: Destination,
   grant: Grant | undefined,
-): Promise<NativeAnswer> {
+): Promise<PeerAnswer> {
   const { operation, taskRef } = request;
   const { lifetime, trace: headers } = call;
-  if (operation.kind === "native") {
-    if (!grant || destination.kind !== "aac")
-      throw new Refusal("ERR_DESTINATION_NOT_FOUND", null, { undelivered: true });
-    const answer = await agent.nativePeers.call({ destination, grant, operation, headers, lifetime });
-    await settleReceipt(agent, destination, answer.receipt, answer.reply as Reply);
-    return answer;
-  }
-
   const [timeoutMs, setting] = timeoutOf(agent, request);
   const restartWait = (): unknown => lifetime.endAfter(timeoutMs, () => timedOut(setting));
   const audit = (refusal?: Refusal): unknown =>

@@ -67,6 +67,9 @@ export function planDraw(
   return { amount, source: { budgetId: budget.id, index: source.index }, callerId: source.callerId };
 }
 
+/** Records a send as `Ledger.passOn` does, and may store more in the same transaction. */
+export type Reserve = (send: Send, period: Account | undefined, grant: Grant) => Promise<number>;
+
 /**
  * Signs a send's token with `sign`, and reserves the amount that it carries. Throws `ERR_BUDGET_EXCEEDED`.
  *
@@ -78,6 +81,7 @@ export async function signAndReserve(
   basis: Basis,
   operation: Operation,
   sign: (basis: Basis) => Grant | undefined,
+  reserve: Reserve = (send, period) => ledger.passOn(send, period),
 ): Promise<{ grant: Grant | undefined; isFunded: boolean }> {
   const { draw, origination } = basis;
   const isRecorded = draw && (draw.amount > 0n || (!origination && sentMessage(operation)?.taskId));
@@ -86,9 +90,10 @@ export async function signAndReserve(
     if (!grant || !isRecorded) return { grant, isFunded: false };
     const { tokenId, rootTokenId, token, limits } = grant;
     const [audience, requestHash] = [token.caveats.at(-1)?.audience ?? "", sha256(operation.bytes, "base64url")];
-    const repeats = await ledger.passOn(
+    const repeats = await reserve(
       { tokenId, rootTokenId, audience, requestHash, amount: draw.amount, source: draw.source },
       period,
+      grant,
     );
     if (repeats === 0) return { grant, isFunded: true };
     grant = sign({

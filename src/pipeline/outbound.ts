@@ -1,33 +1,32 @@
 import { peek } from "../a2a/answer.ts";
 import { type Outcome, waitForCopies } from "../a2a/duplicate.ts";
-import type { Operation } from "../a2a/operation.ts";
+import type { A2aOperation, Operation } from "../a2a/operation.ts";
 import type { Reply } from "../a2a/reply.ts";
 import type { Grant } from "../authority/grant.ts";
 import type { Predicates } from "../authority/predicates.ts";
 import type { PeerAnswer } from "../egress/delivery.ts";
-import type { NativeAnswer } from "../egress/native-client.ts";
 import { provesNotServed } from "../egress/peer-client.ts";
 import type { Call } from "../http/call.ts";
 import { Refusal } from "../lib/errors.ts";
-import { findDestination } from "../peers/destination.ts";
+import { type Destination, findDestination } from "../peers/destination.ts";
 import { type Begun, refusalOutcome } from "../store/idempotency.ts";
 import type { OutboundFacts } from "./audit-events.ts";
 import { type AuthorityRequest, type Basis, findBasis } from "./authority.ts";
 import type { AgentContext } from "./context.ts";
 import { deliverRequest, timeoutOf } from "./deliver.ts";
 import { keepingEvidence, MessageEvidence } from "./evidence.ts";
-import { signAndReserve, takeBack } from "./outbound-budget.ts";
+import { type Reserve, signAndReserve, takeBack } from "./outbound-budget.ts";
 import { tokenFor } from "./poll-tokens.ts";
 import { refuseOutboundPush } from "./push.ts";
 
 /** One request of the agent's to a destination, decoded and valid. */
-export interface OutboundRequest {
+export interface OutboundRequest<Op extends Operation = Operation> {
   destination: string;
   authority: AuthorityRequest;
   taskRef: string | undefined;
   /** Limits that the agent adds or narrows. */
   predicates: Predicates;
-  operation: Operation;
+  operation: Op;
   /** Set for a request that must be sent at most once. */
   once?: Once;
   /** A dispatch id is used up by any outcome but an exceeded budget. Without one, `once.key` is free again if nothing was delivered. */
@@ -44,7 +43,16 @@ export interface Once {
 }
 
 /** A new answer with what was retained of it, or the retained outcome of an earlier attempt. */
-export type Sent = { answer: NativeAnswer; outcome?: Outcome } | { answer?: undefined; outcome: Outcome };
+export type Sent = { answer: PeerAnswer; outcome?: Outcome } | { answer?: undefined; outcome: Outcome };
+
+/** A request's token, with what it was made from. An external agent gets no token. */
+interface Signed {
+  destination: Destination;
+  basis: Basis;
+  grant: Grant | undefined;
+  /** Whether the ledger has a record of the amount that the token carries. */
+  isFunded: boolean;
+}
 
 /** The outbound pipeline: the stages of every request from the agent to a destination, for the length of one call. */
 export class Outbound {
@@ -58,7 +66,7 @@ export class Outbound {
     call.report = (failure) => agent.auditEvents.outbound(call, this.#facts, agent.sending?.idempotency, failure);
   }
 
-  async send(request: OutboundRequest): Promise<Sent> {
+  async send(request: OutboundRequest<A2aOperation>): Promise<Sent> {
     const { agent, call } = this;
     const { once } = request;
     this.#facts.request = request;
@@ -70,7 +78,14 @@ export class Outbound {
     return this.#stages(request).finally(releaseCopies);
   }
 
-  async #stages(request: OutboundRequest): Promise<Sent> {
+  /** Runs only the stages before the delivery, for a native forward, which is stored and delivered later. */
+  async signAhead(request: OutboundRequest, reserve: Reserve): Promise<Signed> {
+    this.#facts.request = request;
+    this.authorize(request.destination);
+    return this.#sign(request, reserve);
+  }
+
+  async #stages(request: OutboundRequest<A2aOperation>): Promise<Sent> {
     const { agent, call } = this;
     const { once } = request;
     // Authorize and claim. An earlier attempt's outcome is returned even if a new one would be refused.
@@ -82,19 +97,13 @@ export class Outbound {
       return { outcome: retained };
     }
 
-    let answer: NativeAnswer;
+    let answer: PeerAnswer;
     let outcome: Outcome | undefined;
     let funded: Grant | undefined;
     try {
       // Mint or continue, and reserve the amount that the new token carries.
-      const destination = findDestination(agent.destinations, request.destination);
-      const basis = await findBasis(agent, request, destination, this.#facts);
-      this.#facts.grant = basis.received;
-      if (basis.received || basis.caller) this.authorize(request.destination, basis);
-      const sign = (terms: Basis): Grant | undefined => tokenFor(agent, call, request.operation, destination, terms);
-      const { grant, isFunded } = await signAndReserve(agent, basis, request.operation, sign);
+      const { destination, basis, grant, isFunded } = await this.#sign(request);
       if (isFunded) funded = grant;
-      this.#facts.grant = grant ?? basis.received;
 
       const evidence = MessageEvidence.sent(agent, basis, grant, request.operation);
       await evidence?.keepAhead();
@@ -125,8 +134,20 @@ export class Outbound {
     return { answer };
   }
 
+  async #sign(request: OutboundRequest, reserve?: Reserve): Promise<Signed> {
+    const { agent, call } = this;
+    const destination = findDestination(agent.destinations, request.destination);
+    const basis = await findBasis(agent, request, destination, this.#facts);
+    this.#facts.grant = basis.received;
+    if (basis.received || basis.caller) this.authorize(request.destination, basis);
+    const sign = (terms: Basis): Grant | undefined => tokenFor(agent, call, request.operation, destination, terms);
+    const { grant, isFunded } = await signAndReserve(agent, basis, request.operation, sign, reserve);
+    this.#facts.grant = grant ?? basis.received;
+    return { destination, basis, grant, isFunded };
+  }
+
   /** Throws if we may not call the destination or act for the caller behind `basis`, and ends the call if that becomes so. */
-  authorize(name: string, basis?: Basis): void {
+  authorize(name: string, basis?: Pick<Basis, "caller" | "received">): void {
     const { destinations, authorizer, revocation, audit } = this.agent;
     // A forward has been acknowledged already, so it goes on while its event waits for the audit sink.
     if (this.call.route !== "forward") audit.assertWritable();

@@ -55,7 +55,7 @@ export interface KeptCaller {
   budgetId?: string;
 }
 
-export function grantOf({ chain, id }: KeptCaller): Grant | undefined {
+export function grantOf({ chain, id }: Pick<KeptCaller, "chain" | "id">): Grant | undefined {
   if (!chain) return undefined;
   const { token } = decodeToken(chain.text);
   return { ...chain, token, limits: limitsOf(token), rootTokenId: tokenId(token, 0), tokenId: id };

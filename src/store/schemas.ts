@@ -3,6 +3,7 @@ import type { Schema } from "./database.ts";
 import { DECIDERS_SCHEMA } from "./deciders.ts";
 import { EVENTS_SCHEMA } from "./events.ts";
 import { EVIDENCE_SCHEMA } from "./evidence.ts";
+import { FORWARDS_SCHEMA } from "./forwards.ts";
 import { HOSTED_TASKS_SCHEMA } from "./hosted-tasks.ts";
 import { IDEMPOTENCY_SCHEMA } from "./idempotency.ts";
 import { LEDGER_SCHEMA } from "./ledger-rows.ts";
@@ -20,6 +21,7 @@ export const SCHEMAS: readonly Schema[] = [
   OWNERSHIP_SCHEMA,
   LEDGER_SCHEMA,
   CALLERS_SCHEMA,
+  FORWARDS_SCHEMA,
   RECEIVED_MESSAGES_SCHEMA,
   EVENTS_SCHEMA,
   PUSH_SCHEMA,

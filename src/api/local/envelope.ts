@@ -1,5 +1,6 @@
 import * as z from "zod";
 import type { BodyRules } from "../../a2a/answer.ts";
+import type { A2aOperation } from "../../a2a/operation.ts";
 import { checkRequest, isStreaming } from "../../a2a/request.ts";
 import { RpcError } from "../../a2a/rpc.ts";
 import { humanSchema } from "../../authority/human.ts";
@@ -45,7 +46,7 @@ const envelopeSchema = z.strictObject({
   a2a_request: z.custom<JsonObject>(isObject, "must be a JSON-RPC request"),
 });
 
-export interface Envelope extends OutboundRequest {
+export interface Envelope extends OutboundRequest<A2aOperation> {
   dispatchId: string;
 }
 

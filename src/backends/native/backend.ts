@@ -1,6 +1,5 @@
 import { NATIVE_LIMITS } from "../../a2a/native.ts";
 import type { NativeOperation } from "../../a2a/operation.ts";
-import type { Grant } from "../../authority/grant.ts";
 import type { ReceiptSigner } from "../../authority/terminal-attestation.ts";
 import type { VerifiedGrant } from "../../authority/verifier.ts";
 import type { Call } from "../../http/call.ts";
@@ -8,24 +7,29 @@ import { type Clock, unixSeconds } from "../../lib/clock.ts";
 import { Refusal } from "../../lib/errors.ts";
 import { type JsonObject, readJson } from "../../lib/json/admit.ts";
 import { JsonFault } from "../../lib/json/counter.ts";
-import type { PendingForwards } from "../../limits/forwards.ts";
 import type { Destinations } from "../../peers/destination.ts";
 import type { Backend, BackendAnswer, BackendCall } from "../backend.ts";
-import { agentFault, describeStatus, type Handler } from "../handler.ts";
+import { agentFault, busyRefusal, describeStatus, type Handler } from "../handler.ts";
 import { type Branch, type Decision, invalidDecision, readDecision } from "./decision.ts";
 
 const CLOSING = Buffer.from("}}");
 const STATUS = { forward: "dispatched", settle: "settled", refuse: "refused" };
+
+export interface ForwardQueue {
+  /** Checked before the agent is called, so that a decision is never taken that cannot be carried out. */
+  assertRoom(): void;
+  /** Resolves once every branch is stored or refused. The stored ones are then sent in the background. */
+  add(received: VerifiedGrant, branches: readonly Branch[], trace: Record<string, string>): Promise<void>;
+}
 
 export interface NativeBackendParts {
   /** Absent without `sidecar.agent_invoke_url`. */
   handler: Handler | undefined;
   /** Absent without the attestation files. */
   attestations: ReceiptSigner | undefined;
-  /** Starts one onward delivery in the background. */
-  forward(parent: Grant, branch: Branch, trace: Record<string, string>): void;
-  forwards: PendingForwards;
+  forwards: ForwardQueue;
   destinations: Destinations;
+  keepsVendorContract: boolean;
   timeoutMs: number;
   clock: Clock;
 }
@@ -85,10 +89,10 @@ export class NativeBackend implements Backend<NativeOperation> {
     operation: NativeOperation,
     headers: Record<string, string>,
   ): Promise<Handled> {
-    const { destinations, forward, attestations, clock } = this.parts;
+    const { destinations, forwards, attestations, clock } = this.parts;
     const written = await this.#invoke(call, grant, operation, headers);
     const decision = readDecision(written, operation.taskRef, destinations);
-    if (decision.action === "forward") for (const branch of decision.branches) forward(grant, branch, call.trace);
+    if (decision.action === "forward") await forwards.add(grant, decision.branches, call.trace);
     if (decision.action !== "settle") return { decision, written };
     if (!attestations) {
       const detail = "the agent settled, but a receipt needs agent.attestation_key_file and attestation_cert_file";
@@ -117,7 +121,10 @@ export class NativeBackend implements Backend<NativeOperation> {
       headers,
       lifetime,
     });
-    if (!response.ok) throw new Refusal("ERR_AGENT_REJECTED", null, { cause: describeStatus(response.status) });
+    if (!response.ok) {
+      const busy = busyRefusal(response, this.parts.keepsVendorContract && "ERR_AGENT_REJECTED");
+      throw busy ?? new Refusal("ERR_AGENT_REJECTED", null, { cause: describeStatus(response.status) });
+    }
     try {
       return (await readJson(response, NATIVE_LIMITS)).value;
     } catch (error) {

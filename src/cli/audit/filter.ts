@@ -7,6 +7,7 @@ import type { Filter } from "./read.ts";
 const TYPES = Object.keys({
   mint: true,
   dispatch: true,
+  forward: true,
   receive: true,
   respond: true,
   a2a_ingress: true,

@@ -3,7 +3,7 @@ import type { RecordedEvent } from "./event.ts";
 
 /** The outcome of one call, according to one sidecar's audit file. */
 export interface Outcome {
-  state: "started" | "delivered" | "settled" | "declined" | "refused" | "failed" | "canceled";
+  state: "started" | "delivered" | "settled" | "declined" | "refused" | "failed" | "canceled" | "waiting" | "uncertain";
   /** Which end of the hop decided it. Absent where neither is known to have. */
   at?: "sender" | "receiver";
   code?: string;
@@ -23,6 +23,8 @@ function failureOf(event: RecordedEvent): Outcome {
   const isSent = isInTransit || /^ERR_(A2A_(DISPATCH|REMOTE)|DOWNSTREAM)_/.test(code ?? "");
   const at = isInbound || peerCode ? "receiver" : isSent ? undefined : "sender";
   if (event.text("result") === "canceled") return { state: "canceled" };
+  if (type === "forward") return { state: "waiting", code, detail };
+  if (event.text("delivery") === "uncertain" && !peerCode) return { state: "uncertain", code, detail };
   const isRefusal = at !== undefined && (catalogued(code)?.[0] ?? 0) < 500;
   return { state: isRefusal ? "refused" : "failed", at, code, detail };
 }

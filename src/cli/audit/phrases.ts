@@ -55,7 +55,8 @@ export function verdictOf({ state, at }: Outcome, hop: Hop, names: Namer): strin
   if (state === "declined") return `declined by the agent at ${party}`;
   if (state === "refused") return `refused at ${party}${at === "sender" ? ", not sent" : ""}`;
   if (state === "failed") return at ? `failed at ${party}` : "failed on the way";
-  return state;
+  if (state === "waiting") return "not delivered yet";
+  return state === "uncertain" ? "uncertain, may have been delivered" : state;
 }
 
 export function reasonOf({ code, detail }: Outcome): string {
@@ -71,6 +72,7 @@ export function notesOf(hop: Hop): { text: string; isWarning: boolean }[] {
   const { receipt, custody, disputed, orphaned, recorded_by: ends, token_id: token } = hop;
   const notes: [unknown, string, boolean][] = [
     [disputed, "the files disagree about this hop", true],
+    [hop.forward_pending, "the agent forwarded it, but no outcome of that is in these files", true],
     [receipt, `receipt ${receipt}`, receipt !== "verified"],
     [hop.calls, `${hop.calls} times`, false],
     [custody === "vouched", "unsealed, vouched for by a trusted relay", false],

@@ -39,6 +39,8 @@ export interface Hop {
   disputed?: true;
   /** The hop before it is in none of the files. */
   orphaned?: true;
+  /** The receiver's agent decided to forward it, and no onward hop is in any of the files. */
+  forward_pending?: true;
   children: Hop[];
 }
 
@@ -95,6 +97,8 @@ function outcomesOf(events: readonly RecordedEvent[]): Pick<Hop, "outcome" | "al
   const receiverRecorded = events.some((event) => event.isInbound);
   const distinct = new Map<string, Outcome>();
   for (const event of events.toSorted((a, b) => Number(b.isInbound) - Number(a.isInbound))) {
+    // A forward that waited has its outcome once either end has recorded more.
+    if (event.type === "forward" && events.some(({ type }) => type !== "forward")) continue;
     if (event.isA2aError && !event.isInbound && receiverRecorded) continue;
     const outcome = outcomeOf(event);
     const key = `${outcome.state} ${outcome.code}`;
@@ -223,7 +227,13 @@ export function buildChain(events: readonly RecordedEvent[]): Chain {
     }
   };
   fillLimits(tops, new Map());
-  for (const hop of hops.values()) countLaterSends(hop);
+  for (const [id, hop] of hops) {
+    countLaterSends(hop);
+    const isForwarded = tokens
+      .get(id)
+      ?.some((event) => event.isInbound && event.text("agent_decision_action") === "forward");
+    if (isForwarded && hop.children.length === 0) hop.forward_pending = true;
+  }
   return {
     root_token_id: field(events, "root_token_id"),
     task_ref: field(events, "task_ref") ?? field(events, "task_id"),

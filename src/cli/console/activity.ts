@@ -165,7 +165,10 @@ export class Activity {
     if (!isInbound && this.#receivers.has(to ?? "") && (!isFailure || event.peerCode)) return undefined;
     const { state } = outcomeOf(event);
     const calls = event.count;
-    const [refused, failed] = [state === "refused" || state === "declined" ? calls : 0, state === "failed" ? calls : 0];
+    const [refused, failed] = [
+      state === "refused" || state === "declined" ? calls : 0,
+      state === "failed" || state === "uncertain" ? calls : 0,
+    ];
     return {
       from: event.sender,
       to: to || undefined,

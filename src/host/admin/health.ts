@@ -1,5 +1,5 @@
 import type { Config } from "../../config/load.ts";
-import { networkErrorName } from "../../http/client.ts";
+import { connectionFault } from "../../http/connectable.ts";
 import type { Clock } from "../../lib/clock.ts";
 import type { AgentStatus } from "./documents.ts";
 
@@ -29,19 +29,9 @@ export function workerHealth({ isListening, submitted }: WorkerSigns): Health {
 }
 
 async function connectTo(url: URL): Promise<Health> {
-  const { createConnection } = await import("node:net");
-  const port = Number(url.port) || (url.protocol === "https:" ? 443 : 80);
-  return new Promise((resolve) => {
-    const socket = createConnection({ host: url.hostname.replace(/^\[|\]$/g, ""), port, timeout: CONNECT_MS });
-    const end = (fault?: string): void => {
-      socket.destroy();
-      const detail = `its handler at ${url.host} takes ${fault ? `no connection (${fault})` : "connections"}`;
-      resolve({ health: fault ? "unreachable" : "ok", detail });
-    };
-    socket.on("connect", () => end());
-    socket.on("timeout", () => end("timeout"));
-    socket.on("error", (error) => end(networkErrorName(error)));
-  });
+  const fault = await connectionFault(url, CONNECT_MS);
+  const detail = `its handler at ${url.host} takes ${fault ? `no connection (${fault})` : "connections"}`;
+  return { health: fault ? "unreachable" : "ok", detail };
 }
 
 /** Finds out whether handlers are up. It only connects and hangs up, so an agent gets no request that it might act on. */

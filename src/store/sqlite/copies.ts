@@ -54,6 +54,8 @@ export function markRestored(path: string, nowMs: number): void {
       database.query("SELECT 1 FROM sqlite_schema WHERE name = ?").get(table) !== null;
     // Without this row, the next start refuses every proof made before it, and so those used after the backup.
     if (has("replay_epoch")) database.run("DELETE FROM replay_epoch");
+    // A forward that waited at the time of the backup may have been delivered since.
+    if (has("forwards")) database.run("UPDATE forwards SET is_sending = 1");
     // A worker may hold a cursor from after the backup. New events come after this row, so it can go on reading.
     if (has("events")) {
       const sql =

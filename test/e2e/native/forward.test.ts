@@ -4,7 +4,7 @@ import { decodeToken, tokenId } from "../../../src/authority/token.ts";
 import { attestationOf } from "../../../src/config/derive.ts";
 import { readConfig } from "../../../src/config/load.ts";
 import type { Credential } from "../../../src/identity/jws.ts";
-import { cleanUp, eventually, freePort } from "../../support/binary.ts";
+import { cleanUp, eventually } from "../../support/binary.ts";
 import type { Json } from "../../support/messages.ts";
 import { MockPeer } from "../../support/mock-peer.ts";
 import { dispatchOf, eventsOfChain, forward, obey, REFUSE, route, SETTLE, startChain } from "../../support/native.ts";
@@ -30,8 +30,7 @@ beforeAll(async () => {
   route(b, c);
   a.destination("mock", c, { url: peer.url })
     .destination("hasty", c, { url: peer.url, timeout_ms: 100 })
-    .destination("unlisted", b, { url: peer.url })
-    .destination("down", c, { url: `http://127.0.0.1:${freePort()}/` });
+    .destination("unlisted", b, { url: peer.url });
   for (const site of [a, b, c]) {
     site.trust(a, b, c).edit((config) => {
       config.workload_projection = { source: "static", static_workloads: { [c.id]: c.tenant.id } };
@@ -155,13 +154,13 @@ test.each<[string, () => Response, string]>([
   expect([event.failure_code, peer.requests.length]).toEqual([code, 1]);
 });
 
-test("a silent peer and one that is down each end in a failure that says which", async () => {
+test("a silent peer leaves the outcome uncertain, and is not sent to again", async () => {
   peer.behaviour = () => new Promise(() => {});
-  const started = await startChain(a, forward("hasty", SETTLE, { additional_forwards: [forward("down")] }));
-  expect([await dispatchOf(a, started, "hasty"), await dispatchOf(a, started, "down")]).toMatchObject([
-    { failure_code: "ERR_DOWNSTREAM_TIMEOUT", failure_detail: expect.stringContaining("no answer within") },
-    { failure_code: "ERR_DOWNSTREAM_TIMEOUT", failure_detail: expect.stringContaining("ECONNREFUSED") },
-  ]);
+  expect(await dispatchOf(a, await startChain(a, forward("hasty")))).toMatchObject({
+    failure_code: "ERR_DOWNSTREAM_TIMEOUT",
+    failure_detail: expect.stringContaining("no answer within"),
+    delivery: "uncertain",
+  });
   expect(peer.requests.length).toBeLessThan(2);
 });
 
