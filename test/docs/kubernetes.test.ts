@@ -96,16 +96,15 @@ describe.each(["pod.yaml", "deployment.yaml"])("%s", (file) => {
       warnings: [],
     });
 
-    const [program, ...args] = sidecar.readinessProbe.exec.command;
-    expect(page("Containerfile")).toContain(`ENTRYPOINT ["${program}"]`);
-    const isReady = async (): Promise<boolean> => (await run([BINARY, ...args, "-config", config])).code === 0;
     const statusOf = async ({ httpGet: { scheme, path } }: Json): Promise<number> => {
       const asKubelet = { headers: { host: `10.1.2.3:${port}` }, tls: { rejectUnauthorized: false } };
       return (await fetch(`${scheme.toLowerCase()}://127.0.0.1:${port}${path}`, asKubelet)).status;
     };
+    const isReady = async (): Promise<boolean> => (await statusOf(sidecar.readinessProbe).catch(() => 0)) === 200;
     expect(await isReady()).toBe(false);
     background([BINARY, "-config", config]);
     await eventually(isReady);
+    expect((await run([BINARY, "ready", "-config", config])).code).toBe(0);
     expect([await statusOf(sidecar.startupProbe), await statusOf(sidecar.livenessProbe)]).toEqual([200, 200]);
     expect(JSON.parse((await cli(["peer", "export", "-config", config])).stdout).tls_cas).toBeString();
 

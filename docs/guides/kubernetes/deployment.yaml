@@ -139,7 +139,7 @@ spec:
             httpGet: { scheme: HTTPS, port: https, path: /healthz }
             timeoutSeconds: 5
           readinessProbe:
-            exec: { command: [/aac-sidecar, ready] }
+            httpGet: { scheme: HTTPS, port: https, path: /readyz }
             periodSeconds: 5
             timeoutSeconds: 5
           lifecycle:

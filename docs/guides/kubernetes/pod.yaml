@@ -79,7 +79,6 @@ spec:
       securityContext:
         runAsNonRoot: true
         fsGroup: 65532
-        fsGroupChangePolicy: OnRootMismatch # otherwise each mount opens the state files to the group
         seccompProfile: { type: RuntimeDefault }
       # The agent starts first and stops last, so that it can finish the calls that the sidecar is draining.
       initContainers:
@@ -107,7 +106,7 @@ spec:
             httpGet: { scheme: HTTPS, port: https, path: /healthz }
             timeoutSeconds: 5
           readinessProbe:
-            exec: { command: [/aac-sidecar, ready] }
+            httpGet: { scheme: HTTPS, port: https, path: /readyz }
             periodSeconds: 5
             timeoutSeconds: 5
           lifecycle:
