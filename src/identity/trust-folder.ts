@@ -47,6 +47,10 @@ function numberingAdvice(trustDomain: string): string[] {
   return [`it is only for the trust domain ${trustDomain}; if it is a CA of ${shorter}, ${advice}`];
 }
 
+function isOutOfDescriptors(error: unknown): boolean {
+  return ["EMFILE", "ENFILE"].includes(codeOf(error) ?? "");
+}
+
 function asUnreadable(material: TrustMaterial = NO_TRUST): TrustMaterial {
   return { ...NO_TRUST, unreadable: namesIn(material) };
 }
@@ -55,6 +59,8 @@ function asUnreadable(material: TrustMaterial = NO_TRUST): TrustMaterial {
 export class TrustFolder {
   readonly #files = new Map<string, { stamp: string; material: TrustMaterial }>();
   #unreadable = false;
+  /** The folder's names, and its `fileStamp` from just before they were listed. */
+  #listing: { stamp: string; names: string[] } | undefined;
 
   constructor(
     readonly kind: TrustKind,
@@ -77,7 +83,7 @@ export class TrustFolder {
     const problems: string[] = [];
     let names: string[];
     try {
-      names = readdirSync(this.directory).filter((name) => name.endsWith(SUFFIX[this.kind]) && !name.startsWith("."));
+      names = this.#list().filter((name) => name.endsWith(SUFFIX[this.kind]) && !name.startsWith("."));
       this.#unreadable = false;
     } catch (error) {
       if (this.#unreadable) return { changed: false, problems };
@@ -94,7 +100,8 @@ export class TrustFolder {
     for (const name of this.#files.keys()) if (!present.has(name)) changed = this.#files.delete(name);
     for (const name of names) {
       const path = join(this.directory, name);
-      const [stamp, known] = [fileStamp(path), this.#files.get(name)];
+      const known = this.#files.get(name);
+      let stamp = fileStamp(path);
       if (stamp === known?.stamp) continue;
       let material = stamp === "absent" ? asUnreadable(known?.material) : (known?.material ?? NO_TRUST);
       try {
@@ -103,11 +110,24 @@ export class TrustFolder {
         for (const reason of parsed.problems) this.onLeftOut(`${path}: ${reason}`);
       } catch (error) {
         problems.push(`${path}: ${messageOf(error)}`);
+        // The file is not at fault, so it is read again. Until then its old content, which may be withdrawn, is not trusted.
+        if (isOutOfDescriptors(error)) [stamp, material] = ["", asUnreadable(known?.material)];
       }
       this.#files.set(name, { stamp, material });
       changed = true;
     }
     return { changed, problems };
+  }
+
+  /** A burst of connections can take every descriptor for a moment. A stamp needs none, and shows that no name has changed. */
+  #list(): string[] {
+    const stamp = fileStamp(this.directory);
+    try {
+      this.#listing = { stamp, names: readdirSync(this.directory) };
+    } catch (error) {
+      if (!isOutOfDescriptors(error) || stamp !== this.#listing?.stamp) throw error;
+    }
+    return this.#listing.names;
   }
 
   #read(stem: string, path: string): ParsedTrust {

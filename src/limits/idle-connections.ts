@@ -7,6 +7,8 @@ const SHARE_OF_DESCRIPTORS = 1 / 4;
 const MAX_IDLE = 16_384;
 /** A look that finds nothing to close is followed by a pause this many times as long, so a busy sidecar spends little on it. */
 const PAUSE_FACTOR = 50;
+/** After connections were closed, they are looked at this often, for this long. */
+const [ALERT_EVERY_MS, ALERT_MS] = [2, 5000];
 const WARN_EVERY_MS = 60_000;
 
 type Remote = Pick<AcceptedSocket, "address" | "port">;
@@ -37,10 +39,13 @@ export class IdleConnectionLimit {
     private readonly clock: Clock,
   ) {}
 
-  /** Resolves once the idle connections are within the limit. */
+  /** Resolves once the idle connections have stayed within the limit for a while. */
   async enforce(): Promise<void> {
-    // More connections may be waiting to be accepted, and they take the place of those that were closed at once.
-    while (this.#closeExcess()) await sleep(this.clock, 2);
+    // Whoever was cut off comes back in a burst, which must be met before it has taken every descriptor.
+    for (let calmAt = 0; ; await sleep(this.clock, ALERT_EVERY_MS)) {
+      if (this.#closeExcess()) calmAt = this.clock.elapsed() + ALERT_MS;
+      if (this.clock.elapsed() >= calmAt) return;
+    }
   }
 
   #closeExcess(): boolean {
@@ -49,7 +54,7 @@ export class IdleConnectionLimit {
     const limit = Math.min(Math.floor(this.#descriptors * SHARE_OF_DESCRIPTORS), MAX_IDLE);
     const began = this.clock.elapsed();
     // Linux gives out the lowest free number, so the descriptors cannot run out while this one is free.
-    const isDue = began >= this.#pausedUntil ? isDescriptorOpen(limit) : isDescriptorOpen(3 * limit);
+    const isDue = began >= this.#pausedUntil ? isDescriptorOpen(limit) : isDescriptorOpen(2 * limit);
     if (!isDue) return false;
     const keyOf = ({ address, port }: Remote): string => `${address} ${port}`;
     const inUse = new Set(this.inUse().map(keyOf));

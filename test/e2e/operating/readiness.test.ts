@@ -1,12 +1,14 @@
 // Probes learn the truth on both listeners, and strangers' connections hold up neither a stop nor an honest caller.
 import { afterAll, expect, test } from "bun:test";
+import { copyFileSync, readdirSync, readFileSync, writeFileSync } from "node:fs";
 import { connect as connectTcp, type Socket } from "node:net";
 import { connect as connectTls } from "node:tls";
 import { connectionsToClose } from "../../../src/limits/idle-connections.ts";
 import { age } from "../../support/aging.ts";
-import { cleanUp, eventually, onCleanUp } from "../../support/binary.ts";
+import { cleanUp, eventually, onCleanUp, run } from "../../support/binary.ts";
 import { Requester } from "../../support/hosted.ts";
 import { answered, sendMessage, verdict } from "../../support/messages.ts";
+import { outputOf } from "../../support/release.ts";
 import { holdAnswers, Site } from "../../support/site.ts";
 
 afterAll(cleanUp);
@@ -88,6 +90,28 @@ test.skipIf(process.platform !== "linux")("silent connections leave descriptors 
   release();
   expect([verdict(await held), verdict(await fresh)]).toEqual(["200", "200"]);
 });
+
+test.skipIf(!Bun.which("prlimit"))(
+  "a moment without descriptors loses no trust, and hides no change of it",
+  async () => {
+    const [site, peer] = await Promise.all([Site.init("orders"), Site.init("peer")]);
+    for (const name of readdirSync(peer.path("trust")))
+      copyFileSync(peer.path(`trust/${name}`), site.path(`trust/${name}`));
+    await site.must("peer", "allow", peer.id);
+    site.agent();
+    await site.start();
+    const allow = (descriptors: number): Promise<string> =>
+      outputOf(run(["prlimit", `--pid=${site.process?.pid}`, `--nofile=${descriptors}:`]));
+    expect(verdict(await peer.call(site))).toBe("200");
+    await allow(3);
+    const rootKeyIn = (one: Site): string => `trust/${one.made.tenant_id}.root-v1.pub.pem`;
+    writeFileSync(site.path(rootKeyIn(peer)), readFileSync(site.path(rootKeyIn(site))));
+    await eventually(() => site.log.includes("EMFILE"));
+    await allow(256);
+    await eventually(async () => (await peer.call(site)).status === 403);
+    expect(site.log).not.toContain("cannot be listed");
+  },
+);
 
 test("the address with the most idle connections loses its most silent ones first", () => {
   const socket = (address: string, silentMs: number) => ({ fd: silentMs, address, port: 1, silentMs });
