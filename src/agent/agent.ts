@@ -20,6 +20,7 @@ import type { DiskLimit } from "../limits/disk.ts";
 import type { MemoryLimit } from "../limits/memory.ts";
 import type { PreAuthBodyLimit } from "../limits/pre-auth-bodies.ts";
 import type { UsageMonitor } from "../limits/usage.ts";
+import type { ClockRecord } from "../store/clock-record.ts";
 import type { Release } from "../store/leases.ts";
 import type { Policy } from "../store/policy-schema.ts";
 import type { PolicyStore } from "../store/policy-store.ts";
@@ -61,6 +62,7 @@ export interface HostServices {
   /** From `--shared-contexts`. */
   sharedContexts: boolean;
   siblings: Siblings;
+  clockRecord: ClockRecord;
   /** When the host took the site's lock, in Unix seconds. Undefined until the first agent is open. */
   servedSince(): number | undefined;
 }

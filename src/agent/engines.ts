@@ -7,6 +7,7 @@ import type { StatePaths } from "../config/state-paths.ts";
 import { systemRoots } from "../http/client.ts";
 import { type Clock, unixSeconds } from "../lib/clock.ts";
 import { OperatorError } from "../lib/errors.ts";
+import type { ClockRecord } from "../store/clock-record.ts";
 import type { Database } from "../store/database.ts";
 import { type Leases, LocalLeases } from "../store/leases.ts";
 import type { PostgresDatabase } from "../store/postgres/database.ts";
@@ -48,6 +49,7 @@ interface Surroundings {
   servedSince?: number;
   /** Counts messages where no server does. */
   localRateCounts: RateCounts;
+  clockRecord: ClockRecord;
   log: Log;
   clock: Clock;
 }
@@ -84,6 +86,7 @@ async function sqliteEngines(
     replay: new MemoryReplay({
       maxEntries: config().replay_protection.memory_max_entries,
       isShared: () => config().access !== undefined,
+      mayHaveLost: (issuedAtMs) => surroundings.clockRecord.mayHaveLostProof(issuedAtMs),
       journal: paths.working
         ? await ReplayJournal.open(database, bootId(), unixSeconds(clock), surroundings.servedSince)
         : undefined,
@@ -111,7 +114,12 @@ export async function openPostgres(database: PostgresDatabase, surroundings: Sur
     feed: new SharedFeed(updates, clock),
     ...(elsewhere ?? { valkey: undefined, replay: replay as PostgresReplay, rateCounts }),
     async sweep() {
-      await Promise.all([replay?.sweep(), leases.sweep(), rateCounts.sweep(), updates.sweep(clock.now())]);
+      await Promise.all([
+        replay?.sweep(),
+        leases.sweep(),
+        rateCounts.sweep(),
+        updates.sweep(surroundings.clockRecord.time),
+      ]);
     },
   };
 }

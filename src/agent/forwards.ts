@@ -32,7 +32,13 @@ export class Forwards implements ForwardQueue {
     const countSoon = (): void => {
       this.#countAt = 0;
     };
-    this.#sender = new ForwardSender(state.forwards, () => agent.snapshot.api.agent, host.calls, countSoon);
+    this.#sender = new ForwardSender(
+      state.forwards,
+      () => agent.snapshot.api.agent,
+      host.calls,
+      host.clockRecord.time,
+      countSoon,
+    );
     this.#jobs = new LeasedJobs(this.#sender, host.clock, host.log);
   }
 

@@ -24,10 +24,9 @@ import type { Configured } from "../peers/peers.ts";
 import type { AgentContext } from "../pipeline/context.ts";
 import { agentIds } from "../store/policy-agents.ts";
 import type { Policy } from "../store/policy-schema.ts";
+import { DEFAULT_REPEAT_WINDOW_MS } from "../store/received-messages.ts";
 import type { Agent, HostServices } from "./agent.ts";
 import { buildContext } from "./context.ts";
-
-const DEFAULT_REPEAT_WINDOW_MS = 600_000;
 
 /** An agent under one configuration and one policy. A change builds a new one, and calls in progress keep theirs. */
 export interface AgentSnapshot {

@@ -6,7 +6,7 @@ import { readReferences } from "../backends/hosted/earlier-turns.ts";
 import { HandlerRuns } from "../backends/hosted/handler-runs.ts";
 import type { HostedSettings } from "../backends/hosted/task-change.ts";
 import { HostedTasks } from "../backends/hosted/tasks.ts";
-import { bodyRulesOf } from "../config/derive.ts";
+import { bodyRulesOf, classesOf } from "../config/derive.ts";
 import type { Config } from "../config/load.ts";
 import type { A2aSettings } from "../config/schema.ts";
 import type { StatePaths } from "../config/state-paths.ts";
@@ -17,6 +17,7 @@ import type { AgentContext, SendingState } from "../pipeline/context.ts";
 import { pollerContext } from "../pipeline/polling.ts";
 import { taskRecords } from "../pipeline/task-records.ts";
 import { CALLERS_SCHEMA } from "../store/callers.ts";
+import { lastUseOf } from "../store/clock-record.ts";
 import type { Database } from "../store/database.ts";
 import { DECIDERS_SCHEMA } from "../store/deciders.ts";
 import { EVENTS_SCHEMA, EventLog, type TaskReader } from "../store/events.ts";
@@ -32,8 +33,12 @@ import { OWNERSHIP_SCHEMA, SqlOwnershipStore } from "../store/ownership-sql.ts";
 import { PushStore } from "../store/push.ts";
 import { PUSH_SCHEMA } from "../store/push-schema.ts";
 import type { RateCounts } from "../store/rate-counts.ts";
-import { MAX_REPLY_BYTES, RECEIVED_MESSAGES_SCHEMA, ReceivedMessages } from "../store/received-messages.ts";
-import { RetentionClock } from "../store/retention-clock.ts";
+import {
+  DEFAULT_REPEAT_WINDOW_MS,
+  MAX_REPLY_BYTES,
+  RECEIVED_MESSAGES_SCHEMA,
+  ReceivedMessages,
+} from "../store/received-messages.ts";
 import { SENT_TASKS_SCHEMA, SentTaskStore } from "../store/sent-tasks.ts";
 import { SqliteDatabase } from "../store/sqlite/database.ts";
 import { STORED_BYTES_SCHEMA, StoredBytes } from "../store/stored-bytes.ts";
@@ -45,8 +50,6 @@ import { closeAfter, openPostgres, openSqlite } from "./engines.ts";
 import { defaultQuotaOf } from "./storage.ts";
 
 const MAX_TASKS_PER_CALLER = { onDisk: 1_000_000, inMemory: 10_000 };
-/** How long a stepped clock is distrusted when deciding what may be forgotten: the longest retention of outcomes. */
-const DISTRUST_MS = 86_400_000;
 
 /** An agent's stores. They last as long as the agent does, and read their limits from the newest configuration. */
 export interface AgentState {
@@ -94,16 +97,17 @@ export interface Current {
 export async function openState(
   current: Current,
   paths: StatePaths,
-  host: Pick<HostServices, "log" | "clock" | "memoryState" | "usage" | "database">,
+  host: Pick<HostServices, "log" | "clock" | "clockRecord" | "memoryState" | "usage" | "database">,
 ): Promise<AgentState> {
-  const { log, clock } = host;
-  const { a2a } = current.config();
+  const { log, clock, clockRecord } = host;
+  const { a2a, added } = current.config();
   const { openTasks, hostsTasks, vendorContract } = capabilitiesOf(a2a?.profile);
-  const time = new RetentionClock(clock, DISTRUST_MS);
+  const { time } = clockRecord;
   const surroundings = {
     config: current.config,
     servedSince: current.servedSince,
     localRateCounts: host.memoryState.rateCounts,
+    clockRecord,
     log,
     clock,
   };
@@ -151,7 +155,7 @@ export async function openState(
     },
   };
   const events = openTasks ? new EventLog(database, time, reader) : undefined;
-  const push = openTasks ? new PushStore(database, hostsTasks, clock) : undefined;
+  const push = openTasks ? new PushStore(database, hostsTasks, clock, time) : undefined;
   const evidence = openTasks ? new EvidenceStore(database, time) : undefined;
   const storedBytes = openTasks ? new StoredBytes(database, time, () => retention().retentionMs) : undefined;
   const defaultQuota = defaultQuotaOf(current.config());
@@ -179,7 +183,7 @@ export async function openState(
   const tasks =
     events && hostsTasks
       ? new HostedTasks(
-          { database, feed, leases },
+          { database, feed, leases, time },
           local,
           events,
           ledger,
@@ -200,9 +204,13 @@ export async function openState(
         leases,
         () => pollerContext(current.context()),
         clock,
+        time,
         log,
       ),
   };
+
+  // The first agent is open for as long as the site is, so it keeps the record for all.
+  if (!added) await clockRecord.open(database, () => lastUseOf(database, outcomes)).catch(failed);
 
   const ownership = shared ? withSharedContexts(local, shared) : local;
   return {
@@ -235,8 +243,8 @@ export async function openState(
       await push?.webhooks.sweep(isPushOn());
       await sending?.idempotency.sweep();
       if (a2a) await local.sweep();
-      await ledger.sweep();
-      await received?.sweep();
+      await ledger.sweep(longestPeriodMs(current.config()));
+      await received?.sweep(settings().repeat_window || DEFAULT_REPEAT_WINDOW_MS);
       await evidence?.sweep(retention().retentionMs);
       await storedBytes?.sweep();
       await engines.sweep();
@@ -247,11 +255,16 @@ export async function openState(
       valkey?.close();
       received?.releaseIfIdle();
       scratch?.closeIfExpired();
+      if (!added) await clockRecord.close();
       // A store that is away must not keep the others from closing.
       await quota?.save().catch(() => {});
       await Promise.all([outcomes?.close(), database.close()]);
     },
   };
+}
+
+function longestPeriodMs(config: Config): number {
+  return Math.max(0, ...[...classesOf(config).values()].map(({ budget }) => budget?.periodMs ?? 0));
 }
 
 function hostedSettings(a2a: A2aSettings, { maxPerOwner }: Retention, usage: UsageMonitor): HostedSettings {

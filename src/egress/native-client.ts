@@ -12,6 +12,9 @@ import { Lifetime } from "../lib/lifetime.ts";
 import type { AacDestination } from "../peers/destination.ts";
 import { DeliveryFailure, deliver, deliveryFailure, type PeerAnswer, timedOut } from "./delivery.ts";
 
+/** With these a sidecar refuses a live chain, before its agent sees anything, while its clock or ours is wrong. */
+const CLOCK_REFUSALS = ["ERR_DPOP_TIME", "ERR_TOKEN_EXPIRED"];
+
 export interface NativeCall {
   destination: AacDestination;
   grant: Grant;
@@ -34,7 +37,10 @@ export class NativeClient {
     private readonly clock: Clock,
   ) {}
 
-  /** Makes one attempt. Its refusal `isTransient` if nothing reached the peer, or if the peer was too busy to take it. */
+  /**
+   * Makes one attempt. Its refusal `isTransient` if nothing reached the peer, if the peer was too busy to take it,
+   * or if the two clocks disagree.
+   */
   async call(call: NativeCall): Promise<NativeAnswer> {
     const timeoutMs = call.destination.timeoutMs ?? this.defaultTimeoutMs;
     const lifetime = new Lifetime(this.clock).endAfter(timeoutMs, () => timedOut("the destination's timeout"));
@@ -44,7 +50,8 @@ export class NativeClient {
     } catch (error) {
       const failure = error instanceof DeliveryFailure ? error : deliveryFailure(error, lifetime);
       const code = failure.kind === "rejected" ? "ERR_DOWNSTREAM_REJECTED" : "ERR_DOWNSTREAM_TIMEOUT";
-      throw failure.asRefusal(code, failure.isBusyOrDown || failure.kind === "unsent");
+      const isAboutClocks = failure.undelivered && CLOCK_REFUSALS.includes(failure.code ?? "");
+      throw failure.asRefusal(code, failure.isBusyOrDown || failure.kind === "unsent" || isAboutClocks);
     } finally {
       forget();
       lifetime.release();

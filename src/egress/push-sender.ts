@@ -24,6 +24,7 @@ const TIMEOUT_MS = 15_000;
 const FIRST_RETRY_MS = 500;
 const LONGEST_RETRY_MS = 300_000;
 const GIVE_UP_MS = DAY_MS;
+const DOUBT_RETRY_MS = 5000;
 const SIGNATURE_SECONDS = 300;
 /** A webhook with a long queue yields its turn after this many notifications. */
 const PER_TURN = 100;
@@ -71,10 +72,13 @@ export class PushSender implements JobKind {
       if (lifetime.reason || sent >= PER_TURN) return outbox.postpone(lease, failures, 0);
       if (!authorizer.endsRefusedTasks || !audit.writable) return outbox.postpone(lease, failures, FIRST_RETRY_MS);
       const isAllowed = settings?.allowedOrigins.has(new URL(webhook.config.url).origin);
-      if (!settings || !isAllowed || !mayNotify(authorizer, lease.owner, webhook, clock.now())) {
+      const mayNotifyAt = (timeMs: number): boolean => mayNotify(authorizer, lease.owner, webhook, timeMs);
+      if (!settings || !isAllowed || !mayNotifyAt(outbox.time.earliest(GIVE_UP_MS))) {
         await this.#audit(lease, notification, "dropped", isAllowed ? "access_withdrawn" : "origin_not_allowed");
         return outbox.discard(lease);
       }
+      // The key has expired only if the clock is right, so the notifications are neither sent nor dropped yet.
+      if (!mayNotifyAt(clock.now())) return outbox.postpone(lease, failures, DOUBT_RETRY_MS);
 
       const shown = {
         ...notification,
@@ -83,7 +87,7 @@ export class PushSender implements JobKind {
       const outcome = await withinJob(lifetime, clock, TIMEOUT_MS, (step) => this.#post(settings, shown, step));
       const isDelivered = typeof outcome === "number" && outcome >= 200 && outcome < 300;
       const problem = isDelivered ? undefined : typeof outcome === "number" ? `HTTP ${outcome}` : outcome;
-      if (problem && !BODY_REFUSED.includes(outcome as number) && clock.now() < createdAt + GIVE_UP_MS) {
+      if (problem && !BODY_REFUSED.includes(outcome as number) && createdAt > outbox.time.cutoff(GIVE_UP_MS)) {
         if (lifetime.reason) return outbox.postpone(lease, failures, 0);
         if (failures === 0) await this.#audit(lease, notification, "retrying", problem);
         return outbox.postpone(lease, failures + 1, Math.min(FIRST_RETRY_MS * 2 ** failures, LONGEST_RETRY_MS));

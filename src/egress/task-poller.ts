@@ -4,6 +4,7 @@ import { type Reply, type Result, reportedTask } from "../a2a/reply.ts";
 import { RPC_CODES } from "../a2a/rpc.ts";
 import type { Grant } from "../authority/grant.ts";
 import { expiryOf, MAX_CHAIN_SECONDS } from "../authority/limits.ts";
+import { decodeToken } from "../authority/token.ts";
 import type { Authorizer } from "../authz/authorizer.ts";
 import { sha256 } from "../identity/keys.ts";
 import { type Clock, DAY_MS } from "../lib/clock.ts";
@@ -14,6 +15,7 @@ import { Lifetime } from "../lib/lifetime.ts";
 import { waitOut } from "../lib/wait-out.ts";
 import type { Destination, Destinations } from "../peers/destination.ts";
 import type { Leases } from "../store/leases.ts";
+import type { RetentionClock } from "../store/retention-clock.ts";
 import { retryWhileAway } from "../store/retry.ts";
 import type { SentTask, SentTaskChange, SentTaskStore } from "../store/sent-tasks.ts";
 import type { Log } from "../telemetry/log.ts";
@@ -60,6 +62,11 @@ function cancelTime(destination: Destination, { state, message }: TaskStatus): n
   return deadlines.length > 0 ? deadlines.reduce((a, b) => Math.min(a, b)) : null;
 }
 
+/** When the authority under which the task is followed began. */
+function beganAt({ token, expiresAt }: SentTask): number {
+  return token === null ? expiresAt - MAX_CHAIN_SECONDS * 1000 : decodeToken(token).token.root.issuedAt * 1000;
+}
+
 /** Differs whenever the agent has something new to hear. */
 function fingerprint({ state, message }: TaskStatus, { task }: Result): string {
   return sha256(sortedJson([state, message, task?.artifacts ?? []]));
@@ -76,6 +83,7 @@ export class RemoteTaskPoller {
     private readonly leases: Leases,
     private readonly current: () => PollerContext,
     private readonly clock: Clock,
+    private readonly time: RetentionClock,
     private readonly log: Log,
   ) {}
 
@@ -160,13 +168,19 @@ export class RemoteTaskPoller {
     const now = this.clock.now();
     const isExpired = now >= task.expiresAt;
     const renewed =
-      isExpired && destination && task.token !== null && now < task.expiresAt + MAX_RENEWAL_MS
+      isExpired &&
+      destination &&
+      task.token !== null &&
+      !this.time.hasPassed(task.expiresAt + MAX_RENEWAL_MS, beganAt(task))
         ? renew(destination, task.token)
         : undefined;
-    if (isExpired && !renewed) return { news: { reason: "authority_expired" } };
+    if (isExpired && !renewed)
+      return this.#untilSurely(task, task.expiresAt) ?? { news: { reason: "authority_expired" } };
     if (!authorizer.endsRefusedTasks) return this.#later(task);
     if (!destination || !authorizer.mayCall(destination)) return { news: { reason: "access_withdrawn" } };
     const isOverdue = task.cancelAt !== null && now >= task.cancelAt;
+    const postponed = isOverdue && this.#untilSurely(task, task.cancelAt as number);
+    if (postponed) return postponed;
     const id = task.taskId;
     const operation = isOverdue
       ? taskOperation("CancelTask", { id })
@@ -200,6 +214,13 @@ export class RemoteTaskPoller {
       next: isOpen(state) ? next : undefined,
       news: { state, task: isKept ? reply.written : undefined, reason },
     };
+  }
+
+  /** For a deadline that the wall clock has reached: the task with a later poll, unless the deadline has surely come. */
+  #untilSurely(task: SentTask, deadline: number): SentTaskChange | undefined {
+    const leftMs = deadline - this.time.earliest(deadline - beganAt(task));
+    if (leftMs <= 0) return undefined;
+    return { next: { ...task, dueAt: this.clock.now() + Math.min(leftMs, LONGEST_DELAY_MS.working) } };
   }
 
   /** The task with its next poll set, after a pause that grows while nothing changes. */

@@ -17,13 +17,14 @@ import { warningsOf } from "../config/warnings.ts";
 import { ExternalAgents } from "../egress/external-agents.ts";
 import { fetchDocument } from "../egress/external-cards.ts";
 import { HttpClient } from "../http/client.ts";
-import { type Clock, sleep, unixSeconds } from "../lib/clock.ts";
+import { type Clock, sleep } from "../lib/clock.ts";
 import { messageOf, OperatorError, Refusal } from "../lib/errors.ts";
 import { VERSION } from "../lib/version.ts";
 import { DiskLimit } from "../limits/disk.ts";
 import { IdleConnectionLimit } from "../limits/idle-connections.ts";
 import { PreAuthBodyLimit } from "../limits/pre-auth-bodies.ts";
 import { UsageMonitor } from "../limits/usage.ts";
+import { CLOCK_UPDATE_MS, ClockRecord } from "../store/clock-record.ts";
 import { POLICY_FRESH_MS } from "../store/policy.ts";
 import { prepareStateFolder } from "../store/private-paths.ts";
 import type { Log } from "../telemetry/log.ts";
@@ -89,7 +90,8 @@ export class Host {
   #policyReadAt = 0;
   /** The generation of the trust against which the calls in progress were last checked. */
   #trustChecked = 0;
-  #servedSince: number | undefined;
+  /** The elapsed time at which the host took the site's lock. */
+  #lockedAt: number | undefined;
   // `open` sets this before anyone else has the host.
   #routes!: SiteRoutes;
 
@@ -135,7 +137,9 @@ export class Host {
         configOf: (id) => this.agents.get(id)?.config,
         connect: { local: (request) => this.fetch("external", request, IN_PROCESS) },
       },
-      servedSince: () => this.#servedSince,
+      clockRecord: new ClockRecord(clock),
+      servedSince: () =>
+        this.#lockedAt === undefined ? undefined : Math.floor((clock.now() - clock.elapsed() + this.#lockedAt) / 1000),
     };
     this.agents = new AgentRegistry({
       services: this.#services,
@@ -158,7 +162,7 @@ export class Host {
     const storage = await openSiteStorage(() => host?.config ?? config, paths, options);
     host = new Host(config, options, storage, await openTracer(config, options.log));
     await host.agents.first.openAsFirst(paths);
-    host.#servedSince = unixSeconds(options.clock);
+    host.#lockedAt = options.clock.elapsed();
     host.#policy.adopt();
     host.#routes = new SiteRoutes(
       host.agents,
@@ -340,6 +344,7 @@ export class Host {
     scheduler.every(250, "reading the trust folders", () => this.#trustSources.scan());
     scheduler.every(250, "taking up changed certificates and keys", () => files.poll());
     scheduler.every(200, "checking the limits", () => sampleSiteUsage(this.#services, this.agents, this.#sink));
+    scheduler.every(CLOCK_UPDATE_MS, "recording the time", () => this.#services.clockRecord.update());
     scheduler.every(10_000, "checking expiry", () => expiries.warn());
     scheduler.every(10_000, "auditing anonymous refusals", () => this.#anonymous?.flush());
     scheduler.every(1000, "compressing the rotated audit files", () => this.#rotation?.tidy());

@@ -1,8 +1,10 @@
 import { Database } from "bun:sqlite";
 import { closeSync, openSync, rmSync } from "node:fs";
+import { MAX_CHAIN_SECONDS } from "../authority/limits.ts";
 import type { Clock } from "../lib/clock.ts";
 import { Refusal } from "../lib/errors.ts";
 import { type KeptCaller, MAX_BYTES_PER_ORGANIZATION, ROW_OVERHEAD_BYTES } from "./callers.ts";
+import { RetentionClock } from "./retention-clock.ts";
 import type { Held } from "./usage.ts";
 
 const SWEEP_EVERY = 64;
@@ -61,12 +63,15 @@ export class Continuations {
   #scratch: ReturnType<typeof open> | undefined;
   #kept = 0;
   #latestExpiry = 0;
+  /** Its own, with no history, because nothing here outlives the process. */
+  readonly #time: RetentionClock;
 
   constructor(
     private readonly path: string,
     private readonly clock: Clock,
     private readonly maxBytes: number = MAX_BYTES_PER_ORGANIZATION,
   ) {
+    this.#time = new RetentionClock(clock);
     this.#scratch = open(path);
   }
 
@@ -135,7 +140,7 @@ export class Continuations {
 
   /** Gives up its file and its memory if nothing in it can still be continued. The next `keep` makes a new one. */
   closeIfExpired(): void {
-    if (this.clock.now() >= this.#latestExpiry) this.close();
+    if (this.#earliest() >= this.#latestExpiry) this.close();
   }
 
   close(): void {
@@ -147,8 +152,12 @@ export class Continuations {
     rmSync(this.path, { force: true });
   }
 
+  #earliest(): number {
+    return this.#time.earliest(MAX_CHAIN_SECONDS * 1000);
+  }
+
   #sweep(): void {
-    const now = this.clock.now();
+    const now = this.#earliest();
     for (const queue of this.#scratch?.queues.values() ?? []) {
       for (let removed = 0; removed < SWEEP_ROWS && this.#removeOldest(queue, now); ) removed++;
     }

@@ -140,12 +140,13 @@ export class EventLog {
   async sweep(retentionMs: number): Promise<void> {
     const step = async (tx: Transaction): Promise<boolean> => {
       const rows = await tx.all<Row>("SELECT id, tag, created_at FROM events ORDER BY id LIMIT ?", SWEEP_ROWS);
-      const kept = rows.findIndex((row) => row.created_at >= this.time.earliest() - retentionMs);
-      const last = rows[(kept < 0 ? rows.length : kept) - 1];
+      const cutoff = this.time.cutoff(retentionMs);
+      // An event is older than those after it, even if a clock that was ahead dated it later.
+      const last = rows.findLast((row) => row.created_at < cutoff);
       if (!last) return false;
       await tx.run("DELETE FROM events WHERE id <= ?", last.id);
       await tx.run("UPDATE event_log SET dropped_through = ?, dropped_tag = ?", last.id, last.tag);
-      return kept < 0;
+      return last === rows.at(-1);
     };
     while (await this.database.commit(step));
   }

@@ -151,7 +151,7 @@ export class EvidenceStore {
     const isNeeded = `SELECT 1 AS found FROM tasks WHERE id = ?1
       UNION ALL SELECT 1 FROM evidence JOIN tasks ON tasks.id = task_id WHERE caller_id = ?2 LIMIT 1`;
     const step = async (tx: Transaction): Promise<boolean> => {
-      const before = this.time.earliest() - retentionMs;
+      const before = this.time.cutoff(retentionMs);
       const sql = `SELECT id, task_id, caller_id FROM evidence WHERE used_at < ? LIMIT ${SWEEP_ROWS}`;
       const rows = await tx.all<Row>(sql, before);
       for (const { id, task_id, caller_id } of rows) {

@@ -1,8 +1,10 @@
 import { type Artifact, isOpen, type Message, type TaskStatus } from "../a2a/objects.ts";
+import { DAY_MS } from "../lib/clock.ts";
 import type { JsonBudget } from "../lib/json/counter.ts";
 import { parseExact } from "../lib/json/exact.ts";
 import { marks } from "./batch.ts";
 import type { Schema, Transaction } from "./database.ts";
+import type { RetentionClock } from "./retention-clock.ts";
 import { rowBytes } from "./stored-bytes.ts";
 
 /**
@@ -34,6 +36,8 @@ export const HOSTED_TASKS_SCHEMA: Schema = {
          'taskRef', json_extract(payload, '$.context.predicates.task_ref'))
        FROM events WHERE hosted_tasks.id = substr(payload, 12, 36) AND open AND type = 'a2a.task.created'
          AND json_valid(payload)`,
+    // When the task got its present `deadline`.
+    "ALTER TABLE hosted_tasks ADD COLUMN deadline_set_at INTEGER",
   ],
   postgres: {
     1: `CREATE TABLE hosted_tasks (id TEXT PRIMARY KEY, owner TEXT NOT NULL, context_id TEXT NOT NULL, received INTEGER NOT NULL,
@@ -163,9 +167,10 @@ export class HostedTaskRows {
     // An open task's row is written again and again, and its last form is the one that stays.
     if (!isOpen(status.state)) for (const text of texts) this.bytesWritten += rowBytes(text);
     const flags = [hadApproval, isOpen(status.state)].map(Number);
-    const sql = `INSERT INTO hosted_tasks VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13)
+    const sql = `INSERT INTO hosted_tasks VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13, ?14)
       ON CONFLICT (id) DO UPDATE SET received = ?4, in_handler = ?5, deadline = ?6, had_approval = ?7, open = ?8,
-        waiting = ?9, status = ?10, artifacts = ?11, unannounced = ?13`;
+        waiting = ?9, status = ?10, artifacts = ?11, unannounced = ?13,
+        deadline_set_at = CASE WHEN hosted_tasks.deadline = excluded.deadline THEN hosted_tasks.deadline_set_at ELSE ?14 END`;
     const optional = [origin ? JSON.stringify(origin) : null, unannounced ?? null];
     await this.tx.run(
       sql,
@@ -178,11 +183,21 @@ export class HostedTaskRows {
       ...flags,
       ...texts,
       ...optional,
+      deadline === null ? null : Date.parse(status.timestamp ?? "") || null,
     );
   }
 
-  dueBy(nowMs: number): Promise<{ id: string }[]> {
-    return this.tx.all("SELECT id FROM hosted_tasks WHERE deadline <= ? LIMIT ?", nowMs, DUE_AT_ONCE);
+  /** The tasks whose deadline the wall clock has reached, and which has surely come. */
+  async due(nowMs: number, time: RetentionClock): Promise<{ id: string; setAt: number }[]> {
+    // A row from an earlier release does not say when its deadline was set.
+    const sql = `SELECT id, deadline, coalesce(deadline_set_at, deadline - ${DAY_MS}) AS "setAt" FROM hosted_tasks
+      WHERE deadline <= ?`;
+    const rows = await this.tx.all<{ id: string; deadline: number; setAt: number }>(sql, nowMs);
+    return rows
+      .values()
+      .filter(({ deadline, setAt }) => time.hasPassed(deadline, setAt))
+      .take(DUE_AT_ONCE)
+      .toArray();
   }
 
   inHandler(): Promise<{ id: string }[]> {

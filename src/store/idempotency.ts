@@ -72,6 +72,11 @@ interface Row {
   body: Uint8Array | null;
 }
 
+/** A claim that is dated further ahead than its attempt could last was made by a wrong clock, and must not block its id until then. */
+function isWithinAttempt({ claimed_at, deadline }: Row, nowMs: number): boolean {
+  return Math.abs(nowMs - claimed_at) < deadline - claimed_at;
+}
+
 export function refusalOutcome(refusal: Refusal, requestId: string): Outcome {
   return { status: refusal.status, body: Buffer.from(refusal.envelope(requestId)) };
 }
@@ -163,12 +168,12 @@ export class IdempotencyStore {
       key,
     );
     const isRunning = this.#running.has(key.toString("latin1"));
-    if (row && !isRunning && row.claimed_at <= this.time.earliest() - this.limits().retentionMs) {
+    if (row && !isRunning && row.claimed_at <= this.time.cutoff(this.limits().retentionMs)) {
       this.#counts.reclaimed++;
       return void (await this.#remove(tx, [key]));
     }
     if (row && !fingerprint.equals(row.fingerprint)) throw this.#refuse("conflicts", "ERR_EGRESS_IDEMPOTENCY_CONFLICT");
-    if (isRunning || (row?.status === null && this.time.latest() < row.deadline)) {
+    if (isRunning || (row?.status === null && isWithinAttempt(row, this.time.latest()))) {
       throw this.#refuse("inProgress", "ERR_EGRESS_DISPATCH_IN_PROGRESS");
     }
     if (!row) return undefined;
@@ -191,7 +196,7 @@ export class IdempotencyStore {
   /** Forgets a bounded number of expired outcomes, and says whether more may be due. */
   async #dropExpired(tx: Transaction): Promise<boolean> {
     const sql = "SELECT key FROM outcomes WHERE claimed_at <= ? ORDER BY claimed_at LIMIT ?";
-    const rows = await tx.all<{ key: Uint8Array }>(sql, this.time.earliest() - this.limits().retentionMs, SWEEP_ROWS);
+    const rows = await tx.all<{ key: Uint8Array }>(sql, this.time.cutoff(this.limits().retentionMs), SWEEP_ROWS);
     const idle = rows.map(({ key }) => Buffer.from(key)).filter((key) => !this.#running.has(key.toString("latin1")));
     await this.#remove(tx, idle);
     this.#counts.reclaimed += idle.length;

@@ -145,9 +145,11 @@ export class Ledger {
   }
 
   /** Rows stay for a day after they expire, so that a clock that is set back cannot make a spent amount new again. */
-  async sweep(): Promise<void> {
-    while (await this.#change("commit", ({ rows }) => rows.sweep(this.time.earliest() - DAY_MS)));
-    while (await this.#change("commit", ({ callers }) => callers.sweep(this.time.earliest())));
+  async sweep(longestPeriodMs: number): Promise<void> {
+    const chainMs = MAX_CHAIN_SECONDS * 1000;
+    const lifeMs = Math.max(this.retentionMs(), chainMs, longestPeriodMs) + DAY_MS;
+    while (await this.#change("commit", ({ rows }) => rows.sweep(this.time.earliest(lifeMs) - DAY_MS)));
+    while (await this.#change("commit", ({ callers }) => callers.sweep(this.time.earliest(chainMs))));
   }
 
   #read<T>(work: (change: LedgerChange) => Promise<T>): Promise<T> {

@@ -252,7 +252,7 @@ export class OwnershipRows {
 
   /** Forgets a bounded number of one owner's expired records, and says whether more may be due. */
   async sweep(owner: number): Promise<boolean> {
-    const before = this.time.earliest() - this.retention.retentionMs;
+    const before = this.time.cutoff(this.retention.retentionMs);
     const counts = await this.#counts(owner);
     // A peer can issue itself new names, so owners that own nothing must not pile up.
     if (counts.length === 0) {

@@ -5,6 +5,7 @@ import type { Webhook } from "../a2a/push-config.ts";
 import type { Clock } from "../lib/clock.ts";
 import type { Database, Transaction } from "./database.ts";
 import { taskKey } from "./push-schema.ts";
+import type { RetentionClock } from "./retention-clock.ts";
 import { type RowLease, RowLeases } from "./row-leases.ts";
 
 /** Beyond either limit, one notification with the whole task replaces those that wait for a webhook. */
@@ -40,6 +41,8 @@ export class PushOutbox {
   constructor(
     private readonly database: Database,
     private readonly clock: Clock,
+    /** Says when a notification or a webhook may be given up. */
+    readonly time: RetentionClock,
   ) {
     this.leases = new RowLeases(database, "push_webhooks");
   }

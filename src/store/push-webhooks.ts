@@ -83,7 +83,11 @@ export class PushWebhooks {
   async sweep(isPushOn: boolean): Promise<void> {
     const expired = (tx: Transaction): Promise<{ id: string }[]> =>
       isPushOn
-        ? tx.all("SELECT id FROM push_webhooks WHERE expires_at <= ? LIMIT ?", this.clock.now(), SWEEP_ROWS)
+        ? tx.all(
+            "SELECT id FROM push_webhooks WHERE expires_at <= ? LIMIT ?",
+            this.outbox.time.earliest(KEEP_FINISHED_MS),
+            SWEEP_ROWS,
+          )
         : tx.all("SELECT id FROM push_webhooks LIMIT ?", SWEEP_ROWS);
     while ((await this.database.read(expired)).length > 0) {
       await this.database.commit(async (tx) => {

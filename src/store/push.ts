@@ -7,6 +7,7 @@ import { HostedTaskRows } from "./hosted-tasks.ts";
 import { PushOutbox } from "./push-outbox.ts";
 import { PushWatches } from "./push-watches.ts";
 import { PushWebhooks, type Registration } from "./push-webhooks.ts";
+import type { RetentionClock } from "./retention-clock.ts";
 
 /** The state of push notifications: the webhooks, what waits for them, and the tasks that are watched for them. */
 export class PushStore {
@@ -19,8 +20,9 @@ export class PushStore {
     private readonly database: Database,
     private readonly hostsTasks: boolean,
     clock: Clock,
+    time: RetentionClock,
   ) {
-    this.outbox = new PushOutbox(database, clock);
+    this.outbox = new PushOutbox(database, clock, time);
     this.webhooks = new PushWebhooks(database, this.outbox, clock);
     this.watches = hostsTasks ? undefined : new PushWatches(database, this.outbox, clock);
   }

@@ -20,6 +20,7 @@ export const RECEIVED_MESSAGES_SCHEMA: Schema = {
 
 /** How many bytes of replies are kept for one organization in one window. Past that, only the messages' keys are. */
 export const MAX_REPLY_BYTES = { onDisk: 256 * 1024 * 1024, inMemory: 4 * 1024 * 1024 };
+export const DEFAULT_REPEAT_WINDOW_MS = 600_000;
 const SWEEP_ROWS = 500;
 
 const CLAIM = `INSERT INTO received_messages VALUES (?1, ?2, ?3, NULL, NULL) ON CONFLICT (key) DO UPDATE
@@ -55,9 +56,11 @@ export class ReceivedMessages {
     (work) => this.database.commit(work),
     async (tx, claims: Claim[]) => {
       this.#lease ??= await this.leases.tryAcquireWithin(tx, this.#holder);
-      const [earliest, latest] = [this.time.earliest(), this.time.latest()];
+      const latest = this.time.latest();
       const counts = await Promise.all(
-        claims.map(({ key, keepMs }) => tx.run(CLAIM, key, latest + Math.ceil(keepMs), this.#holder, earliest)),
+        claims.map(({ key, keepMs }) =>
+          tx.run(CLAIM, key, latest + Math.ceil(keepMs), this.#holder, this.time.earliest(keepMs)),
+        ),
       );
       const found: Earlier[] = [];
       for (const [at, { key }] of claims.entries()) found.push(counts[at] ? { is: "new" } : await this.#read(tx, key));
@@ -104,11 +107,11 @@ export class ReceivedMessages {
     return this.#end([FORGET, key, this.#holder]);
   }
 
-  async sweep(): Promise<void> {
+  async sweep(windowMs: number): Promise<void> {
     this.releaseIfIdle();
     const due = `SELECT key FROM received_messages WHERE expires_at < ? LIMIT ${SWEEP_ROWS}`;
     const step = (tx: Transaction): Promise<number> =>
-      tx.run(`DELETE FROM received_messages WHERE key IN (${due})`, this.time.earliest());
+      tx.run(`DELETE FROM received_messages WHERE key IN (${due})`, this.time.earliest(windowMs));
     while ((await this.database.commit(step)) === SWEEP_ROWS);
   }
 

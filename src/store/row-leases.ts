@@ -4,6 +4,11 @@ import type { Database, Transaction } from "./database.ts";
 /** How long a row stays with a process that has stopped renewing its lease. */
 export const ROW_LEASE_MS = 8000;
 
+/** No row may be postponed for longer than this. */
+export const LONGEST_ROW_WAIT_MS = 300_000;
+/** A row that is due further ahead was dated by a wrong clock, and is due now. */
+const HORIZON_MS = LONGEST_ROW_WAIT_MS + 60_000;
+
 /** One process's exclusive right to work on a row for a while. */
 export interface RowLease {
   id: string;
@@ -26,14 +31,17 @@ export class RowLeases {
     const countOf = (leases: readonly RowLease[], owner: string): number =>
       leases.filter((lease) => lease.owner === owner).length;
     const busy = [...new Set(held.map(({ owner }) => owner))].filter((owner) => countOf(held, owner) >= maxPerOwner);
-    const sql = `SELECT id, owner FROM ${this.table} WHERE due_at <= ? ${"AND owner <> ? ".repeat(busy.length)}
+    const sql = `SELECT id, owner FROM ${this.table} WHERE (due_at <= ? OR due_at > ?) ${"AND owner <> ? ".repeat(busy.length)}
       ORDER BY due_at LIMIT ?`;
-    const due = (tx: Transaction): Promise<Omit<RowLease, "token">[]> => tx.all(sql, nowMs, ...busy, limit);
+    const due = (tx: Transaction): Promise<Omit<RowLease, "token">[]> =>
+      tx.all(sql, nowMs, nowMs + HORIZON_MS, ...busy, limit);
     // Nearly every look finds nothing, and then must not cost a write.
     if ((await this.database.read(due)).length === 0) return [];
     return this.database.commit(async (tx) => {
       const taken: RowLease[] = [];
       for (const { id, owner } of await due(tx)) {
+        // A step of the clock makes a row look due while we are still working on it.
+        if (held.some((lease) => lease.id === id)) continue;
         if (countOf(held, owner) + countOf(taken, owner) >= maxPerOwner) continue;
         const token = randomUUID();
         await tx.run(`UPDATE ${this.table} SET lease = ?, due_at = ? WHERE id = ?`, token, nowMs + ROW_LEASE_MS, id);

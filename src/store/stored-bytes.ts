@@ -62,6 +62,6 @@ export class StoredBytes {
   }
 
   #oldest(): number {
-    return this.time.earliest() - this.retentionMs();
+    return this.time.cutoff(this.retentionMs());
   }
 }

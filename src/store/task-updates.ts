@@ -1,6 +1,7 @@
 import type { Result } from "../a2a/reply.ts";
 import { parseExact } from "../lib/json/exact.ts";
 import type { Database, Schema, Transaction } from "./database.ts";
+import type { RetentionClock } from "./retention-clock.ts";
 
 /** `task_update_log` has one row, with the highest id that was dropped. */
 export const TASK_UPDATES_SCHEMA: Schema = {
@@ -63,11 +64,11 @@ export class TaskUpdateLog {
     });
   }
 
-  async sweep(nowMs: number): Promise<void> {
+  async sweep(time: RetentionClock): Promise<void> {
     const step = async (tx: Transaction): Promise<boolean> => {
       const sql = `SELECT max(id) AS id, count(*) AS count
         FROM (SELECT id, created_at FROM task_updates ORDER BY id LIMIT ?) AS oldest WHERE created_at < ?`;
-      const { id, count } = (await tx.get(sql, SWEEP_ROWS, nowMs - RETENTION_MS)) as { id: number; count: number };
+      const { id, count } = (await tx.get(sql, SWEEP_ROWS, time.cutoff(RETENTION_MS))) as { id: number; count: number };
       if (count === 0) return false;
       await tx.run("DELETE FROM task_updates WHERE id <= ?", id);
       await tx.run("UPDATE task_update_log SET dropped_through = ?", id);

@@ -9,6 +9,7 @@ import { Call } from "../../src/http/call.ts";
 import { systemClock } from "../../src/lib/clock.ts";
 import { MemoryLimit, reserveMemory } from "../../src/limits/memory.ts";
 import { UsageMonitor } from "../../src/limits/usage.ts";
+import { ClockRecord } from "../../src/store/clock-record.ts";
 import { createStateDir, readPolicyFile } from "../../src/store/policy.ts";
 import { Log } from "../../src/telemetry/log.ts";
 import { inParallel } from "../support/load.ts";
@@ -28,6 +29,7 @@ async function seed(site: Site, count: number, addOne: (state: AgentState) => Pr
   const state = await openState({ config: () => config, context }, paths, {
     log,
     clock: systemClock,
+    clockRecord: new ClockRecord(systemClock),
     memoryState: new MemoryState(systemClock),
     usage: new UsageMonitor(log, systemClock),
     database: undefined,

@@ -5,6 +5,7 @@ import { Lifetime } from "../../src/lib/lifetime.ts";
 import type { Destination } from "../../src/peers/destination.ts";
 import { EVENTS_SCHEMA, EventLog } from "../../src/store/events.ts";
 import { LocalLeases } from "../../src/store/leases.ts";
+import { OWNERSHIP_SCHEMA } from "../../src/store/ownership-sql.ts";
 import { RetentionClock } from "../../src/store/retention-clock.ts";
 import { SENT_TASKS_SCHEMA, SentTaskStore } from "../../src/store/sent-tasks.ts";
 import { SqliteDatabase } from "../../src/store/sqlite/database.ts";
@@ -14,13 +15,20 @@ import { taskIn } from "../support/task-agent.ts";
 
 async function newPoller(context: () => PollerContext) {
   const [store, clock] = [SqliteDatabase.inMemory(64 * 1024 * 1024), new TestClock()];
-  for (const schema of [EVENTS_SCHEMA, SENT_TASKS_SCHEMA]) await store.migrate(schema);
-  const events = new EventLog(store, new RetentionClock(clock, 0), {
+  for (const schema of [OWNERSHIP_SCHEMA, EVENTS_SCHEMA, SENT_TASKS_SCHEMA]) await store.migrate(schema);
+  const events = new EventLog(store, new RetentionClock(clock), {
     references: async () => ({}),
     admits: () => true,
   });
   const log = new Log("warn", clock, console.error);
-  const poller = new RemoteTaskPoller(new SentTaskStore(store, events), new LocalLeases(), context, clock, log);
+  const poller = new RemoteTaskPoller(
+    new SentTaskStore(store, events),
+    new LocalLeases(),
+    context,
+    clock,
+    new RetentionClock(clock),
+    log,
+  );
   return { store, clock, events, poller };
 }
 

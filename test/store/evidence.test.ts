@@ -10,7 +10,7 @@ const DAY_MS = 86_400_000;
 test("records stay as long as their task, and those without one stay for the retention", async () => {
   const [database, clock] = [SqliteDatabase.inMemory(2 ** 24), new TestClock()];
   for (const schema of [OWNERSHIP_SCHEMA, EVIDENCE_SCHEMA]) await database.migrate(schema);
-  const time = new RetentionClock(clock, DAY_MS);
+  const time = new RetentionClock(clock);
   const store = new EvidenceStore(database, time);
   const task = { id: "ours", owner: "o", contextId: "c", state: "TASK_STATE_WORKING", updatedAt: 0 } as const;
   await database.commit((tx) => new OwnershipRows(tx, { retentionMs: DAY_MS, maxPerOwner: 9 }, time).recordTask(task));
@@ -37,7 +37,7 @@ test("records stay as long as their task, and those without one stay for the ret
 test("a request that opens two tasks stays the evidence of both", async () => {
   const database = SqliteDatabase.inMemory(2 ** 24);
   await database.migrate(EVIDENCE_SCHEMA);
-  const store = new EvidenceStore(database, new RetentionClock(new TestClock(), DAY_MS));
+  const store = new EvidenceStore(database, new RetentionClock(new TestClock()));
   const entry = {
     id: "same",
     taskId: taskRefKey("ref"),

@@ -20,7 +20,7 @@ describe.each(ENGINES)("outcomes in %s", (_, open) => {
       maxBodyBytes: 300,
       maxReservedBytes: 600,
     };
-    const outcomes = await IdempotencyStore.open(await open(), () => limits, new RetentionClock(clock, 86_400_000));
+    const outcomes = await IdempotencyStore.open(await open(), () => limits, new RetentionClock(clock));
     const begin = (id: string) =>
       outcomes.begin({ key: Buffer.from(id), fingerprint: Buffer.from("same"), timeoutMs: 1000 });
     const claim = async (id: string): Promise<Claim> => (await begin(id)).claim as Claim;

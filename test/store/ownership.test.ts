@@ -27,7 +27,7 @@ interface Subject {
 
 async function inSql(retention: Retention, store: Database): Promise<Subject> {
   let now = Date.now();
-  const time = new RetentionClock({ ...systemClock, now: () => now, elapsed: () => now }, 0);
+  const time = new RetentionClock({ ...systemClock, now: () => now, elapsed: () => now });
   await store.migrate(OWNERSHIP_SCHEMA);
   const records = new SqlOwnershipStore(store, () => retention, time);
   const pass = async (): Promise<void> => {

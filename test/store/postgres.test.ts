@@ -125,7 +125,7 @@ describe("two replicas", () => {
     const [one, two] = (await Promise.all(
       (
         await postgresPair()
-      ).map((database) => IdempotencyStore.open(database, () => limits, new RetentionClock(clock, 0))),
+      ).map((database) => IdempotencyStore.open(database, () => limits, new RetentionClock(clock))),
     )) as [IdempotencyStore, IdempotencyStore];
     const request = { key: Buffer.from("a"), fingerprint: Buffer.from("f"), timeoutMs: 1000 };
     const claim = (await one.begin(request)).claim as Claim;
@@ -249,6 +249,6 @@ test("`state import` knows every store that SQLite may hold", async () => {
     Object.entries<Schema>(module).filter(([name]) => name.endsWith("_SCHEMA")),
   );
   const unlisted = declared.filter(([, schema]) => !SCHEMAS.includes(schema)).map(([, schema]) => schema.name);
-  // The journal of proofs has its own step in the import, and the other two exist only in PostgreSQL.
-  expect(unlisted.sort()).toEqual(["rate_counts", "replay", "task_updates"]);
+  // The journal of proofs has its own step in the import, a clock's history is not copied, and two exist only in PostgreSQL.
+  expect(unlisted.sort()).toEqual(["clock", "rate_counts", "replay", "task_updates"]);
 });

@@ -6,6 +6,7 @@ import type { Database } from "../../src/store/database.ts";
 import { PushStore } from "../../src/store/push.ts";
 import { KEEP_FINISHED_MS } from "../../src/store/push-outbox.ts";
 import { PUSH_SCHEMA } from "../../src/store/push-schema.ts";
+import { RetentionClock } from "../../src/store/retention-clock.ts";
 import { ROW_LEASE_MS, type RowLease } from "../../src/store/row-leases.ts";
 import { cleanUp } from "../support/binary.ts";
 import { ENGINES } from "../support/engines.ts";
@@ -17,10 +18,11 @@ const working: Task = { id: "t", status: { state: "TASK_STATE_WORKING" } };
 
 /** Two replicas' stores over one database. */
 async function replicas(open: () => Promise<Database>) {
-  const clock = { ...systemClock, time: 1000, now: () => clock.time };
+  const clock = { ...systemClock, time: 1000, now: () => clock.time, elapsed: () => clock.time };
   const database = await open();
   await database.migrate(PUSH_SCHEMA);
-  const [a, b] = [new PushStore(database, false, clock), new PushStore(database, false, clock)];
+  const store = (): PushStore => new PushStore(database, false, clock, new RetentionClock(clock));
+  const [a, b] = [store(), store()];
   const take = (store: PushStore, held: RowLease[] = []): Promise<RowLease[]> =>
     store.outbox.leases.take(clock.time, 10, 2, held);
   const add = (owner: string, first: Task): Promise<void> =>

@@ -14,12 +14,15 @@ import { deliverNative } from "../../pipeline/deliver.ts";
 import { Outbound } from "../../pipeline/outbound.ts";
 import { grantOf } from "../../store/callers.ts";
 import type { ForwardStore, StoredChain, StoredForward } from "../../store/forwards.ts";
+import type { RetentionClock } from "../../store/retention-clock.ts";
 import { retryWhileAway } from "../../store/retry.ts";
-import type { RowLease, RowLeases } from "../../store/row-leases.ts";
+import { LONGEST_ROW_WAIT_MS, type RowLease, type RowLeases } from "../../store/row-leases.ts";
 import type { Calls } from "../calls.ts";
 
 const FIRST_RETRY_MS = 250;
 const LONGEST_RETRY_MS = 30_000;
+/** The longest pause while a chain has expired only by a clock that may be wrong. */
+const DOUBT_RETRY_MS = 5000;
 const CONNECT_MS = 5000;
 /** A destination that took a connection is not tried again ahead of a forward for this long. */
 const CONNECTABLE_MS = 1000;
@@ -45,6 +48,7 @@ export class ForwardSender implements JobKind {
     private readonly store: ForwardStore,
     private readonly context: () => AgentContext,
     private readonly calls: Calls,
+    private readonly time: RetentionClock,
     /** Told of each forward that has ended. */
     private readonly onEnded: () => void,
   ) {
@@ -113,11 +117,15 @@ export class ForwardSender implements JobKind {
       const detail = "the sidecar stopped or failed while it may have been sending, so the outcome is unknown";
       throw new Refusal("ERR_DOWNSTREAM_TIMEOUT", detail);
     }
-    if (agent.clock.now() >= expiryOf(grant.limits) * 1000)
+    const expiresAt = expiryOf(grant.limits) * 1000;
+    if (agent.clock.now() >= expiresAt) {
+      if (!this.time.hasPassed(expiresAt, grant.token.root.issuedAt * 1000))
+        throw notYet("ERR_DOWNSTREAM_TIMEOUT", cause || "its chain has expired, unless our clock is ahead");
       throw new Refusal(
         "ERR_DOWNSTREAM_TIMEOUT",
         `its chain expired before it could be sent${cause ? `: ${cause}` : ""}`,
       );
+    }
     const destination = await permittedDestination(agent, outbound, forward, grant);
     const fault = await call.lifetime.race(this.#connectionFault(agent, destination)).catch(messageOf);
     if (fault) throw notYet("ERR_DOWNSTREAM_TIMEOUT", `could not connect: ${fault}`);
@@ -153,7 +161,8 @@ function retryTime(
   // The pauses shrink near the end, so that a peer that comes back late is still tried.
   const leftMs = expiryOf(grant.limits) * 1000 - nowMs;
   const latestMs = Math.max(leftMs / 2, FIRST_RETRY_MS, retryAfterSeconds * 1000);
-  return nowMs + Math.min(pauseMs, latestMs, leftMs);
+  if (leftMs <= 0) return nowMs + Math.min(pauseMs, DOUBT_RETRY_MS);
+  return nowMs + Math.min(pauseMs, latestMs, leftMs, LONGEST_ROW_WAIT_MS);
 }
 
 /** A forward may have waited for hours, so everything that allowed it is checked again. */

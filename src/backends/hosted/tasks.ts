@@ -20,6 +20,7 @@ import type { Ledger } from "../../store/ledger.ts";
 import type { TaskPage, TaskQuery } from "../../store/ownership.ts";
 import type { SqlOwnershipStore } from "../../store/ownership-sql.ts";
 import type { PushStore } from "../../store/push.ts";
+import type { RetentionClock } from "../../store/retention-clock.ts";
 import { turnsOf } from "./earlier-turns.ts";
 import type { Subscription } from "./subscription.ts";
 import {
@@ -87,9 +88,10 @@ export class HostedTasks {
   private readonly database: Database;
   readonly #feed: TaskFeed;
   readonly #leases: Leases;
+  readonly #time: RetentionClock;
 
   constructor(
-    { database, feed, leases }: { database: Database; feed: TaskFeed; leases: Leases },
+    { database, feed, leases, time }: { database: Database; feed: TaskFeed; leases: Leases; time: RetentionClock },
     readonly ownership: SqlOwnershipStore,
     private readonly events: EventLog,
     private readonly ledger: Ledger,
@@ -102,6 +104,7 @@ export class HostedTasks {
     this.database = database;
     this.#feed = feed;
     this.#leases = leases;
+    this.#time = time;
   }
 
   /** The id of the task that a message with this key went to. */
@@ -272,15 +275,20 @@ export class HostedTasks {
     });
   }
 
-  /** Denies whatever has passed its deadline, and gives up the tasks that were idle for their whole retention. */
+  /**
+   * Denies whatever has surely passed its deadline, and gives up the tasks that were idle for their whole retention. What
+   * is overdue only by a clock that may be wrong can be neither answered nor denied.
+   */
   async expire(): Promise<void> {
     const now = this.clock.now();
-    while ((await this.database.read((tx) => new HostedTaskRows(tx).dueBy(now))).length > 0) {
+    while ((await this.database.read((tx) => new HostedTaskRows(tx).due(now, this.#time))).length > 0) {
       await this.#change(async (change) => {
-        for (const { id } of await change.rows.dueBy(now)) {
+        for (const { id, setAt } of await change.rows.due(now, this.#time)) {
           const task = await change.get(id);
           if (task.waiting.length === 0) await change.cancel(task, "abandoned");
-          for (const item of task.waiting.filter((one) => isOverdue(one, now))) await change.deny(task, item);
+          const hasPassed = (item: Waiting): boolean => this.#time.hasPassed(Date.parse(item.deadline), setAt);
+          for (const item of task.waiting.filter((one) => isOverdue(one, now) && hasPassed(one)))
+            await change.deny(task, item);
         }
       });
     }

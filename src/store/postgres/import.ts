@@ -18,6 +18,7 @@ const NOT_COPIED = [
   "owner_counts",
   "outcome_totals",
   "event_log",
+  "clock_history",
   "replay_epoch",
   "replay_claims",
 ];
