@@ -13,6 +13,7 @@ import type { SendRequest, TaskRequest } from "./request.ts";
 /** The status under which the first event of a stream is retained. */
 const STREAM_BEGUN = 206;
 const LONG_CONTENT = 1024;
+export const SENT_FOR_HEADER = "aac-sent-for";
 
 type Ask = (request: A2aOperation) => Promise<Answer>;
 
@@ -64,19 +65,25 @@ export interface Outcome {
   body: Uint8Array;
 }
 
+/** Whose messages can be repeats of each other: one caller's, and of a sidecar's only those sent for the same party. */
+export function repeatScope(owner: string, headers: Headers): unknown {
+  const sentFor = headers.get(SENT_FOR_HEADER);
+  return sentFor ? [owner, sentFor] : owner;
+}
+
 /** Equal for repeats of one message within `scope`: the same message id and the same content. */
 export function idempotencyKey(scope: unknown, sent: Message): Buffer {
   return Buffer.from(sha256(sortedJson([scope, sent])), "hex");
 }
 
 /** Like `idempotencyKey`, and much quicker for a large message. A weak hash of its text can mislead only its sender. */
-export function repeatKey(owner: string, sent: Message): Buffer {
+export function repeatKey(scope: unknown, sent: Message): Buffer {
   const parts = sent.parts.map((part) => {
     const name = part.raw === undefined ? "text" : "raw";
     const content = part[name] ?? "";
     return content.length > LONG_CONTENT ? { ...part, [name]: [content.length, String(Bun.hash(content))] } : part;
   });
-  return Bun.CryptoHasher.hash("sha256", sortedJson([owner, { ...sent, parts }])).subarray(0, 16);
+  return Bun.CryptoHasher.hash("sha256", sortedJson([scope, { ...sent, parts }])).subarray(0, 16);
 }
 
 /** The first reply of an answer, in the form that `answerDuplicate` takes. */

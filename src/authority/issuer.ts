@@ -5,7 +5,7 @@ import { type Clock, unixSeconds } from "../lib/clock.ts";
 import { Refusal } from "../lib/errors.ts";
 import type { Grant } from "./grant.ts";
 import { conflict, expiryOf, isAllByOriginator, MAX_CHAIN_SECONDS, NO_LIMITS, narrow } from "./limits.ts";
-import { type HumanClaim, humanHash, ORIGINATOR_HOP, personTag } from "./person.ts";
+import { derivedSecret, type HumanClaim, humanHash, ORIGINATOR_HOP, personTag } from "./person.ts";
 import { encodePredicates, type Predicates } from "./predicates.ts";
 import { PROOF_TYPE, signProof } from "./proof.ts";
 import { SEAL_TYPE, signSeal } from "./seals.ts";
@@ -53,6 +53,8 @@ export class Issuer {
   readonly #seals: JwsSigner;
   readonly #selfHash: string;
 
+  #pseudonymKey: Buffer | undefined;
+
   constructor(private readonly options: IssuerOptions) {
     this.#proofs = new JwsSigner(options.identity, PROOF_TYPE);
     this.#seals = new JwsSigner(options.identity, SEAL_TYPE);
@@ -98,6 +100,13 @@ export class Issuer {
       throw refused("the chain would pass 128 caveats or 64 KiB of headers");
     }
     return grant;
+  }
+
+  /** A name for `value` that every replica agrees on, and that no peer can check against a guess. */
+  pseudonym(value: unknown): string {
+    const { rootKey, identity } = this.options;
+    this.#pseudonymKey ??= derivedSecret(rootKey ?? identity.key, "aac-sent-for");
+    return new Bun.CryptoHasher("sha256", this.#pseudonymKey).update(JSON.stringify(value)).digest("base64url");
   }
 
   /** The credential headers for one request. Every call signs a new proof. */

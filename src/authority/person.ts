@@ -24,10 +24,13 @@ export function humanHash({ salt, iss, sub, auth_time_unix_seconds }: RootOpenin
   return sha256(JSON.stringify([salt, iss, sub, auth_time_unix_seconds]));
 }
 
+/** An HMAC key for one purpose, which follows from a private key. */
+export function derivedSecret({ object }: Key, purpose: string): Buffer {
+  return Buffer.from(hkdfSync("sha256", object.export({ type: "pkcs8", format: "der" }), "", purpose, 32));
+}
+
 export function personTag(rootKey: Key, rootTokenId: string, { iss, sub }: Pick<Human, "iss" | "sub">): string {
-  const secret = rootKey.object.export({ type: "pkcs8", format: "der" });
-  const key = Buffer.from(hkdfSync("sha256", secret, "", "aac-person-tag", 32));
-  return createHmac("sha256", key)
+  return createHmac("sha256", derivedSecret(rootKey, "aac-person-tag"))
     .update(JSON.stringify([rootTokenId, iss, sub]))
     .digest("base64url");
 }

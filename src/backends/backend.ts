@@ -46,10 +46,10 @@ export interface Backend<Op extends Operation> {
   /** Answers a caller that may decide an approval of the task that it names, although it does not own that task. */
   answerDecider?(call: DeciderCall<Op>): Promise<Answer | undefined>;
   /**
-   * Waits while another copy of a message is in progress. If one was delivered, gives the function that answers without
+   * Waits while another copy of a message is in progress within `scope`. If one was delivered, gives the function that answers without
    * delivering the message again.
    */
-  findDuplicate?(call: BackendCall<Op>): Promise<(() => Promise<Answer>) | undefined>;
+  findDuplicate?(call: BackendCall<Op>, scope: unknown): Promise<(() => Promise<Answer>) | undefined>;
   /** Throws if a new message would be refused, so that it uses up no quota. */
   check?(call: BackendCall<Op>): Promise<void>;
   run(call: BackendCall<Op>): Promise<BackendAnswer>;

@@ -1,8 +1,11 @@
 import { inspectAnswer } from "../a2a/answer.ts";
+import { SENT_FOR_HEADER } from "../a2a/duplicate.ts";
+import type { Message } from "../a2a/objects.ts";
 import { type A2aOperation, type NativeOperation, sentMessage } from "../a2a/operation.ts";
 import type { Reply } from "../a2a/reply.ts";
 import { isWait } from "../a2a/request.ts";
 import type { Grant } from "../authority/grant.ts";
+import { isPerson } from "../authority/human.ts";
 import { type PeerAnswer, timedOut } from "../egress/delivery.ts";
 import type { NativeAnswer } from "../egress/native-client.ts";
 import { failureBehind, provesNotServed } from "../egress/peer-client.ts";
@@ -81,6 +84,18 @@ export async function deliverNative(
   return answer;
 }
 
+/** The receiver sees all of the agent's callers and people as one caller, and must not take one's message for another's repeat. */
+function sentForHeader(
+  { issuer }: AgentContext,
+  { authority, madeFor }: OutboundRequest,
+  { opening }: Grant,
+  { messageId }: Message,
+): Record<string, string> | undefined {
+  const person = opening && isPerson(opening) ? [opening.iss, opening.sub] : undefined;
+  const caller = authority.mode === "continue" ? authority.presenterTokenId : madeFor;
+  return person || caller ? { [SENT_FOR_HEADER]: issuer.pseudonym([messageId, caller, person]) } : undefined;
+}
+
 /** Sends an A2A request, and checks the reply. A task that stays open is then followed. */
 export async function deliverRequest(
   agent: AgentContext,
@@ -90,7 +105,7 @@ export async function deliverRequest(
   grant: Grant | undefined,
 ): Promise<PeerAnswer> {
   const { operation, taskRef } = request;
-  const { lifetime, trace: headers } = call;
+  const { lifetime } = call;
   const [timeoutMs, setting] = timeoutOf(agent, request);
   const restartWait = (): unknown => lifetime.endAfter(timeoutMs, () => timedOut(setting));
   const audit = (refusal?: Refusal): unknown =>
@@ -102,6 +117,7 @@ export async function deliverRequest(
   const poller = message && agent.sending?.poller;
   restartWait();
   if (message?.taskId) poller?.answering(destination, message.taskId);
+  const headers = { ...call.trace, ...(message && grant && sentForHeader(agent, request, grant, message)) };
   const peerCall = { destination, grant, operation, headers, lifetime };
   const answer = await oneMessageAtATime(agent, call, peerCall, () =>
     waitOut(lifetime, () => agent.peers.call(peerCall)),

@@ -1,4 +1,5 @@
 import { inspectAnswer } from "../a2a/answer.ts";
+import { repeatScope } from "../a2a/duplicate.ts";
 import { forwardedHeaders } from "../a2a/forwarded-headers.ts";
 import { type A2aOperation, isMessage, type Operation, sentMessage } from "../a2a/operation.ts";
 import { taskIdOf } from "../a2a/request.ts";
@@ -93,7 +94,7 @@ export async function receive<Op extends Operation>(
   await takeWebhook(agent, work);
 
   // Find a duplicate, or else count the new message and reserve its money.
-  const answerAgain = await backend.findDuplicate?.(work);
+  const answerAgain = await backend.findDuplicate?.(work, repeatScope(principal.owner, call.request.headers));
   const evidence = answerAgain ? undefined : MessageEvidence.received(agent, call.request.headers, work);
   // From here on the operation is what the agent will see. Evidence and receipts are about what the caller sent.
   if (context) work.operation = withPrivateContext(work.operation as A2aOperation, context) as Op;

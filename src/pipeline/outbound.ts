@@ -27,6 +27,8 @@ export interface OutboundRequest<Op extends Operation = Operation> {
   /** Limits that the agent adds or narrows. */
   predicates: Predicates;
   operation: Op;
+  /** The owner of the caller that a mirror send is made for, if that is known. */
+  madeFor?: string;
   /** Set for a request that must be sent at most once. */
   once?: Once;
   /** A dispatch id is used up by any outcome but an exceeded budget. Without one, `once.key` is free again if nothing was delivered. */

@@ -70,15 +70,14 @@ export async function mirrorAuthority(
   return { ...fresh, isUnstated: !isOwn };
 }
 
-/** Refuses a message that might be made for a caller with limits, and gives the scope in which it can be a repeat. */
-export async function scopeOfMessage(
+/** Refuses a message that might be made for a caller with limits. Gives the owner of the caller that it is made for. */
+export async function callerBehind(
   { callers }: AgentContext,
-  { authority, scope, owner, isUnstated }: MirrorAuthority,
+  { authority, owner, isUnstated }: MirrorAuthority,
   { messageId }: Message,
-): Promise<unknown> {
+): Promise<string | undefined> {
   if (isUnstated && (await callers.hasOpenLimits())) throw new Refusal("ERR_AUTHORITY_AMBIGUOUS");
-  const madeFor = owner ?? (authority.mode === "originate" ? callers.senderOf(messageId) : undefined);
-  return madeFor ? [scope, madeFor] : scope;
+  return owner ?? (authority.mode === "originate" ? callers.senderOf(messageId) : undefined);
 }
 
 /** The limits that `X-AAC-Predicates` adds or narrows. */

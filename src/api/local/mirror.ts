@@ -23,7 +23,7 @@ import { CARD_VARIES_BY, cardDocument } from "../card/published-card.ts";
 import { retainedRefusalResponse } from "../responses.ts";
 import { newRouter, type Router, refuseOtherHosts } from "../router.ts";
 import type { A2aApi, Api } from "../routes.ts";
-import { mirrorAuthority, mirrorPredicates, scopeOfMessage } from "./mirror-authority.ts";
+import { callerBehind, mirrorAuthority, mirrorPredicates } from "./mirror-authority.ts";
 
 /** The mirror lets a stock A2A client call each destination as if it were a local agent. */
 export function mirrorRoutes({ agent, calls }: Api, { secret, directory }: A2aApi): Router {
@@ -68,8 +68,8 @@ async function mirror(
   await waitForRoom(call, agent.memory);
   const operation = await binding.decode(call, agent.rules);
 
-  const send = (asked: A2aOperation, once?: Once): Promise<Sent> =>
-    outbound.send({ destination, authority, taskRef, predicates, operation: asked, once });
+  const send = (asked: A2aOperation, once?: Once, madeFor?: string): Promise<Sent> =>
+    outbound.send({ destination, authority, taskRef, predicates, operation: asked, once, madeFor });
   const read = async (asked: A2aOperation): Promise<Answer> => {
     call.endWithCaller();
     return (await send(asked)).answer as Answer;
@@ -78,13 +78,14 @@ async function mirror(
   if (!isSend(request)) return read(operation);
 
   // The first attempt goes on even if its client leaves, so that the client's retry finds the outcome.
-  const scope = await scopeOfMessage(agent, stated, request.params.message);
+  const madeFor = await callerBehind(agent, stated, request.params.message);
+  const scope = madeFor ? [stated.scope, madeFor] : stated.scope;
   const key = idempotencyKey([destination, scope], request.params.message);
   const outcomeOf: Once["outcomeOf"] = (first, answer) =>
     answer.undelivered || isBusy(first, request.id) || (first.result.task && wasUndelivered(first.result.task))
       ? undefined
       : firstReply(first, answer);
-  const { answer, outcome } = await send(operation, { key, fingerprint: key, outcomeOf });
+  const { answer, outcome } = await send(operation, { key, fingerprint: key, outcomeOf }, madeFor);
   if (answer?.events) call.endWithCaller();
   if (answer) return answer;
   return outcome.status >= 400

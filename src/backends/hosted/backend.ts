@@ -55,11 +55,11 @@ export class HostedBackend implements A2aBackend {
   }
 
   /** A duplicate gets the task that the message first went to. */
-  async findDuplicate(call: A2aCall): Promise<(() => Promise<Answer>) | undefined> {
+  async findDuplicate(call: A2aCall, scope: unknown): Promise<(() => Promise<Answer>) | undefined> {
     const { tasks, copies } = this.parts;
     const { request } = call.operation;
     if (!isSend(request)) return undefined;
-    call.idempotencyKey = idempotencyKey(call.principal.owner, request.params.message);
+    call.idempotencyKey = idempotencyKey(scope, request.params.message);
     call.releaseCopies = await waitForCopies(copies, call.idempotencyKey, call.call);
     const id = await tasks.taskOf(call.idempotencyKey);
     if (!id) return undefined;

@@ -67,11 +67,11 @@ export class ProxyBackend implements A2aBackend {
     );
   }
 
-  async findDuplicate(sending: A2aCall): Promise<(() => Promise<Answer>) | undefined> {
+  async findDuplicate(sending: A2aCall, scope: unknown): Promise<(() => Promise<Answer>) | undefined> {
     const { repeats, rules, log } = this.parts;
     const { request } = sending.operation;
     if (!repeats || !isSend(request)) return undefined;
-    const key = repeatKey(sending.principal.owner, request.params.message);
+    const key = repeatKey(scope, request.params.message);
     const found = await FirstCopy.claim(repeats, key, sending, log);
     if (found instanceof FirstCopy) {
       sending.firstCopy = found;

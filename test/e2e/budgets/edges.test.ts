@@ -167,7 +167,7 @@ test("a caller's limits still hold after it hangs up, as its agent may still be 
   const unstated = async (): Promise<string> => (await answered(relay.mirror("shop", sendMessage()))).text;
   expect(await unstated()).not.toContain("ERR_");
   const [release, hangUp] = [holdAnswers(atRelay), new AbortController()];
-  const sending = relay.a2a(sendMessage(), { authorization }, { signal: hangUp.signal }).catch(() => {});
+  const sending = relay.a2a(streaming(sendMessage()), { authorization }, { signal: hangUp.signal }).catch(() => {});
   await eventually(() => atRelay.calls.length);
   hangUp.abort();
   await sending;

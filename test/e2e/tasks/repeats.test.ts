@@ -1,9 +1,19 @@
 import { afterAll, beforeAll, describe, expect, test } from "bun:test";
 import { cleanUp, eventually } from "../../support/binary.ts";
-import { agentMessage, type Json, resultFor, sendMessage, verdict } from "../../support/messages.ts";
+import { AT_ONCE } from "../../support/hosted.ts";
+import {
+  agentMessage,
+  answered,
+  envelope,
+  type Json,
+  resultFor,
+  rpc,
+  sendMessage,
+  verdict,
+} from "../../support/messages.ts";
 import { Replica, startReplicas } from "../../support/replica.ts";
-import { answerOk, holdAnswers, type MockAgent, Site } from "../../support/site.ts";
-import { type Caller, keyPrincipal } from "../../support/task-agent.ts";
+import { answerOk, connect, holdAnswers, type MockAgent, Site } from "../../support/site.ts";
+import { type Caller, keepsTasks, keyPrincipal } from "../../support/task-agent.ts";
 
 afterAll(cleanUp);
 
@@ -112,3 +122,23 @@ test("a repeat at another replica waits for the first copy, and gets its reply",
   answer();
   expect([(await second).text, deliveries(agent, request)]).toEqual([(await first).text, 1]);
 });
+
+test.each(["full", "hosted"])(
+  "a %s receiver keeps apart equal messages that a sidecar sends for two people",
+  async (profile) => {
+    const [buyer, shop] = await Promise.all([Site.init("buyer"), Site.init("shop", "--profile", profile)]);
+    await connect(buyer, shop);
+    if (profile === "full") shop.agent(keepsTasks());
+    await Promise.all([buyer.start(), shop.start()]);
+    const a2a_request = sendMessage("COMPLETED", {}, AT_ONCE);
+    const tasksAfter = async (sub: string): Promise<number> => {
+      const { authority, ...sent } = envelope("shop", { a2a_request });
+      await buyer.dispatch({
+        ...sent,
+        authority: { ...authority, human_originator: { ...authority.human_originator, sub } },
+      });
+      return (await answered(buyer.mirror("shop", rpc("ListTasks", {})))).json.result.totalSize;
+    };
+    expect([await tasksAfter("ada"), await tasksAfter("bob"), await tasksAfter("ada")]).toEqual([1, 2, 2]);
+  },
+);
