@@ -9,6 +9,7 @@ import { heard } from "../../support/hosted.ts";
 import { answered, continuing, type Json, resultFor, sendMessage } from "../../support/messages.ts";
 import { type AgentCall, holdAnswers, type Site } from "../../support/site.ts";
 import { tlsFilesOf } from "../../support/stand-in.ts";
+import { streaming } from "../../support/task-agent.ts";
 
 afterAll(cleanUp);
 

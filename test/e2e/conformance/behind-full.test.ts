@@ -17,7 +17,7 @@ let common: Record<string, string>;
 beforeAll(async () => {
   hooks = new WebhookServer();
   site = (await Site.init("shop", "--profile", "full")).edit((config) => {
-    config.a2a.push = { allowed_origins: [hooks.url] };
+    Object.assign(config.a2a, { push: { allowed_origins: [hooks.url] }, repeat_window: false });
   });
   agent = await sdkAgent(site.made.handler_url);
   const authorization = `Bearer ${await site.must("key", "create", "kit")}`;

@@ -62,8 +62,7 @@ describe.each([...PROTOCOLS])("in %s", (protocol) => {
       ["TASK_NOT_FOUND", streaming(sendMessage("", { task_id: id }))],
       ["TASK_NOT_FOUND", sendMessage("", { referenceTaskIds: [id] })],
       ["TASK_NOT_FOUND", sendMessage("", { reference_task_ids: [his.id, id] })],
-      ["INVALID_PARAMS", sendMessage("", { contextId })],
-      ["INVALID_PARAMS", sendMessage("", { context_id: contextId })],
+
       ["INVALID_PARAMS", sendMessage("", { taskId: his.id, task_id: id })],
       ["INVALID_PARAMS", sendMessage("", { taskId: null, task_id: id })],
       ["INVALID_PARAMS", sendMessage("", { TaskID: id })],
@@ -73,6 +72,10 @@ describe.each([...PROTOCOLS])("in %s", (protocol) => {
     for (const [expected, request] of attempts)
       expect([await reasonOf(as(bob, request)), request]).toEqual([expected, request]);
     expect(agent.calls).toEqual([]);
+    for (const named of [{ contextId }, { context_id: contextId }]) {
+      expect(await (await as(bob, sendMessage("COMPLETED", named))).text).toContain(contextId);
+      expect(agent.calls.pop()?.text).not.toContain(contextId);
+    }
   });
 
   test("one grant of 500 cannot pay 400 twice", async () => {

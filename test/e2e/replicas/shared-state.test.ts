@@ -101,7 +101,6 @@ describe("in the full profile", () => {
       rpc("GetTask", { id }),
       sendMessage("more", { taskId: id }),
       sendMessage("more", { referenceTaskIds: [id] }),
-      sendMessage("more", { contextId }),
       rpc("CancelTask", { id }),
     ];
     const codes = async (key: string): Promise<unknown[]> => {
@@ -111,9 +110,14 @@ describe("in the full profile", () => {
     };
     const listed = async (key: string): Promise<string[]> =>
       (await ask(two, key, rpc("ListTasks", {}))).json.result.tasks.map((task: Json) => task.id);
-    expect([await codes("bob"), await listed("bob")]).toEqual([[-32001, -32001, -32001, -32602, -32001], []]);
+    expect([await codes("bob"), await listed("bob")]).toEqual([Array(4).fill(-32001), []]);
     expect(agent.calls).toHaveLength(before);
-    expect([await listed("ann"), await codes("ann")]).toEqual([[id], Array(5).fill("ok")]);
+    expect([await listed("ann"), await codes("ann")]).toEqual([[id], Array(4).fill("ok")]);
+    const seenByAgent = async (key: string): Promise<unknown> => {
+      await ask(two, key, sendMessage("more", { contextId }));
+      return agent.calls.at(-1)?.json.params.message.contextId;
+    };
+    expect([await seenByAgent("ann"), (await seenByAgent("bob")) === contextId]).toEqual([contextId, false]);
   });
 
   test("a task takes one message at a time across both", async () => {
