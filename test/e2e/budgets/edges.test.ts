@@ -29,6 +29,7 @@ function tapBefore(site: Site): string {
     },
   });
   onCleanUp(() => server.stop(true));
+  site.edit(({ a2a }) => (a2a.public_base_url = `https://127.0.0.1:${server.port}`));
   return `https://127.0.0.1:${server.port}/a2a/v1`;
 }
 

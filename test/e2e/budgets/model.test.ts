@@ -48,6 +48,7 @@ function lossyProxy(site: Site): string {
     },
   });
   onCleanUp(() => server.stop(true));
+  site.edit(({ a2a }) => (a2a.public_base_url = `https://127.0.0.1:${server.port}`));
   return `https://127.0.0.1:${server.port}/a2a/v1`;
 }
 

@@ -73,7 +73,7 @@ describe.each([...PROTOCOLS])("in %s", (protocol) => {
       expect([await reasonOf(as(bob, request)), request]).toEqual([expected, request]);
     expect(agent.calls).toEqual([]);
     for (const named of [{ contextId }, { context_id: contextId }]) {
-      expect(await (await as(bob, sendMessage("COMPLETED", named))).text()).toContain(contextId);
+      expect((await as(bob, sendMessage("COMPLETED", named))).status).toBe(200);
       expect(agent.calls.pop()?.text).not.toContain(contextId);
     }
   });

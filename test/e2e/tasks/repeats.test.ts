@@ -126,7 +126,10 @@ test("a repeat at another replica waits for the first copy, and gets its reply",
 test.each(["full", "hosted"])(
   "a %s receiver keeps apart equal messages that a sidecar sends for two people",
   async (profile) => {
-    const [buyer, shop] = await Promise.all([Site.init("buyer"), profile === "full" ? Site.init("shop") : workerSite("shop")]);
+    const [buyer, shop] = await Promise.all([
+      Site.init("buyer"),
+      profile === "full" ? Site.init("shop") : workerSite("shop"),
+    ]);
     await connect(buyer, shop);
     if (profile === "full") shop.agent(keepsTasks());
     await Promise.all([buyer.start(), shop.start()]);

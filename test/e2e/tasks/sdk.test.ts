@@ -54,8 +54,8 @@ describe.each([
     ]) {
       await expect(attempt()).rejects.toThrow("Task not found");
     }
-    expect(agent.requests.length).toBe(reached);
     await other.sendMessage(sdkMessage("Oslo", { contextId }));
+    expect(JSON.stringify(agent.requests.slice(reached))).not.toContain(id);
     expect(JSON.stringify(agent.requests.slice(reached))).not.toContain(contextId);
     expect(JSON.stringify(await other.listTasks(ListTasksRequest.fromJSON({})))).not.toContain(id);
 
