@@ -8,7 +8,7 @@ import type { HostedSettings } from "../backends/hosted/task-change.ts";
 import { HostedTasks } from "../backends/hosted/tasks.ts";
 import { bodyRulesOf, classesOf } from "../config/derive.ts";
 import type { Config } from "../config/load.ts";
-import type { A2aSettings } from "../config/schema.ts";
+import { type A2aSettings, MAX_TASKS_PER_CALLER } from "../config/schema.ts";
 import type { StatePaths } from "../config/state-paths.ts";
 import { RemoteTaskPoller } from "../egress/task-poller.ts";
 import { StorageQuota } from "../limits/storage-quota.ts";
@@ -48,8 +48,6 @@ import { withSharedContexts } from "../store/valkey/shared-contexts.ts";
 import type { HostServices } from "./agent.ts";
 import { closeAfter, openPostgres, openSqlite } from "./engines.ts";
 import { defaultQuotaOf } from "./storage.ts";
-
-const MAX_TASKS_PER_CALLER = { onDisk: 1_000_000, inMemory: 10_000 };
 
 /** An agent's stores. They last as long as the agent does, and read their limits from the newest configuration. */
 export interface AgentState {
