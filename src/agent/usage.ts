@@ -7,6 +7,7 @@ import { MAX_BYTES_PER_ORGANIZATION } from "../store/callers.ts";
 import type { IdempotencyStore } from "../store/idempotency.ts";
 import { MAX_QUEUED, MAX_QUEUED_BYTES } from "../store/push-outbox.ts";
 import { MAX_ACTIVE_PER_OWNER, MAX_QUEUED_BYTES_PER_OWNER } from "../store/push-webhooks.ts";
+import { DEFAULT_REPEAT_WINDOW_MS } from "../store/received-messages.ts";
 import { MemoryReplay } from "../store/replay-memory.ts";
 import { MAX_FOLLOWED } from "../store/sent-tasks.ts";
 import { countFollowedTasks, fullestOwners, fullestWebhookOwners, type Held, keptAuthority } from "../store/usage.ts";
@@ -55,13 +56,21 @@ async function sendingUsages({ state: { sending, database } }: Agent): Promise<U
 async function ownerUsages({ state, snapshot }: Agent): Promise<Usage[]> {
   const { a2a } = snapshot.config;
   if (!a2a) return [];
-  const { maxPerOwner } = state.retention();
+  const { maxPerOwner, keepsContexts } = state.retention();
+  const { received } = state;
   const maxOpen = Math.min(a2a.tasks.max_open_per_caller, maxPerOwner);
   const fullest = (of: readonly TaskState[] | "contexts"): Promise<Held[]> =>
     fullestOwners(state.database, of, MAX_REPORTED_HOLDERS);
   return [
     ...(await byHolder("tasks", maxPerOwner, fullest(TASK_STATES))),
-    ...(await byHolder("contexts", maxPerOwner, fullest("contexts"))),
+    ...(keepsContexts ? [] : await byHolder("contexts", maxPerOwner, fullest("contexts"))),
+    ...(received
+      ? await byHolder(
+          "repeat_replies",
+          received.maxReplyBytes,
+          received.held(a2a.repeat_window || DEFAULT_REPEAT_WINDOW_MS),
+        )
+      : []),
     ...(state.hosted ? await byHolder("open_tasks", maxOpen, fullest(OPEN_STATES)) : []),
   ];
 }

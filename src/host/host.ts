@@ -348,7 +348,13 @@ export class Host {
     scheduler.every(10_000, "checking expiry", () => expiries.warn());
     scheduler.every(10_000, "auditing anonymous refusals", () => this.#anonymous?.flush());
     scheduler.every(1000, "compressing the rotated audit files", () => this.#rotation?.tidy());
-    const idle = new IdleConnectionLimit(this.config.sidecar.external_port, () => this.agents.remotes(), log, clock);
+    const idle = new IdleConnectionLimit(
+      this.config.sidecar.external_port,
+      () => this.agents.remotes(),
+      this.#services.siteUsage,
+      log,
+      clock,
+    );
     scheduler.every(100, "closing idle connections", () => idle.enforce());
     this.agents.schedule(scheduler, ({ isStrict } = { isStrict: false }) =>
       isStrict || this.#sharedPolicy?.isCurrent === false ? this.#refreshPolicy(0) : this.#readPolicy(),

@@ -39,6 +39,11 @@ export const LIMITS = {
     counts: "Large bodies arriving from senders that are not known yet",
     advice: "The slowest will be cut off. Find out who sends them in the audit.",
   },
+  idle_connections: {
+    counts: "Idle connections",
+    setting: "follows from the limit on open files",
+    advice: "The most silent will be closed. Raise the limit on open files if they are honest callers'.",
+  },
   audit_backlog: {
     counts: "Bytes of audit events that wait for the sink",
     advice: "Further events will be dropped, and their calls refused. Repair sidecar.telemetry.sink.",
@@ -101,6 +106,10 @@ export const LIMITS = {
   task_questions: {
     counts: "Waiting questions and approvals",
     advice: "The agent will not be able to ask more. Have some answered first.",
+  },
+  repeat_replies: {
+    counts: "Bytes of replies kept for the repeats",
+    advice: "That organization's repeats will get an error instead of the first reply. Lower a2a.repeat_window.",
   },
   followed_tasks: {
     counts: "Sent tasks that are followed",

@@ -1,6 +1,7 @@
 import { type Clock, sleep } from "../lib/clock.ts";
 import { type AcceptedSocket, acceptedSockets, descriptorLimit, isDescriptorOpen, shutDown } from "../lib/sockets.ts";
 import type { Log } from "../telemetry/log.ts";
+import { NEAR, type UsageMonitor } from "./usage.ts";
 
 /** Idle connections may hold this share of the process's descriptors. Their memory sets the second bound. */
 const SHARE_OF_DESCRIPTORS = 1 / 4;
@@ -35,6 +36,7 @@ export class IdleConnectionLimit {
     private readonly port: number,
     /** The other ends of the connections that carry a verified caller's call. */
     private readonly inUse: () => Remote[],
+    private readonly usage: UsageMonitor,
     private readonly log: Log,
     private readonly clock: Clock,
   ) {}
@@ -54,11 +56,12 @@ export class IdleConnectionLimit {
     const limit = Math.min(Math.floor(this.#descriptors * SHARE_OF_DESCRIPTORS), MAX_IDLE);
     const began = this.clock.elapsed();
     // Linux gives out the lowest free number, so the descriptors cannot run out while this one is free.
-    const isDue = began >= this.#pausedUntil ? isDescriptorOpen(limit) : isDescriptorOpen(2 * limit);
+    const isDue = began >= this.#pausedUntil ? isDescriptorOpen(Math.floor(NEAR * limit)) : isDescriptorOpen(2 * limit);
     if (!isDue) return false;
     const keyOf = ({ address, port }: Remote): string => `${address} ${port}`;
     const inUse = new Set(this.inUse().map(keyOf));
     const idle = acceptedSockets(this.port, this.#descriptors).filter((socket) => !inUse.has(keyOf(socket)));
+    this.usage.note({ name: "idle_connections", used: idle.length, limit });
     if (idle.length <= limit) {
       this.#pausedUntil = began + (this.clock.elapsed() - began) * PAUSE_FACTOR;
       return false;

@@ -3,7 +3,7 @@ import type { Log } from "../telemetry/log.ts";
 import { LIMITS, type Limit, type LimitName } from "./catalogue.ts";
 
 /** A limit is near once this share of it is in use. */
-const NEAR = 0.8;
+export const NEAR = 0.8;
 /** That share of the three quarters which one organization gets of a shared limit. */
 const NEAR_IF_SHARED = 0.6;
 /** A peak is reported for this long, so that a burst between two scrapes is seen. */

@@ -5,6 +5,7 @@ import { batched } from "./batch.ts";
 import type { Database, Schema, SqlValue, Transaction } from "./database.ts";
 import type { Leases, Release } from "./leases.ts";
 import type { RetentionClock } from "./retention-clock.ts";
+import type { Held } from "./usage.ts";
 
 /**
  * One row for each message that was given to a proxied agent within the repeat window. While its first copy is running,
@@ -77,7 +78,7 @@ export class ReceivedMessages {
     private readonly database: Database,
     private readonly leases: Leases,
     private readonly time: RetentionClock,
-    private readonly maxReplyBytes: number,
+    readonly maxReplyBytes: number,
   ) {}
 
   /** Records a new message as running, for at most `keepMs`. End such a claim with `finish` or `forget`, once. */
@@ -113,6 +114,13 @@ export class ReceivedMessages {
     const step = (tx: Transaction): Promise<number> =>
       tx.run(`DELETE FROM received_messages WHERE key IN (${due})`, this.time.earliest(windowMs));
     while ((await this.database.commit(step)) === SWEEP_ROWS);
+  }
+
+  /** The bytes of replies that each organization has in the present window, the fullest first. */
+  held(windowMs: number): Held[] {
+    const { since, byOrganization } = this.#replyBytes;
+    if (this.time.latest() - since > windowMs) return [];
+    return [...byOrganization].map(([holder, used]) => ({ holder, used })).sort((a, b) => b.used - a.used);
   }
 
   /** Gives up the lease while no message is running, so that an idle agent renews nothing. */

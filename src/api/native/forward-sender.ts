@@ -114,7 +114,7 @@ export class ForwardSender implements JobKind {
     const { taskRef, payload: bytes, wasSending, cause } = forward;
     if (wasSending) {
       call.acted = true;
-      const detail = "the sidecar stopped or failed while it may have been sending, so the outcome is unknown";
+      const detail = "the sidecar stopped while it was sending, or its state was restored, so the outcome is unknown";
       throw new Refusal("ERR_DOWNSTREAM_TIMEOUT", detail);
     }
     const expiresAt = expiryOf(grant.limits) * 1000;
