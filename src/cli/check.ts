@@ -87,6 +87,8 @@ export function checkSite(
   const { config } = site;
   const paths = statePathsOf(config, Date.now());
   const errors = stateProblems(config, paths).filter((problem) => problem !== undefined);
+  const losses = config.added ? [] : lostFilesOf(config);
+  if (losses.length > 0) errors.push(describeLosses(losses));
   const warnings = [...warningsOf(config), ...destinationWarnings(site, errors)];
   for (const [setting, certificate] of ownCertificates(config)) {
     const { state, text } = expiryOfCertificate(certificate, Date.now());
@@ -114,8 +116,7 @@ export function checkSite(
 function checkEveryAgent(site: Site, flags: ReturnType<typeof migrationFlags>): CheckResult {
   const shared = checkSite(site, flags);
   const all = structuredClone(shared);
-  const losses = lostFilesOf(site.config);
-  if (losses.length > 0) all.errors.push(describeLosses(losses));
+
   for (const { name, config, problem } of eachAgent(site).slice(1)) {
     const own = config ? checkSite({ ...site, config }, flags) : { errors: problem?.split("\n") ?? [], warnings: [] };
     for (const kind of ["errors", "warnings"] as const) {

@@ -3,10 +3,11 @@ import { afterAll, expect, test } from "bun:test";
 import { appendFileSync, readdirSync, renameSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { FollowedFile } from "../../../src/cli/audit/follow.ts";
-import { background, cleanUp, cli, eventually, tempFolder } from "../../support/binary.ts";
+import { cleanUp, cli, eventually, tempFolder } from "../../support/binary.ts";
+import { consoleLink, runOn } from "../../support/console.ts";
 import { Requester, workerSite } from "../../support/hosted.ts";
 import { answered, type Json, sendMessage } from "../../support/messages.ts";
-import type { Site } from "../../support/site.ts";
+import { post, type Site } from "../../support/site.ts";
 
 afterAll(cleanUp);
 
@@ -49,19 +50,21 @@ test("anonymous refusals are summed up past a rate, without losing their number,
   expect(kinds.flatMap(({ code, count }: Json) => (code === flood ? count : []))).toEqual([100, 200]);
 });
 
-test("audit, audit --follow and a backup give every event once, across rotation and compression", async () => {
+test("audit, audit --follow, the console and a backup give every event once, across rotation and compression", async () => {
   const [site, open] = await rotatingSite();
   const ids = await open(10);
   await eventually(() => rotatedFiles(site).length > 1 && rotatedFiles(site).every((name) => name.endsWith(".gz")));
-  const follower = background([site.binary, "audit", "--follow", "--json", "-config", site.made.config]);
-  let followed = "";
-  void (async () => {
-    for await (const chunk of follower.stdout) followed += Buffer.from(chunk).toString();
-  })();
-  await eventually(() => taskIdsIn(followed).length >= ids.length);
+  const [follower, { origin, hash }] = [runOn(site, "audit", "--follow", "--json"), await consoleLink(site)];
+  await eventually(() => taskIdsIn(follower.output).length >= ids.length);
   ids.push(...(await open(30)));
-  await eventually(() => taskIdsIn(followed).length >= ids.length);
-  expect(taskIdsIn(followed)).toEqual(ids);
+  await eventually(() => taskIdsIn(follower.output).length >= ids.length);
+  expect(taskIdsIn(follower.output)).toEqual(ids);
+  const { session } = (await answered(fetch(`${origin}/api/session`, post({ secret: hash.slice(1) }, { origin }))))
+    .json;
+  const headers = { authorization: `Bearer ${session}` };
+  await eventually(async () =>
+    (await answered(fetch(`${origin}/api/view?period=1h`, { headers }))).json.sections.pairs.includes(">40<"),
+  );
   expect(taskIdsIn(await site.must("audit", "--json"))).toEqual(ids);
 
   const [file, folder] = [join(tempFolder(), "backup.tar.gz"), join(tempFolder(), "restored")];

@@ -47,6 +47,7 @@ describe.skipIf(process.env.AAC_TEST_ENGINE === "postgres")("on SQLite", () => {
     }
     remove(site, "state/agents");
     expect(await site.cli("check")).toMatchObject({ code: 1, stderr: expect.stringContaining("has lost state") });
+    expect((await site.cli("doctor")).stdout).toContain("has lost state");
     await site.must("agent", "remove", "billing");
     await site.start();
   });
