@@ -72,7 +72,8 @@ export function addInvitation(policy: Policy, invitation: Invitation, nowMs: num
   const { perHour, perDay, openPerAddressee } = INVITATION_LIMITS;
   policy.invitations = policy.invitations.filter((one) => Date.parse(one.expires_at) > nowMs - 30 * DAY_MS);
   const since = (ms: number): number =>
-    policy.invitations.filter((one) => Date.parse(one.created_at) > nowMs - ms).length;
+    // One that a wrong clock dated further ahead would otherwise count until that date.
+    policy.invitations.filter((one) => Math.abs(nowMs - Date.parse(one.created_at)) < ms).length;
   if (since(HOUR_MS) >= perHour || since(DAY_MS) >= perDay) {
     throw new OperatorError(`At most ${perHour} invitations an hour and ${perDay} a day can be made. Try again later.`);
   }

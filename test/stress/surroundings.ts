@@ -1,41 +1,33 @@
 import { expect } from "bun:test";
-import { closeSync, constants, openSync, readSync, renameSync, writeFileSync } from "node:fs";
+import { closeSync, constants, openSync, readSync } from "node:fs";
 import { join } from "node:path";
 import { eventually, onCleanUp, run, tempFolder } from "../support/binary.ts";
-import { debianLibrary } from "../support/debian.ts";
+import { FakeWallClock } from "../support/faketime.ts";
 import { answered, envelope, sendMessage, verdict } from "../support/messages.ts";
 import { standIn } from "../support/stand-in.ts";
 import { Deliveries } from "./deliveries.ts";
 import { expectRecovery, type Scenario, siteAndPeer } from "./scenario.ts";
 
 async function steppedClock(): Promise<string> {
-  const faketime = debianLibrary("libfaketime", "faketime/libfaketimeMT.so.1");
   const { site, peer } = await siteAndPeer();
   const [agent, atPeer] = [site.agent(), new Deliveries()];
   await standIn(peer, "sidecar", atPeer.listener);
-  const offsetFile = join(tempFolder(), "offset");
-  const step = (offset: string): void => {
-    writeFileSync(`${offsetFile}.new`, `${offset}\n`);
-    renameSync(`${offsetFile}.new`, offsetFile);
-  };
-  step("+0");
-  const faked = { FAKETIME_TIMESTAMP_FILE: offsetFile, FAKETIME_NO_CACHE: "1", FAKETIME_DONT_FAKE_MONOTONIC: "1" };
-  await site.start({ env: { LD_PRELOAD: faketime, NO_FAKE_STAT: "1", ...faked } });
-  if (site.log.includes("cannot be preloaded")) throw new Error(`${faketime}, which steps the clock, does not load.`);
+  const clock = new FakeWallClock(site);
+  await clock.start();
 
   const [used, kept] = [peer.credentials(site), envelope(peer.name, { a2a_request: sendMessage("once") })];
   expect(verdict(await answered(site.a2a(sendMessage(), used)))).toBe("200");
   const first = await site.dispatch(kept);
   const verdicts = new Set<string>();
   for (const offset of ["+5m", "-5m", "+3d", "-3d"]) {
-    step(offset);
+    clock.set(offset);
     const [calls, refused] = [agent.calls.length, await peer.call(site)];
     expect(verdict(refused)).toMatch(/^403 ERR_(DPOP_TIME|TOKEN_EXPIRED|CHAIN_INVALID)$/);
     expect([refused.json.error.detail, agent.calls.length]).toEqual([expect.stringMatching(/\d+ s /), calls]);
     verdicts.add(verdict(refused));
     // Long enough for the sweep of expired state, which must not believe the step.
     if (offset === "+3d") await Bun.sleep(5500);
-    step("+0");
+    clock.set("+0");
     await expectRecovery(site, peer);
     expect(verdict(await answered(site.a2a(sendMessage(), used)))).toMatch(/^403 ERR_DPOP_(REPLAY|TIME)$/);
     expect([(await site.dispatch(kept)).text, atPeer.of("once")]).toEqual([first.text, 1]);
