@@ -4,6 +4,7 @@ import type { ProviderKeys } from "../authn/provider-keys.ts";
 import type { TrustedRelay } from "../authority/trusted-relays.ts";
 import type { Authorizer } from "../authz/authorizer.ts";
 import { Revocation } from "../authz/revocation.ts";
+import type { FinishedTasks } from "../backends/proxy/finished-tasks.ts";
 import { cancelRevokedTasks } from "../backends/revoked-tasks.ts";
 import type { Siblings } from "../config/destinations.ts";
 import type { Config } from "../config/load.ts";
@@ -18,6 +19,7 @@ import type { Lifetime } from "../lib/lifetime.ts";
 import { ConcurrencyLimit } from "../limits/concurrency.ts";
 import type { DiskLimit } from "../limits/disk.ts";
 import type { MemoryLimit } from "../limits/memory.ts";
+import { MemoryQueue } from "../limits/memory-queue.ts";
 import type { PreAuthBodyLimit } from "../limits/pre-auth-bodies.ts";
 import type { UsageMonitor } from "../limits/usage.ts";
 import type { ClockRecord } from "../store/clock-record.ts";
@@ -49,6 +51,7 @@ export interface HostServices {
   memory: MemoryLimit;
   memoryState: MemoryState;
   preAuthBodies: PreAuthBodyLimit;
+  finishedTasks: FinishedTasks;
   disk: DiskLimit;
   /** How full this agent's limits are, and how full those are that all agents share. */
   usage: UsageMonitor;
@@ -70,6 +73,7 @@ export interface HostServices {
 /** One agent: its stores, the counters that outlast a reload, and its current snapshot. */
 export class Agent {
   readonly revocation = new Revocation();
+  readonly ownRequests = new MemoryQueue();
 
   readonly slots = { a2a: new ConcurrencyLimit(), native: new ConcurrencyLimit() };
   readonly forwards: Forwards;

@@ -27,7 +27,7 @@ import { pushSettingsOf } from "./push.ts";
 
 /** Wires the parts that the pipelines use. */
 export function buildContext(
-  { host, state, revocation }: Agent,
+  { host, state, revocation, ownRequests }: Agent,
   config: Config,
   policy: Policy | undefined,
 ): AgentContext {
@@ -82,6 +82,7 @@ export function buildContext(
     ownership: state.ownership,
     copies: state.leases,
     memory: host.memory,
+    ownRequests,
     usage: host.usage,
     storage: new StorageLimits(host.disk, state.quota, policy),
     rateCounts: state.rateCounts,

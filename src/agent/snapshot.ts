@@ -122,7 +122,19 @@ function a2aApi(
         rules,
         maxWaitMs: timeouts.maxWaitMs,
       })
-    : handler && new ProxyBackend({ handler, ownership, ledger, repeats, sharesContexts, rules, audit, log, clock });
+    : handler &&
+      new ProxyBackend({
+        handler,
+        ownership,
+        finishedTasks: agent.host.finishedTasks,
+        ledger,
+        repeats,
+        sharesContexts,
+        rules,
+        audit,
+        log,
+        clock,
+      });
   if (!connection.secret || !backend) throw new OperatorError("An a2a block needs a pairing secret and a handler.");
 
   const offersKeys = capabilities.bearerCallers && context.authenticator.offersKeys;

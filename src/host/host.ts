@@ -10,6 +10,7 @@ import { AuditRotation } from "../audit/rotation.ts";
 import { LineSink } from "../audit/sink.ts";
 import { ProviderKeys } from "../authn/provider-keys.ts";
 import type { TrustedRelay } from "../authority/trusted-relays.ts";
+import { FinishedTasks } from "../backends/proxy/finished-tasks.ts";
 import { loopbackUrlOf } from "../config/derive.ts";
 import { type Config, readConfig } from "../config/load.ts";
 import { statePathsOf } from "../config/state-paths.ts";
@@ -126,6 +127,7 @@ export class Host {
       providerKeys: new ProviderKeys((url, connect) => fetchDocument(http, url, connect), clock),
 
       preAuthBodies: new PreAuthBodyLimit(),
+      finishedTasks: new FinishedTasks(clock),
       disk: new DiskLimit(writtenFoldersOf(config), clock),
       siteUsage: new UsageMonitor(log, clock),
       inventory,

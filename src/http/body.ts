@@ -50,8 +50,7 @@ export async function readPairedBody(
 ): Promise<Uint8Array> {
   call.isAnonymous = true;
   const body = await readBody(call, policy, (request) => readBytes(request, policy.maxBytes));
-  // A body of no stated length has been counted as one of the largest size until now.
-  call.reserveMemory?.(body.length);
+  call.bodyBytes = body.length;
   const { method, url, headers } = call.request;
   const request = { method, path: pathOf(url), headers, body };
   if (!acceptedSecrets(secret).some((one) => verifyPairing(one, request, clock.now()))) throw refuse();

@@ -2,7 +2,6 @@ import type { Call } from "../http/call.ts";
 import { Refusal } from "../lib/errors.ts";
 import { withinShare } from "../lib/fair-share.ts";
 import type { Lifetime } from "../lib/lifetime.ts";
-import { ByteSemaphore } from "./byte-semaphore.ts";
 
 /** A body this small is not counted, as the number of calls already bounds them. */
 export const FREE_BYTES = 16 * 1024;
@@ -11,7 +10,7 @@ const LEAST_BUDGET_BYTES = 64 * 1024 * 1024;
 const BODIES = 8;
 
 /** What one holder has in memory. */
-interface Account {
+export interface MemoryAccount {
   bytes: number;
   /** How many of its holds have a large reply that is not waiting for room. */
   replies: number;
@@ -25,9 +24,7 @@ export function overloaded(): Refusal {
 /** Bounds the bytes that callers can make us hold at once, and keeps any one of them from holding them all. */
 export class MemoryLimit {
   used = 0;
-  /** The requests of our own agent, which wait for room instead of being refused. */
-  readonly ownRequests = new ByteSemaphore();
-  readonly #accounts = new Map<string, Account>();
+  readonly #accounts = new Map<string, MemoryAccount>();
 
   /** `bodyBytes` gives the largest body that any route takes. Whatever is held here also counts against `outer`. */
   constructor(
@@ -42,7 +39,7 @@ export class MemoryLimit {
     return Math.min(own, this.outer?.free ?? own);
   }
 
-  accountOf(holder: string): Account | undefined {
+  accountOf(holder: string): MemoryAccount | undefined {
     return this.#accounts.get(holder);
   }
 
@@ -52,7 +49,7 @@ export class MemoryLimit {
     return held === 0 ? bytes <= this.free : withinShare(held + bytes, this.free - bytes);
   }
 
-  add(holder: string, bytes: number, replies: number): Account {
+  add(holder: string, bytes: number, replies: number): MemoryAccount {
     const account = this.#accounts.get(holder) ?? { bytes: 0, replies: 0, waiting: new Set() };
     this.outer?.add(holder, bytes, replies);
     this.used += bytes;
@@ -97,8 +94,18 @@ export class MemoryReservation {
   take(bytes: number): void {
     if (bytes <= FREE_BYTES) return;
     if (!this.budget.fits(this.holder, bytes - this.#request)) throw overloaded();
+    this.hold(bytes);
+  }
+
+  /** Counts a request of `bytes` in all, whether or not it fits. */
+  hold(bytes: number): void {
     this.#request = bytes;
     this.#count();
+  }
+
+  /** Gives back whatever is counted for the request beyond `bytes`. */
+  shrinkTo(bytes: number): void {
+    this.hold(Math.min(bytes, this.#request));
   }
 
   /** Counts a reply of `bytes` in place of any earlier one. */
@@ -140,11 +147,10 @@ export class MemoryReservation {
 
   /** A hold for work that outlasts the call, and that needs `bytes` beside the request, which stays counted. */
   fork(bytes: number): MemoryReservation {
-    const hold = new MemoryReservation(this.budget, this.holder, this);
+    const forked = new MemoryReservation(this.budget, this.holder, this);
     this.#forks++;
-    hold.#request = bytes;
-    hold.#count();
-    return hold;
+    forked.hold(bytes);
+    return forked;
   }
 
   /** Keeps the bytes counted until one more `release`. */
@@ -169,7 +175,7 @@ export class MemoryReservation {
   }
 
   /** The holder's account, if this reply must wait. It waits only while another is being written, so one always moves. */
-  #crowdedAccount(bytes: number): Account | undefined {
+  #crowdedAccount(bytes: number): MemoryAccount | undefined {
     const account = this.budget.accountOf(this.holder);
     const isAnotherMoving = account !== undefined && account.replies > this.#counted.replies;
     return isAnotherMoving && !this.#hasRoom(bytes - this.#counted.bytes) ? account : undefined;

@@ -3,6 +3,7 @@ import { Refusal } from "../lib/errors.ts";
 import { isEventStream } from "../lib/json/admit.ts";
 import type { Lifetime } from "../lib/lifetime.ts";
 import { FREE_BYTES, type MemoryLimit, type MemoryReservation, overloaded } from "./memory.ts";
+import type { MemoryQueue } from "./memory-queue.ts";
 
 /** How much is handed to a socket at once, and so what stays in memory uncounted for a reader that has stopped. */
 export const PIECE_BYTES = 64 * 1024;
@@ -54,17 +55,24 @@ export function meterRequest(call: HttpCall, memory: MemoryReservation): void {
   call.request = new Request(url, { method, headers, signal, body });
 }
 
-/** Leaves a large body of the agent's own unread until there is room for it, and counts it until the call ends. */
-export async function waitForRoom(call: HttpCall, { ownRequests, bodyBytes }: MemoryLimit): Promise<void> {
+/** Runs `read` once there is room for a large body of the agent's own, and counts that body until the call ends. */
+export async function readWhenRoom<T>(
+  call: HttpCall,
+  { ownRequests, memory }: { ownRequests: MemoryQueue; memory: MemoryLimit },
+  read: () => Promise<T>,
+): Promise<T> {
   const { headers } = call.request;
-  const bytes = headers.has("transfer-encoding") ? bodyBytes() : Number(headers.get("content-length"));
+  const bytes = headers.has("transfer-encoding") ? memory.bodyBytes() : Number(headers.get("content-length"));
   // One that no route takes is left to be refused for its size.
-  if (bytes <= FREE_BYTES || bytes > bodyBytes()) return;
-  const permit = await ownRequests.acquire(call.route, bytes, call.lifetime).catch((error: unknown) => {
+  if (bytes <= FREE_BYTES || bytes > memory.bodyBytes()) return read();
+  const room = await ownRequests.acquire(call.route, bytes, call.lifetime).catch((error: unknown) => {
     throw error instanceof Refusal && error.status === 408 ? overloaded() : error;
   });
-  call.defer(() => permit.shrinkTo(0));
-  call.reserveMemory = permit.shrinkTo;
+  call.defer(() => room.release());
+  const result = await read();
+  // A body of no stated length has been counted as one of the largest size until now.
+  room.shrinkTo(call.bodyBytes ?? 0);
+  return result;
 }
 
 function reserveReply(memory: MemoryReservation, lifetime: Lifetime, bytes: number): Promise<void> {

@@ -15,6 +15,7 @@ import type { JwsSigner, JwsVerifier } from "../identity/jws.ts";
 import type { SpiffeId } from "../identity/spiffe.ts";
 import type { Clock } from "../lib/clock.ts";
 import type { MemoryLimit } from "../limits/memory.ts";
+import type { MemoryQueue } from "../limits/memory-queue.ts";
 import type { RateLimits } from "../limits/rates.ts";
 import type { UsageMonitor } from "../limits/usage.ts";
 import type { Destinations } from "../peers/destination.ts";
@@ -45,6 +46,8 @@ export interface AgentContext {
   /** Makes copies of one message, which arrive together, take turns. */
   copies: Leases;
   memory: MemoryLimit;
+  /** The large requests of our own agent, which wait for room instead of being refused. */
+  ownRequests: MemoryQueue;
   usage: UsageMonitor;
   storage: StorageLimits;
   rateCounts: RateCounts;

@@ -14,7 +14,7 @@ import { admitJson } from "../../lib/json/admit.ts";
 import { JsonBudget, JsonFault } from "../../lib/json/counter.ts";
 import { firstIssue } from "../../lib/json/text.ts";
 import { reserveMemory } from "../../limits/memory.ts";
-import { waitForRoom } from "../../limits/metered-bodies.ts";
+import { readWhenRoom } from "../../limits/metered-bodies.ts";
 import { liveGrantOf } from "../../pipeline/authority.ts";
 import type { AgentContext } from "../../pipeline/context.ts";
 import type { InboundAnswer } from "../../pipeline/inbound.ts";
@@ -85,8 +85,7 @@ export function agentRoutes({ agent, calls }: Api, { secret, directory, events, 
   const router = newRouter();
   const read = async <T>(call: HttpCall, schema: z.ZodType<T>): Promise<T> => {
     call.lifetime.endAfter(agent.timeouts.deadlineMs, slowBody);
-    await waitForRoom(call, agent.memory);
-    const body = await readPairedBody(call, a2aBodyPolicy(rules), { secret, clock });
+    const body = await readWhenRoom(call, agent, () => readPairedBody(call, a2aBodyPolicy(rules), { secret, clock }));
     try {
       const parsed = schema.safeParse(body.length === 0 ? {} : admitJson(body, rules.limits).value);
       if (!parsed.success) throw new Refusal("ERR_INVALID_REQUEST", firstIssue(parsed.error));

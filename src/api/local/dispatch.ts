@@ -8,7 +8,7 @@ import type { HttpCall } from "../../http/call.ts";
 import type { PairingSecret } from "../../http/pairing-secret.ts";
 import { jsonResponse } from "../../http/responses.ts";
 import { Refusal } from "../../lib/errors.ts";
-import { waitForRoom } from "../../limits/metered-bodies.ts";
+import { readWhenRoom } from "../../limits/metered-bodies.ts";
 import { humanTokenMisplaced } from "../../pipeline/authority.ts";
 import type { AgentContext } from "../../pipeline/context.ts";
 import { Outbound } from "../../pipeline/outbound.ts";
@@ -32,8 +32,9 @@ export async function dispatch(agent: AgentContext, secret: PairingSecret, call:
   const { rules, clock } = agent;
   const outbound = new Outbound(agent, call);
   call.lifetime.endAfter(agent.timeouts.deadlineMs, slowBody);
-  await waitForRoom(call, agent.memory);
-  const body = await readPairedBody(call, a2aBodyPolicy(rules), { secret, clock }, unpaired);
+  const body = await readWhenRoom(call, agent, () =>
+    readPairedBody(call, a2aBodyPolicy(rules), { secret, clock }, unpaired),
+  );
   if (call.request.headers.get("x-aac-envelope-schema") !== ENVELOPE_SCHEMA) throw unpaired();
   const envelope = readEnvelope(body, rules);
   const humanToken = call.request.headers.get("x-aac-human-token");

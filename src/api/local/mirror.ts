@@ -13,7 +13,7 @@ import { slowBody } from "../../http/body.ts";
 import type { HttpCall } from "../../http/call.ts";
 import { acceptedSecrets } from "../../http/pairing-secret.ts";
 import { Refusal } from "../../lib/errors.ts";
-import { waitForRoom } from "../../limits/metered-bodies.ts";
+import { readWhenRoom } from "../../limits/metered-bodies.ts";
 import { findDestination } from "../../peers/destination.ts";
 import type { AgentContext } from "../../pipeline/context.ts";
 import { type Once, Outbound, type Sent } from "../../pipeline/outbound.ts";
@@ -65,8 +65,7 @@ async function mirror(
   const stated = await mirrorAuthority(agent, headers, target);
   const { authority, taskRef } = stated;
   const predicates = agent.rules.capabilities.budgets ? mirrorPredicates(headers) : NO_LIMITS.predicates;
-  await waitForRoom(call, agent.memory);
-  const operation = await binding.decode(call, agent.rules);
+  const operation = await readWhenRoom(call, agent, () => binding.decode(call, agent.rules));
 
   const send = (asked: A2aOperation, once?: Once, madeFor?: string): Promise<Sent> =>
     outbound.send({ destination, authority, taskRef, predicates, operation: asked, once, madeFor });

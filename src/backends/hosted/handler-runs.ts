@@ -12,8 +12,8 @@ import { JsonBudget } from "../../lib/json/counter.ts";
 import { jsonBytes } from "../../lib/json/text.ts";
 import { Lifetime } from "../../lib/lifetime.ts";
 import { waitOut } from "../../lib/wait-out.ts";
-import { ByteSemaphore } from "../../limits/byte-semaphore.ts";
 import type { MemoryReservation } from "../../limits/memory.ts";
+import { MemoryQueue } from "../../limits/memory-queue.ts";
 import type { Log } from "../../telemetry/log.ts";
 import type { Handler } from "../handler.ts";
 import type { Conclusion, TaskFailure } from "./task-change.ts";
@@ -44,7 +44,7 @@ export interface Run {
 /** Handler calls for hosted tasks. Each is made once, and goes on whether or not the caller stays. */
 export class HandlerRuns {
   readonly active = new Map<string, Lifetime>();
-  readonly #histories = new ByteSemaphore();
+  readonly #histories = new MemoryQueue();
 
   constructor(
     private readonly tasks: HostedTasks,
@@ -94,17 +94,17 @@ export class HandlerRuns {
     const { opening, request, account, rules } = run;
     await turnForHeavyWork(run.bytes);
     if (opening.earlier.length === 0) return this.#call(run, [], lifetime);
-    const permit = await this.#histories.acquire(account, rules.limits.maxBytes, lifetime).catch(beforeTheCall);
+    const room = await this.#histories.acquire(account, rules.limits.maxBytes, lifetime).catch(beforeTheCall);
     try {
       // The history gets what the message leaves of the body limits.
       const budget = new JsonBudget(rules.limits);
       budget.take(JSON.stringify([request.id, { ...request.params, message: opening.message }]), 0);
       const [history, bytes] = await this.tasks.history(opening.earlier, budget).catch(beforeTheCall);
-      permit.shrinkTo(bytes);
+      room.shrinkTo(bytes);
       await turnForHeavyWork(bytes);
       return await this.#call(run, history, lifetime);
     } finally {
-      permit.shrinkTo(0);
+      room.release();
     }
   }
 

@@ -1,6 +1,6 @@
 import { type Answer, type BodyRules, inspectAnswer, peek } from "../../a2a/answer.ts";
 import { answerDuplicate, firstReply, repeatKey } from "../../a2a/duplicate.ts";
-import { isActive, isOpen, isTerminal } from "../../a2a/objects.ts";
+import { isActive, isOpen, isTerminal, type TaskState } from "../../a2a/objects.ts";
 import { type A2aOperation, taskOperation } from "../../a2a/operation.ts";
 import { pushUnsupported } from "../../a2a/push-config.ts";
 import { type Reply, reportedTask, taskSummary } from "../../a2a/reply.ts";
@@ -23,6 +23,7 @@ import { sendersOf } from "../../authz/task-senders.ts";
 import type { Clock } from "../../lib/clock.ts";
 import { messageOf, Refusal } from "../../lib/errors.ts";
 import type { JsonObject } from "../../lib/json/admit.ts";
+import type { MeasuredJson } from "../../lib/json/counter.ts";
 import { Lifetime } from "../../lib/lifetime.ts";
 import type { Ledger } from "../../store/ledger.ts";
 import type { OwnershipStore, TaskRecord, TaskSenders } from "../../store/ownership.ts";
@@ -31,7 +32,8 @@ import type { Log } from "../../telemetry/log.ts";
 import type { A2aBackend, BackendCall } from "../backend.ts";
 import { pushHeaders, revocationHeaders } from "../context-headers.ts";
 import type { Handler, HandlerCall } from "../handler.ts";
-import { listTasks } from "../list-tasks.ts";
+import { listedTask, listTasks } from "../list-tasks.ts";
+import { type FinishedTasks, viewOf } from "./finished-tasks.ts";
 import { FirstCopy, type RepeatWindow } from "./repeats.ts";
 import { ReplyRecorder } from "./reply-recorder.ts";
 import { answerWithFallback } from "./stream-fallback.ts";
@@ -43,9 +45,17 @@ const REVOKE_TIMEOUT_MS = 10_000;
 
 type A2aCall = BackendCall<A2aOperation>;
 
+interface Listed {
+  /** Absent if the task is gone. */
+  written?: JsonObject;
+  /** Absent unless `written` is the agent's whole answer. */
+  state?: TaskState;
+}
+
 export interface ProxyBackendParts {
   handler: Handler;
   ownership: OwnershipStore;
+  finishedTasks: FinishedTasks;
   ledger: Ledger;
   /** Absent where a repeat reaches the agent. */
   repeats: RepeatWindow | undefined;
@@ -60,6 +70,7 @@ export interface ProxyBackendParts {
 /** An agent that answers A2A itself. Its replies pass unchanged, once the ids in them are recorded as the caller's. */
 export class ProxyBackend implements A2aBackend {
   readonly #unnamed: UnnamedTasks;
+  readonly #id = crypto.randomUUID();
 
   constructor(private readonly parts: ProxyBackendParts) {
     this.#unnamed = new UnnamedTasks(parts.ownership, parts.audit, (owner, operation) =>
@@ -90,6 +101,8 @@ export class ProxyBackend implements A2aBackend {
     if (request.method === "ListTasks") return { reply: await this.#list(call, request) };
     if (isSend(request)) return this.#send(call, request);
     if (isPush(request)) throw pushUnsupported();
+    // A later list must not be behind what the caller learns now.
+    this.parts.finishedTasks.forget(request.params.id);
     const recorder = new ReplyRecorder(
       ownership,
       principal.owner,
@@ -227,17 +240,14 @@ export class ProxyBackend implements A2aBackend {
     return reply;
   }
 
-  /** A listed task as the agent writes it, or its summary if that cannot be passed on. Undefined if the task is gone. */
-  async #listed(
-    task: TaskRecord,
-    historyLength: number | undefined,
-    call: HandlerCall,
-  ): Promise<JsonObject | undefined> {
+  /** A listed task as the agent writes it, or its summary if that cannot be passed on. */
+  async #listed(task: TaskRecord, historyLength: number | undefined, call: HandlerCall): Promise<Listed> {
     const { handler, ownership, rules, log, clock } = this.parts;
     let cause: unknown;
     try {
-      const { written, errorCode } = await this.#ask("GetTask", task, historyLength, call);
-      if (errorCode === undefined || errorCode === RPC_CODES.TASK_NOT_FOUND) return written as JsonObject | undefined;
+      const { written, result, errorCode } = await this.#ask("GetTask", task, historyLength, call);
+      if (errorCode === RPC_CODES.TASK_NOT_FOUND) return {};
+      if (errorCode === undefined) return { written: written as JsonObject, state: result.task?.status.state };
       cause = `the agent answered GetTask with error ${errorCode}`;
     } catch (error) {
       if (!isUnreadable(error)) throw error;
@@ -246,25 +256,31 @@ export class ProxyBackend implements A2aBackend {
     log.warn("a task is listed by its summary", { task_id: task.id, cause: messageOf(cause) });
     const summary = await askForSummary(task.id, (asked) => handler.answer(asked, rules, call));
     const recorder = new ReplyRecorder(ownership, task.owner, call.lifetime, undefined, task);
-    if (summary && (await recorder.record({ task: summary }, clock.now())).length === 0) return summary;
-    return taskSummary({ id: task.id, contextId: task.contextId, status: { state: task.state } });
+    if (summary && (await recorder.record({ task: summary }, clock.now())).length === 0) return { written: summary };
+    return { written: taskSummary({ id: task.id, contextId: task.contextId, status: { state: task.state } }) };
   }
 
   async #list(listing: A2aCall, request: ListRequest): Promise<Reply> {
-    const { ownership, rules } = this.parts;
+    const { ownership, finishedTasks, rules } = this.parts;
     const { memory, principal } = listing;
     const call = handlerCall(listing);
-    const read = (task: TaskRecord, historyLength = request.params.historyLength): Promise<JsonObject | undefined> =>
-      this.#listed(task, historyLength, call);
+    const view = viewOf(this.#id, call.headers, request.params);
+    const read = async (record: TaskRecord): Promise<MeasuredJson | undefined> => {
+      const known = finishedTasks.get(record, view);
+      if (known) return known;
+      const { written, state } = await this.#listed(record, request.params.historyLength, call);
+      const task = written && listedTask(written, request.params);
+      if (task && state === record.state && isTerminal(state)) finishedTasks.keep(record, view, task);
+      return task;
+    };
     // A task may have moved on since we last saw it, which changes its place and whether it matches.
     const moving = request.params.pageToken ? [] : await openTasks(ownership, principal.owner, MAX_REFRESHED_TASKS);
     for (let at = 0; at < moving.length; at += READS_AT_ONCE) {
-      await Promise.all(moving.slice(at, at + READS_AT_ONCE).map((record) => read(record, 0)));
+      await Promise.all(moving.slice(at, at + READS_AT_ONCE).map((record) => this.#listed(record, 0, call)));
       memory.reply(0);
     }
     const source = {
-      read: (records: readonly TaskRecord[]) =>
-        Promise.all(records.slice(0, READS_AT_ONCE).map((record) => read(record))),
+      read: (records: readonly TaskRecord[]) => Promise.all(records.slice(0, READS_AT_ONCE).map(read)),
       bytesRead: () => memory.replyBytes,
     };
     return listTasks(ownership, principal.owner, request, rules.limits, source);

@@ -1,14 +1,14 @@
 import { expect, test } from "bun:test";
 import { Lifetime } from "../../src/lib/lifetime.ts";
-import { ByteSemaphore } from "../../src/limits/byte-semaphore.ts";
+import { MemoryQueue } from "../../src/limits/memory-queue.ts";
 
 const MIB = 1024 * 1024;
 
 test("a holder past its share waits in order, keeps nobody out, and leaves nothing behind if it gives up", async () => {
-  const semaphore = new ByteSemaphore();
+  const queue = new MemoryQueue();
   const served: string[] = [];
   const acquire = (name: string, holder: string, mib: number, lifetime = new Lifetime()) =>
-    semaphore.acquire(holder, mib * MIB, lifetime).then(
+    queue.acquire(holder, mib * MIB, lifetime).then(
       (permit) => served.push(name) && permit,
       () => 0 as const,
     );
