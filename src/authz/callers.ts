@@ -15,6 +15,11 @@ function randomHex(): string {
   return randomUUID().replaceAll("-", "");
 }
 
+/** For an id that grants nothing. Ids that follow the clock keep the rows that name them together on disk. */
+function orderedHex(): string {
+  return Bun.randomUUIDv7("hex").replaceAll("-", "");
+}
+
 /** The value of our member of a `tracestate` header (W3C Trace Context §3.3), if it has one. */
 export function handleIn(tracestate: string | null): string | undefined {
   return /(?:^|,)[ \t]*aac=([^,]*?)[ \t]*(?:,|$)/.exec(tracestate ?? "")?.[1];
@@ -30,7 +35,7 @@ export function keptCaller(principal: Principal, isKept: boolean, retentionMs: n
   const predicates = principal.kind === "workload" ? principal.grant.limits.predicates : principal.predicates;
   const isLimited = setsLimits(predicates);
   const person = isKept && principal.kind === "token" ? principal.person : undefined;
-  const id = grant?.tokenId ?? (isLimited || person ? randomHex() + randomHex() : randomHex());
+  const id = grant?.tokenId ?? (isLimited || person ? randomHex() + randomHex() : orderedHex());
   const expiresAt = Math.min(principal.expiresAt, nowMs + MAX_CHAIN_SECONDS * 1000);
   return {
     // The scratch store finds a handle by the start of its token id. The rest is random.

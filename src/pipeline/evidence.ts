@@ -148,7 +148,8 @@ function entryOf(
   record: MessageRecord,
 ): EvidenceEntry {
   return {
-    id: messageRowId(record.kind, receiver, tokenId, record.request_sha256),
+    // Only a receipt looks a row up by its id. A caller without a chain gets none, and has a new id for each call.
+    id: grant ? messageRowId(record.kind, receiver, tokenId, record.request_sha256) : tokenId,
     taskId: message.taskId || taskRefKey(grant?.limits.predicates.get("task_ref") ?? ""),
     callerId,
     record,

@@ -1,6 +1,6 @@
 import { type Artifact, isOpen, type Message, type TaskStatus } from "../a2a/objects.ts";
 import { DAY_MS } from "../lib/clock.ts";
-import type { JsonBudget } from "../lib/json/counter.ts";
+import { type JsonBudget, type JsonSize, MeasuredJson } from "../lib/json/counter.ts";
 import { parseExact } from "../lib/json/exact.ts";
 import { marks } from "./batch.ts";
 import type { Schema, Transaction } from "./database.ts";
@@ -38,6 +38,8 @@ export const HOSTED_TASKS_SCHEMA: Schema = {
          AND json_valid(payload)`,
     // When the task got its present `deadline`.
     "ALTER TABLE hosted_tasks ADD COLUMN deadline_set_at INTEGER",
+    // These are a message's `JsonSize`. They are null for an older message, which is measured when it is read.
+    "ALTER TABLE hosted_messages ADD COLUMN nodes INTEGER; ALTER TABLE hosted_messages ADD COLUMN deepest INTEGER",
   ],
   postgres: {
     1: `CREATE TABLE hosted_tasks (id TEXT PRIMARY KEY, owner TEXT NOT NULL, context_id TEXT NOT NULL, received INTEGER NOT NULL,
@@ -72,6 +74,23 @@ const ID_STEP = 10;
 /** Gives null in place of a large value, so that reading many rows takes a bounded amount of memory. */
 function ifSmall(column: string): string {
   return `CASE WHEN octet_length(${column}) <= ${SMALL_MESSAGE_BYTES} THEN ${column} END AS ${column}`;
+}
+
+/**
+ * Joins a task's newest messages in the database, which is several times as fast as reading them as rows. In place of a
+ * large message, or of one that an engine stores in another form, it puts the message's id between newlines. Stored JSON has none.
+ */
+const JOIN_HISTORY = `SELECT group_concat(piece) AS joined, sum(bytes) AS bytes, sum(nodes) AS nodes, max(deepest) AS deepest,
+    count(*) - count(nodes) AS unmeasured
+  FROM (SELECT id, nodes, deepest, octet_length(body) AS bytes,
+      CASE WHEN octet_length(body) <= ${SMALL_MESSAGE_BYTES} AND body > ' ' THEN body ELSE '\n' || id || '\n' END AS piece
+    FROM hosted_messages WHERE task_id = +?1 AND id >= coalesce(
+      (SELECT id FROM hosted_messages WHERE task_id = +?1 ORDER BY id DESC LIMIT 1 OFFSET +?2), 0)
+    ORDER BY id) AS newest`;
+
+/** Messages as JSON with commas between, and their size together. */
+export interface JoinedMessages extends JsonSize {
+  joined: string;
 }
 
 /** A small task as it is stored. `status`, `artifacts` and each message are JSON. */
@@ -208,12 +227,9 @@ export class HostedTaskRows {
   async addMessage(taskId: string, message: Message, idempotencyKey: Buffer | null = null): Promise<boolean> {
     const body = JSON.stringify(message);
     this.bytesWritten += rowBytes(body);
-    await this.tx.run(
-      "INSERT INTO hosted_messages (task_id, repeat_key, body) VALUES (?, ?, ?)",
-      taskId,
-      idempotencyKey,
-      body,
-    );
+    const { nodes, deepest } = new MeasuredJson(body).shape;
+    const sql = "INSERT INTO hosted_messages (task_id, repeat_key, body, nodes, deepest) VALUES (?, ?, ?, ?, ?)";
+    await this.tx.run(sql, taskId, idempotencyKey, body, nodes, deepest);
     return body.length > SMALL_MESSAGE_BYTES;
   }
 
@@ -255,12 +271,18 @@ export class HostedTaskRows {
     return tasks;
   }
 
-  /** The JSON of a task's newest messages, oldest first. Gives nothing if one of them is large. */
-  async smallMessages(taskId: string, limit: number = MAX_HISTORY): Promise<string[] | undefined> {
-    const sql = `SELECT ${ifSmall("body")} FROM hosted_messages WHERE task_id = +? ORDER BY id DESC LIMIT +?`;
-    const rows = await this.tx.all<{ body: string | null }>(sql, taskId, Math.min(limit, MAX_HISTORY));
-    const bodies = rows.map(({ body }) => body);
-    return bodies.includes(null) ? undefined : (bodies.reverse() as string[]);
+  /** A task's newest messages, oldest first. Gives nothing unless each has a stored size and their bytes fit the budget. */
+  async joinedHistory(
+    taskId: string,
+    budget: JsonBudget,
+    limit: number = MAX_HISTORY,
+  ): Promise<JoinedMessages | undefined> {
+    type Joined = JoinedMessages & { bytes: number; unmeasured: number };
+    const row = await this.tx.get<Joined>(JOIN_HISTORY, taskId, Math.min(limit, MAX_HISTORY) - 1);
+    if (!row?.joined || row.unmeasured > 0 || !budget.hasRoomFor(row.bytes)) return undefined;
+    if (!row.joined.includes("\n")) return row;
+    const pieces = row.joined.split("\n").map((piece, index) => (index % 2 === 0 ? piece : this.#body(Number(piece))));
+    return { ...row, joined: (await Promise.all(pieces)).join("") };
   }
 
   /** The JSON of a task's newest messages that fit the budget, oldest first. `whole` is false if the budget cut it short. */

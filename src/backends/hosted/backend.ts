@@ -18,7 +18,6 @@ import { readContext } from "../../client/context.ts";
 import type { Call } from "../../http/call.ts";
 import { Refusal } from "../../lib/errors.ts";
 import { turnForHeavyWork } from "../../lib/event-loop.ts";
-import type { MeasuredJson } from "../../lib/json/counter.ts";
 import { FREE_BYTES } from "../../limits/memory.ts";
 import { StoreFault } from "../../store/database.ts";
 import type { Leases } from "../../store/leases.ts";
@@ -88,24 +87,16 @@ export class HostedBackend implements A2aBackend {
 
   async #list({ memory, principal }: A2aCall, request: ListRequest): Promise<Answer> {
     const { tasks, rules } = this.parts;
-    let bytesRead = 0;
-    const count = (bytes: number): boolean => {
-      bytesRead += bytes;
-      memory.reply(bytesRead);
-      return bytesRead <= rules.limits.maxBytes && memory.mayReply;
-    };
-    const read = (records: readonly TaskRecord[]): Promise<(MeasuredJson | undefined)[]> => {
-      memory.assertMayReply();
-      return tasks.listed(
-        records.map(({ id }) => id),
-        principal,
-        request.params,
-        count,
-      );
-    };
+    const reading = { memory, bytes: 0 };
     const reply = await listTasks(visibleTasks(tasks, principal), principal.owner, request, rules.limits, {
-      read,
-      bytesRead: () => bytesRead,
+      read: (records) =>
+        tasks.listed(
+          records.map(({ id }) => id),
+          principal,
+          request.params,
+          reading,
+        ),
+      bytesRead: () => reading.bytes,
     });
     memory.reply(reply.bytes.length);
     await tasks.synced();

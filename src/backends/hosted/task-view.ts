@@ -3,7 +3,7 @@
 import type { Message, Task } from "../../a2a/objects.ts";
 import type { Reply } from "../../a2a/reply.ts";
 import type { RpcId } from "../../a2a/rpc.ts";
-import { JsonBudget, type JsonLimits, MeasuredJson } from "../../lib/json/counter.ts";
+import { JsonBudget, type JsonLimits, type JsonSize, MeasuredJson } from "../../lib/json/counter.ts";
 import { parseExact } from "../../lib/json/exact.ts";
 import type { HostedTaskRows } from "../../store/hosted-tasks.ts";
 
@@ -17,8 +17,24 @@ export interface TaskView {
   json: Uint8Array;
 }
 
-function withHistory(head: string, messages: readonly string[]): MeasuredJson {
-  return new MeasuredJson(`${head.slice(0, -1)},"history":[${messages.join(",")}]}`);
+function withHistory(head: string, joined: string, shape?: JsonSize): MeasuredJson {
+  return new MeasuredJson(`${head.slice(0, -1)},"history":[${joined}]}`, shape);
+}
+
+async function withStoredHistory(
+  rows: HostedTaskRows,
+  limits: JsonLimits,
+  { id, head }: { id: string; head: string },
+  historyLength: number | undefined,
+): Promise<MeasuredJson | undefined> {
+  const history = await rows.joinedHistory(id, new JsonBudget(limits), historyLength);
+  if (!history) return undefined;
+  const { nodes, deepest } = new MeasuredJson(head).shape;
+  // The list is one more node, and a message lies inside it and the task.
+  return withHistory(head, history.joined, {
+    nodes: nodes + 1 + history.nodes,
+    deepest: Math.max(deepest, history.deepest + 2),
+  });
 }
 
 /**
@@ -32,13 +48,14 @@ export async function taskJson(
   historyLength: number | undefined,
 ): Promise<MeasuredJson> {
   if (historyLength === 0) return new MeasuredJson(head);
-  // Nearly every history fits whole, which one measurement shows.
-  const all = known?.slice(-(historyLength ?? known.length)) ?? (await rows.smallMessages(id, historyLength));
-  const whole = all && withHistory(head, all);
+  // Nearly every history fits whole, so that is tried first.
+  const whole = known
+    ? withHistory(head, known.slice(-(historyLength ?? known.length)).join(","))
+    : await withStoredHistory(rows, limits, { id, head }, historyLength);
   if (whole && new JsonBudget(limits).take(whole, TASK_DEPTH)) return whole;
   const budget = new JsonBudget(limits);
   budget.take(head, TASK_DEPTH);
-  return withHistory(head, (await rows.history(id, budget, historyLength)).messages);
+  return withHistory(head, (await rows.history(id, budget, historyLength)).messages.join(","));
 }
 
 export function wholeTask({ json }: Pick<TaskView, "json">): Task {

@@ -158,18 +158,20 @@ export class HostedTasks {
   }
 
   /**
-   * The tasks of a list, with nothing in place of one that the reader may no longer see. It stops early once `mayGoOn`,
-   * which is told of the bytes read for each task, says so. Call `synced` before they are passed on.
+   * The tasks of a list, with nothing in place of one that the reader may no longer see. It adds what it reads to
+   * `reading`, and stops once that is a body's worth. Call `synced` before they are passed on.
    */
   listed(
     ids: readonly string[],
     reader: Principal,
     { historyLength, includeArtifacts = false }: ListRequest["params"],
-    mayGoOn: (bytes: number) => boolean,
+    reading: { memory: MemoryReservation; bytes: number },
   ): Promise<(MeasuredJson | undefined)[]> {
     return this.database.read(async (tx) => {
       const change = this.#begin(tx, () => {});
       const { rows } = change;
+      const { maxBytes } = this.settings().limits;
+      reading.memory.assertMayReply();
       const wanted = { artifacts: includeArtifacts, messages: historyLength !== 0 };
       const small = await rows.smallTasks(reader.owner, ids, wanted);
       const found: (MeasuredJson | undefined)[] = [];
@@ -178,8 +180,10 @@ export class HostedTasks {
         const text = small.get(id) ?? (await this.#textFor(change, id, reader, includeArtifacts));
         const task = text && (await change.listed(text, historyLength));
         found.push(task);
-        if (!mayGoOn(Math.max(rows.bytesRead, task?.bytes.length ?? 0))) break;
+        reading.bytes += Math.max(rows.bytesRead, task?.bytes.length ?? 0);
+        if (reading.bytes > maxBytes) break;
       }
+      reading.memory.reply(reading.bytes);
       return found;
     });
   }

@@ -148,14 +148,17 @@ export function measureJson(bytes: Uint8Array, { maxBytes, maxDepth, maxNodes }:
   return { nodes, deepest, members, mayLoseDigits };
 }
 
+export type JsonSize = Pick<JsonShape, "nodes" | "deepest">;
+
 /** A piece of JSON with what it takes of a body's limits, so that it can be counted many times and measured once. */
 export class MeasuredJson {
   readonly bytes: Uint8Array;
-  readonly shape: JsonShape;
+  readonly shape: JsonSize;
 
-  constructor(json: string) {
+  /** `shape` is for JSON that is made of pieces which have been measured already. */
+  constructor(json: string, shape?: JsonSize) {
     this.bytes = Buffer.from(json);
-    this.shape = measureJson(this.bytes, NO_JSON_LIMITS);
+    this.shape = shape ?? measureJson(this.bytes, NO_JSON_LIMITS);
   }
 }
 

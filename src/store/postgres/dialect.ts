@@ -27,6 +27,8 @@ export function translateStatement(sql: string, signature: string): string {
   return (
     numbered
       .replace(/\bINDEXED BY \w+/g, "")
+      // SQLite joins texts in the order of a subquery's rows, which is always that of `id`. PostgreSQL has to be told.
+      .replace(/\bgroup_concat\((\w+)\)/g, "string_agg($1, ',' ORDER BY id)")
       // PostgreSQL has no truth value for a number, and would give a sum as a decimal string.
       .replace(/\bWHERE (\w+)$/, "WHERE $1 <> 0")
       .replace(SUM, "$&::bigint")

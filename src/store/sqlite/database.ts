@@ -31,7 +31,9 @@ export class SqliteDatabase implements Database {
   /** The work that waits for its turn. Undefined while nothing runs. */
   #queue: (() => void)[] | undefined;
   #batch: PromiseWithResolvers<void> | undefined;
+  /** How many transactions have changed a row, and how many rows the connection had changed after the last of them. */
   #commits = 0;
+  #changedRows = 0;
   #syncedCommits = 0;
   #syncing: Promise<void> | undefined;
   #syncFailed = false;
@@ -202,9 +204,13 @@ export class SqliteDatabase implements Database {
   #endBatch(): void {
     if (!this.#batch) return;
     this.#prepared("COMMIT").run();
-    this.#commits++;
     this.#batch.resolve();
     this.#batch = undefined;
+    // Work that only read has put nothing in the log. It still waits for the sync of earlier commits, which it may have seen.
+    const { rows } = this.#prepared("SELECT total_changes() AS rows").get() as { rows: number };
+    if (rows === this.#changedRows) return;
+    this.#changedRows = rows;
+    this.#commits++;
     this.#backgroundSync ??= setTimeout(() => {
       this.#backgroundSync = undefined;
       this.#sync().catch(() => {});
