@@ -3,7 +3,9 @@
 
 import { OperatorError } from "../../lib/errors.ts";
 import { marks } from "../batch.ts";
+import { CLOCK_SCHEMA } from "../clock-record.ts";
 import type { Database, Schema, SqlValue, Transaction } from "../database.ts";
+import { REPLAY_SCHEMA } from "../replay-journal.ts";
 import { SCHEMAS } from "../schemas.ts";
 import type { PostgresDatabase } from "./database.ts";
 import { USED_PROOFS_SCHEMA } from "./replay.ts";
@@ -45,7 +47,8 @@ export class AgentImport {
   async copyDatabase(source: Database): Promise<void> {
     const formats = await source.read((tx) => tx.all<{ name: string }>("SELECT name FROM formats"));
     const names = formats.map((format) => format.name);
-    const unknown = names.find((name) => name !== "replay" && !SCHEMAS.some((schema) => schema.name === name));
+    const known = [...SCHEMAS, REPLAY_SCHEMA, CLOCK_SCHEMA];
+    const unknown = names.find((name) => !known.some((schema) => schema.name === name));
     if (unknown) throw new OperatorError(`The state holds ${unknown}, from a newer release. Run that release.`);
     for (const schema of SCHEMAS.filter(({ name }) => names.includes(name)))
       await Promise.all([source.migrate(schema), this.target.migrate(schema)]);
