@@ -11,7 +11,7 @@ import { type Contender, compare, scaled } from "./measure.ts";
 import { receiverFor } from "./receiving.ts";
 import { seedOutcomes, seedTasks } from "./seed.ts";
 import { instantPeer } from "./sending.ts";
-import { a2aShot, dispatches, inbound, newKey, siteWithAgent, startPinned } from "./stage.ts";
+import { a2aShot, dispatches, distinctCopies, inbound, newKey, siteWithAgent, startPinned } from "./stage.ts";
 
 const MILLION = 1_000_000;
 
@@ -21,8 +21,8 @@ export async function bodies(): Promise<void> {
   const row = { sku: "OAK-2207", description: "Eiken vloerdeel, geölied", quantity: 40, tags: ["fsc", "eu"] };
   const sized = (kilobytes: number): Contender => {
     const rows = Array.from({ length: (kilobytes * 1024) / JSON.stringify(row).length }, () => row);
-    const { body } = a2aShot({}, sendMessage("", { parts: [{ data: { rows } }] }));
-    const shot = (): Shot => a2aShot(caller.credentials(site), body);
+    const copy = distinctCopies(sendMessage("", { parts: [{ data: { rows } }] }));
+    const shot = (): Shot => a2aShot(caller.credentials(site), copy());
     return inbound(`${kilobytes} KB`, site, shot, Math.min(4000, 128_000 / kilobytes));
   };
   await compare("Verified calls, by the size of a data part", [1, 16, 64, 256].map(sized));

@@ -1,7 +1,7 @@
 // Large bodies: what each costs, and what many at once do to memory and to another caller.
 import { randomBytes } from "node:crypto";
 import { inParallel, keptConnections, memory, type Shot } from "../support/load.ts";
-import { asBytes, type Json, sendMessage } from "../support/messages.ts";
+import { type Json, sendMessage } from "../support/messages.ts";
 import { figure, printTable } from "../support/table.ts";
 import { type Contender, compare, scaled } from "./measure.ts";
 import { Rivals } from "./rivals.ts";
@@ -9,6 +9,7 @@ import { instantPeer } from "./sending.ts";
 import {
   a2aShot,
   asking,
+  distinctCopies,
   inbound,
   newKey,
   serverScript,
@@ -98,14 +99,6 @@ const LOADS: Load[] = [
   { name: "Files of 5 MB, hosted", count: 40, width: 8, request: () => asking("task", file()), profile: "hosted" },
   { name: "Files of 5 MB, sent", count: 50, request: () => asking("slow", file()), isSent: true },
 ];
-
-/** Makes copies of a request that differ in their message id, so that none is answered as a repeat. */
-function distinctCopies(request: Json): () => Buffer {
-  const body = asBytes(request);
-  const at = body.indexOf(request.params.message.messageId.slice(-12));
-  return () =>
-    Buffer.concat([body.subarray(0, at), Buffer.from(randomBytes(6).toString("hex")), body.subarray(at + 12)]);
-}
 
 export async function pressure(): Promise<void> {
   const peer = await instantPeer();

@@ -1,4 +1,4 @@
-import { randomUUID } from "node:crypto";
+import { randomBytes, randomUUID } from "node:crypto";
 import { join } from "node:path";
 import { signPairing } from "../../src/client/pairing.ts";
 import { eventually, onCleanUp } from "../support/binary.ts";
@@ -68,6 +68,14 @@ export function a2aShot(headers: Record<string, string>, request: Json = sendMes
 export function asking(behaviour: "task" | "paced" | "slow", parts: Json[] = [{ text: TEXT }]): Json {
   const request = sendMessage("", { messageId: `${behaviour}:${randomUUID()}`, parts });
   return { ...request, id: behaviour, method: behaviour === "paced" ? "SendStreamingMessage" : request.method };
+}
+
+/** Makes copies of a request that differ in their message id, so that none is answered as a repeat. */
+export function distinctCopies(request: Json): () => Buffer {
+  const body = asBytes(request);
+  const at = body.indexOf(request.params.message.messageId.slice(-12));
+  return () =>
+    Buffer.concat([body.subarray(0, at), Buffer.from(randomBytes(6).toString("hex")), body.subarray(at + 12)]);
 }
 
 /** The same server and credentials with other requests. */
