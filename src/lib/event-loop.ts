@@ -15,7 +15,7 @@ export function nextLoopIteration(): Promise<void> {
 
 /** Work on a body of this size takes no longer than the rest of its call. */
 const LIGHT_BYTES = 8192;
-/** After heavy work that took longer than this, the loop rests for as long, so that light calls can finish all their steps. */
+/** The loop rests for as long as heavy work took beyond this, so that light calls can finish all their steps. */
 const LONG_WORK_MS = 2;
 const LONGEST_REST_MS = 50;
 /** Each large body leaves several copies of itself behind, which the runtime by itself collects too late. */
@@ -57,8 +57,8 @@ function giveTurn(): void {
   collectIfDue();
   begin();
   setImmediate(() => {
-    const tookMs = performance.now() - started;
-    if (tookMs > LONG_WORK_MS) setTimeout(giveTurn, Math.min(tookMs, LONGEST_REST_MS));
+    const restMs = Math.min(performance.now() - started - LONG_WORK_MS, LONGEST_REST_MS);
+    if (restMs > 0) setTimeout(giveTurn, restMs);
     else giveTurn();
   });
 }
