@@ -1,8 +1,18 @@
-import { decodeJwt, errors, type JWTPayload, type JWTVerifyGetKey, jwtVerify } from "jose";
+import {
+  decodeJwt,
+  errors,
+  type JWTPayload,
+  type JWTVerifyGetKey,
+  type JWTVerifyResult,
+  jwtVerify,
+  type ResolvedKey,
+} from "jose";
 import type { Human } from "../authority/issuer.ts";
+import { sha256 } from "../identity/keys.ts";
 import { providerCaller } from "../identity/provider-names.ts";
 import type { Clock } from "../lib/clock.ts";
 import { Refusal } from "../lib/errors.ts";
+import { RecentMap } from "../lib/recent-map.ts";
 import { SCOPES, type Scope } from "../store/policy-schema.ts";
 
 /** RFC 8725 §3.1: only these algorithms, all of which have public keys. */
@@ -11,6 +21,10 @@ const ALGORITHMS = "RS256 RS384 RS512 PS256 PS384 PS512 ES256 ES384 ES512 EdDSA 
 const MAX_AHEAD_SECONDS = 30;
 /** OpenID Connect Core 1.0 §2. */
 const MAX_SUBJECT_LENGTH = 255;
+const MAX_REMEMBERED_TOKENS = 1024;
+const MAX_REMEMBERED_CHARS = 4096;
+/** A key set chooses its key by the protected header alone. */
+const NO_TOKEN = { payload: "", signature: "" };
 
 /** An entry of `identity_providers`. */
 export interface IdentityProvider {
@@ -34,6 +48,8 @@ export interface AccessToken {
   /** Absent if the token was issued to a program, as with client credentials. */
   person: Human | undefined;
 }
+
+type SignedToken = JWTVerifyResult & ResolvedKey & { provider: IdentityProvider };
 
 type InvalidCode = "ERR_ACCESS_TOKEN_INVALID" | "ERR_HUMAN_TOKEN_INVALID";
 
@@ -75,6 +91,9 @@ function reasonFor(error: unknown): string {
 
 /** Verifies JWT access tokens from the listed providers, as RFC 9068 §4 and RFC 8725 §3 ask. */
 export class IdentityProviders {
+  /** By the hash of the token. A caller sends one token for many minutes, and its signature costs more than its call. */
+  readonly #verified = new RecentMap<SignedToken>(MAX_REMEMBERED_TOKENS);
+
   constructor(
     readonly list: readonly IdentityProvider[],
     private readonly clock: Clock,
@@ -96,11 +115,15 @@ export class IdentityProviders {
     return person;
   }
 
-  async #verify(text: string): Promise<AccessToken> {
+  /** A token is remembered only with the key that verified it, so it is verified again once that key is replaced. */
+  async #signed(text: string): Promise<SignedToken> {
+    const digest = sha256(text, "base64url");
+    const known = this.#verified.get(digest);
+    if (known && known.key === (await known.provider.keys(known.protectedHeader, NO_TOKEN))) return known;
     const { iss } = decodeJwt(text);
     const provider = this.list.find(({ issuer }) => issuer === iss);
     if (!provider) throw new TokenError("its iss is not in identity_providers");
-    const { payload: claims, protectedHeader } = await jwtVerify(text, provider.keys, {
+    const verified = await jwtVerify(text, provider.keys, {
       algorithms: ALGORITHMS,
       issuer: provider.issuer,
       audience: provider.audience,
@@ -108,15 +131,23 @@ export class IdentityProviders {
       clockTolerance: MAX_AHEAD_SECONDS,
       currentDate: new Date(this.clock.now()),
     });
+    const signed = { ...verified, provider };
+    if (text.length <= MAX_REMEMBERED_CHARS) this.#verified.set(digest, signed);
+    return signed;
+  }
+
+  async #verify(text: string): Promise<AccessToken> {
+    const { payload: claims, protectedHeader, provider } = await this.#signed(text);
     // RFC 8725 §3.11: the type keeps an ID token or a logout token from passing as an access token.
     const type = String(protectedHeader.typ ?? "JWT")
       .toLowerCase()
       .replace(/^application\//, "");
     if (type !== provider.tokenType.toLowerCase()) throw new TokenError(`its typ is not ${provider.tokenType}`);
-    const { sub, exp = 0, iat = 0, auth_time: signedInAt } = claims;
+    const { sub, exp = 0, iat = 0, nbf = 0, auth_time: signedInAt } = claims;
     const now = this.clock.now();
     if (exp * 1000 <= now) throw new TokenError("it has expired");
     if (iat > now / 1000 + MAX_AHEAD_SECONDS) throw new TokenError("its iat is in the future");
+    if (nbf > now / 1000 + MAX_AHEAD_SECONDS) throw new TokenError("its nbf is not accepted");
     if (typeof sub !== "string" || !sub || sub.length > MAX_SUBJECT_LENGTH || !sub.isWellFormed())
       throw new TokenError(`its sub is not text of 1 to ${MAX_SUBJECT_LENGTH} characters`);
     // RFC 9449 §7.2: a token that is bound to a key is not a Bearer token.

@@ -1,6 +1,7 @@
 import { readFileSync } from "node:fs";
 import { uptime } from "node:os";
 import { Refusal } from "../lib/errors.ts";
+import { batched, rowMarks } from "./batch.ts";
 import type { Database, Schema, Transaction } from "./database.ts";
 import { type ForgottenProofs, withForgotten } from "./forgotten-proofs.ts";
 
@@ -34,6 +35,13 @@ export function bootId(): string {
  * crash of the process and may not be after one of the machine.
  */
 export class ReplayJournal {
+  readonly #insert = batched(
+    (work) => this.database.commit(work),
+    async (tx, rows: number[][]) => {
+      await tx.run(`INSERT INTO replay_claims VALUES ${rowMarks(rows)}`, ...rows.flat());
+      return rows;
+    },
+  );
   private constructor(
     private readonly database: Database,
     /** What earlier runs left behind. */
@@ -74,7 +82,7 @@ export class ReplayJournal {
 
   async append(entry: number, key: number, expiresAt: number): Promise<void> {
     try {
-      await this.database.commit((tx) => tx.run("INSERT INTO replay_claims VALUES (?, ?, ?)", entry, key, expiresAt));
+      await this.#insert([entry, key, expiresAt]);
     } catch (error) {
       throw new Refusal("ERR_REPLAY_AUTHORITY_UNAVAILABLE", null, { cause: Refusal.from(error).cause });
     }

@@ -1,18 +1,30 @@
 import { readFileSync } from "node:fs";
 import canonicalize from "canonicalize";
 import type * as z from "zod";
-import { isObject } from "./admit.ts";
+import { isObject, type JsonObject } from "./admit.ts";
 
 /** The RFC 8785 form. It reads every number as a double, and throws on a lone surrogate or an infinite one. */
 export function canonicalJson(value: unknown): string {
   return canonicalize(JSON.parse(JSON.stringify(value))) ?? "null";
 }
 
+/** A sorted copy is several times quicker to write than the same order by a replacer of `JSON.stringify`. */
+function withSortedMembers(value: unknown): unknown {
+  if (typeof value !== "object" || value === null) return value;
+  if (Array.isArray(value)) return value.map(withSortedMembers);
+  if (!isObject(value)) return value;
+  const sorted: JsonObject = {};
+  for (const name of Object.keys(value).sort()) {
+    const member = withSortedMembers(value[name]);
+    if (name === "__proto__") Object.defineProperty(sorted, name, { value: member, enumerable: true });
+    else sorted[name] = member;
+  }
+  return sorted;
+}
+
 /** The same text for equal values in any member order. Unlike RFC 8785, it never rounds a number or throws. */
 export function sortedJson(value: unknown): string {
-  return JSON.stringify(value, (_, item: unknown) =>
-    isObject(item) ? Object.fromEntries(Object.entries(item).sort(([a], [b]) => (a < b ? -1 : 1))) : item,
-  );
+  return JSON.stringify(withSortedMembers(value));
 }
 
 export function jsonBytes(value: unknown): Buffer {
