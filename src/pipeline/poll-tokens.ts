@@ -1,4 +1,5 @@
 import type { Operation } from "../a2a/operation.ts";
+import { taskIdOf } from "../a2a/request.ts";
 import type { Grant } from "../authority/grant.ts";
 import { expiryOf } from "../authority/limits.ts";
 import type { Call } from "../http/call.ts";
@@ -8,15 +9,17 @@ import { type Basis, delegate } from "./authority.ts";
 import type { AgentContext } from "./context.ts";
 
 const MAX_TOKENS = 1024;
-/** A token is used again only while it has this long to live. */
+/** A token serves another poll while it has this long to live. */
 const LEAST_LIFE_MS = 60_000;
+/** A turn or a stream may need its authority for long, so it takes a token only while this share of its life is left. */
+const LEAST_SHARE = 0.95;
 
 /** A change of the configuration gives the agent a new context, and so new tokens. */
 const tokensOf = new WeakMap<AgentContext, RecentMap<{ destination: Destination; grant: Grant }>>();
 
 /**
- * The token for one send. Polls of one task under the agent's own authority share a token, so that the peer verifies its
- * root once. Each still has a proof of its own.
+ * The token for one send. The polls and later turns of one task under the agent's own authority share a token unless they
+ * bring limits, so that the peer verifies its root once. Each still has a proof of its own.
  */
 export function tokenFor(
   agent: AgentContext,
@@ -26,17 +29,19 @@ export function tokenFor(
   basis: Basis,
 ): Grant | undefined {
   const { origination, caller, predicates, draw } = basis;
-  const request = operation.kind === "a2a" ? operation.request : undefined;
-  if (request?.method !== "GetTask" || !origination || caller || predicates.size > 0 || draw?.amount)
+  const taskId = operation.kind === "a2a" ? taskIdOf(operation.request) : undefined;
+  const isPoll = operation.kind === "a2a" && operation.request.method === "GetTask";
+  if (!taskId || !origination || caller || predicates.size > 0 || (isPoll ? draw?.amount : draw))
     return delegate(agent, call, operation, destination, basis);
   const { iss, sub, verified } = origination.human;
   // The mirror makes up a task_ref for each request, whereas the agent chooses that of a dispatch.
   const taskRef = call.route === "mirror" ? undefined : basis.taskRef;
-  const key = JSON.stringify([destination.name, request.params.id, origination.className, iss, sub, verified, taskRef]);
+  const key = JSON.stringify([destination.name, taskId, origination.className, iss, sub, verified, taskRef]);
   const tokens = tokensOf.getOrInsertComputed(agent, () => new RecentMap(MAX_TOKENS));
   const kept = tokens.get(key);
   const lifeMs = kept?.destination === destination ? expiryOf(kept.grant.limits) * 1000 - agent.clock.now() : 0;
-  if (lifeMs > LEAST_LIFE_MS) return kept?.grant;
+  const wholeMs = kept ? (expiryOf(kept.grant.limits) - kept.grant.token.root.issuedAt) * 1000 : 0;
+  if (lifeMs > Math.max(LEAST_LIFE_MS, isPoll ? 0 : LEAST_SHARE * wholeMs)) return kept?.grant;
   const grant = delegate(agent, call, operation, destination, basis);
   if (grant) tokens.set(key, { destination, grant });
   return grant;

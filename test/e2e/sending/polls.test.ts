@@ -6,7 +6,7 @@ import { keepsTasks } from "../../support/task-agent.ts";
 
 afterAll(cleanUp);
 
-test("polls of one task share a token, which stops working when its organization is removed", async () => {
+test("polls and later turns of one task share a token, which stops working when its organization is removed", async () => {
   const [from, to] = await Promise.all([Site.init("from"), Site.init("to")]);
   await connect(from, to);
   const agent = to.agent(keepsTasks());
@@ -17,9 +17,11 @@ test("polls of one task share a token, which stops working when its organization
     verdict(await answered(from.mirror("to", rpc("GetTask", { id }))));
   const [first, second] = [await open(), await open()];
   for (const id of [first, first, second]) expect(await poll(id)).toBe("200");
+  for (const headers of [undefined, { "x-aac-predicates": '{"amount_max": "5"}' }])
+    await from.mirror("to", sendMessage("COMPLETED", { taskId: first }), headers);
   const roots = agent.calls.map((call) => call.context.chain?.rootTokenId);
-  expect(roots.map((root) => roots.indexOf(root))).toEqual([0, 1, 2, 2, 4]);
+  expect(roots.map((root) => roots.indexOf(root))).toEqual([0, 1, 2, 2, 4, 2, 6]);
 
   await to.must("peer", "remove", "from");
-  expect([await poll(first), agent.calls.length]).toEqual(["502 ERR_A2A_REMOTE_REJECTED", 5]);
+  expect([await poll(first), agent.calls.length]).toEqual(["502 ERR_A2A_REMOTE_REJECTED", 7]);
 });
