@@ -117,13 +117,15 @@ export const keyCreate: Command = {
     assertClassExists(site, agents, key.class_of_action);
     const curl = curlFor(config, key);
     await changePolicy(policyHomeOf(input), (policy) => {
-      const earlier = policy.keys.find((one) => one.name === name);
+      // An agent's database may ignore case, and would then take two such names for one caller.
+      const earlier = policy.keys.findLast((one) => one.name.toLowerCase() === name.toLowerCase());
       if (earlier?.revoked_at) {
         throw new OperatorError(
-          `${name} is the name of a revoked key, and a new key would get whatever the agent has stored for key:${name}. Choose another name.`,
+          `${earlier.name} is the name of a revoked key, and a new key would get whatever the agent has stored for key:${earlier.name}. Choose another name.`,
         );
       }
-      if (earlier) throw new OperatorError(`There is already a key called ${name}. Rotate it, or choose another name.`);
+      if (earlier)
+        throw new OperatorError(`There is already a key called ${earlier.name}. Rotate it, or choose another name.`);
       policy.keys = [...policy.keys, key];
     });
     input.result({ ...publicPart(key), key: secret }, secret);

@@ -118,6 +118,7 @@ describe("revocation", () => {
 
     const again = await shop.cli("key", "create", "leaving");
     expect(again).toEqual({ code: 1, stdout: "", stderr: expect.stringContaining("name of a revoked key") });
+    expect(await shop.cli("key", "create", "Leaving")).toEqual(again);
     const heir = await callerFrom("create", "leaving-2");
     expect((await heir(rpc("GetTask", { id: asking }))).code).toBe(-32001);
     expect((await heir(rpc("ListTasks", {}))).json.result.totalSize).toBe(0);
