@@ -9,13 +9,15 @@ import type { Config } from "../config/load.ts";
 import { ConfigError } from "../config/source.ts";
 import { type StatePaths, statePathsOf } from "../config/state-paths.ts";
 import { warningsOf } from "../config/warnings.ts";
+import { acceptedSecrets } from "../http/pairing-secret.ts";
+import { sha256 } from "../identity/keys.ts";
 import { isTenantId, type SpiffeId, trustDomainOf } from "../identity/spiffe.ts";
 import { messageOf } from "../lib/errors.ts";
 import { describeLosses } from "../store/lost-state.ts";
 import { DESTINATION_NAME, DESTINATION_NAME_RULE } from "../store/policy-schema.ts";
 import { canBeClosed, othersMayWrite, stateFolderProblem } from "../store/private-paths.ts";
 import { stateFileProblem } from "../store/sqlite/open.ts";
-import { eachAgent } from "./agent-options.ts";
+import { eachAgent, type ReadAgent } from "./agent-options.ts";
 import { type Command, tell } from "./command.ts";
 import { lostFilesOf, MIGRATION_OPTIONS, migrationFlags, openSite, type Site } from "./context.ts";
 
@@ -112,12 +114,27 @@ export function checkSite(
   return { errors, warnings };
 }
 
+/** An agent that has another's pairing secret can send with that one's identity, and can pose as the sidecar to it. */
+function sharedSecretProblems(agents: readonly ReadAgent[]): string[] {
+  const holders = new Map<string, string>();
+  return agents.flatMap(({ name, config }) => {
+    const secret = config?.sidecar.agent_invoke_auth?.secret_file.content;
+    const others = (secret ? acceptedSecrets(secret) : []).map((one) => holders.getOrInsert(sha256(one), name));
+    const other = others.find((holder) => holder !== name);
+    return other
+      ? `agent ${name}: it has the pairing secret of ${other}, so each can act as the other; give it a secret of its own in sidecar.agent_invoke_auth.secret_file`
+      : [];
+  });
+}
+
 /** The site's own result, and then what is different for each added agent. */
 function checkEveryAgent(site: Site, flags: ReturnType<typeof migrationFlags>): CheckResult {
   const shared = checkSite(site, flags);
   const all = structuredClone(shared);
 
-  for (const { name, config, problem } of eachAgent(site).slice(1)) {
+  const agents = eachAgent(site);
+  all.errors.push(...sharedSecretProblems(agents));
+  for (const { name, config, problem } of agents.slice(1)) {
     const own = config ? checkSite({ ...site, config }, flags) : { errors: problem?.split("\n") ?? [], warnings: [] };
     for (const kind of ["errors", "warnings"] as const) {
       const added = own[kind].filter((text) => text.startsWith("agent.") || !shared[kind].includes(text));

@@ -1,5 +1,6 @@
 // `check` lets no setting pass in silence that the sidecar would cut down or leave unused.
 import { afterAll, expect, test } from "bun:test";
+import { copyFileSync } from "node:fs";
 import { AddedAgent } from "../../support/added-agent.ts";
 import { cleanUp } from "../../support/binary.ts";
 import type { Json } from "../../support/messages.ts";
@@ -71,4 +72,13 @@ test("an added agent's file is held to the same rules, and need not name a state
   expect([await reported(site, "warnings"), (await site.cli("check")).code]).toEqual([[], 0]);
   agent.edit((config) => (config.classes_of_action = { slow: { valid_for: "3d" } }));
   expect(await reported(site, "errors")).toEqual(["classes_of_action.slow.valid_for"]);
+});
+
+test("two agents with one pairing secret are an error", async () => {
+  const site = await Site.init("first");
+  const added = await AddedAgent.to(site, "second");
+  expect((await site.cli("check")).code).toBe(0);
+  copyFileSync(site.path("agent/pairing.secret"), added.path("agent/pairing.secret"));
+  const { code, stderr } = await site.cli("check");
+  expect([code, stderr]).toEqual([1, expect.stringContaining("agent second: it has the pairing secret of first")]);
 });
