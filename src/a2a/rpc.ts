@@ -24,6 +24,12 @@ export const RPC_CODES = {
 
 export type RpcReason = keyof typeof RPC_CODES;
 
+/** Whether a server that answers with this code has turned the request down. Any other error may come after it has acted. */
+export function isRejection(code: number | undefined): boolean {
+  if (code === RPC_CODES.INTERNAL_ERROR || code === RPC_CODES.INVALID_AGENT_RESPONSE) return false;
+  return Object.values(RPC_CODES).some((known) => known === code);
+}
+
 /** The `error` member of a response. Each item of `data` has an `@type` (A2A §9.5). */
 export interface RpcErrorObject {
   code: number;

@@ -13,7 +13,7 @@ import {
   type TaskRequest,
   taskIdOf,
 } from "../../a2a/request.ts";
-import { RPC_CODES, taskNotFound } from "../../a2a/rpc.ts";
+import { isRejection, RPC_CODES, taskNotFound } from "../../a2a/rpc.ts";
 import { askForSummary, askOrConfirmCancel, isUnreadable } from "../../a2a/task-summary.ts";
 import type { Audit } from "../../audit/audit.ts";
 import { spentInMetadata } from "../../authz/budgets.ts";
@@ -178,8 +178,7 @@ export class ProxyBackend implements A2aBackend {
       if (task && !isActive(task.status.state) && !isSnapshot) releaseTask?.();
       else if (task && isFirst && !sent.taskId && answer.events)
         releaseTask = await retryWhileAway(call.lifetime, () => ownership.lockTask(task.id));
-      // An agent that answers with an error has said that it did not take the message.
-      if (firstCopy && isFirst) firstCopy.mayHaveActed = reply.errorCode === undefined;
+      if (firstCopy && isFirst) firstCopy.mayHaveActed = !isRejection(reply.errorCode);
       if (isFirst) firstCopy?.end(firstReply(reply, answer));
       isFirst = false;
     });

@@ -61,7 +61,7 @@ test.each(["unary", "full", "hosted"])(
 describe("in front of an agent's own server", () => {
   test("a repeat that makes the agent work again is counted", async () => {
     const [site, peer] = await limitedSite("full", { per_caller: "2/h" });
-    const agent = site.agent(({ json }) => ({ jsonrpc: "2.0", id: json.id, error: { code: -32603, message: "No" } }));
+    const agent = site.agent(({ json }) => ({ jsonrpc: "2.0", id: json.id, error: { code: -32602, message: "No" } }));
     const request = sendMessage();
     const outcomes = [await peer.call(site, request), await peer.call(site, request), await peer.call(site, request)];
     expect([outcomes.map(({ status }) => status), agent.calls.length]).toEqual([[200, 200, 429], 2]);

@@ -79,9 +79,27 @@ describe("with the settings that init writes", () => {
     ]);
   });
 
+  test.each([-32603, -32000, 7])(
+    "after the agent's error %d, a repeat gets that error and is not delivered",
+    async (code) => {
+      const request = sendMessage();
+      agent.behaviour = ({ json }) => ({
+        jsonrpc: "2.0",
+        id: json.id,
+        error: { code, message: "It paid, then failed" },
+      });
+      const answers = [
+        await ada(request),
+        await ada(request),
+        await ada({ ...request, method: "SendStreamingMessage" }),
+      ];
+      expect([answers.map(({ code }) => code), deliveries(agent, request)]).toEqual([[code, code, code], 1]);
+    },
+  );
+
   test("a message is delivered again only if the agent refused it or was not reached", async () => {
     const [refused, unreached, broken] = [sendMessage(), sendMessage(), sendMessage()];
-    agent.behaviour = ({ json }) => ({ jsonrpc: "2.0", id: json.id, error: { code: -32603, message: "Try later" } });
+    agent.behaviour = ({ json }) => ({ jsonrpc: "2.0", id: json.id, error: { code: -32602, message: "Not yet" } });
     await ada(refused);
     agent.behaviour = () => new Response("It fell over", { status: 500 });
     await ada(broken);
