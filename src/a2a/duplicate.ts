@@ -65,6 +65,12 @@ export interface Outcome {
   body: Uint8Array;
 }
 
+/** Stands for the party for whom the caller's sidecar sent a message, if it names one. Its length is fixed. */
+export function sentForIn(headers: Headers): string | undefined {
+  const sentFor = headers.get(SENT_FOR_HEADER);
+  return sentFor ? sha256(sentFor).slice(0, 32) : undefined;
+}
+
 /** Whose messages can be repeats of each other: one caller's, and of a sidecar's only those sent for the same party. */
 export function repeatScope(owner: string, headers: Headers): unknown {
   const sentFor = headers.get(SENT_FOR_HEADER);

@@ -53,6 +53,11 @@ export function keptCaller(principal: Principal, isKept: boolean, retentionMs: n
   };
 }
 
+/** For whom an onward message is made. One caller is several parties if its sidecar sends for several. */
+export function partyOf({ owner, sentFor }: KeptCaller): string {
+  return sentFor ? `${owner} ${sentFor}` : owner;
+}
+
 interface OpenCall {
   caller: KeptCaller;
   /** Absent for a call that carries no new message. */
@@ -92,16 +97,17 @@ export class Callers {
   }
 
   /**
-   * The owner of the message being served that has this id. If several callers sent one, each gets one onward send, and
+   * The party behind the message being served that has this id. If several sent one, each gets one onward send, and
    * a further send is refused, since it could be a retry for any of them.
    */
   senderOf(messageId: string): string | undefined {
     const calls = [...this.#open.values()].filter(({ message }) => message?.id === messageId);
     const next = calls.find(({ message }) => !message?.isPassedOn);
     if (next?.message) next.message.isPassedOn = true;
-    else if (new Set(calls.map(({ caller }) => caller.owner)).size > 1) {
+    else if (new Set(calls.map(({ caller }) => partyOf(caller))).size > 1) {
       throw new Refusal("ERR_AUTHORITY_AMBIGUOUS", "several callers' messages have this messageId");
     }
-    return (next ?? calls[0])?.caller.owner;
+    const served = next ?? calls[0];
+    return served && partyOf(served.caller);
   }
 }

@@ -27,6 +27,14 @@ function replyText({ message, task }: SendResult): string {
   return textOf(artifacts.length > 0 ? artifacts : ((message ?? task?.status.message)?.parts ?? [])).join("\n");
 }
 
+/** A receipt for the whole amount looks the same whether the agent spent it all or reported nothing. */
+function describeSpending(spent: string, granted: string | undefined, peer: string): string {
+  const isReported = spent === "0" || (granted !== undefined && BigInt(spent) < BigInt(granted));
+  return isReported
+    ? `Spent: ${spent}, by the signed receipt of ${peer}.`
+    : `Counted as spent: ${spent}, by the signed receipt of ${peer}. If its agent reports no spending, the whole amount counts.`;
+}
+
 function predicatesOf(input: Input): Record<string, string> {
   const predicates = new Map<string, string>();
   for (const pair of input.options("predicate")) {
@@ -98,7 +106,7 @@ export const send: Command = {
         : error;
     });
     input.result(result, replyText(result));
-    if (result.spent !== undefined) tell(`Spent: ${result.spent}, by the signed receipt of ${input.arg(0)}.`);
+    if (result.spent !== undefined) tell(describeSpending(result.spent, predicates.amount_max, input.arg(0)));
     const { id, status } = result.task ?? {};
     if (!status || status.state === "TASK_STATE_COMPLETED") return 0;
     const needsAnswer = status.state === "TASK_STATE_INPUT_REQUIRED";

@@ -1,5 +1,6 @@
 import { randomUUID } from "node:crypto";
 import { inspectAnswer, onOneLine, peek } from "../a2a/answer.ts";
+import { sentForIn } from "../a2a/duplicate.ts";
 import { isOpen } from "../a2a/objects.ts";
 import { isRead, type Operation, sentMessage } from "../a2a/operation.ts";
 import { type Reply, reportedTask } from "../a2a/reply.ts";
@@ -40,6 +41,7 @@ export class InboundAuthority {
   ) {
     const isContinuable = agent.sending !== undefined && sentMessage(operation) !== undefined;
     this.caller = keptCaller(principal, isContinuable, agent.continuationMs, agent.clock.now());
+    if (call instanceof HttpCall) this.caller.sentFor = sentForIn(call.request.headers);
   }
 
   /** For a new message. `own` replaces the caller's money where the agent starts a native chain for itself. */

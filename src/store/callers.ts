@@ -36,6 +36,8 @@ export interface KeptCaller {
   /** The id of its token. A caller without a chain gets a random one for each call. */
   id: string;
   owner: string;
+  /** Stands for the party for whom the caller sent its message; see `sentForIn`. */
+  sentFor?: string;
   /** The organization against whose limit on kept authority it counts. */
   organization?: string;
   /** The chain that it presented, if it did. */

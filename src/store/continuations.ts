@@ -21,6 +21,7 @@ interface Row {
   seals: string;
   holders: string;
   workloadKey: string | null;
+  sentFor: string | null;
 }
 
 /** One organization's rows, which take consecutive ids in order of arrival. */
@@ -38,12 +39,12 @@ function open(path: string) {
   database.run(`PRAGMA page_size = 16384; PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = OFF;
     PRAGMA synchronous = OFF; PRAGMA cache_size = -6000; BEGIN;
     CREATE TABLE grants (place INTEGER PRIMARY KEY, prefix INTEGER, keepUntil INTEGER, size INTEGER, handle, id, owner,
-      limited, expiresAt, text, seals, holders, workloadKey);
+      limited, expiresAt, text, seals, holders, workloadKey, sentFor);
     CREATE INDEX grants_by_prefix ON grants (prefix)`);
   return {
     database,
     queues: new Map<string, Queue>(),
-    insert: database.prepare("INSERT INTO grants VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"),
+    insert: database.prepare("INSERT INTO grants VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"),
     find: database.prepare<Row, [number, number, string]>(
       "SELECT * FROM grants WHERE prefix = +?1 AND keepUntil > ?2 AND ?3 IN (id, handle) ORDER BY place DESC LIMIT 1",
     ),
@@ -76,7 +77,7 @@ export class Continuations {
   }
 
   keep(
-    { handle, id, owner, isLimited, expiresAt, keepUntil, chain, workloadKey }: KeptCaller,
+    { handle, id, owner, isLimited, expiresAt, keepUntil, chain, workloadKey, sentFor }: KeptCaller,
     organization: string,
   ): void {
     if (!chain) return;
@@ -105,6 +106,7 @@ export class Continuations {
         chain.seals,
         holders,
         workloadKey ?? null,
+        sentFor ?? null,
       );
       queue.bytes += size;
       this.#latestExpiry = Math.max(this.#latestExpiry, keepUntil);
@@ -130,6 +132,7 @@ export class Continuations {
       keepUntil,
       chain: { text, seals, holders: holders.split(" ") },
       workloadKey: row.workloadKey ?? undefined,
+      sentFor: row.sentFor ?? undefined,
     };
   }
 

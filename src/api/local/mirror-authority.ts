@@ -3,7 +3,7 @@ import type { Message } from "../../a2a/objects.ts";
 import { agentAsHuman, humanSchema } from "../../authority/human.ts";
 import { NO_LIMITS } from "../../authority/limits.ts";
 import { type Predicates, predicatesFromJson } from "../../authority/predicates.ts";
-import { handleIn, isTransient } from "../../authz/callers.ts";
+import { handleIn, isTransient, partyOf } from "../../authz/callers.ts";
 import { unixSeconds } from "../../lib/clock.ts";
 import { Refusal } from "../../lib/errors.ts";
 import { admitJson, isObject } from "../../lib/json/admit.ts";
@@ -23,8 +23,8 @@ export interface MirrorAuthority {
   authority: AuthorityRequest;
   taskRef: string;
   scope: unknown;
-  /** The owner of the caller that the `tracestate` handle names. */
-  owner?: string;
+  /** The party behind the call that the `tracestate` handle names. */
+  party?: string;
   /** Nothing in the request says for whom it is made. */
   isUnstated?: boolean;
 }
@@ -56,10 +56,10 @@ export async function mirrorAuthority(
   const handle = handleIn(headers.get("tracestate"));
   const caller = handle === undefined ? undefined : await agent.callers.byHandle(handle);
   if (caller) {
-    if (isOwn) return { ...fresh, owner: caller.owner };
+    if (isOwn) return { ...fresh, party: partyOf(caller) };
     if (caller.chain && authority.human.verified) throw humanTokenMisplaced();
     await liveGrantOf(agent, caller);
-    return { ...fresh, authority: { mode: "caller", caller, otherwise: authority }, owner: caller.owner };
+    return { ...fresh, authority: { mode: "caller", caller, otherwise: authority }, party: partyOf(caller) };
   }
   if (!isOwn && handle !== undefined && !isTransient(handle)) {
     throw new Refusal(
@@ -70,14 +70,14 @@ export async function mirrorAuthority(
   return { ...fresh, isUnstated: !isOwn };
 }
 
-/** Refuses a message that might be made for a caller with limits. Gives the owner of the caller that it is made for. */
+/** Refuses a message that might be made for a caller with limits. Gives the party that it is made for. */
 export async function callerBehind(
   { callers }: AgentContext,
-  { authority, owner, isUnstated }: MirrorAuthority,
+  { authority, party, isUnstated }: MirrorAuthority,
   { messageId }: Message,
 ): Promise<string | undefined> {
   if (isUnstated && (await callers.hasOpenLimits())) throw new Refusal("ERR_AUTHORITY_AMBIGUOUS");
-  return owner ?? (authority.mode === "originate" ? callers.senderOf(messageId) : undefined);
+  return party ?? (authority.mode === "originate" ? callers.senderOf(messageId) : undefined);
 }
 
 /** The limits that `X-AAC-Predicates` adds or narrows. */
