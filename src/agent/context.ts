@@ -22,6 +22,7 @@ import { AuditEvents } from "../pipeline/audit-events.ts";
 import type { AgentContext } from "../pipeline/context.ts";
 import { StorageLimits } from "../pipeline/storage.ts";
 import type { Policy } from "../store/policy-schema.ts";
+import { SendStore } from "../store/sends.ts";
 import type { Agent } from "./agent.ts";
 import { pushSettingsOf } from "./push.ts";
 
@@ -119,6 +120,7 @@ export function buildContext(
     evidence: state.evidence,
     verdictSigner: new JwsSigner(identity, VERDICT_TYPE),
     ledger: state.ledger,
+    sends: new SendStore(state.database, state.ledger),
     callers: state.callers,
     receipts: {
       signer: new JwsSigner(identity, SPEND_RECEIPT_TYPE),

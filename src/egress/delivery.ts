@@ -157,6 +157,8 @@ export async function deliver(
   http: HttpClient,
   { url, connect, headers, body, isSidecar, readsErrors, lifetime }: Delivery,
 ): Promise<Response> {
+  // Calls that were signed together then leave together, which wakes the thread that writes them once for all.
+  await Promise.resolve();
   if (lifetime.reason) throw new DeliveryFailure("unsent", "the call ended before it could be sent");
   let response: Response;
   try {

@@ -26,6 +26,7 @@ import type { Ledger } from "../store/ledger.ts";
 import type { OwnershipStore } from "../store/ownership.ts";
 import type { PushStore } from "../store/push.ts";
 import type { RateCounts } from "../store/rate-counts.ts";
+import type { SendStore } from "../store/sends.ts";
 import type { Log } from "../telemetry/log.ts";
 import type { AuditEvents } from "./audit-events.ts";
 import type { StorageLimits } from "./storage.ts";
@@ -76,6 +77,7 @@ export interface AgentContext {
   evidence: EvidenceStore | undefined;
   verdictSigner: JwsSigner;
   ledger: Ledger;
+  sends: SendStore;
   callers: Callers;
   receipts: { signer: JwsSigner; verifier: JwsVerifier };
   /** Where the sidecar reads a message's amount in its data parts, if it does. */

@@ -14,6 +14,7 @@ import { decodeSegment, splitJws } from "../identity/jws.ts";
 import { sha256 } from "../identity/keys.ts";
 import { type Clock, unixSeconds } from "../lib/clock.ts";
 import { messageOf, Refusal } from "../lib/errors.ts";
+import type { Transaction } from "../store/database.ts";
 import { type EvidenceEntry, type EvidenceStore, inTask, messageRowId, taskRefKey } from "../store/evidence.ts";
 import type { Log } from "../telemetry/log.ts";
 import type { Basis } from "./authority.ts";
@@ -102,6 +103,11 @@ export class MessageEvidence {
     const bytes = await this.store.put(entry);
     this.onStored?.(bytes);
     this.onStored = undefined;
+  }
+
+  /** Like `keepAhead`, within the transaction that reserves the message's amount. */
+  async keepAheadWithin(tx: Transaction): Promise<void> {
+    if (this.matters) await this.store.putWithin(tx, this.entry);
   }
 
   /** Files the message under the task that its answer names first. */

@@ -15,6 +15,7 @@ import { messageOf } from "../lib/errors.ts";
 import type { Destination } from "../peers/destination.ts";
 import { type Budget, budgetExceeded, leftIn, smallest } from "../store/budget.ts";
 import type { Account, Send } from "../store/ledger-rows.ts";
+import type { SendReservation } from "../store/sends.ts";
 import type { Basis } from "./authority.ts";
 import type { AgentContext } from "./context.ts";
 import { evidenceLost } from "./evidence.ts";
@@ -67,8 +68,8 @@ export function planDraw(
   return { amount, source: { budgetId: budget.id, index: source.index }, callerId: source.callerId };
 }
 
-/** Records a send as `Ledger.passOn` does, and may store more in the same transaction. */
-export type Reserve = (send: Send, period: Account | undefined, grant: Grant) => Promise<number>;
+/** Reserves the amount of the token `grant`, and resolves as `SendStore.reserve` does. */
+export type Reserve = (reservation: SendReservation, grant: Grant, basis: Basis) => Promise<number>;
 
 /**
  * Signs a send's token with `sign`, and reserves the amount that it carries. Throws `ERR_BUDGET_EXCEEDED`.
@@ -77,11 +78,11 @@ export type Reserve = (send: Send, period: Account | undefined, grant: Grant) =>
  * could not tell the two amounts apart. Each such repeat therefore expires one second earlier than the last.
  */
 export async function signAndReserve(
-  { ledger, clock }: AgentContext,
+  { clock }: AgentContext,
   basis: Basis,
   operation: Operation,
   sign: (basis: Basis) => Grant | undefined,
-  reserve: Reserve = (send, period) => ledger.passOn(send, period),
+  reserve: Reserve,
 ): Promise<{ grant: Grant | undefined; isFunded: boolean }> {
   const { draw, origination } = basis;
   const isRecorded = draw && (draw.amount > 0n || (!origination && sentMessage(operation)?.taskId));
@@ -90,11 +91,8 @@ export async function signAndReserve(
     if (!grant || !isRecorded) return { grant, isFunded: false };
     const { tokenId, rootTokenId, token, limits } = grant;
     const [audience, requestHash] = [token.caveats.at(-1)?.audience ?? "", sha256(operation.bytes, "base64url")];
-    const repeats = await reserve(
-      { tokenId, rootTokenId, audience, requestHash, amount: draw.amount, source: draw.source },
-      period,
-      grant,
-    );
+    const send = { tokenId, rootTokenId, audience, requestHash, amount: draw.amount, source: draw.source };
+    const repeats = await reserve({ send, period }, grant, basis);
     if (repeats === 0) return { grant, isFunded: true };
     grant = sign({
       ...basis,
@@ -128,6 +126,7 @@ export async function settleReceipt(
       requestHash: hop.request_sha256,
       spent: BigInt(hop.spent),
     }));
+
     const [spent] = await Promise.all([
       ledger.applyReceipt(signer, entries),
       evidence?.addReceipt("sent", signer, claims, receipt).catch((error: unknown) => evidenceLost(log, error)),

@@ -9,13 +9,14 @@ import { provesNotServed } from "../egress/peer-client.ts";
 import type { Call } from "../http/call.ts";
 import { Refusal } from "../lib/errors.ts";
 import { type Destination, findDestination } from "../peers/destination.ts";
-import { type Begun, refusalOutcome } from "../store/idempotency.ts";
+import { refusalOutcome } from "../store/idempotency.ts";
 import type { OutboundFacts } from "./audit-events.ts";
 import { type AuthorityRequest, type Basis, findBasis } from "./authority.ts";
 import type { AgentContext } from "./context.ts";
 import { deliverRequest, timeoutOf } from "./deliver.ts";
 import { keepingEvidence, MessageEvidence } from "./evidence.ts";
 import { type Reserve, signAndReserve, takeBack } from "./outbound-budget.ts";
+import { AlreadyAnswered, OutboundClaim } from "./outbound-claim.ts";
 import { tokenFor } from "./poll-tokens.ts";
 import { refuseOutboundPush } from "./push.ts";
 
@@ -73,11 +74,11 @@ export class Outbound {
     const { once } = request;
     this.#facts.request = request;
     refuseOutboundPush(request.operation);
-    if (!once || request.dispatchId) return this.#stages(request);
+    if (!once || request.dispatchId) return this.#sendOrRecall(request);
     // A stock client cannot retry by dispatch id, so its copy waits for the first attempt instead of being refused.
     call.lifetime.endAfter(timeoutOf(agent, request)[0], () => new Refusal("ERR_EGRESS_DISPATCH_IN_PROGRESS"));
     const releaseCopies = await waitForCopies(agent.copies, once.key, call);
-    return this.#stages(request).finally(releaseCopies);
+    return this.#sendOrRecall(request).finally(releaseCopies);
   }
 
   /** Runs only the stages before the delivery, for a native forward, which is stored and delivered later. */
@@ -87,28 +88,45 @@ export class Outbound {
     return this.#sign(request, reserve);
   }
 
-  async #stages(request: OutboundRequest<A2aOperation>): Promise<Sent> {
-    const { agent, call } = this;
-    const { once } = request;
-    // Authorize and claim. An earlier attempt's outcome is returned even if a new one would be refused.
-    const { claim, retained } = await this.#claim(request);
-    if (retained) {
-      this.#facts.retained = retained;
+  /** An earlier attempt's outcome is returned even if a new attempt would be refused. */
+  #sendOrRecall(request: OutboundRequest<A2aOperation>): Promise<Sent> {
+    const { call } = this;
+    return this.#stages(request).catch((error: unknown) => {
+      if (!(error instanceof AlreadyAnswered)) throw error;
+      this.#facts.retained = error.outcome;
       call.code = "retained";
       call.acted = true;
-      return { outcome: retained };
-    }
+      return { outcome: error.outcome };
+    });
+  }
 
+  async #stages(request: OutboundRequest<A2aOperation>): Promise<Sent> {
+    const { agent, call } = this;
+    const { once, operation } = request;
+    const timeoutMs = timeoutOf(agent, request)[0];
+    const claim = new OutboundClaim(agent, once && { key: once.key, fingerprint: once.fingerprint, timeoutMs });
+    let isAdmitted = false;
     let answer: PeerAnswer;
     let outcome: Outcome | undefined;
     let funded: Grant | undefined;
     try {
-      // Mint or continue, and reserve the amount that the new token carries.
-      const { destination, basis, grant, isFunded } = await this.#sign(request);
-      if (isFunded) funded = grant;
+      // Authorize.
+      this.authorize(request.destination);
+      agent.storage.admitSend(request);
+      isAdmitted = true;
 
-      const evidence = MessageEvidence.sent(agent, basis, grant, request.operation);
-      await evidence?.keepAhead();
+      // Mint or continue. Then claim the request, reserve the amount that its token carries, and keep its evidence.
+      let evidence: MessageEvidence | undefined;
+      const { destination, basis, grant, isFunded } = await this.#sign(request, (reservation, signed, terms) => {
+        evidence = MessageEvidence.sent(agent, terms, signed, operation);
+        return claim.reserve({ ...reservation, alsoStore: async (tx) => evidence?.keepAheadWithin(tx) });
+      });
+      if (isFunded) funded = grant;
+      else {
+        await claim.take();
+        evidence = MessageEvidence.sent(agent, basis, grant, operation);
+        await evidence?.keepAhead();
+      }
 
       // Deliver, and check the reply.
       call.acted = true;
@@ -121,22 +139,30 @@ export class Outbound {
       }
     } catch (error) {
       // Settle a failure.
+      if (claim.isRefused && !(error instanceof Refusal && error.budget)) this.#forgetToken();
+      if (error instanceof AlreadyAnswered) throw error;
       const refusal = call.refusal(error);
       const isUndelivered = !call.acted || refusal.undelivered;
       if (funded && (!call.acted || provesNotServed(refusal))) await takeBack(agent, funded);
-      const isFree = isUndelivered && (!request.dispatchId || refusal.code === "ERR_BUDGET_EXCEEDED");
-      await (isFree ? claim?.release() : claim?.retain(refusalOutcome(refusal, call.id)));
+      const isFree = isUndelivered && (!isAdmitted || !request.dispatchId || refusal.code === "ERR_BUDGET_EXCEEDED");
+      await (isFree ? claim.release() : claim.retain(refusalOutcome(refusal, call.id)));
       throw refusal;
     }
 
     // Settle an answer.
     this.#facts.answer = answer;
-    if (claim && outcome) return { answer, outcome: await claim.retain(outcome) };
-    await claim?.release();
+    if (outcome) return { answer, outcome: await claim.retain(outcome) };
+    await claim.release();
     return { answer };
   }
 
-  async #sign(request: OutboundRequest, reserve?: Reserve): Promise<Signed> {
+  /** A token that was signed for a request that could not be claimed has gone nowhere, so the audit does not name it. */
+  #forgetToken(): void {
+    this.call.events.length = 0;
+    this.#facts.grant = undefined;
+  }
+
+  async #sign(request: OutboundRequest, reserve: Reserve): Promise<Signed> {
     const { agent, call } = this;
     const destination = findDestination(agent.destinations, request.destination);
     const basis = await findBasis(agent, request, destination, this.#facts);
@@ -159,24 +185,5 @@ export class Outbound {
       if (destination) current.permit(destination);
       if (basis) current.permitActingFor(basis.caller?.owner ?? "", basis.received);
     });
-  }
-
-  async #claim(request: OutboundRequest): Promise<Partial<Begun>> {
-    const { once } = request;
-    const store = this.agent.sending?.idempotency;
-    const attempt = once && {
-      key: once.key,
-      fingerprint: once.fingerprint,
-      timeoutMs: timeoutOf(this.agent, request)[0],
-    };
-    try {
-      this.authorize(request.destination);
-      this.agent.storage.admitSend(request);
-    } catch (denial) {
-      const retained = attempt && (await store?.find(attempt));
-      if (!retained) throw denial;
-      return { retained };
-    }
-    return (attempt && store?.begin(attempt)) ?? {};
   }
 }

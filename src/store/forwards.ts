@@ -3,8 +3,6 @@ import type { Clock } from "../lib/clock.ts";
 import type { KeptCaller } from "./callers.ts";
 import type { Database, Schema, Transaction } from "./database.ts";
 import type { Ledger } from "./ledger.ts";
-import type { LedgerChange } from "./ledger-change.ts";
-import type { Account, Send } from "./ledger-rows.ts";
 import { type RowLease, RowLeases } from "./row-leases.ts";
 
 /**
@@ -66,16 +64,15 @@ export class ForwardStore {
   }
 
   add(forward: Forward): Promise<void> {
-    return this.database.commitDurably((tx) => this.#insert(tx, forward));
+    return this.database.commitDurably((tx) => this.addWithin(tx, forward));
   }
 
-  /** Like `Ledger.passOn`, and stores the forward if its amount was reserved. */
-  addWithAmount(forward: Forward, send: Send, period: Account | undefined): Promise<number> {
-    return this.#change("commitDurably", async (tx, change) => {
-      const repeats = await change.passOn(send, period);
-      if (repeats === 0) await this.#insert(tx, forward);
-      return repeats;
-    });
+  /** For a forward that has an amount, in the transaction that reserves it. */
+  async addWithin(tx: Transaction, { payload, ...rest }: Forward): Promise<void> {
+    const content = JSON.stringify(rest);
+    const sql = "INSERT INTO forwards VALUES (?, ?, NULL, ?, 0, 0, NULL, ?, ?, ?)";
+    const dueAt = Math.floor(this.clock.now());
+    await tx.run(sql, randomUUID(), rest.destination, dueAt, payload.length + content.length, content, payload);
   }
 
   async totals(): Promise<{ count: number; bytes: number }> {
@@ -106,30 +103,14 @@ export class ForwardStore {
   }
 
   /** Ends a forward. With `unspentTokenId`, it provably was not delivered, and that token's amount is released. */
-  remove({ id, token }: RowLease, unspentTokenId?: string): Promise<void> {
-    return this.#change("commit", async (tx, change) => {
+  async remove({ id, token }: RowLease, unspentTokenId?: string): Promise<void> {
+    const { settlements } = await this.database.commit(async (tx) => {
+      const change = this.ledger.within(tx);
       const wasHeld = (await tx.run("DELETE FROM forwards WHERE id = ? AND lease = ?", id, token)) > 0;
       const send = wasHeld && unspentTokenId ? await change.rows.send(unspentTokenId) : undefined;
       if (send) await change.settleSend(send, 0n);
-    });
-  }
-
-  async #insert(tx: Transaction, { payload, ...rest }: Forward): Promise<void> {
-    const content = JSON.stringify(rest);
-    const sql = "INSERT INTO forwards VALUES (?, ?, NULL, ?, 0, 0, NULL, ?, ?, ?)";
-    const dueAt = Math.floor(this.clock.now());
-    await tx.run(sql, randomUUID(), rest.destination, dueAt, payload.length + content.length, content, payload);
-  }
-
-  async #change<T>(
-    mode: "commit" | "commitDurably",
-    work: (tx: Transaction, change: LedgerChange) => Promise<T>,
-  ): Promise<T> {
-    const [result, { settlements }] = await this.database[mode](async (tx) => {
-      const change = this.ledger.within(tx);
-      return [await work(tx, change), change] as const;
+      return change;
     });
     this.ledger.onSettled(settlements);
-    return result;
   }
 }

@@ -1,7 +1,8 @@
 import type { Outcome } from "../a2a/duplicate.ts";
 import { type ErrorCode, newRequestId, Refusal } from "../lib/errors.ts";
 import { Lifetime } from "../lib/lifetime.ts";
-import type { Database, Schema, Transaction } from "./database.ts";
+import { batched, rowMarks } from "./batch.ts";
+import type { Database, Schema, Transaction, Work } from "./database.ts";
 import type { RetentionClock } from "./retention-clock.ts";
 import { retryWhileAway } from "./retry.ts";
 
@@ -77,8 +78,21 @@ function isWithinAttempt({ claimed_at, deadline }: Row, nowMs: number): boolean 
   return Math.abs(nowMs - claimed_at) < deadline - claimed_at;
 }
 
+/** A request on its way to a claim. It holds the claim, so that one whose commit fails can still be released. */
+interface Beginning {
+  request: IdempotentRequest;
+  claim?: Claim;
+}
+
 export function refusalOutcome(refusal: Refusal, requestId: string): Outcome {
   return { status: refusal.status, body: Buffer.from(refusal.envelope(requestId)) };
+}
+
+function releasingOnFailure<T>(beginning: Beginning, committing: Promise<T>): Promise<T> {
+  return committing.catch(async (error: unknown) => {
+    await beginning.claim?.release();
+    throw error;
+  });
 }
 
 /** What became of every send within the retention. A claim is on disk before anything leaves, and is never evicted. */
@@ -88,8 +102,21 @@ export class IdempotencyStore {
   readonly #counts = { reclaimed: 0, saturated: 0, oversize: 0, conflicts: 0, inProgress: 0, cached: 0 };
   #totals = { entries: 0, bytes: 0 };
 
+  readonly #beginBatched = batched(
+    (work) => this.database.commitDurably(work),
+    (tx, beginnings: Beginning[]) => this.#beginAll(tx, beginnings),
+  );
+  readonly #retainBatched = batched(
+    (work) => this.database.commitDurably(work),
+    async (tx, ended: [key: Buffer, outcome: Outcome][]) => {
+      const kept: Outcome[] = [];
+      for (const [key, outcome] of ended) kept.push(await this.#retain(tx, key, outcome));
+      return kept;
+    },
+  );
+
   private constructor(
-    private readonly database: Database,
+    readonly database: Database,
     private readonly limits: () => OutcomeLimits,
     private readonly time: RetentionClock,
   ) {}
@@ -137,29 +164,57 @@ export class IdempotencyStore {
 
   /** Gives the outcome of the first attempt, or else claims the request. Either is on disk when this resolves. */
   async begin(request: IdempotentRequest): Promise<Begun> {
-    let claim: Claim | undefined;
-    try {
-      return await this.database.commitDurably(async (tx): Promise<Begun> => {
-        const retained = await this.#find(tx, request);
-        if (retained) return { retained };
-        await this.#makeRoom(tx);
-        const { key, fingerprint, timeoutMs } = request;
-        const now = this.time.latest();
-        const deadline = now + Math.ceil(timeoutMs);
-        const sql = "INSERT INTO outcomes (key, fingerprint, claimed_at, deadline) VALUES (?, ?, ?, ?) RETURNING entry";
-        const { entry } = (await tx.get(sql, key, fingerprint, now, deadline)) as { entry: number };
-        this.#totals.entries++;
-        claim = this.#claim(key, entry, deadline);
-        return { claim };
-      });
-    } catch (error) {
-      await claim?.release();
-      throw error;
-    }
+    const beginning: Beginning = { request };
+    const isNew = await releasingOnFailure(beginning, this.#beginBatched(beginning));
+    return isNew ? { claim: beginning.claim as Claim } : ((await this.beginIf(request, async () => true)) as Begun);
+  }
+
+  /** Like `begin`, but a new request is claimed only if `work`, which shares its transaction, resolves to true. */
+  beginIf(request: IdempotentRequest, work: Work<boolean>): Promise<Begun | undefined> {
+    const beginning: Beginning = { request };
+    const begun = this.database.commitDurably(async (tx): Promise<Begun | undefined> => {
+      const retained = await this.#find(tx, request);
+      if (retained) return { retained };
+      await this.#makeRoom(tx);
+      if (await work(tx)) await this.#claimAll(tx, [beginning]);
+      return beginning.claim && { claim: beginning.claim };
+    });
+    return releasingOnFailure(beginning, begun);
   }
 
   async sweep(): Promise<void> {
     while (await this.database.commit((tx) => this.#dropExpired(tx)));
+  }
+
+  /** Claims the requests whose keys are unknown, which nearly all are, and says which those were. */
+  async #beginAll(tx: Transaction, beginnings: Beginning[]): Promise<boolean[]> {
+    const isFull = (await this.#count(tx)) + beginnings.length > this.capacity.limit;
+    const names = new Set<string>();
+    const isFirst = ({ request }: Beginning): boolean => {
+      const name = request.key.toString("latin1");
+      return !this.#running.has(name) && names.size < names.add(name).size;
+    };
+    const candidates = isFull ? [] : beginnings.filter(isFirst);
+    await this.#claimAll(tx, candidates);
+    return beginnings.map((one) => one.claim !== undefined && candidates.includes(one));
+  }
+
+  /** Gives a claim to each of these requests whose key has no row. */
+  async #claimAll(tx: Transaction, beginnings: readonly Beginning[]): Promise<void> {
+    if (beginnings.length === 0) return;
+    const now = this.time.latest();
+    const deadlineOf = ({ timeoutMs }: IdempotentRequest): number => now + Math.ceil(timeoutMs);
+    const rows = beginnings.map(({ request }) => [request.key, request.fingerprint, now, deadlineOf(request)]);
+    const sql = `INSERT INTO outcomes (key, fingerprint, claimed_at, deadline) VALUES ${rowMarks(rows)}
+      ON CONFLICT (key) DO NOTHING RETURNING entry, key`;
+    const added = await tx.all<{ entry: number; key: Uint8Array }>(sql, ...rows.flat());
+    const entries = new Map(added.map(({ entry, key }) => [Buffer.from(key).toString("latin1"), entry]));
+    this.#totals.entries += added.length;
+    for (const beginning of beginnings) {
+      const { request } = beginning;
+      const entry = entries.get(request.key.toString("latin1"));
+      if (entry !== undefined) beginning.claim = this.#claim(request.key, entry, deadlineOf(request));
+    }
   }
 
   async #find(tx: Transaction, { key, fingerprint }: IdempotentRequest): Promise<Outcome | undefined> {
@@ -215,14 +270,17 @@ export class IdempotencyStore {
     this.#running.add(name);
     return {
       retain: async (outcome) => {
-        const left = new Lifetime().endAfter(deadline - this.time.latest(), () => new Error("the claim has ended"));
+        const write = (): Promise<Outcome> => this.#retainBatched([key, outcome]);
+        const writeWhileClaimed = (): Promise<Outcome> => {
+          const left = new Lifetime().endAfter(deadline - this.time.latest(), () => new Error("the claim has ended"));
+          return retryWhileAway(left, write).finally(() => left.release());
+        };
         try {
-          return await retryWhileAway(left, () => this.database.commitDurably((tx) => this.#retain(tx, key, outcome)));
+          return await (this.database.isShared ? writeWhileClaimed() : write());
         } catch (error) {
           const { cause } = Refusal.from(error);
           throw new Refusal("ERR_A2A_DISPATCH_UNCERTAIN", "its outcome could not be recorded", { cause });
         } finally {
-          left.release();
           end();
         }
       },

@@ -5,7 +5,7 @@ import { type Budget, type Ending, sum } from "./budget.ts";
 import { CallerRows, type KeptCaller } from "./callers.ts";
 import type { Database, Transaction } from "./database.ts";
 import { type Admission, type Admitted, LedgerChange, type LedgerSettlement } from "./ledger-change.ts";
-import { type Account, LedgerRows, type Send } from "./ledger-rows.ts";
+import { type Account, LedgerRows } from "./ledger-rows.ts";
 import type { RetentionClock } from "./retention-clock.ts";
 
 /** What a peer's verified receipt says about one token. */
@@ -89,10 +89,6 @@ export class Ledger {
 
   spend(callerId: string, id: string, amount: bigint): Promise<bigint> {
     return this.#change("commitDurably", (change) => change.spend(callerId, id, amount));
-  }
-
-  passOn(send: Send, period: Account | undefined): Promise<number> {
-    return this.#change("commitDurably", (change) => change.passOn(send, period));
   }
 
   /** Releases the whole of a send that provably was not delivered. */

@@ -55,7 +55,7 @@ function invalid(detail: string): Refusal {
 }
 
 function parse(body: Uint8Array, { capabilities, limits }: BodyRules): Envelope {
-  const { value } = admitJson(body, {
+  const { value, shape } = admitJson(body, {
     ...limits,
     maxDepth: Math.max(limits.maxDepth + 1, ENVELOPE_DEPTH),
     maxNodes: limits.maxNodes + ENVELOPE_NODES,
@@ -78,7 +78,8 @@ function parse(body: Uint8Array, { capabilities, limits }: BodyRules): Envelope 
     throw invalid("additional_predicates: task_ref must equal the envelope's");
 
   const bytes = memberBytes(body, "a2a_request");
-  measureJson(bytes, limits);
+  // The request is a part of the envelope, so it needs its own measurement only if the whole is past the request's limits.
+  if (shape.nodes > limits.maxNodes || shape.deepest - 1 > limits.maxDepth) measureJson(bytes, limits);
   const request = checkRequest(a2a_request, capabilities, { version: "1.0", extensions: null });
   if (isStreaming(request)) throw invalid("a2a_request: a dispatch has one answer; stream through the peer mirror");
   return {

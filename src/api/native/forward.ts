@@ -39,7 +39,8 @@ export async function queueForward(
   try {
     const { grant, isFunded } = await new Outbound(agent, call).signAhead(
       { destination, authority, taskRef, predicates, operation },
-      (send, period, signed) => store.addWithAmount(forwardOf(signed, true), send, period),
+      (reservation, signed) =>
+        agent.sends.reserve({ ...reservation, alsoStore: (tx) => store.addWithin(tx, forwardOf(signed, true)) }),
     );
     if (!isFunded) await store.add(forwardOf(grant as Grant, false));
     call.finish(true);

@@ -1,5 +1,5 @@
 import { turnForHeavyWork } from "../event-loop.ts";
-import { JsonFault, type JsonLimits, measureJson } from "./counter.ts";
+import { JsonFault, type JsonLimits, type JsonShape, measureJson } from "./counter.ts";
 import { isExactNumber, parseLongNumbers } from "./exact.ts";
 
 export type JsonObject = Record<string, unknown>;
@@ -67,8 +67,13 @@ export async function readJson(
   return admitJson(await readBytes(message, limits.maxBytes), limits, reserve);
 }
 
-export function admitJson(bytes: Uint8Array, limits: JsonLimits, reserve?: ReserveMemory): AdmittedJson {
-  const { nodes, members, mayLoseDigits } = measureJson(bytes, limits);
+export function admitJson(
+  bytes: Uint8Array,
+  limits: JsonLimits,
+  reserve?: ReserveMemory,
+): AdmittedJson & { shape: JsonShape } {
+  const shape = measureJson(bytes, limits);
+  const { nodes, members, mayLoseDigits } = shape;
   reserve?.(bytes.length + nodes * BYTES_PER_NODE);
   let value: unknown;
   try {
@@ -79,7 +84,7 @@ export function admitJson(bytes: Uint8Array, limits: JsonLimits, reserve?: Reser
     throw new JsonFault(error instanceof SyntaxError ? "syntax" : "encoding");
   }
   if (countMembers(value) !== members) throw new JsonFault("duplicate", value);
-  return { bytes, value };
+  return { bytes, value, shape };
 }
 
 function countMembers(value: unknown): number {

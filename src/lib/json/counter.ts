@@ -31,7 +31,7 @@ export class JsonFault extends Error {
 }
 
 export const QUOTE = 0x22;
-const BACKSLASH = 0x5c;
+export const BACKSLASH = 0x5c;
 export const COMMA = 0x2c;
 export const COLON = 0x3a;
 export const OPEN_OBJECT = 0x7b;
@@ -82,7 +82,7 @@ export interface JsonShape {
 export const NO_JSON_LIMITS: JsonLimits = { maxBytes: Infinity, maxDepth: Infinity, maxNodes: Infinity };
 
 /** The position of the quote that ends the string whose content begins at `from`, or else the end of the bytes. */
-function closingQuote(bytes: Uint8Array, from: number): number {
+export function closingQuote(bytes: Uint8Array, from: number): number {
   const stop = Math.min(from + SHORT_STRING_BYTES, bytes.length);
   let at = from;
   for (; at < stop; at++) {

@@ -1,9 +1,10 @@
 import {
+  BACKSLASH,
   CLOSE_ARRAY,
   CLOSE_OBJECT,
   COLON,
   COMMA,
-  endOfString,
+  closingQuote,
   OPEN_ARRAY,
   OPEN_OBJECT,
   QUOTE,
@@ -11,6 +12,14 @@ import {
 } from "./counter.ts";
 
 const utf8 = new TextDecoder();
+
+/** Whether the JSON string from `start` to `end` is `name`, which is in ASCII. Only one with an escape has to be parsed. */
+function isNameAt(bytes: Uint8Array, start: number, end: number, name: string): boolean {
+  let at = start + 1;
+  while (bytes[at] === name.charCodeAt(at - start - 1)) at++;
+  if (bytes[at] === BACKSLASH) return JSON.parse(utf8.decode(bytes.subarray(start, end))) === name;
+  return bytes[at] === QUOTE && at - start - 1 === name.length;
+}
 
 /** Where the value of a top-level member lies. `bytes` must be an admitted JSON object that has the member. */
 function memberSpan(bytes: Uint8Array, name: string): [start: number, end: number] {
@@ -21,10 +30,9 @@ function memberSpan(bytes: Uint8Array, name: string): [start: number, end: numbe
     const byte = bytes[at];
     if (byte === QUOTE) {
       nameStart = at;
-      at = endOfString(bytes, at + 1);
-      if (at < 0) break;
+      at = closingQuote(bytes, at + 1);
     } else if (depth === 1 && byte === COLON) {
-      if (JSON.parse(utf8.decode(bytes.subarray(nameStart, at))) === name) valueStart = at + 1;
+      if (isNameAt(bytes, nameStart, at, name)) valueStart = at + 1;
     } else if (depth === 1 && valueStart >= 0 && (byte === COMMA || byte === CLOSE_OBJECT)) {
       while ((bytes[valueStart] as number) <= SPACE) valueStart++;
       while ((bytes[at - 1] as number) <= SPACE) at--;
