@@ -1,3 +1,5 @@
+import type { SecretFinder } from "./agent-secrets.ts";
+
 /** The value of `a2a.profile`. */
 export type Profile = "unary" | "full" | "hosted";
 
@@ -15,6 +17,8 @@ export interface Capabilities {
   budgets: boolean;
   /** Callers may register webhooks. No profile turns this on by itself; `a2a.push.allowed_origins` does. */
   push?: boolean;
+  /** Makes the credential scan stop the agent's own secrets. It is set for every agent that has a pairing secret. */
+  findAgentSecret?: SecretFinder;
 }
 
 const CAPABILITIES: Record<Profile, Capabilities> = {

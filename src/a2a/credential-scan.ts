@@ -1,6 +1,7 @@
 import { decodeToken } from "../authority/token.ts";
 import { decodeSegment } from "../identity/jws.ts";
 import { isObject } from "../lib/json/admit.ts";
+import type { SecretFinder } from "./agent-secrets.ts";
 import type { Capabilities } from "./capabilities.ts";
 
 const MAX_CREDENTIAL_CHARS = 65_536;
@@ -102,7 +103,20 @@ function search(value: unknown, scan: Scan): Found | undefined {
 }
 
 /** Says which credential a JSON value holds and where, as in "an AAC token at params.message.parts.0.text". */
-export function findCredential(value: unknown, { vendorContract }: Capabilities): string | undefined {
-  const found = search(value, vendorContract ? LOOKALIKES : REAL);
+export function findCredential(value: unknown, { vendorContract, findAgentSecret }: Capabilities): string | undefined {
+  const { name, text } = vendorContract ? LOOKALIKES : REAL;
+  return locate(value, {
+    name: (given) => name(given) ?? findAgentSecret?.(given),
+    text: (given) => text(given) ?? findAgentSecret?.(given),
+  });
+}
+
+/** Like `findCredential`, for the agent's own secrets alone. A native payload may hold any other credential. */
+export function locateAgentSecret(value: unknown, find: SecretFinder | undefined): string | undefined {
+  return find && locate(value, { name: find, text: find });
+}
+
+function locate(value: unknown, scan: Scan): string | undefined {
+  const found = search(value, scan);
   return found && (found.path.length > 0 ? `${found.what} at ${found.path.join(".")}` : found.what);
 }

@@ -1,3 +1,4 @@
+import { agentSecretFinder } from "../a2a/agent-secrets.ts";
 import { capabilitiesOf } from "../a2a/capabilities.ts";
 import { NATIVE_LIMITS } from "../a2a/native.ts";
 import { Authenticator } from "../authn/authenticator.ts";
@@ -15,6 +16,7 @@ import type { Config } from "../config/load.ts";
 import { NativeClient } from "../egress/native-client.ts";
 import { PeerClient } from "../egress/peer-client.ts";
 import { basePathOf } from "../http/agent-path.ts";
+import { acceptedSecrets } from "../http/pairing-secret.ts";
 import { JwsSigner, JwsVerifier } from "../identity/jws.ts";
 import { trustDomainOf } from "../identity/spiffe.ts";
 import { messageOf } from "../lib/errors.ts";
@@ -40,6 +42,9 @@ export function buildContext(
   const rules = a2a ? bodyRulesOf(a2a) : { capabilities: capabilitiesOf(), limits: NATIVE_LIMITS };
   const pushSettings = pushSettingsOf(config);
   if (pushSettings) rules.capabilities = { ...rules.capabilities, push: true };
+  const secret = sidecar.agent_invoke_auth?.secret_file.content;
+  if (secret)
+    rules.capabilities = { ...rules.capabilities, findAgentSecret: agentSecretFinder(acceptedSecrets(secret)) };
   const dispatchMs = Math.trunc(config.timeouts.cross_org_dispatch_timeout_seconds * 1000);
 
   const authorizer = new Authorizer(self, accessOf(config), policy, trust, agentIdOf(config));

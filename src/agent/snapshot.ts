@@ -89,6 +89,7 @@ function nativeBackend(
     forwards,
     destinations: context.destinations,
     keepsVendorContract: context.rules.capabilities.vendorContract,
+    findAgentSecret: context.rules.capabilities.findAgentSecret,
     timeoutMs: config.timeouts.agent_invoke_timeout_seconds * 1000,
     clock,
   });

@@ -1,3 +1,5 @@
+import type { SecretFinder } from "../../a2a/agent-secrets.ts";
+import { locateAgentSecret } from "../../a2a/credential-scan.ts";
 import { NATIVE_LIMITS } from "../../a2a/native.ts";
 import type { NativeOperation } from "../../a2a/operation.ts";
 import type { ReceiptSigner } from "../../authority/terminal-attestation.ts";
@@ -30,6 +32,7 @@ export interface NativeBackendParts {
   forwards: ForwardQueue;
   destinations: Destinations;
   keepsVendorContract: boolean;
+  findAgentSecret: SecretFinder | undefined;
   timeoutMs: number;
   clock: Clock;
 }
@@ -91,6 +94,8 @@ export class NativeBackend implements Backend<NativeOperation> {
   ): Promise<Handled> {
     const { destinations, forwards, attestations, clock } = this.parts;
     const written = await this.#invoke(call, grant, operation, headers);
+    const secret = locateAgentSecret(written, this.parts.findAgentSecret);
+    if (secret) throw invalidDecision(`it holds ${secret}`);
     const decision = readDecision(written, operation.taskRef, destinations);
     if (decision.action === "forward") await forwards.add(grant, decision.branches, call.trace);
     if (decision.action !== "settle") return { decision, written };
