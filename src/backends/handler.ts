@@ -51,7 +51,7 @@ export function busyRefusal(response: Response, contractCode: ErrorCode | false)
   const { status, retryAfterSeconds, isTurnedAway: undelivered } = busy;
   const cause = describeStatus(status);
   if (contractCode) return new Refusal(contractCode, cause, { cause, retryAfterSeconds });
-  const detail = undelivered ? null : "it gave no Retry-After, so it may have acted";
+  const detail = undelivered ? null : "it may have acted";
   return new Refusal("ERR_AGENT_BUSY", detail, { status, retryAfterSeconds, cause, undelivered, isTransient: true });
 }
 

@@ -1,3 +1,5 @@
+import { UNDELIVERED_HEADER } from "../lib/errors.ts";
+
 const LONGEST_RETRY_AFTER_SECONDS = 86_400;
 
 /** What a server says with HTTP 429 or 503. */
@@ -5,8 +7,8 @@ export interface Busy {
   status: number;
   retryAfterSeconds: number | undefined;
   /**
-   * Whether it turned the request away without acting on it. A proxy also answers 503 when its connection to the server
-   * broke, perhaps after the work was done, so a 503 counts only if it invites a repeat with `Retry-After`.
+   * Whether it turned the request away without acting on it. A 503 can follow the work: a proxy gives it, often with
+   * `Retry-After`, when its connection to the server broke. So it counts only with `AAC-Undelivered: true`.
    */
   isTurnedAway: boolean;
 }
@@ -22,6 +24,7 @@ function retryAfterSecondsOf(headers: Headers): number | undefined {
 /** Undefined for any other status. */
 export function busyOf({ status, headers }: Response): Busy | undefined {
   if (status !== 429 && status !== 503) return undefined;
-  const retryAfterSeconds = retryAfterSecondsOf(headers);
-  return { status, retryAfterSeconds, isTurnedAway: status === 429 || retryAfterSeconds !== undefined };
+  const stated = headers.get(UNDELIVERED_HEADER);
+  const isTurnedAway = stated === null ? status === 429 : stated === "true";
+  return { status, retryAfterSeconds: retryAfterSecondsOf(headers), isTurnedAway };
 }

@@ -10,8 +10,14 @@ import { VendorSite } from "../../support/vendor-site.ts";
 
 afterAll(cleanUp);
 
-const busy = (status: number, retryAfter?: string): Response =>
-  new Response("the agent's words", { status, headers: retryAfter ? { "retry-after": retryAfter } : {} });
+/** With `retryAfter`, the agent also says that it did nothing. */
+function busy(status: number, retryAfter?: string): Response {
+  const stated = status === 503 && { "aac-undelivered": "true" };
+  return new Response("the agent's words", {
+    status,
+    headers: retryAfter ? { "retry-after": retryAfter, ...stated } : {},
+  });
+}
 
 /** Answers with each of `responses` once, and then as usual. */
 function firstly(...responses: Response[]): Behaviour {
@@ -26,7 +32,7 @@ describe.each(["SQLite", "PostgreSQL"])("on %s", async (engine) => {
   await Promise.all([buyer.start(), shop.start()]);
   const script = (behaviour: Behaviour): unknown => Object.assign(agent, { behaviour, calls: [] });
 
-  test("a handler's 503 with Retry-After is waited out, and the amount is reserved once", async () => {
+  test("a handler's 503 that says it did nothing is waited out, and the amount is reserved once", async () => {
     script(firstly(busy(503, "1")));
     const answer = await buyer.dispatch({ ...envelope("shop"), additional_predicates: { amount_max: 70 } });
     expect([verdict(answer), answer.json.spent]).toEqual(["200", "70"]);
@@ -61,7 +67,7 @@ describe.each(["SQLite", "PostgreSQL"])("on %s", async (engine) => {
     expect([first, again].map(({ headers }) => headers.get("retry-after"))).toEqual(["3600", "3600"]);
   });
 
-  test("a 503 without Retry-After may follow the work, so it is passed on and never repeated", async () => {
+  test("any other 503 may follow the work, so it is passed on and never repeated", async () => {
     script(firstly(busy(503)));
     const message = sendMessage();
     for (let sent = 0; sent < 2; sent++) {
