@@ -4,7 +4,15 @@ import { promisify } from "node:util";
 import { OperatorError, Refusal } from "../../lib/errors.ts";
 import { fileStamp } from "../../lib/files.ts";
 import type { Database, Schema, SqlValue, Transaction, Work } from "../database.ts";
-import { AUTOMATIC_CHECKPOINTS, explainStateError, isCorruption, openInMemory, openOwned, pragma } from "./open.ts";
+import {
+  AUTOMATIC_CHECKPOINTS,
+  explainStateError,
+  isCorruption,
+  markDamaged,
+  openInMemory,
+  openOwned,
+  pragma,
+} from "./open.ts";
 
 const BACKGROUND_SYNC_MS = 500;
 /** Free pages are given back this many (4 MiB) at a time. As many are kept, since new rows will need them. */
@@ -174,6 +182,7 @@ export class SqliteDatabase implements Database {
     } catch (error) {
       if (!(error instanceof SQLiteError)) throw error;
       this.isCorrupt ||= isCorruption(error);
+      if (this.isCorrupt && this.path) markDamaged(this.path);
       this.#batch?.reject(unavailable(error));
       this.#batch = undefined;
       if (this.connection.inTransaction) this.connection.run("ROLLBACK");

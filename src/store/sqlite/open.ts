@@ -12,6 +12,8 @@ export const AUTOMATIC_CHECKPOINTS = "PRAGMA wal_autocheckpoint = 6000";
 const SHRINKING = "PRAGMA auto_vacuum = INCREMENTAL";
 /** A file is rebuilt in memory, so only while this few of its pages (64 MiB) are in use. */
 const MAX_REBUILT_PAGES = 16_384;
+/** Checking a file reads its pages out of order, which takes a cold disk many seconds for each GiB. This is 256 MiB. */
+const MAX_CHECKED_PAGES = 65_536;
 const FORMATS = "CREATE TABLE formats (name TEXT PRIMARY KEY, version INTEGER NOT NULL) WITHOUT ROWID";
 const RESTORE = "Restore it from a backup, or move it aside and accept that what it recorded is forgotten.";
 
@@ -50,7 +52,7 @@ function create(path: string): void {
 
 /**
  * Opens a state file as its only owner. Nothing else in this process may open the file afterwards: closing any
- * descriptor of it would drop the lock. Unless `isKnownWhole`, every page is checked for damage.
+ * descriptor of it would drop the lock. Unless `isKnownWhole`, it is checked for damage.
  */
 export function openOwned(path: string, isKnownWhole = false): Database {
   const problem = stateFileProblem(path);
@@ -69,13 +71,38 @@ export function openOwned(path: string, isKnownWhole = false): Database {
     database.run(`${AUTOMATIC_CHECKPOINTS}; PRAGMA journal_size_limit = 33554432; PRAGMA cache_size = -12000`);
     // Otherwise a statement with a trigger copies pages to a file in the system's temporary folder.
     database.run("PRAGMA temp_store = MEMORY");
-    if (!isKnownWhole && database.query("PRAGMA quick_check(1)").values()[0]?.[0] !== "ok") throw corrupt(path);
+    if (!isKnownWhole) checkForDamage(database, path);
     enableShrinking(database);
     syncDirectory(dirname(path));
     return database;
   } catch (error) {
     database?.close();
     throw explainStateError(path, error);
+  }
+}
+
+/**
+ * Of a large file, only the length, the schema and the start of each table are checked, so that a start takes a bounded
+ * time. SQLite refuses a damaged page when it comes to read it, and `markDamaged` then has every page checked.
+ */
+function checkForDamage(database: Database, path: string): void {
+  if (pragma(database, "page_count") <= MAX_CHECKED_PAGES || existsSync(`${path}.damaged`)) {
+    if (database.query("PRAGMA quick_check(1)").values()[0]?.[0] !== "ok") throw corrupt(path);
+    rmSync(`${path}.damaged`, { force: true });
+    return;
+  }
+  for (const [table] of database.query("SELECT name FROM sqlite_schema WHERE type = 'table'").values()) {
+    using first = database.prepare(`SELECT 1 FROM "${table}" NOT INDEXED LIMIT 1`);
+    first.get();
+  }
+}
+
+/** Has each later start check every page of the file, until it passes. */
+export function markDamaged(path: string): void {
+  try {
+    closeSync(openSync(`${path}.damaged`, "a", 0o600));
+  } catch {
+    // The disk may be failing. A later run then meets the damage again, and refuses the call that does.
   }
 }
 
