@@ -70,7 +70,11 @@ export function readInvitationToken(text: string): InvitationToken {
 /** Records an invitation within the limits, and drops those that ended over a month ago. */
 export function addInvitation(policy: Policy, invitation: Invitation, nowMs: number): void {
   const { perHour, perDay, openPerAddressee } = INVITATION_LIMITS;
-  policy.invitations = policy.invitations.filter((one) => Date.parse(one.expires_at) > nowMs - 30 * DAY_MS);
+  // Only the clock says that an unused invitation has ended, and it may be ahead. So the newest of those stay.
+  const newest = new Set(policy.invitations.filter((one) => !one.accepted && !one.revoked_at).slice(-perDay));
+  policy.invitations = policy.invitations.filter(
+    (one) => newest.has(one) || Date.parse(one.expires_at) > nowMs - 30 * DAY_MS,
+  );
   const since = (ms: number): number =>
     // One that a wrong clock dated further ahead would otherwise count until that date.
     policy.invitations.filter((one) => Math.abs(nowMs - Date.parse(one.created_at)) < ms).length;

@@ -1,6 +1,12 @@
 import { expect, test } from "bun:test";
 import { encodeSegment } from "../../src/identity/jws.ts";
-import { applyStep, newInvitationToken, readInvitationToken, type Step } from "../../src/peers/invitations.ts";
+import {
+  addInvitation,
+  applyStep,
+  newInvitationToken,
+  readInvitationToken,
+  type Step,
+} from "../../src/peers/invitations.ts";
 import { emptyPolicy } from "../../src/store/policy-schema.ts";
 import { NOW_MS } from "../support/clock.ts";
 import { refusal } from "../support/failures.ts";
@@ -13,6 +19,20 @@ const token = readInvitationToken(text);
 
 test("a token that has lost its TLS roots does not fall back to public CAs", () => {
   expect(() => readInvitationToken(`aaci1_${encodeSegment({ ...token, tls_cas: [] })}`)).toThrow("not a whole");
+});
+
+test("a clock that is far ahead drops no open invitation, and old ones do not pile up", () => {
+  const policy = emptyPolicy();
+  const invite = (id: string, day: number): void => {
+    const at = (days: number): string => new Date(NOW_MS + days * 86_400_000).toISOString();
+    const invitation = { id, sha256, created_at: at(day), expires_at: at(day + 7), bundled: [] };
+    addInvitation(policy, invitation, Date.parse(invitation.created_at));
+  };
+  invite("open", 0);
+  invite("ahead", 400);
+  expect(policy.invitations.map(({ id }) => id)).toEqual(["open", "ahead"]);
+  for (let day = 401; day < 700; day++) invite(`i${day}`, day);
+  expect(policy.invitations).toHaveLength(101);
 });
 
 test("a withdrawn invitation opens again only for the same invitee", async () => {
