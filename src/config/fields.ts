@@ -36,6 +36,12 @@ export const flag = field("true or false, without quotes", (value) => (typeof va
 /** In milliseconds. */
 export const duration = parsedText(DURATION_HINT, parseDuration);
 
+/** In Unix milliseconds. YAML has read it as a date already, unless it is in quotes. */
+export const moment = field("a time such as 2027-01-31T18:00:00Z", (value) => {
+  if (value instanceof Date) return value.getTime();
+  return z.iso.datetime({ offset: true }).safeParse(value).success ? Date.parse(value as string) : undefined;
+});
+
 export const seconds = field("a number of seconds from 0.001, without quotes", (value) => {
   const count = typeof value === "bigint" ? Number(value) : value;
   return typeof count === "number" && count >= 0.001 && count <= 9_223_372_036 ? count : undefined;

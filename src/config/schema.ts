@@ -25,6 +25,7 @@ import {
   httpUrl,
   isSecureUrl,
   list,
+  moment,
   named,
   oneOf,
   parsedText,
@@ -167,6 +168,7 @@ function sidecar(files: FileFields) {
       central_forward: block({ control_plane_url: httpUrl, api_key_file: files.path }).optional(),
     }).prefault({}),
     state_dir: files.path.optional(),
+    new_state_until: moment.optional(),
     database_url: databaseUrl.optional(),
     database_url_file: files.databaseUrl.optional(),
   });

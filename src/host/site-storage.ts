@@ -1,7 +1,8 @@
 import { databaseOf, policyPlaceOf } from "../config/database.ts";
 import type { Config } from "../config/load.ts";
 import type { StatePaths } from "../config/state-paths.ts";
-import type { Inventory } from "../store/inventory.ts";
+import { OperatorError } from "../lib/errors.ts";
+import { type Inventory, isAbsent } from "../store/inventory.ts";
 import {
   acceptLosses,
   assertNoLoss,
@@ -48,14 +49,25 @@ export async function openSiteStorage(
       });
     }
   };
+  // A site that keeps nothing outside its state, as in a Pod, can tell a new state from a lost one only by the date.
+  const refuseIfLate = (absence: string): void => {
+    if (newState || clock.now() <= (config().sidecar.new_state_until ?? Number.POSITIVE_INFINITY)) return;
+    throw new OperatorError(
+      `${absence}, and sidecar.new_state_until has passed. If this site has run before, put its state back. If it is new, or is to go on without its blocks, revoked keys, tasks, budgets and dispatch ids, move that time ahead, or start once with --new-state.`,
+    );
+  };
   if (!place.database) {
+    if (paths.working && isAbsent(paths.working)) refuseIfLate(`${place.stateDir} holds no state`);
     onLosses([...policyLosses(inventory), ...fileLosses(inventory, paths)]);
     return { inventory, policyStore: filePolicyStore(place), policySource: new FilePolicySource(place, log) };
   }
   const database = await openSiteDatabase(
     () => databaseOf(config().sidecar) as DatabaseAddress,
     place,
-    async (site, losses) => onLosses([...losses, ...(await schemaLosses(inventory, site))]),
+    async (site, losses) => {
+      if (!(await site.hasAgent(undefined))) refuseIfLate("The database holds no state");
+      onLosses([...losses, ...(await schemaLosses(inventory, site))]);
+    },
   );
   const policyStore = new PostgresPolicyStore(database);
   const policySource = new SharedPolicySource(policyStore, clock);

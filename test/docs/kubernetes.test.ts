@@ -61,6 +61,10 @@ describe.each(["pod.yaml", "deployment.yaml"])("%s", (file) => {
     expect(objects.flatMap(unknownFields)).toEqual([]);
   });
 
+  test("takes no empty state until its date is replaced", () => {
+    expect(Date.parse(settings.sidecar.new_state_until)).toBeLessThan(Date.now());
+  });
+
   test("sends the Service and the kubelet to the external listener, and gives the agent no key", () => {
     const service = objects.find(({ kind }) => kind === "Service").spec;
     expect([service.selector, selector.matchLabels]).toEqual([template.metadata.labels, template.metadata.labels]);
@@ -80,13 +84,13 @@ describe.each(["pod.yaml", "deployment.yaml"])("%s", (file) => {
       if (source) mountVolume(root + mountPath, sources.get(source) ?? {}, secret?.defaultMode);
       else mkdirSync(root + mountPath, { recursive: true });
     }
-    // Only the tenant id, the root of the paths and the addresses differ from what a Pod would read.
+    // Only the values that the guide has you replace, the root of the paths and the addresses differ from what a Pod would read.
     const config = join(root, "etc/aac/sidecar-config.yaml");
     const port = freePort();
     const addresses = { external_bind_address: "127.0.0.1", external_port: port, loopback_port: freePort() };
     const local = {
       ...settings,
-      sidecar: { ...settings.sidecar, ...addresses },
+      sidecar: { ...settings.sidecar, ...addresses, new_state_until: new Date(Date.now() + 3_600_000).toISOString() },
       tenant: { ...settings.tenant, id: tenantId },
     };
     writeFileSync(config, stringify(local).replace(/ \//g, ` ${root}/`));

@@ -129,7 +129,7 @@ describe("two replicas", () => {
     const keys = [await site.must("key", "create", "ann"), await site.must("key", "create", "bob")];
     const replica = valkeyReplica(site, valkey);
     const [ann, bob] = keys.map((key) => new Requester(keyPrincipal(replica, key))) as [Requester, Requester];
-    site.agent(keepsTasks());
+    const agent = site.agent(keepsTasks());
     await startReplicas(replica);
     const task = await ann.send("INPUT_REQUIRED");
     await replica.stop();
@@ -146,7 +146,10 @@ describe("two replicas", () => {
     await valkey.flush();
     await startReplicas(replica);
     expect((await ann.call(rpc("ListTasks", { contextId: task.contextId }))).json.result.tasks).toMatchObject([task]);
-    const attempts = [rpc("GetTask", { id: task.id }), sendMessage("WORKING", { contextId: task.contextId })];
-    expect((await Promise.all(attempts.map(bob.call))).map(({ code }) => code)).toEqual([-32001, -32602]);
+    expect((await bob.call(rpc("GetTask", { id: task.id }))).code).toBe(-32001);
+    // Another caller who names the context gets a private one, while its owner keeps it.
+    for (const caller of [bob, ann]) await caller.call(sendMessage("WORKING", { contextId: task.contextId }));
+    const [forBob, forAnn] = agent.calls.slice(-2).map(({ json }) => json.params.message.contextId);
+    expect([forBob, forAnn]).toEqual([expect.not.stringContaining(task.contextId), task.contextId]);
   });
 });

@@ -12,6 +12,7 @@ data:
       tls_cert_file: /run/aac/tls/tls.crt
       tls_key_file: /run/aac/tls/tls.key
       state_dir: /var/lib/aac/state # a folder below the volume, which the sidecar creates for itself alone
+      new_state_until: "2000-01-01T00:00:00Z" # replace it with a time about an hour after you first apply this
       database_url_file: /run/aac/database/url
       agent_invoke_auth:
         secret_file: /run/aac/agent/pairing.secret

@@ -12,6 +12,7 @@ data:
       tls_cert_file: /run/aac/keys/server.crt
       tls_key_file: /run/aac/keys/server.key
       state_dir: /var/lib/aac/state # a folder below the volume, which the sidecar creates for itself alone
+      new_state_until: "2000-01-01T00:00:00Z" # replace it with a time about an hour after you first apply this
       agent_invoke_auth:
         secret_file: /run/aac/agent/pairing.secret
       telemetry:
@@ -101,7 +102,7 @@ spec:
           startupProbe:
             httpGet: { scheme: HTTPS, port: https, path: /healthz }
             periodSeconds: 2
-            failureThreshold: 60
+            failureThreshold: 300
           livenessProbe:
             httpGet: { scheme: HTTPS, port: https, path: /healthz }
             timeoutSeconds: 5

@@ -116,6 +116,28 @@ test("a vendor's configuration starts on a volume that is new each time, also wi
   }
 });
 
+test.each(["SQLite", "PostgreSQL"])(
+  "on %s, a site that init did not make takes no new state after new_state_until",
+  async (engine) => {
+    const site = await Site.init("orders");
+    if (engine === "PostgreSQL") await site.usePostgres();
+    const until = (ms: number): Site =>
+      site.edit(({ sidecar }) => Object.assign(sidecar, { new_state_until: new Date(Date.now() + ms).toISOString() }));
+    remove(site, "sidecar/.gitignore", ".inventory", "state");
+    await (await until(600_000).start()).stop();
+    await (await until(-1000).start()).stop();
+    remove(site, "state");
+    const url = parse(readFileSync(site.made.config, "utf8")).sidecar.database_url;
+    if (url) {
+      await using sql = new SQL(url);
+      await sql`DROP SCHEMA aac, aac_agent CASCADE`;
+    }
+    for (let starts = 0; starts < 2; starts++) await expectRefusal(site, "holds no state");
+    await (await site.start(NEW_STATE)).stop();
+    await site.start();
+  },
+);
+
 test("on PostgreSQL, an emptied database, a lost policy and an agent's lost schema are missed, with or without state/", async () => {
   const site = await usedSite(await (await Site.init("orders")).usePostgres());
   await using sql = new SQL(parse(readFileSync(site.made.config, "utf8")).sidecar.database_url);

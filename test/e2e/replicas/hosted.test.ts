@@ -182,6 +182,6 @@ test("a database that was emptied is refused, by a running replica and at a star
   await database.admin("DROP SCHEMA aac CASCADE", url);
   await eventually(async () => (await one.readiness()).status === 503);
   await two.stop();
-  await expect(two.start()).rejects.toThrow("it is another, or it was emptied");
+  await expect(two.start()).rejects.toThrow("it is another or it was emptied");
   expect(verdict(await atOne.call(sendMessage()))).toBe("503 ERR_POLICY_UNAVAILABLE");
 });
