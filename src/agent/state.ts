@@ -37,6 +37,7 @@ import {
   DEFAULT_REPEAT_WINDOW_MS,
   MAX_REPLY_BYTES,
   RECEIVED_MESSAGES_SCHEMA,
+  REPLY_SHARE_OF_QUOTA,
   ReceivedMessages,
 } from "../store/received-messages.ts";
 import { SENT_TASKS_SCHEMA, SentTaskStore } from "../store/sent-tasks.ts";
@@ -95,7 +96,7 @@ export interface Current {
 export async function openState(
   current: Current,
   paths: StatePaths,
-  host: Pick<HostServices, "log" | "clock" | "clockRecord" | "memoryState" | "usage" | "database">,
+  host: Pick<HostServices, "log" | "clock" | "clockRecord" | "memoryState" | "usage" | "database" | "disk">,
 ): Promise<AgentState> {
   const { log, clock, clockRecord } = host;
   const { a2a, added } = current.config();
@@ -143,8 +144,11 @@ export async function openState(
   });
   const local = new SqlOwnershipStore(database, retention, time, leases);
   const shared = valkey && !isShared ? new ValkeyContexts(valkey) : undefined;
+  const defaultQuota = defaultQuotaOf(current.config());
+  const quotaBytes = (): number => settings().tasks.max_bytes_per_organization ?? defaultQuota;
+  const maxReplyBytes = (): number => Math.min(MAX_REPLY_BYTES[medium], Math.ceil(quotaBytes() * REPLY_SHARE_OF_QUOTA));
   const received =
-    a2a && !hostsTasks ? new ReceivedMessages(database, leases, time, MAX_REPLY_BYTES[medium]) : undefined;
+    a2a && !hostsTasks ? new ReceivedMessages(database, leases, time, maxReplyBytes, host.disk) : undefined;
   const reader: TaskReader = {
     references: (tx, references) => readReferences(new HostedTaskRows(tx), references, bodyRulesOf(settings()).limits),
     admits(owner, senders) {
@@ -156,10 +160,7 @@ export async function openState(
   const push = openTasks ? new PushStore(database, hostsTasks, clock, time) : undefined;
   const evidence = openTasks ? new EvidenceStore(database, time) : undefined;
   const storedBytes = openTasks ? new StoredBytes(database, time, () => retention().retentionMs) : undefined;
-  const defaultQuota = defaultQuotaOf(current.config());
-  const quota =
-    storedBytes &&
-    new StorageQuota(storedBytes, () => settings().tasks.max_bytes_per_organization ?? defaultQuota, host.usage, clock);
+  const quota = storedBytes && new StorageQuota(storedBytes, quotaBytes, host.usage, clock);
   const isPushOn = (): boolean => settings().push.allowed_origins.length > 0;
   const ledger = new Ledger(
     database,

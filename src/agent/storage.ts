@@ -2,7 +2,7 @@ import { realpathSync, statSync } from "node:fs";
 import { dirname, isAbsolute } from "node:path";
 import { databaseOf } from "../config/database.ts";
 import type { Config } from "../config/load.ts";
-import { readDisk } from "../limits/disk.ts";
+import { readDisk } from "../lib/disk-space.ts";
 
 /** By default, one organization may fill this share of the state folder's disk. */
 const SHARE_OF_DISK = 1 / 4;

@@ -67,7 +67,7 @@ async function ownerUsages({ state, snapshot }: Agent): Promise<Usage[]> {
     ...(received
       ? await byHolder(
           "repeat_replies",
-          received.maxReplyBytes,
+          received.maxReplyBytes(),
           received.held(a2a.repeat_window || DEFAULT_REPEAT_WINDOW_MS),
         )
       : []),

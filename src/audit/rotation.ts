@@ -1,16 +1,30 @@
-import { createReadStream, createWriteStream, existsSync, fstatSync, lstatSync, renameSync, rmSync } from "node:fs";
+import {
+  createReadStream,
+  createWriteStream,
+  existsSync,
+  fstatSync,
+  lstatSync,
+  renameSync,
+  rmSync,
+  statSync,
+} from "node:fs";
 import { open } from "node:fs/promises";
 import { dirname } from "node:path";
 import type { Clock } from "../lib/clock.ts";
+import { readDisk } from "../lib/disk-space.ts";
 import { syncDirectory } from "../lib/files.ts";
+import type { Log } from "../telemetry/log.ts";
 import { stampAt, stampsOf, timeOf } from "./rotated-files.ts";
 
 const CHUNK_BYTES = 1024 * 1024;
+/** Without `keep_files`, the rotated files may always hold this share of their disk, and more while it has room. */
+const SHARE_OF_DISK = 1 / 4;
+const SUFFIXES = ["", ".gz", ".gz.tmp"];
 
 export interface RotationSettings {
   /** The size at which the file is moved aside. With 0 it never is. */
   rotate_bytes: number;
-  /** How many rotated files stay. Without it, all do. */
+  /** How many rotated files stay. Without it, all do until they are about to fill the disk. */
   keep_files?: number | undefined;
 }
 
@@ -23,6 +37,7 @@ export class AuditRotation {
     private readonly path: string,
     private readonly settings: () => RotationSettings,
     private readonly clock: Clock,
+    private readonly log: Log,
   ) {}
 
   isDue(bytes: number): boolean {
@@ -52,20 +67,51 @@ export class AuditRotation {
     this.#hasWork = true;
   }
 
-  /** Compresses the rotated files, and removes the oldest beyond `keep_files`. */
+  /** Compresses the rotated files, and removes the oldest if there are too many. */
   async tidy(): Promise<void> {
+    if (this.settings().keep_files === undefined) this.#makeRoom();
     if (!this.#hasWork) return;
     this.#hasWork = false;
     try {
-      const files = stampsOf(this.path).map((stamp) => `${this.path}.${stamp}`);
+      const files = this.#files();
       const expired = files.splice(0, files.length - (this.settings().keep_files ?? files.length));
-      for (const file of expired) for (const suffix of ["", ".gz", ".gz.tmp"]) rmSync(file + suffix, { force: true });
+      for (const file of expired) remove(file);
       for (const file of files) if (existsSync(file)) await compress(file);
     } catch (error) {
       this.#hasWork = true;
       throw error;
     }
   }
+
+  /** Any caller's reads add to the audit, so without this one caller could fill the disk and stop all calls for good. */
+  #makeRoom(): void {
+    const disk = readDisk(dirname(this.path));
+    const missing = disk ? 2 * disk.reserve - disk.free : 0;
+    if (!disk || missing <= 0) return;
+    const files = this.#files().map((file) => ({ file, bytes: sizeOf(file) }));
+    const total = files.reduce((sum, { bytes }) => sum + bytes, 0);
+    let excess = Math.min(missing, total - disk.size * SHARE_OF_DISK);
+    for (const { file, bytes } of files) {
+      // A file that is not compressed yet is about to shrink.
+      if (excess <= 0 || existsSync(file)) return;
+      remove(file);
+      excess -= bytes;
+      this.log.warn("a rotated audit file was deleted, as the disk is nearly full", { file: `${file}.gz` });
+    }
+  }
+
+  /** The rotated files without their suffixes, oldest first. */
+  #files(): string[] {
+    return stampsOf(this.path).map((stamp) => `${this.path}.${stamp}`);
+  }
+}
+
+function sizeOf(file: string): number {
+  return statSync(`${file}.gz`, { throwIfNoEntry: false })?.size ?? 0;
+}
+
+function remove(file: string): void {
+  for (const suffix of SUFFIXES) rmSync(file + suffix, { force: true });
 }
 
 /** Compresses off the event loop. The plain file goes only once the compressed one is whole and on disk. */

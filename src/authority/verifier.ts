@@ -38,7 +38,11 @@ export interface VerifiedGrant extends Grant {
 
 /** The chain is valid, but its presenter may not call. The grant is attached only for the audit event. */
 export class PresenterRefused extends Refusal {
-  constructor(readonly grant: VerifiedGrant) {
+  constructor(
+    readonly grant: VerifiedGrant,
+    /** Whether its organization has been refused so often lately that the call is not worth a record of its own. */
+    readonly isPastRate: boolean,
+  ) {
     super("ERR_ACCESS_DENIED", "worker");
   }
 }
@@ -104,9 +108,10 @@ export class Verifier {
     const { token, limits, rootKey } = await verifyChain(text, trust, clock.now());
     const proof = await verifyProof(this.#proofs, presented.proof, presented, clock.now());
     const isRefused = this.options.isRefused?.(proof.presenter);
+    const isPastRate = isRefused === true && !this.#hasRoomForRefused(proof.presenter);
     if (!isRefused) await replay.claim(proof);
     // Claim a refused proof too, or it could be replayed once the rule is lifted. A store failure changes nothing.
-    else if (this.#hasRoomForRefused(proof.presenter)) await replay.claim(proof).catch(() => {});
+    else if (!isPastRate) await replay.claim(proof).catch(() => {});
 
     const { presenter, anchor } = proof;
     if (!matchesPattern(token.caveats.at(-2)?.audience ?? "", presenter)) {
@@ -136,7 +141,7 @@ export class Verifier {
       humanIssuer: this.options.readsHuman ? await sealed.humanIssuer(clock.now()) : undefined,
       bodyHash: proof.bodyHash,
     };
-    if (isRefused) throw new PresenterRefused(grant);
+    if (isRefused) throw new PresenterRefused(grant, isPastRate);
     return grant;
   }
 

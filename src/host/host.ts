@@ -109,7 +109,7 @@ export class Host {
     this.#trustSources.configure(config);
 
     if (stateDir && isAbsolute(telemetry.sink))
-      this.#rotation = new AuditRotation(telemetry.sink, () => this.config.sidecar.telemetry, clock);
+      this.#rotation = new AuditRotation(telemetry.sink, () => this.config.sidecar.telemetry, clock, log);
     this.#sink = telemetry.sink === "none" ? undefined : new LineSink(telemetry.sink, log, this.#rotation);
     const audit = new Audit(this.#sink, clock, eventCounter(this.#metrics));
     if (stateDir) this.#anonymous = new AnonymousRefusals(audit, clock);

@@ -1,11 +1,10 @@
-import { statfsSync, statSync } from "node:fs";
+import { statSync } from "node:fs";
 import type { Clock } from "../lib/clock.ts";
+import { type DiskSpace, readDisk } from "../lib/disk-space.ts";
 import { Refusal } from "../lib/errors.ts";
 import type { Usage } from "./usage.ts";
 
 const MIB = 1024 * 1024;
-/** This much stays free for the work that was accepted. A disk under twice this size keeps half of itself free. */
-const RESERVE_BYTES = 256 * MIB;
 /** A message that continues accepted work may use all but this share of the reserve. */
 const LAST_SHARE = 1 / 4;
 /** SQLite writes everything to its log first, and then to its main file. */
@@ -15,29 +14,10 @@ const WATCHED_BYTES = 4096 * MIB;
 const FRESH_MS = 100;
 const FRESH_BYTES = MIB;
 
-interface Reading {
-  folder: string;
-  size: number;
-  free: number;
-  reserve: number;
-}
-
-/** Undefined for a file system that reports no size. */
-export function readDisk(folder: string): Reading | undefined {
-  try {
-    const { blocks, bavail, bsize } = statfsSync(folder);
-    const size = blocks * bsize;
-    return size > 0 ? { folder, size, free: bavail * bsize, reserve: Math.min(RESERVE_BYTES, size / 2) } : undefined;
-  } catch {
-    // A folder that is gone fails the write that needs it, with a better error.
-    return undefined;
-  }
-}
-
 /** Refuses new work while a disk that the sidecar writes is nearly full, so that accepted work can still end. */
 export class DiskLimit {
   readonly #folders: string[];
-  #readings: Reading[] = [];
+  #readings: DiskSpace[] = [];
   #readAt = Number.NEGATIVE_INFINITY;
   /** The bytes of admitted messages that may not be on disk yet, and those admitted since the last reading. */
   #held = 0;
@@ -54,6 +34,12 @@ export class DiskLimit {
   /** Whether a disk has less than twice its reserve free. */
   get isLow(): boolean {
     return this.#lacks(0, 2);
+  }
+
+  /** Whether `bytes` fit outside the reserve. It is for data that the sidecar can do without. */
+  hasRoomFor(bytes: number): boolean {
+    this.#admitted += bytes;
+    return !this.#lacks(bytes, 1);
   }
 
   /** Throws unless there is room for a message that stores `bytes`. Call the returned function when its call has ended. */
@@ -82,7 +68,7 @@ export class DiskLimit {
     return this.#read().some(({ free, reserve }) => free - needed < reserve * shareOfReserve);
   }
 
-  #read(): Reading[] {
+  #read(): DiskSpace[] {
     const now = this.clock.elapsed();
     if (now - this.#readAt >= FRESH_MS || this.#admitted >= FRESH_BYTES) {
       this.#readings = this.#folders.flatMap((folder) => readDisk(folder) ?? []);

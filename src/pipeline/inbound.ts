@@ -4,6 +4,7 @@ import { forwardedHeaders } from "../a2a/forwarded-headers.ts";
 import { type A2aOperation, isMessage, type Operation, sentMessage } from "../a2a/operation.ts";
 import { taskIdOf } from "../a2a/request.ts";
 import { taskBusy } from "../a2a/rpc.ts";
+import { PresenterRefused } from "../authority/verifier.ts";
 import { assertUnexpired, type Principal } from "../authz/principal.ts";
 import { ChosenContextIds, withPrivateContext } from "../authz/private-contexts.ts";
 import type { Backend, BackendAnswer, BackendCall } from "../backends/backend.ts";
@@ -49,7 +50,10 @@ export async function receive<Op extends Operation>(
   call.report = (failure) => {
     // The caller's sidecar takes its money back, or sends again, only if the agent provably was not called.
     if (failure && !call.provesUndelivered(failure)) call.responseHeaders[UNDELIVERED_HEADER] = "false";
-    else if (failure && rules.capabilities.budgets) call.responseHeaders[UNDELIVERED_HEADER] = "true";
+    else if (failure && (rules.capabilities.budgets || Refusal.from(failure).status === 503))
+      call.responseHeaders[UNDELIVERED_HEADER] = "true";
+    // A blocked peer has proved who it is, so strangers' refusals must not crowd its events out of the audit.
+    if (failure instanceof PresenterRefused) call.isAnonymous = failure.isPastRate;
     return agent.auditEvents.inbound(call, facts, failure);
   };
   call.lifetime.endAfter(route.deadlineMs, () =>

@@ -26,7 +26,8 @@ export class StorageLimits {
     const { length } = operation.bytes;
     const kind = { continuesWork: Boolean(sentMessage(operation)?.taskId) && length <= MAX_ANSWER_BYTES };
     const isTask = operation.kind === "a2a";
-    const stored = isTask && rules.capabilities.hostsTasks ? length : 0;
+    // A native payload is usually forwarded, and is stored until then.
+    const stored = !isTask || rules.capabilities.hostsTasks ? length : 0;
     call.defer(this.disk.admit(stored, kind));
     if (isTask && this.quota) call.defer(await this.quota.admit(this.#organizationOf(principal.owner), stored, kind));
   }

@@ -19,6 +19,8 @@ export const RECEIVED_MESSAGES_SCHEMA: Schema = {
   ],
 };
 
+/** Replies may also take no more than this share of an organization's quota in each window. */
+export const REPLY_SHARE_OF_QUOTA = 1 / 4;
 /** How many bytes of replies are kept for one organization in one window. Past that, only the messages' keys are. */
 export const MAX_REPLY_BYTES = { onDisk: 256 * 1024 * 1024, inMemory: 4 * 1024 * 1024 };
 export const DEFAULT_REPEAT_WINDOW_MS = 600_000;
@@ -78,7 +80,8 @@ export class ReceivedMessages {
     private readonly database: Database,
     private readonly leases: Leases,
     private readonly time: RetentionClock,
-    readonly maxReplyBytes: number,
+    readonly maxReplyBytes: () => number,
+    private readonly disk: { hasRoomFor(bytes: number): boolean },
   ) {}
 
   /** Records a new message as running, for at most `keepMs`. End such a claim with `finish` or `forget`, once. */
@@ -153,7 +156,8 @@ export class ReceivedMessages {
     if (now - this.#replyBytes.since > windowMs) this.#replyBytes = { since: now, byOrganization: new Map() };
     const { byOrganization } = this.#replyBytes;
     const total = (byOrganization.get(organization) ?? 0) + bytes;
-    if (total <= this.maxReplyBytes) byOrganization.set(organization, total);
-    return total <= this.maxReplyBytes;
+    const fits = total <= this.maxReplyBytes() && this.disk.hasRoomFor(bytes);
+    if (fits) byOrganization.set(organization, total);
+    return fits;
   }
 }

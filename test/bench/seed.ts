@@ -7,6 +7,7 @@ import { readConfig } from "../../src/config/load.ts";
 import { statePathsOf } from "../../src/config/state-paths.ts";
 import { Call } from "../../src/http/call.ts";
 import { systemClock } from "../../src/lib/clock.ts";
+import { DiskLimit } from "../../src/limits/disk.ts";
 import { MemoryLimit, reserveMemory } from "../../src/limits/memory.ts";
 import { UsageMonitor } from "../../src/limits/usage.ts";
 import { ClockRecord } from "../../src/store/clock-record.ts";
@@ -33,6 +34,7 @@ async function seed(site: Site, count: number, addOne: (state: AgentState) => Pr
     memoryState: new MemoryState(systemClock),
     usage: new UsageMonitor(log, systemClock),
     database: undefined,
+    disk: new DiskLimit([], systemClock),
   });
   await inParallel(
     IN_ONE_COMMIT,

@@ -66,10 +66,15 @@ describe("a block", () => {
     for (let sent = 0; sent < 1301; sent++) expect(verdict(await blocked.call(us))).toBe(DENIED);
     expect(verdict(await receive(us, {}, nativeCredentials(blocked, us)))).toBe(DENIED);
     const named = { presenter_spiffe_id: blocked.id, root_token_id: expect.any(String), result: "failure" };
-    const arrivals = us.audit().filter((event) => event.event_type === "receive");
-    expect(arrivals).toEqual(Array(1302).fill(expect.objectContaining(named)));
     expect(agent.calls).toEqual([]);
     expect(verdict(await honest.call(us))).toBe("200");
+    await us.stop();
+    // Past 600 in a minute its proofs are not recorded, and its refusals are soon summed up like a stranger's.
+    const refused = us.audit().filter(({ result }) => result !== "success");
+    const arrivals = refused.filter((event) => event.event_type === "receive");
+    expect(arrivals).toEqual(Array(arrivals.length).fill(expect.objectContaining(named)));
+    expect(arrivals.length).toBeGreaterThanOrEqual(600);
+    expect(refused.reduce((total, { count = 0 }) => total + count, arrivals.length)).toBe(1302);
   });
 
   test("uses up the proof of a refused call, which then cannot pass when it is lifted", async () => {

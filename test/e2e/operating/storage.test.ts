@@ -2,17 +2,15 @@
 import { afterAll, expect, test } from "bun:test";
 import { statfsSync, statSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
-import { cleanUp, eventually, run, tempFolder } from "../../support/binary.ts";
+import { cleanUp, eventually } from "../../support/binary.ts";
 import { AT_ONCE, eventsAt, Requester, reply, workerSite } from "../../support/hosted.ts";
 import { type Answered, envelope, type Json, resultFor, rpc, sendMessage, verdict } from "../../support/messages.ts";
 import { connect, Site } from "../../support/site.ts";
+import { canMount, startOnSmallDisk } from "../../support/small-disk.ts";
 
 afterAll(cleanUp);
 
 const [KB, MB] = [1000, 1_000_000];
-const UNSHARE = ["unshare", "--map-root-user", "--mount"];
-const canMount =
-  Bun.which("unshare") !== null && (await run([...UNSHARE, "mount", "-t", "tmpfs", "none", tempFolder()])).code === 0;
 
 function withQuota(site: Site, bytes: number, more: Json = {}): Site {
   return site.edit(({ a2a }) => Object.assign(a2a, { tasks: { max_bytes_per_organization: bytes, ...more } }));
@@ -94,14 +92,9 @@ test.skipIf(!canMount || process.env.AAC_TEST_ENGINE === "postgres")(
     const [site, peer] = await Promise.all([workerSite("orders"), Site.init("peer")]);
     await connect(site, peer);
     const [caller, peerAgent] = [await Requester.withKey(site, "ci"), peer.agent()];
-    // The state folder becomes a small file system that only the sidecar sees.
-    const mount =
-      'cp -a "$1/." "$2" && mount -t tmpfs -o size=16m,mode=700 none "$1" && cp -a "$2/." "$1" && shift 2 && exec "$@"';
-    const under = [...UNSHARE, "sh", "-c", mount, "sh", site.path("state"), tempFolder()];
-    await Promise.all([withQuota(site, 1000 * MB).start({ under }), peer.start()]);
+    const [seen] = await Promise.all([startOnSmallDisk(withQuota(site, 1000 * MB)), peer.start()]);
     const [sent, settled, canceled] = [envelope("peer"), await caller.open(), await caller.open()];
     const outcome = await site.dispatch(sent);
-    const seen = join(`/proc/${site.process?.pid}/root`, site.path("state"));
 
     await Promise.all(Array.from({ length: 40 }, () => store(caller, 500 * KB)));
     const [, refusal] = await fill(caller, 500 * KB);
