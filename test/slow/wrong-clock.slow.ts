@@ -1,12 +1,12 @@
 // A wrong wall clock may refuse calls while it lasts. Once it is corrected, nothing is lost, repeated or locked.
 import { afterAll, expect, test } from "bun:test";
-import { cleanUp, eventually } from "../../support/binary.ts";
-import { FakeWallClock } from "../../support/faketime.ts";
-import { AT_ONCE, eventsAt, heard, Requester, reply, workerSite } from "../../support/hosted.ts";
-import { answered, envelope, type Json, sendMessage, verdict } from "../../support/messages.ts";
-import { dispatchOf, forward, obey, startChain, withNative } from "../../support/native.ts";
-import { connect, Site } from "../../support/site.ts";
-import { notifying, WebhookServer } from "../../support/webhook.ts";
+import { cleanUp, eventually } from "../support/binary.ts";
+import { FakeWallClock } from "../support/faketime.ts";
+import { AT_ONCE, eventsAt, heard, Requester, reply, workerSite } from "../support/hosted.ts";
+import { answered, envelope, type Json, sendMessage, verdict } from "../support/messages.ts";
+import { dispatchOf, forward, obey, startChain, withNative } from "../support/native.ts";
+import { connect, Site } from "../support/site.ts";
+import { notifying, WebhookServer } from "../support/webhook.ts";
 
 afterAll(cleanUp);
 

@@ -1,10 +1,10 @@
 // Adding a peer allows only the calls that were asked for, and removing it ends its calls, whatever the other settings are.
 import { afterAll, beforeAll, describe, expect, test } from "bun:test";
 import { writeFileSync } from "node:fs";
-import { AddedAgent } from "../../support/added-agent.ts";
-import { cleanUp, type Ran } from "../../support/binary.ts";
-import { type Json, verdict } from "../../support/messages.ts";
-import { type MockAgent, Site } from "../../support/site.ts";
+import { AddedAgent } from "../support/added-agent.ts";
+import { cleanUp, type Ran } from "../support/binary.ts";
+import { type Json, verdict } from "../support/messages.ts";
+import { type MockAgent, Site } from "../support/site.ts";
 
 const DENIED = "403 ERR_ACCESS_DENIED";
 let supplier: Site;

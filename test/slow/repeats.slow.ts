@@ -1,6 +1,6 @@
 import { afterAll, beforeAll, describe, expect, test } from "bun:test";
-import { cleanUp, eventually } from "../../support/binary.ts";
-import { AT_ONCE, workerSite } from "../../support/hosted.ts";
+import { cleanUp, eventually } from "../support/binary.ts";
+import { AT_ONCE, workerSite } from "../support/hosted.ts";
 import {
   agentMessage,
   answered,
@@ -10,10 +10,10 @@ import {
   rpc,
   sendMessage,
   verdict,
-} from "../../support/messages.ts";
-import { Replica, startReplicas } from "../../support/replica.ts";
-import { answerOk, connect, holdAnswers, type MockAgent, Site } from "../../support/site.ts";
-import { type Caller, keepsTasks, keyPrincipal } from "../../support/task-agent.ts";
+} from "../support/messages.ts";
+import { Replica, startReplicas } from "../support/replica.ts";
+import { answerOk, connect, holdAnswers, type MockAgent, Site } from "../support/site.ts";
+import { type Caller, keepsTasks, keyPrincipal } from "../support/task-agent.ts";
 
 afterAll(cleanUp);
 

@@ -1,14 +1,14 @@
 // A relayed task stays tied to its chain: a block on anyone in that chain cancels it, and no other chain approves it.
 import { afterAll, beforeAll, describe, expect, test } from "bun:test";
-import type { Grant } from "../../../src/authority/grant.ts";
-import { agentAsHuman } from "../../../src/authority/human.ts";
-import { BINARY, cleanUp, eventually } from "../../support/binary.ts";
-import { terms } from "../../support/chains.ts";
-import { Requester, reply, workerSite } from "../../support/hosted.ts";
-import { type Json, verdict } from "../../support/messages.ts";
-import { releasedBinary } from "../../support/released.ts";
-import { Site } from "../../support/site.ts";
-import { callerBy, keepsTasks } from "../../support/task-agent.ts";
+import type { Grant } from "../../src/authority/grant.ts";
+import { agentAsHuman } from "../../src/authority/human.ts";
+import { BINARY, cleanUp, eventually } from "../support/binary.ts";
+import { terms } from "../support/chains.ts";
+import { Requester, reply, workerSite } from "../support/hosted.ts";
+import { type Json, verdict } from "../support/messages.ts";
+import { releasedBinary } from "../support/released.ts";
+import { Site } from "../support/site.ts";
+import { callerBy, keepsTasks } from "../support/task-agent.ts";
 
 let [origin, middle, relay] = [] as Site[] as [Site, Site, Site];
 

@@ -2,11 +2,11 @@
 import { afterAll, beforeAll, describe, expect, test } from "bun:test";
 import { cpSync, readFileSync, rmSync } from "node:fs";
 import { parse } from "yaml";
-import { cleanUp, eventually, freePort, run, tempFolder } from "../../support/binary.ts";
-import { AT_ONCE, eventsAbout, eventsAt, heard, Requester, reply, workerSite } from "../../support/hosted.ts";
-import { answered, type Json, sendMessage } from "../../support/messages.ts";
-import { sharedPostgres } from "../../support/postgres.ts";
-import { connect, holdAnswers, Site } from "../../support/site.ts";
+import { cleanUp, eventually, freePort, run, tempFolder } from "../support/binary.ts";
+import { AT_ONCE, eventsAbout, eventsAt, heard, Requester, reply, workerSite } from "../support/hosted.ts";
+import { answered, type Json, sendMessage } from "../support/messages.ts";
+import { sharedPostgres } from "../support/postgres.ts";
+import { connect, holdAnswers, Site } from "../support/site.ts";
 
 afterAll(cleanUp);
 

@@ -1,8 +1,8 @@
 import { afterAll, beforeAll, describe, expect, test } from "bun:test";
-import { cleanUp, eventually } from "../../support/binary.ts";
-import { eventsAbout, Requester, reply, workerSite } from "../../support/hosted.ts";
-import { agentMessage, eventsOf, type Json, resultFor, rpc, sendMessage, verdict } from "../../support/messages.ts";
-import { connect, type MockAgent, Site } from "../../support/site.ts";
+import { cleanUp, eventually } from "../support/binary.ts";
+import { eventsAbout, Requester, reply, workerSite } from "../support/hosted.ts";
+import { agentMessage, eventsOf, type Json, resultFor, rpc, sendMessage, verdict } from "../support/messages.ts";
+import { connect, type MockAgent, Site } from "../support/site.ts";
 import {
   type Caller,
   EventSource,
@@ -11,8 +11,8 @@ import {
   streaming,
   taskIn,
   updateOf,
-} from "../../support/task-agent.ts";
-import { notifying, WebhookServer } from "../../support/webhook.ts";
+} from "../support/task-agent.ts";
+import { notifying, WebhookServer } from "../support/webhook.ts";
 
 const UUID = /^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$/;
 

@@ -1,9 +1,9 @@
 // A forward that was acknowledged is delivered once, or the audit says that it was not or may not have been.
 import { afterAll, expect, test } from "bun:test";
-import { cleanUp, freePort } from "../../support/binary.ts";
-import { dispatchOf, forward, obey, startChain } from "../../support/native.ts";
-import { eventOf, forwardOutlastsOutageAndKill } from "../../support/relay-line.ts";
-import { VendorSite } from "../../support/vendor-site.ts";
+import { cleanUp, freePort } from "../support/binary.ts";
+import { dispatchOf, forward, obey, startChain } from "../support/native.ts";
+import { eventOf, forwardOutlastsOutageAndKill } from "../support/relay-line.ts";
+import { VendorSite } from "../support/vendor-site.ts";
 
 afterAll(cleanUp);
 
