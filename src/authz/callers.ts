@@ -20,6 +20,11 @@ function orderedHex(): string {
   return Bun.randomUUIDv7("hex").replaceAll("-", "");
 }
 
+/** For a caller that the ledger keeps. Its start follows the clock, as `orderedHex` does, and its rest is random. */
+export function orderedHandle(): string {
+  return orderedHex().slice(0, 12) + randomHex();
+}
+
 /** The value of our member of a `tracestate` header (W3C Trace Context §3.3), if it has one. */
 export function handleIn(tracestate: string | null): string | undefined {
   return /(?:^|,)[ \t]*aac=([^,]*?)[ \t]*(?:,|$)/.exec(tracestate ?? "")?.[1];

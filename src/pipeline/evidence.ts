@@ -7,10 +7,7 @@ import { type MessageRecord, partsHash } from "../authority/evidence.ts";
 import type { Grant } from "../authority/grant.ts";
 import { isPerson } from "../authority/human.ts";
 import { humanClaimIn, type RootOpening } from "../authority/person.ts";
-import { RECEIPT_HEADER, type SpendReceipt } from "../authority/spend-receipt.ts";
 import type { BackendCall } from "../backends/backend.ts";
-import type { HttpCall } from "../http/call.ts";
-import { decodeSegment, splitJws } from "../identity/jws.ts";
 import { sha256 } from "../identity/keys.ts";
 import { type Clock, unixSeconds } from "../lib/clock.ts";
 import { messageOf, Refusal } from "../lib/errors.ts";
@@ -32,7 +29,7 @@ export class MessageEvidence {
     private readonly log: Log,
     private readonly describe: () => EvidenceEntry,
     /** Whether it is worth keeping even if no reply ever names a task. */
-    private readonly matters: boolean,
+    readonly matters: boolean,
     /** Told the record's size when it is first stored. Absent for what the agent sends, which is no caller's doing. */
     private onStored?: (bytes: number) => void,
   ) {}
@@ -99,15 +96,15 @@ export class MessageEvidence {
     if (this.matters) await this.#put(this.entry);
   }
 
-  async #put(entry: EvidenceEntry): Promise<void> {
-    const bytes = await this.store.put(entry);
+  async #put(entry: EvidenceEntry, tx?: Transaction): Promise<void> {
+    const bytes = await (tx ? this.store.putWithin(tx, entry) : this.store.put(entry));
     this.onStored?.(bytes);
     this.onStored = undefined;
   }
 
   /** Like `keepAhead`, within the transaction that reserves the message's amount. */
   async keepAheadWithin(tx: Transaction): Promise<void> {
-    if (this.matters) await this.store.putWithin(tx, this.entry);
+    if (this.matters) await this.#put(this.entry, tx);
   }
 
   /** Files the message under the task that its answer names first. */
@@ -160,13 +157,4 @@ function entryOf(
     callerId,
     record,
   };
-}
-
-/** Keeps the receipt that is about to leave with an answer, if there is one. */
-export async function keepOwnReceipt({ evidence, self, log }: AgentContext, call: HttpCall): Promise<void> {
-  const receipt = call.responseHeaders[RECEIPT_HEADER];
-  if (!receipt || !evidence) return;
-  await evidence
-    .addReceipt("received", self, decodeSegment(splitJws(receipt).payload) as SpendReceipt, receipt)
-    .catch((error: unknown) => evidenceLost(log, error));
 }

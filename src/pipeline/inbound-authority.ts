@@ -8,7 +8,7 @@ import { isSend, taskIdOf } from "../a2a/request.ts";
 import { RECEIPT_HEADER, signSpendReceipt } from "../authority/spend-receipt.ts";
 import { amountAt } from "../authz/amount-pointer.ts";
 import { chainFunding, classFunding, mentionsSpending, spentInMetadata } from "../authz/budgets.ts";
-import { isTransient, keptCaller } from "../authz/callers.ts";
+import { isTransient, keptCaller, orderedHandle } from "../authz/callers.ts";
 import type { Principal } from "../authz/principal.ts";
 import type { BackendAnswer } from "../backends/backend.ts";
 import { contextHeaders } from "../backends/context-headers.ts";
@@ -23,6 +23,7 @@ import type { KeptCaller } from "../store/callers.ts";
 import { type Admitted, type Funding, MAX_RESERVATIONS } from "../store/ledger-change.ts";
 import { retryWhileAway } from "../store/retry.ts";
 import type { AgentContext } from "./context.ts";
+import { evidenceLost, type MessageEvidence } from "./evidence.ts";
 
 /** The stages of an inbound call that concern its caller's authority: reserving its money, keeping it, and settling. */
 export class InboundAuthority {
@@ -44,8 +45,11 @@ export class InboundAuthority {
     if (call instanceof HttpCall) this.caller.sentFor = sentForIn(call.request.headers);
   }
 
-  /** For a new message. `own` replaces the caller's money where the agent starts a native chain for itself. */
-  async reserve(own?: Funding): Promise<Admitted | undefined> {
+  /**
+   * For a new message, whose `evidence` is stored along with its money. `own` replaces the caller's money where the agent
+   * starts a native chain for itself.
+   */
+  async reserve({ own, evidence }: { own?: Funding; evidence?: MessageEvidence }): Promise<Admitted | undefined> {
     const { agent, caller, principal, operation } = this;
     const { ledger, callers, sending, rules, timeouts, clock } = agent;
     const { budgets } = rules.capabilities;
@@ -53,6 +57,8 @@ export class InboundAuthority {
     const funding = budgets ? (own ?? fundingOf(agent, principal, operation)) : undefined;
     const taskId = message?.taskId || undefined;
     this.#isNewMessage = true;
+    if (funding) caller.handle = orderedHandle();
+    else if (evidence?.matters) await evidence.keepAhead();
     const mayBringMoney = budgets && (principal.grant !== undefined || funding !== undefined);
     const mentions =
       mayBringMoney && operation.kind === "a2a" && isSend(operation.request) && mentionsSpending(operation.request);
@@ -64,7 +70,8 @@ export class InboundAuthority {
       if (callers.scratch && principal.grant) return void callers.scratch.keep(caller, principal.organization);
     }
     const openUntil = taskId ? caller.expiresAt : caller.isLimited ? clock.now() + timeouts.maxWaitMs : 0;
-    this.admitted = await ledger.admit({ caller, taskId, funding, mentionsSpending: mentions, openUntil });
+    const admission = { caller, taskId, funding, mentionsSpending: mentions, openUntil };
+    this.admitted = await ledger.admit(admission, (tx) => funding && evidence?.keepAheadWithin(tx));
     caller.budgetId = this.admitted.budgetId;
     this.#isPlaced = taskId !== undefined;
     this.call.defer(() => {
@@ -129,7 +136,8 @@ export class InboundAuthority {
 
   async #settle(given: BackendAnswer): Promise<BackendAnswer> {
     if (given.reply) {
-      this.#attachReceipt(await this.#observe(given.reply, given.handled), given.reply.bytes, given.reply);
+      const budgets = await this.#observe(given.reply, given.handled);
+      if (budgets.length > 0) await this.#attachReceipt(budgets, given.reply.bytes, given.reply);
       return given;
     }
     let ended: Budget[] = [];
@@ -139,7 +147,7 @@ export class InboundAuthority {
     if (!this.caller.budgetId || !this.principal.grant) return answer;
     // A receipt travels in a header, so the response waits to see whether its first event is also its last.
     const [first, peeked] = await peek(answer);
-    this.#attachReceipt(ended, onOneLine(first.bytes), first);
+    await this.#attachReceipt(ended, onOneLine(first.bytes), first);
     return peeked;
   }
 
@@ -178,7 +186,7 @@ export class InboundAuthority {
     return task && !isSettledByTask ? record(() => ledger.endTask(task.id, ending)) : [];
   }
 
-  #attachReceipt(budgets: readonly Budget[], bytes: Uint8Array, { result }: Reply): void {
+  async #attachReceipt(budgets: readonly Budget[], bytes: Uint8Array, { result }: Reply): Promise<void> {
     const hops = budgets
       .flatMap(({ reservations }) => reservations)
       .flatMap(({ rootTokenId, callerId, requestHash, final }) =>
@@ -187,13 +195,17 @@ export class InboundAuthority {
           : [],
       );
     if (hops.length === 0 || !this.principal.grant || !(this.call instanceof HttpCall)) return;
-    this.call.responseHeaders[RECEIPT_HEADER] = signSpendReceipt(this.agent.receipts.signer, {
+    const claims = {
       iat: unixSeconds(this.agent.clock),
       state: budgets[0]?.finalState ?? "",
       task_id: reportedTask(result)?.id,
       result_sha256: sha256(bytes, "base64url"),
       hops: hops.slice(0, MAX_RESERVATIONS),
-    });
+    };
+    const { evidence, receipts, self, log } = this.agent;
+    const receipt = signSpendReceipt(receipts.signer, claims);
+    this.call.responseHeaders[RECEIPT_HEADER] = receipt;
+    await evidence?.addReceipt("received", self, claims, receipt).catch((error: unknown) => evidenceLost(log, error));
   }
 }
 

@@ -17,7 +17,7 @@ import { meterRequest } from "../limits/metered-bodies.ts";
 import { chargeMessage } from "../limits/rates.ts";
 import type { InboundFacts } from "./audit-events.ts";
 import type { AgentContext } from "./context.ts";
-import { keepingEvidence, keepOwnReceipt, MessageEvidence } from "./evidence.ts";
+import { keepingEvidence, MessageEvidence } from "./evidence.ts";
 import { InboundAuthority } from "./inbound-authority.ts";
 import { allowWait, checkA2aOperation, checkBodyHash, enforceAccess } from "./inbound-checks.ts";
 import { runWithPush, takeWebhook } from "./push.ts";
@@ -104,8 +104,7 @@ export async function receive<Op extends Operation>(
   if (context) work.operation = withPrivateContext(work.operation as A2aOperation, context) as Op;
   if (!answerAgain && isMessage(operation)) {
     await admitMessage(agent, backend, work);
-    await evidence?.keepAhead();
-    facts.admitted = await authority.reserve();
+    facts.admitted = await authority.reserve({ evidence });
   }
 
   // Run the backend, and settle the money by its answer.
@@ -116,7 +115,6 @@ export async function receive<Op extends Operation>(
     return mayBePrivate ? new ChosenContextIds(agent.ownership, principal.owner, context).inAnswer(given) : given;
   });
   facts.answer = answer;
-  await keepOwnReceipt(agent, call);
 
   // A stream gets its waiting time anew at each event.
   return { ...(answer.events ? await inspectAnswer(answer, restartWait) : answer), memory };

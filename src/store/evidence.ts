@@ -2,6 +2,7 @@ import type { EvidenceRecord, MessageRecord } from "../authority/evidence.ts";
 import type { SpendReceipt } from "../authority/spend-receipt.ts";
 import { sha256 } from "../identity/keys.ts";
 import { Refusal } from "../lib/errors.ts";
+import { batched } from "./batch.ts";
 import type { Database, Schema, Transaction } from "./database.ts";
 import type { RetentionClock } from "./retention-clock.ts";
 import { rowBytes } from "./stored-bytes.ts";
@@ -9,6 +10,9 @@ import { rowBytes } from "./stored-bytes.ts";
 /**
  * One row for each message and each verdict. A message without a task has a `taskRefKey` as its `task_id`. `caller_id`
  * is the same for a message that was received and for those that the agent sent for it.
+ *
+ * Each index with scattered keys costs a page write for each message. So the id of a received message begins as its
+ * `caller_id` does, in place of an index on that, and receipts are kept in the order of their messages' arrival.
  */
 export const EVIDENCE_SCHEMA: Schema = {
   name: "evidence",
@@ -18,9 +22,26 @@ export const EVIDENCE_SCHEMA: Schema = {
      CREATE INDEX evidence_by_task ON evidence (task_id);
      CREATE INDEX evidence_by_caller ON evidence (caller_id) WHERE caller_id IS NOT NULL;
      CREATE INDEX evidence_by_age ON evidence (used_at)`,
+    `UPDATE evidence SET id = substr(caller_id, 1, 12) || id WHERE kind = 'received' AND caller_id IS NOT NULL;
+     DROP INDEX evidence_by_caller;
+     CREATE INDEX evidence_by_caller ON evidence (caller_id) WHERE kind <> 'received' AND caller_id IS NOT NULL;
+     CREATE TABLE evidence_receipts (created_at INTEGER, id TEXT, receipt TEXT NOT NULL, PRIMARY KEY (created_at, id));
+     INSERT INTO evidence_receipts SELECT created_at, id, receipt FROM evidence WHERE receipt IS NOT NULL;
+     ALTER TABLE evidence DROP COLUMN receipt`,
   ],
 };
 
+const RECEIVED_FROM =
+  "id >= substr(?1, 1, 12) AND id < substr(?1, 1, 12) || '~' AND kind = 'received' AND caller_id = ?1";
+const ROWS = "SELECT evidence.*, receipt FROM evidence LEFT JOIN evidence_receipts USING (created_at, id) WHERE";
+const FIND = {
+  task: `${ROWS} task_id = ?1`,
+  received: `${ROWS} ${RECEIVED_FROM}`,
+  other: `${ROWS} kind <> 'received' AND caller_id = ?1`,
+};
+
+/** No id begins with this, whereas every id begins with the empty text. */
+const NO_CALLER = "~";
 const SWEEP_ROWS = 500;
 /** How soon an old row is looked at again if its task was still there. */
 const RECHECK_MS = 3_600_000;
@@ -51,7 +72,8 @@ export function messageRowId(
   tokenId: string,
   requestHash: string,
 ): string {
-  return sha256(`${kind} ${receiver} ${tokenId} ${requestHash}`, "base64url").slice(0, 22);
+  const digest = sha256(`${kind} ${receiver} ${tokenId} ${requestHash}`, "base64url").slice(0, 22);
+  return kind === "received" ? tokenId.slice(0, 12) + digest : digest;
 }
 
 /** A caller chooses its `task_ref`, so it is kept apart from task ids. */
@@ -66,6 +88,14 @@ export function inTask(entry: EvidenceEntry, taskId: string): EvidenceEntry {
 
 /** The signed records of one agent's tasks. They hold hashes of messages, and never their text. */
 export class EvidenceStore {
+  readonly #addReceipt = batched(
+    (work) => this.database.commit(work),
+    (tx, receipts: [receipt: string, id: string][]) => {
+      const sql =
+        "INSERT INTO evidence_receipts SELECT created_at, id, ? FROM evidence WHERE id = ? ON CONFLICT DO NOTHING";
+      return Promise.all(receipts.map((values) => tx.run(sql, ...values)));
+    },
+  );
   constructor(
     private readonly database: Database,
     private readonly time: RetentionClock,
@@ -79,7 +109,7 @@ export class EvidenceStore {
   /** A row stays with the first task that it is filed under. If the same request opens another task, that gets a copy. */
   async putWithin(tx: Transaction, { id, taskId, callerId, record }: EvidenceEntry): Promise<number> {
     const content = JSON.stringify(record);
-    const sql = `INSERT INTO evidence VALUES (?1, ?2, ?3, ?4, ?5, ?1, NULL, ?6) ON CONFLICT (id) DO UPDATE
+    const sql = `INSERT INTO evidence VALUES (?1, ?2, ?3, ?4, ?5, ?1, ?6) ON CONFLICT (id) DO UPDATE
       SET task_id = ?4, content = ?6 WHERE evidence.task_id = ?4 OR evidence.task_id LIKE 'task_ref:%'`;
     const write = (rowId: string): Promise<number> =>
       tx.run(sql, this.time.latest(), rowId, record.kind, taskId, callerId ?? null, content);
@@ -91,14 +121,12 @@ export class EvidenceStore {
   async addReceipt(
     kind: MessageRecord["kind"],
     signer: string,
-    { hops }: SpendReceipt,
+    { hops }: Pick<SpendReceipt, "hops">,
     receipt: string,
   ): Promise<void> {
-    const sql = "UPDATE evidence SET receipt = ?, used_at = ? WHERE id = ? AND receipt IS NULL";
-    await this.database.commit(async (tx) => {
-      for (const hop of hops)
-        await tx.run(sql, receipt, this.time.latest(), messageRowId(kind, signer, hop.token_id, hop.request_sha256));
-    });
+    await Promise.all(
+      hops.map((hop) => this.#addReceipt([receipt, messageRowId(kind, signer, hop.token_id, hop.request_sha256)])),
+    );
   }
 
   /** The message that opened one of our own tasks. */
@@ -120,10 +148,10 @@ export class EvidenceStore {
    */
   about(taskId: string): Promise<EvidenceRecord[]> {
     return this.database.read(async (tx) => {
-      const find = (column: "task_id" | "caller_id", value: string): Promise<Row[]> =>
-        tx.all(`SELECT * FROM evidence WHERE ${column} = ? LIMIT ${MAX_EVIDENCE_RECORDS + 1}`, value);
-      const byId = await find("task_id", taskId);
-      const named = byId.length > 0 ? byId : await find("task_id", taskRefKey(taskId));
+      const find = (by: keyof typeof FIND, value: string): Promise<Row[]> =>
+        tx.all(`${FIND[by]} LIMIT ${MAX_EVIDENCE_RECORDS + 1}`, value);
+      const byId = await find("task", taskId);
+      const named = byId.length > 0 ? byId : await find("task", taskRefKey(taskId));
       const isOurs = named.some(({ kind }) => kind !== "sent");
       const rows = new Map(named.filter(({ kind }) => isOurs === (kind !== "sent")).map((row) => [row.id, row]));
       const add = (found: Row[], isSent: boolean): void => {
@@ -132,9 +160,9 @@ export class EvidenceStore {
           throw new Refusal("ERR_REQUEST_TOO_LARGE", `the task has over ${MAX_EVIDENCE_RECORDS} records`);
       };
       for (const callerId of new Set([...rows.values()].flatMap((row) => row.caller_id ?? [])))
-        add(await find("caller_id", callerId), isOurs);
+        for (const by of ["received", "other"] as const) add(await find(by, callerId), isOurs);
       const received = [...rows.values()].filter(({ kind }) => kind === "received");
-      if (!isOurs) for (const id of new Set(received.map((row) => row.task_id))) add(await find("task_id", id), false);
+      if (!isOurs) for (const id of new Set(received.map((row) => row.task_id))) add(await find("task", id), false);
       const tasks = new Map(received.map((row) => [row.caller_id, (JSON.parse(row.content) as MessageRecord).task_id]));
       return [...rows.values()]
         .sort((a, b) => a.created_at - b.created_at)
@@ -148,16 +176,19 @@ export class EvidenceStore {
 
   /** Drops the rows that are older than `retentionMs`, unless their task, or the task that they were sent for, remains. */
   async sweep(retentionMs: number): Promise<void> {
-    const isNeeded = `SELECT 1 AS found FROM tasks WHERE id = ?1
-      UNION ALL SELECT 1 FROM evidence JOIN tasks ON tasks.id = task_id WHERE caller_id = ?2 LIMIT 1`;
+    const isNeeded = `SELECT 1 AS found FROM tasks WHERE id = ?2
+      UNION ALL SELECT 1 FROM tasks WHERE id IN (SELECT task_id FROM evidence WHERE ${RECEIVED_FROM}) LIMIT 1`;
     const step = async (tx: Transaction): Promise<boolean> => {
       const before = this.time.cutoff(retentionMs);
-      const sql = `SELECT id, task_id, caller_id FROM evidence WHERE used_at < ? LIMIT ${SWEEP_ROWS}`;
+      const sql = `SELECT created_at, id, task_id, caller_id FROM evidence WHERE used_at < ? LIMIT ${SWEEP_ROWS}`;
       const rows = await tx.all<Row>(sql, before);
-      for (const { id, task_id, caller_id } of rows) {
-        await ((await tx.get(isNeeded, task_id, caller_id ?? ""))
-          ? tx.run("UPDATE evidence SET used_at = ? WHERE id = ?", before + Math.min(retentionMs, RECHECK_MS), id)
-          : tx.run("DELETE FROM evidence WHERE id = ?", id));
+      for (const { created_at, id, task_id, caller_id } of rows) {
+        if (await tx.get(isNeeded, caller_id ?? NO_CALLER, task_id)) {
+          await tx.run("UPDATE evidence SET used_at = ? WHERE id = ?", before + Math.min(retentionMs, RECHECK_MS), id);
+          continue;
+        }
+        await tx.run("DELETE FROM evidence WHERE id = ?", id);
+        await tx.run("DELETE FROM evidence_receipts WHERE created_at = ? AND id = ?", created_at, id);
       }
       return rows.length === SWEEP_ROWS;
     };

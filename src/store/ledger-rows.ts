@@ -47,8 +47,11 @@ export interface Send {
   final?: bigint;
 }
 
-function encode(value: Budget | Send): string {
-  return JSON.stringify(value, (_, item: unknown) => (typeof item === "bigint" ? String(item) : item));
+/** A replacer would do the same, and would keep `JSON.stringify` off its fast path. */
+function withDecimals(value: Reservation | Send): JsonObject {
+  const stored: JsonObject = { ...value };
+  for (const field of AMOUNT_FIELDS) if (typeof stored[field] === "bigint") stored[field] = String(stored[field]);
+  return stored;
 }
 
 function withAmounts<T>(stored: JsonObject): T {
@@ -109,7 +112,8 @@ export class LedgerRows {
   async putBudget(budget: Budget, taskId?: string): Promise<void> {
     const sql = `INSERT INTO ledger_budgets VALUES (?1, ?2, ?3, ?4) ON CONFLICT (id) DO UPDATE
       SET task_id = coalesce(ledger_budgets.task_id, ?2), content = ?4`;
-    await this.tx.run(sql, budget.id, taskId ?? null, this.keepUntil, encode(budget));
+    const content = JSON.stringify({ ...budget, reservations: budget.reservations.map(withDecimals) });
+    await this.tx.run(sql, budget.id, taskId ?? null, this.keepUntil, content);
   }
 
   async recordedSpend(budgetId: string, id: string): Promise<bigint | undefined> {
@@ -136,7 +140,7 @@ export class LedgerRows {
 
   async putSend(send: Send): Promise<void> {
     const sql = "INSERT INTO ledger_sends VALUES (?1, ?2, ?3) ON CONFLICT (id) DO UPDATE SET content = ?3";
-    await this.tx.run(sql, send.tokenId, this.keepUntil, encode(send));
+    await this.tx.run(sql, send.tokenId, this.keepUntil, JSON.stringify(withDecimals(send)));
   }
 
   /** Drops a bounded number of rows that expired before `beforeMs`, and says whether more may be due. */

@@ -43,8 +43,13 @@ export class Ledger {
     return new LedgerChange(new LedgerRows(tx, keepUntil), new CallerRows(tx, now), now);
   }
 
-  admit(admission: Admission): Promise<Admitted> {
-    return this.#change(admission.funding ? "commitDurably" : "commit", (change) => change.admit(admission));
+  /** What `alsoStore` writes is committed with the admission, or not at all. */
+  admit(admission: Admission, alsoStore?: (tx: Transaction) => Promise<void> | undefined): Promise<Admitted> {
+    return this.#change(admission.funding ? "commitDurably" : "commit", async (change, tx) => {
+      const admitted = await change.admit(admission);
+      await alsoStore?.(tx);
+      return admitted;
+    });
   }
 
   undo(caller: KeptCaller, admitted: Admitted): Promise<boolean> {
@@ -152,10 +157,13 @@ export class Ledger {
     return this.database.read((tx) => work(this.within(tx)));
   }
 
-  async #change<T>(mode: "commit" | "commitDurably", work: (change: LedgerChange) => Promise<T>): Promise<T> {
+  async #change<T>(
+    mode: "commit" | "commitDurably",
+    work: (change: LedgerChange, tx: Transaction) => Promise<T>,
+  ): Promise<T> {
     const [result, { settlements }] = await this.database[mode](async (tx) => {
       const change = this.within(tx);
-      return [await work(change), change] as const;
+      return [await work(change, tx), change] as const;
     });
     if (settlements.length > 0) this.onSettled(settlements);
     return result;

@@ -1,11 +1,17 @@
-import { expect, test } from "bun:test";
-import { EVIDENCE_SCHEMA, EvidenceStore, inTask, taskRefKey } from "../../src/store/evidence.ts";
+import { afterAll, expect, test } from "bun:test";
+import type { Database } from "../../src/store/database.ts";
+import { EVIDENCE_SCHEMA, EvidenceStore, inTask, messageRowId, taskRefKey } from "../../src/store/evidence.ts";
 import { OWNERSHIP_SCHEMA, OwnershipRows } from "../../src/store/ownership-sql.ts";
 import { RetentionClock } from "../../src/store/retention-clock.ts";
 import { SqliteDatabase } from "../../src/store/sqlite/database.ts";
+import { cleanUp } from "../support/binary.ts";
 import { TestClock } from "../support/clock.ts";
+import { postgresPair } from "../support/engines.ts";
 
 const DAY_MS = 86_400_000;
+
+afterAll(cleanUp);
+const [FIRST, SECOND] = ["a".repeat(64), "b".repeat(64)];
 
 test("records stay as long as their task, and those without one stay for the retention", async () => {
   const [database, clock] = [SqliteDatabase.inMemory(2 ** 24), new TestClock()];
@@ -15,11 +21,11 @@ test("records stay as long as their task, and those without one stay for the ret
   const task = { id: "ours", owner: "o", contextId: "c", state: "TASK_STATE_WORKING", updatedAt: 0 } as const;
   await database.commit((tx) => new OwnershipRows(tx, { retentionMs: DAY_MS, maxPerOwner: 9 }, time).recordTask(task));
   const put = (kind: "received" | "sent", taskId: string, callerId: string): Promise<number> =>
-    store.put({ id: taskId, taskId, callerId, record: { kind, at: 0, request_sha256: "" } });
+    store.put({ id: callerId + taskId, taskId, callerId, record: { kind, at: 0, request_sha256: "" } });
   await Promise.all([
-    put("received", "ours", "a"),
-    put("sent", "theirs", "a"),
-    put("received", taskRefKey("ref"), "b"),
+    put("received", "ours", FIRST),
+    put("sent", "theirs", FIRST),
+    put("received", taskRefKey("ref"), SECOND),
   ]);
   const countsAfter = async (ms: number): Promise<number[]> => {
     clock.advance(ms);
@@ -49,4 +55,29 @@ test("a request that opens two tasks stays the evidence of both", async () => {
     [{ task_id: "second" }],
   ]);
   await database.close();
+});
+
+test.each([
+  ["SQLite", async () => SqliteDatabase.inMemory(2 ** 24)],
+  ["PostgreSQL", async () => (await postgresPair())[0]],
+])("in %s, records of format 1 keep their receipts and links, and take a later receipt", async (_, open) => {
+  const database: Database = await open();
+  await database.migrate({ ...EVIDENCE_SCHEMA, steps: EVIDENCE_SCHEMA.steps.slice(0, 1) });
+  const tokenId = "ab".repeat(32);
+  const formerId = messageRowId("received", "us", tokenId, "hash").slice(12);
+  await database.commit(async (tx) => {
+    const sql = "INSERT INTO evidence VALUES (?1, ?2, ?3, ?4, ?5, ?1, ?6, ?7)";
+    await tx.run(sql, 1, formerId, "received", "ours", tokenId, null, '{"kind": "received", "task_id": "ours"}');
+    await tx.run(sql, 2, "other", "sent", "theirs", tokenId, "their receipt", '{"kind": "sent"}');
+  });
+  await database.migrate(EVIDENCE_SCHEMA);
+  const store = new EvidenceStore(database, new RetentionClock(new TestClock()));
+  const hops = [{ root_token_id: "", token_id: tokenId, request_sha256: "hash", spent: "1" }];
+  for (const receipt of ["our receipt", "a second"]) await store.addReceipt("received", "us", { hops }, receipt);
+  for (const taskId of ["ours", "theirs"]) {
+    expect(await store.about(taskId)).toMatchObject([
+      { kind: "received", receipt: "our receipt" },
+      { kind: "sent", receipt: "their receipt", for_task: "ours" },
+    ]);
+  }
 });

@@ -45,7 +45,7 @@ export async function startChain(api: Api, call: HttpCall): Promise<Response> {
   const authority = operation && new InboundAuthority(agent, call, workloadPrincipal(grant), operation);
   if (operation) native.backend.ready();
   // The agent's own forwards divide the root's amount, as they would a caller's.
-  await authority?.reserve(ownFunding(grant, classPeriod(request.classOfAction, terms, clock.now())));
+  await authority?.reserve({ own: ownFunding(grant, classPeriod(request.classOfAction, terms, clock.now())) });
   call.report = undefined;
   if (!(await audit.record(minted))) throw new Refusal("ERR_AUDIT_UNAVAILABLE");
 
