@@ -14,6 +14,8 @@ import type { SendRequest, TaskRequest } from "./request.ts";
 const STREAM_BEGUN = 206;
 const LONG_CONTENT = 1024;
 export const SENT_FOR_HEADER = "aac-sent-for";
+/** A response header with which a sidecar states that a repeat took nothing of the amount that its token carried. */
+export const REPEAT_HEADER = "aac-repeat";
 
 type Ask = (request: A2aOperation) => Promise<Answer>;
 

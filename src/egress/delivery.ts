@@ -1,4 +1,5 @@
 import type { Answer } from "../a2a/answer.ts";
+import { REPEAT_HEADER } from "../a2a/duplicate.ts";
 import { busyOf } from "../http/busy.ts";
 import {
   type ConnectOptions,
@@ -28,6 +29,7 @@ interface FailureFacts {
   undelivered?: boolean;
   /** Whether the peer or its agent is busy or down, which passes by itself. */
   isBusyOrDown?: boolean;
+  isRepeat?: boolean;
   status?: number;
   /** The error code of a peer's sidecar. */
   code?: string;
@@ -38,6 +40,8 @@ interface FailureFacts {
 export class DeliveryFailure extends Error {
   readonly undelivered: boolean;
   readonly isBusyOrDown: boolean;
+  /** The peer's sidecar had the message before, and took nothing of this copy's amount. */
+  readonly isRepeat: boolean;
   readonly status: number | undefined;
   readonly code: string | undefined;
   readonly retryAfterSeconds: number | undefined;
@@ -50,6 +54,7 @@ export class DeliveryFailure extends Error {
     super(message);
     this.undelivered = facts.undelivered ?? kind === "unsent";
     this.isBusyOrDown = facts.isBusyOrDown ?? false;
+    this.isRepeat = facts.isRepeat ?? false;
     this.status = facts.status;
     this.code = facts.code;
     this.retryAfterSeconds = facts.retryAfterSeconds;
@@ -82,12 +87,18 @@ export function statesUndelivered({ headers }: Response): boolean {
   return headers.get(UNDELIVERED_HEADER) === "true";
 }
 
+export function statesRepeat({ headers }: Response): boolean {
+  return headers.get(REPEAT_HEADER) === "true";
+}
+
 /** A peer's answer, with what its sidecar says about the amount that the request carried. */
 export type PeerAnswer = Answer & {
   /** The value of `AAC-Receipt`, which has not been verified. */
   receipt?: string;
   /** The peer's sidecar answered with an A2A error of its own, before its agent could get the message. */
   undelivered?: boolean;
+  /** The peer's sidecar had the message before, and took nothing of this copy's amount. */
+  isRepeat?: boolean;
   /** What was spent, by a receipt that has been verified. */
   spent?: bigint;
 };
@@ -132,6 +143,7 @@ async function rejection(response: Response, isSidecar: boolean): Promise<Delive
   const isBusyOrDown = busy ? code !== "ERR_CONFIG_ERROR" : code === "ERR_AGENT_UNREACHABLE";
   return new DeliveryFailure(kind, `the peer answered HTTP ${status} ${code}${detail}${task}${advice}`, {
     undelivered: stated ?? isBeforeTheAgent,
+    isRepeat: isSidecar && statesRepeat(response),
     isBusyOrDown,
     status,
     code,

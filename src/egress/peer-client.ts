@@ -19,6 +19,7 @@ import {
   deliveryFailure,
   type FailureKind,
   type PeerAnswer,
+  statesRepeat,
   statesUndelivered,
   statusFailure,
 } from "./delivery.ts";
@@ -97,7 +98,12 @@ export class PeerClient {
     const response = await deliver(this.http, { url, connect, headers, body, isSidecar: true, lifetime });
     const answer = await readAnswer(response, { request: operation.request, protocol: "1.0" }, this.rules);
     const undelivered = answer.reply?.errorCode !== undefined && statesUndelivered(response);
-    return { ...answer, receipt: response.headers.get(RECEIPT_HEADER) ?? undefined, undelivered };
+    return {
+      ...answer,
+      receipt: response.headers.get(RECEIPT_HEADER) ?? undefined,
+      undelivered,
+      isRepeat: statesRepeat(response),
+    };
   }
 
   async #askExternal(destination: ExternalDestination, call: PeerCall, mayRenew = true): Promise<Answer> {

@@ -17,7 +17,7 @@ import type { AacDestination, Destination } from "../peers/destination.ts";
 import type { AgentContext } from "./context.ts";
 import { oneMessageAtATime } from "./external-turns.ts";
 import type { OutboundRequest } from "./outbound.ts";
-import { settleReceipt, streamSettler } from "./outbound-budget.ts";
+import { settleReceipt, streamSettler, takeBack } from "./outbound-budget.ts";
 
 /** How long an A2A request may wait for its answer, and the setting that says so. */
 export function timeoutOf(
@@ -121,12 +121,14 @@ export async function deliverRequest(
   const peerCall = { destination, grant, operation, headers, lifetime };
   const answer = await oneMessageAtATime(agent, call, peerCall, () =>
     waitOut(lifetime, () => agent.peers.call(peerCall)),
-  ).catch((error: unknown) => {
+  ).catch(async (error: unknown) => {
+    if (grant && message && failureBehind(error)?.isRepeat) await takeBack(agent, grant);
     const refusal = sayingWhenToResend(namingOriginator(Refusal.from(error), grant, agent.self), call);
     audit(refusal);
     throw call.route === "mirror" ? namingInvalidReply(refusal) : refusal;
   });
   audit();
+  if (grant && message && answer.isRepeat) await takeBack(agent, grant);
   if (answer.reply) answer.spent = await settleReceipt(agent, destination, answer.receipt, answer.reply);
   const settleStream =
     answer.events && grant && streamSettler(agent, { destination, grant, operation, lifetime }, answer);

@@ -1,10 +1,11 @@
 import { randomUUID } from "node:crypto";
 import { inspectAnswer, onOneLine, peek } from "../a2a/answer.ts";
-import { sentForIn } from "../a2a/duplicate.ts";
+import { REPEAT_HEADER, sentForIn } from "../a2a/duplicate.ts";
 import { isOpen } from "../a2a/objects.ts";
 import { isRead, type Operation, sentMessage } from "../a2a/operation.ts";
 import { type Reply, reportedTask } from "../a2a/reply.ts";
 import { isSend, taskIdOf } from "../a2a/request.ts";
+import { grantedAmount } from "../authority/amounts.ts";
 import { RECEIPT_HEADER, signSpendReceipt } from "../authority/spend-receipt.ts";
 import { amountAt } from "../authz/amount-pointer.ts";
 import { chainFunding, classFunding, mentionsSpending, spentInMetadata } from "../authz/budgets.ts";
@@ -79,6 +80,19 @@ export class InboundAuthority {
       if (!this.#isPlaced && caller.isLimited) ledger.closeCall(caller.handle).catch(() => {});
     });
     return this.admitted;
+  }
+
+  /** For a repeat. Its sender may have its amount back, unless the first copy came under the same token and reserved it. */
+  async reserveNothing(): Promise<void> {
+    const { agent, call, principal } = this;
+    const { grant } = principal;
+    if (!agent.rules.capabilities.budgets || !grant || !grantedAmount(grant.limits)) return;
+    // Without the ledger's answer the amount stays taken, and the repeat is still answered.
+    const isUnused = await agent.ledger.budgetOfToken(grant.tokenId).then(
+      (budget) => budget === undefined,
+      () => false,
+    );
+    if (isUnused && call instanceof HttpCall) call.responseHeaders[REPEAT_HEADER] = "true";
   }
 
   /** Runs the backend with what the agent is to be told, and settles by what comes of it. */

@@ -102,7 +102,8 @@ export async function receive<Op extends Operation>(
   const evidence = answerAgain ? undefined : MessageEvidence.received(agent, call.request.headers, work);
   // From here on the operation is what the agent will see. Evidence and receipts are about what the caller sent.
   if (context) work.operation = withPrivateContext(work.operation as A2aOperation, context) as Op;
-  if (!answerAgain && isMessage(operation)) {
+  if (answerAgain) await authority.reserveNothing();
+  else if (isMessage(operation)) {
     await admitMessage(agent, backend, work);
     facts.admitted = await authority.reserve({ evidence });
   }
