@@ -17,8 +17,8 @@ import { deliverRequest, timeoutOf } from "./deliver.ts";
 import { keepingEvidence, MessageEvidence } from "./evidence.ts";
 import { type Reserve, signAndReserve, takeBack } from "./outbound-budget.ts";
 import { AlreadyAnswered, OutboundClaim } from "./outbound-claim.ts";
-import { tokenFor } from "./poll-tokens.ts";
 import { refuseOutboundPush } from "./push.ts";
+import { tokenFor } from "./task-tokens.ts";
 
 /** One request of the agent's to a destination, decoded and valid. */
 export interface OutboundRequest<Op extends Operation = Operation> {

@@ -4,7 +4,7 @@ import type { Lifetime } from "../lib/lifetime.ts";
 import type { Database, Schema, Transaction } from "./database.ts";
 import { cursorAt, type EventPosition, type LogStart, positionOf, RESTORED } from "./event-cursors.ts";
 import type { TaskSenders } from "./ownership.ts";
-import { OPEN_STATE_NUMBERS, type SendersRow, sendersIn } from "./ownership-sql.ts";
+import { OPEN_STATE_NUMBERS, type SendersRow, sendersIn } from "./ownership-rows.ts";
 import type { RetentionClock } from "./retention-clock.ts";
 import { rowBytes } from "./stored-bytes.ts";
 

@@ -7,7 +7,7 @@ import { FORWARDS_SCHEMA } from "./forwards.ts";
 import { HOSTED_TASKS_SCHEMA } from "./hosted-tasks.ts";
 import { IDEMPOTENCY_SCHEMA } from "./idempotency.ts";
 import { LEDGER_SCHEMA } from "./ledger-rows.ts";
-import { OWNERSHIP_SCHEMA } from "./ownership-sql.ts";
+import { OWNERSHIP_SCHEMA } from "./ownership-schema.ts";
 import { PUSH_SCHEMA } from "./push-schema.ts";
 import { RECEIVED_MESSAGES_SCHEMA } from "./received-messages.ts";
 import { SENT_TASKS_SCHEMA } from "./sent-tasks.ts";

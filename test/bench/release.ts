@@ -9,12 +9,17 @@ import { type Contender, compare } from "./measure.ts";
 import { instantPeer } from "./sending.ts";
 import { a2aShot, dispatches, inbound, launchAgent, newKey, startPinned } from "./stage.ts";
 
-async function pathsOf(name: string, binary: string | undefined, peer: Site): Promise<Record<string, Contender>> {
+async function pathsOf(
+  name: string,
+  binary: string | undefined,
+  peer: Site,
+  settings = {},
+): Promise<Record<string, Contender>> {
   const [full, hosted] = [
     await Site.initWith({ binary }, "full"),
     await Site.initWith({ binary }, "hosted", "--profile", "hosted"),
   ];
-  await full.add(peer);
+  await full.edit(({ a2a }) => Object.assign(a2a, settings)).add(peer);
   const [fullKey, hostedKey] = [await newKey(full), await newKey(hosted)];
   for (const site of [full, hosted]) await launchAgent(site.made.handler_url ?? "").then(() => startPinned(site));
   return {
@@ -48,5 +53,10 @@ export async function release(): Promise<void> {
     await pathsOf("0.1.0", await releasedBinary("0.1.0"), peer),
     await pathsOf("This build", undefined, peer),
   ];
-  for (const [title, contender] of Object.entries(before)) await compare(title, [contender, now[title] as Contender]);
+  // Release 0.1.0 keeps no record of repeats, so this one is also measured without.
+  const alike = await pathsOf("This build, repeat_window: false", undefined, peer, { repeat_window: false });
+  for (const [title, contender] of Object.entries(before)) {
+    const others = /calls/i.test(title) ? [now, alike] : [now];
+    await compare(title, [contender, ...others.map((paths) => paths[title] as Contender)]);
+  }
 }

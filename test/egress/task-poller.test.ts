@@ -5,7 +5,7 @@ import { Lifetime } from "../../src/lib/lifetime.ts";
 import type { Destination } from "../../src/peers/destination.ts";
 import { EVENTS_SCHEMA, EventLog } from "../../src/store/events.ts";
 import { LocalLeases } from "../../src/store/leases.ts";
-import { OWNERSHIP_SCHEMA } from "../../src/store/ownership-sql.ts";
+import { OWNERSHIP_SCHEMA } from "../../src/store/ownership-schema.ts";
 import { RetentionClock } from "../../src/store/retention-clock.ts";
 import { SENT_TASKS_SCHEMA, SentTaskStore } from "../../src/store/sent-tasks.ts";
 import { SqliteDatabase } from "../../src/store/sqlite/database.ts";

@@ -74,35 +74,36 @@ describe.each([
     await site.start();
   });
 
-  test.if(profile === "hosted")("a relayed verdict needs the opening chain's root or task_ref", async () => {
-    const ask = async (caller: Requester, more: Json = {}): Promise<string> => {
-      const { id } = await caller.open("Refund 9,000");
-      await reply(site, id, "ask_caller", "9,000?", { approval: true, ...more });
-      return id;
-    };
-    const decide = async (caller: Requester, id: string, approve = true): Promise<string> => {
-      const answer = await caller.answer(id, { data: { approve } });
-      return answer.json.result?.task.status.state ?? verdict(answer);
-    };
-    const [refused, decided] = ["403 ERR_NOT_A_DECIDER", "TASK_STATE_WORKING"];
-    const under = (predicates: string, added = ""): Requester =>
-      relaying(site, chainAlong(predicates, origin, relay), added);
+  if (profile === "hosted")
+    test("a relayed verdict needs the opening chain's root or task_ref", async () => {
+      const ask = async (caller: Requester, more: Json = {}): Promise<string> => {
+        const { id } = await caller.open("Refund 9,000");
+        await reply(site, id, "ask_caller", "9,000?", { approval: true, ...more });
+        return id;
+      };
+      const decide = async (caller: Requester, id: string, approve = true): Promise<string> => {
+        const answer = await caller.answer(id, { data: { approve } });
+        return answer.json.result?.task.status.state ?? verdict(answer);
+      };
+      const [refused, decided] = ["403 ERR_NOT_A_DECIDER", "TASK_STATE_WORKING"];
+      const under = (predicates: string, added = ""): Requester =>
+        relaying(site, chainAlong(predicates, origin, relay), added);
 
-    const opening = chainAlong("task_ref:refund", origin, relay);
-    const id = await ask(relaying(site, opening));
-    // A plain message under the other chain must not make it the task's.
-    const unrelated = under("task_ref:other");
-    await unrelated.answer(id, { text: "hello" });
-    expect([await decide(unrelated, id), await decide(unrelated, id, false)]).toEqual([refused, refused]);
-    expect(await decide(under("", "task_ref:refund"), id)).toBe(refused);
-    expect(await decide(relaying(site, opening), id)).toBe(decided);
-    expect(await decide(under("task_ref:refund"), await ask(under("task_ref:refund")))).toBe(decided);
-    expect(await decide(under("task_ref:chosen"), await ask(under("", "task_ref:chosen")))).toBe(refused);
+      const opening = chainAlong("task_ref:refund", origin, relay);
+      const id = await ask(relaying(site, opening));
+      // A plain message under the other chain must not make it the task's.
+      const unrelated = under("task_ref:other");
+      await unrelated.answer(id, { text: "hello" });
+      expect([await decide(unrelated, id), await decide(unrelated, id, false)]).toEqual([refused, refused]);
+      expect(await decide(under("", "task_ref:refund"), id)).toBe(refused);
+      expect(await decide(relaying(site, opening), id)).toBe(decided);
+      expect(await decide(under("task_ref:refund"), await ask(under("task_ref:refund")))).toBe(decided);
+      expect(await decide(under("task_ref:chosen"), await ask(under("", "task_ref:chosen")))).toBe(refused);
 
-    const forDecider = await ask(Requester.as(middle, site), { deciders: [relay.id] });
-    expect(await decide(unrelated, forDecider)).toBe(refused);
-    expect(await decide(Requester.as(relay, site), forDecider)).toBe(decided);
-  });
+      const forDecider = await ask(Requester.as(middle, site), { deciders: [relay.id] });
+      expect(await decide(unrelated, forDecider)).toBe(refused);
+      expect(await decide(Requester.as(relay, site), forDecider)).toBe(decided);
+    });
 
   test("losing access cancels the tasks that a party started, relayed or added to, and no others", async () => {
     const through = (...sites: [Site, ...Site[]]): Requester =>

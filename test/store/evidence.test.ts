@@ -1,7 +1,8 @@
 import { afterAll, expect, test } from "bun:test";
 import type { Database } from "../../src/store/database.ts";
 import { EVIDENCE_SCHEMA, EvidenceStore, inTask, messageRowId, taskRefKey } from "../../src/store/evidence.ts";
-import { OWNERSHIP_SCHEMA, OwnershipRows } from "../../src/store/ownership-sql.ts";
+import { OwnershipRows } from "../../src/store/ownership-rows.ts";
+import { OWNERSHIP_SCHEMA } from "../../src/store/ownership-schema.ts";
 import { RetentionClock } from "../../src/store/retention-clock.ts";
 import { SqliteDatabase } from "../../src/store/sqlite/database.ts";
 import { cleanUp } from "../support/binary.ts";

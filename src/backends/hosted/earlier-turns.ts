@@ -5,7 +5,7 @@ import { JsonBudget, type JsonLimits } from "../../lib/json/counter.ts";
 import { parseExact } from "../../lib/json/exact.ts";
 import type { EventReferences } from "../../store/events.ts";
 import type { HostedTaskRows } from "../../store/hosted-tasks.ts";
-import type { OwnershipRows } from "../../store/ownership-sql.ts";
+import type { OwnershipRows } from "../../store/ownership-rows.ts";
 
 const MAX_EARLIER_TASKS = 50;
 

@@ -22,7 +22,7 @@ import type { EvidenceEntry } from "../../store/evidence.ts";
 import type { HostedTask, HostedTaskRows, TaskText, Waiting } from "../../store/hosted-tasks.ts";
 import type { LedgerChange } from "../../store/ledger-change.ts";
 import type { TaskRecord, TaskSenders } from "../../store/ownership.ts";
-import type { OwnershipRows } from "../../store/ownership-sql.ts";
+import type { OwnershipRows } from "../../store/ownership-rows.ts";
 import type { PushStore } from "../../store/push.ts";
 import { Author, type Output } from "./authoring.ts";
 import { earlierTasks } from "./earlier-turns.ts";

@@ -5,7 +5,7 @@ import type { Config } from "../../config/load.ts";
 import { statePathsOf } from "../../config/state-paths.ts";
 import { systemClock } from "../../lib/clock.ts";
 import { messageOf, OperatorError } from "../../lib/errors.ts";
-import { OWNERSHIP_SCHEMA } from "../../store/ownership-sql.ts";
+import { OWNERSHIP_SCHEMA } from "../../store/ownership-schema.ts";
 import type { PostgresDatabase } from "../../store/postgres/database.ts";
 import { AgentImport, IMPORTS_SCHEMA, type TableReport } from "../../store/postgres/import.ts";
 import { PostgresReplay } from "../../store/postgres/replay.ts";
