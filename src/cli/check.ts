@@ -87,7 +87,7 @@ export function checkSite(
   { trustedRelays, forgetVendorRetries }: ReturnType<typeof migrationFlags>,
 ): CheckResult {
   const { config } = site;
-  const paths = statePathsOf(config);
+  const paths = statePathsOf(config, Date.now());
   const errors = stateProblems(config, paths).filter((problem) => problem !== undefined);
   const losses = config.added ? [] : lostFilesOf(config);
   if (losses.length > 0) errors.push(describeLosses(losses));

@@ -71,7 +71,7 @@ export async function policyOf(place: PolicyPlace | undefined): Promise<Policy> 
 /** The SQLite files that the site's agents once had and have lost. */
 export function lostFilesOf(config: Config): Loss[] {
   const place = policyPlaceOf(config);
-  return place && !place.database ? fileLosses(place.inventory, statePathsOf(config)) : [];
+  return place && !place.database ? fileLosses(place.inventory, statePathsOf(config, Date.now())) : [];
 }
 
 /** A configuration with the policy and trust that a sidecar running it would have. It binds and locks nothing. */

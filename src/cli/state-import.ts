@@ -29,7 +29,7 @@ export const stateImport: Command = {
     createStateDir(stateDir);
     // An import would make a loss look like a site that never had more.
     if (!markedDatabase(stateDir) && ![...inventory.items()].some(isInDatabase))
-      assertNoLoss([...policyLosses(inventory), ...fileLosses(inventory, statePathsOf(config))]);
+      assertNoLoss([...policyLosses(inventory), ...fileLosses(inventory, statePathsOf(config, Date.now()))]);
     const policy = readPolicyFile(stateDir);
     // A removed agent's data stays in its folder, where `agent remove` left it.
     const added = policy ? addedAgents(policy).map(({ name }) => readAgentConfig(config, name)) : [];

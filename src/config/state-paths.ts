@@ -34,19 +34,18 @@ function modifiedAt(path: string): number {
   return statSync(path, { throwIfNoEntry: false })?.mtimeMs ?? 0;
 }
 
-/** The file's age is not asked, because a clock that is ahead would make its dispatch ids look expired. */
-function vendorRetries(theirs: string, ours: string): string | undefined {
+function vendorRetries(theirs: string, ours: string, retentionMs: number, nowMs: number): string | undefined {
   const written = modifiedAt(theirs);
   const isAccepted = Math.max(modifiedAt(ours), modifiedAt(`${ours}-wal`)) >= written;
-  if (isAccepted) return undefined;
-  return `${theirs} is the vendor's state file, which cannot be read here, so a dispatch id that it remembers would be sent again if retried. It was last written at ${new Date(written).toISOString()}. Pass ${FORGET_FLAG} once no agent will retry an earlier dispatch.`;
+  if (isAccepted || nowMs >= written + retentionMs) return undefined;
+  return `${theirs} is the vendor's state file, which cannot be read here, so a dispatch id that it remembers would be sent again if retried. Start after ${new Date(written + retentionMs).toISOString()}, or pass ${FORGET_FLAG} once no agent will retry an earlier dispatch.`;
 }
 
 export function agentStateFolder(stateDir: string, name: string): string {
   return join(stateDir, "agents", name);
 }
 
-export function statePathsOf({ sidecar, a2a, added }: Config): StatePaths {
+export function statePathsOf({ sidecar, a2a, added }: Config, nowMs: number): StatePaths {
   const egress = a2a?.egress_idempotency;
   if (added && sidecar.state_dir) {
     // The files are not opened here, because the agent may be open already and would lose its locks.
@@ -62,6 +61,6 @@ export function statePathsOf({ sidecar, a2a, added }: Config): StatePaths {
     ...paths,
     // Our SQLite file stays in use after the vendor's bbolt file is deleted.
     outcomes: isVendors || existsSync(beside) ? beside : named,
-    vendorRetries: isVendors ? vendorRetries(named, beside) : undefined,
+    vendorRetries: isVendors ? vendorRetries(named, beside, egress.retention_seconds * 1000, nowMs) : undefined,
   };
 }

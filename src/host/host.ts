@@ -157,7 +157,7 @@ export class Host {
 
   /** Opens the state, and binds no port yet. Throws `OperatorError`. */
   static async open(config: Config, options: HostOptions): Promise<Host> {
-    const paths = statePathsOf(config);
+    const paths = statePathsOf(config, options.clock.now());
     if (paths.vendorRetries && !options.forgetVendorRetries) throw new OperatorError(paths.vendorRetries);
     if (config.sidecar.state_dir) prepareStateFolder(config.sidecar.state_dir);
     let host: Host | undefined;

@@ -276,7 +276,7 @@ export class RegisteredAgent {
     const unavailable = (): Refusal => new Refusal("ERR_AGENT_UNAVAILABLE", null, { retryAfterSeconds: 1 });
     if (!config || this.#isRetired || services.clock.elapsed() < this.#retryAt) throw unavailable();
     try {
-      await this.#openAt(config, statePathsOf(config));
+      await this.#openAt(config, statePathsOf(config, services.clock.now()));
       this.problem = undefined;
     } catch (error) {
       this.#fail(error);

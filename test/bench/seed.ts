@@ -26,7 +26,7 @@ async function seed(site: Site, count: number, addOne: (state: AgentState) => Pr
   const context = (): never => {
     throw new Error("Seeding sends nothing.");
   };
-  const [paths, log] = [statePathsOf(config), new Log("error", systemClock)];
+  const [paths, log] = [statePathsOf(config, Date.now()), new Log("error", systemClock)];
   const state = await openState({ config: () => config, context }, paths, {
     log,
     clock: systemClock,

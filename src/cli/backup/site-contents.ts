@@ -40,7 +40,7 @@ function filesBelow(folder: string, above: readonly string[] = []): string[] {
 
 /** The SQLite files of every agent that the site has or had. */
 export function databasesOf(config: Config): string[] {
-  const { folder, outcomes } = statePathsOf(config);
+  const { folder, outcomes } = statePathsOf(config, Date.now());
   const inFolder = folder && existsSync(folder) ? filesBelow(folder).filter((path) => path.endsWith(".sqlite")) : [];
   return [...new Set([...inFolder, ...(outcomes && existsSync(outcomes) ? [outcomes] : [])])];
 }

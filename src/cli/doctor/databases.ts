@@ -16,7 +16,7 @@ export async function checkDatabases({ config }: Site): Promise<Finding[]> {
     return findings.all;
   }
   try {
-    const [{ folder }, paths] = [statePathsOf(config), databasesOf(config)];
+    const [{ folder }, paths] = [statePathsOf(config, Date.now()), databasesOf(config)];
     if (!folder || paths.length === 0) return [];
     await withDatabaseCopies(folder, paths, async (copies) => {
       for (const [path, copy] of copies) {

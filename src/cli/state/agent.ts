@@ -27,7 +27,7 @@ interface StateFiles extends Disposable {
 
 /** Throws `OperatorError` if a sidecar is using them. */
 export function lockStateFiles(config: Config): StateFiles {
-  const { working, outcomes } = statePathsOf(config);
+  const { working, outcomes } = statePathsOf(config, Date.now());
   const connections = [working, outcomes].flatMap((path) => (path && existsSync(path) ? openOwned(path) : []));
   return {
     connections,

@@ -125,16 +125,16 @@ test.each<[string, string, (site: VendorSite, file: string) => unknown]>([
   expect(await site.cli()).toMatchObject({ code: 1, stderr: expect.stringContaining(cause) });
 });
 
-test("the vendor's state file is left as it is, and holds up the first start however old the clock says it is", async () => {
+test("the vendor's state file is left as it is, and holds up a start while its ids may be retried", async () => {
   const bbolt = Buffer.alloc(4096);
   bbolt.writeUInt32LE(0xed0cdaed, 16);
   const [[young], [old]] = await Promise.all([talkingToItself(), talkingToItself()]);
   for (const site of [young, old]) writeFileSync(site.path(STATE_FILE), bbolt);
   utimesSync(old.path(STATE_FILE), 0, Date.now() / 1000 - 86_401);
 
+  expect(await young.cli()).toMatchObject({ code: 1, stderr: expect.stringContaining("--forget-vendor-retries") });
+  await Promise.all([young.start({ args: ["--forget-vendor-retries"] }), old.start()]);
   for (const site of [young, old]) {
-    expect(await site.cli()).toMatchObject({ code: 1, stderr: expect.stringContaining("--forget-vendor-retries") });
-    await site.start({ args: ["--forget-vendor-retries"] });
     const sent = envelope("self");
     const { status, text } = await site.dispatch(sent);
     await site.stop();
