@@ -84,14 +84,15 @@ export function idempotencyKey(scope: unknown, sent: Message): Buffer {
   return Buffer.from(sha256(sortedJson([scope, sent])), "hex");
 }
 
-/** Like `idempotencyKey`, and much quicker for a large message. A weak hash of its text can mislead only its sender. */
+/** Like `idempotencyKey`, and much quicker for a large message. A weak hash of its content can mislead only its sender. */
 export function repeatKey(scope: unknown, sent: Message): Buffer {
   const parts = sent.parts.map((part) => {
     const name = part.raw === undefined ? "text" : "raw";
     const content = part[name] ?? "";
     return content.length > LONG_CONTENT ? { ...part, [name]: [content.length, String(Bun.hash(content))] } : part;
   });
-  return Bun.CryptoHasher.hash("sha256", sortedJson([scope, { ...sent, parts }])).subarray(0, 16);
+  const content = String(Bun.hash(sortedJson({ ...sent, parts })));
+  return Bun.CryptoHasher.hash("sha256", JSON.stringify([scope, sent.messageId, content])).subarray(0, 16);
 }
 
 /** The first reply of an answer, in the form that `answerDuplicate` takes. */

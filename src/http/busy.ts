@@ -7,8 +7,8 @@ export interface Busy {
   status: number;
   retryAfterSeconds: number | undefined;
   /**
-   * Whether it turned the request away without acting on it. A 503 can follow the work: a proxy gives it, often with
-   * `Retry-After`, when its connection to the server broke. So it counts only with `AAC-Undelivered: true`.
+   * Whether it turned the request away without acting on it. A server says so of a 503 with `Retry-After`. Some proxies
+   * give the same answer when their connection to the server broke, perhaps after the work was done, so theirs does not count.
    */
   isTurnedAway: boolean;
 }
@@ -21,10 +21,16 @@ function retryAfterSecondsOf(headers: Headers): number | undefined {
   return Number.isNaN(seconds) ? undefined : Math.min(Math.max(1, seconds), LONGEST_RETRY_AFTER_SECONDS);
 }
 
+/** RFC 9110 §7.6.3 has a proxy name itself in `Via`. One that does not still answers with an error page. */
+function isFromProxy(headers: Headers): boolean {
+  return headers.has("via") || /^text\/html\b/i.test(headers.get("content-type") ?? "");
+}
+
 /** Undefined for any other status. */
 export function busyOf({ status, headers }: Response): Busy | undefined {
   if (status !== 429 && status !== 503) return undefined;
   const stated = headers.get(UNDELIVERED_HEADER);
-  const isTurnedAway = stated === null ? status === 429 : stated === "true";
-  return { status, retryAfterSeconds: retryAfterSecondsOf(headers), isTurnedAway };
+  const retryAfterSeconds = retryAfterSecondsOf(headers);
+  const invitesRepeat = status === 429 || (retryAfterSeconds !== undefined && !isFromProxy(headers));
+  return { status, retryAfterSeconds, isTurnedAway: stated === null ? invitesRepeat : stated === "true" };
 }

@@ -28,7 +28,7 @@ export const ERRORS = {
   ERR_ACCESS_TOKEN_SCOPE: [403, "The access token lacks the scope for this call. Ask the identity provider for it."],
   ERR_AGENT_BUSY: [
     503,
-    "The agent answered 429 or 503. After a 429, send again after Retry-After. After a 503 it may have acted, so check its state first.",
+    "The agent answered 429 or 503. Send again after Retry-After, unless the detail says that it may have acted.",
   ],
   ERR_AGENT_REJECTED: [502, "The agent refused its sidecar's call. Check that both use the same pairing secret."],
   ERR_AGENT_TIMEOUT: [

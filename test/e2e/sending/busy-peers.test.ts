@@ -10,14 +10,8 @@ import { VendorSite } from "../../support/vendor-site.ts";
 
 afterAll(cleanUp);
 
-/** With `retryAfter`, the agent also says that it did nothing. */
-function busy(status: number, retryAfter?: string): Response {
-  const stated = status === 503 && { "aac-undelivered": "true" };
-  return new Response("the agent's words", {
-    status,
-    headers: retryAfter ? { "retry-after": retryAfter, ...stated } : {},
-  });
-}
+const busy = (status: number, retryAfter?: string): Response =>
+  new Response("the agent's words", { status, headers: retryAfter ? { "retry-after": retryAfter } : {} });
 
 /** Answers with each of `responses` once, and then as usual. */
 function firstly(...responses: Response[]): Behaviour {
@@ -32,7 +26,7 @@ describe.each(["SQLite", "PostgreSQL"])("on %s", async (engine) => {
   await Promise.all([buyer.start(), shop.start()]);
   const script = (behaviour: Behaviour): unknown => Object.assign(agent, { behaviour, calls: [] });
 
-  test("a handler's 503 that says it did nothing is waited out, and the amount is reserved once", async () => {
+  test("a handler's 503 with Retry-After is waited out, and the amount is reserved once", async () => {
     script(firstly(busy(503, "1")));
     const answer = await buyer.dispatch({ ...envelope("shop"), additional_predicates: { amount_max: 70 } });
     expect([verdict(answer), answer.json.spent]).toEqual(["200", "70"]);

@@ -1,4 +1,4 @@
-// A 503 can follow the work, whatever its Retry-After says, so it alone never makes the sidecar send again.
+// A proxy's 503 can follow the work, whatever its Retry-After says, so it never makes the sidecar send again.
 import { afterAll, expect, test } from "bun:test";
 import { cleanUp } from "../../support/binary.ts";
 import { Requester } from "../../support/hosted.ts";
@@ -8,8 +8,8 @@ import { answerOk, type Behaviour, connect, Site } from "../../support/site.ts";
 
 afterAll(cleanUp);
 
-const unavailable = (): Response =>
-  new Response("Backend fetch failed", { status: 503, headers: { "retry-after": "1" } });
+const unavailable = (mark: Record<string, string> = { via: "1.1 cache" }): Response =>
+  new Response("Backend fetch failed", { status: 503, headers: { "retry-after": "1", ...mark } });
 
 /** The first call gets a 503, and a second would succeed. */
 function failingOnce(then: Behaviour): Behaviour {
@@ -22,7 +22,7 @@ await connect(withNative(buyer), withNative(shop));
 const [agent] = [shop.agent(), buyer.agent(obey)];
 await Promise.all([buyer.start(), shop.start()]);
 
-test("a handler's 503 ends a dispatch, and the library does not send under a new id", async () => {
+test("one in front of a handler ends a dispatch, and the library does not send under a new id", async () => {
   Object.assign(agent, { behaviour: failingOnce(answerOk), calls: [] });
   await expect(buyer.client.send("shop", "once")).rejects.toMatchObject({ undelivered: false });
   expect(agent.calls).toHaveLength(1);
@@ -60,7 +60,8 @@ test("a proxy's 503 is not repeated, as the peer behind it may have the message"
     hostname: "127.0.0.1",
     port: Number(new URL(shop.made.url).port),
     tls: { cert: Bun.file(shop.path("sidecar/server.crt")), key: Bun.file(shop.path("sidecar/server.key")) },
-    fetch: () => (++requests === 1 ? unavailable() : new Response(null, { status: 500 })),
+    fetch: () =>
+      ++requests === 1 ? unavailable({ "content-type": "text/html" }) : new Response(null, { status: 500 }),
   });
   await expect(buyer.client.send("shop", "once")).rejects.toMatchObject({ undelivered: false });
   expect(requests).toBe(1);
