@@ -34,6 +34,7 @@ import type { Tracer } from "../telemetry/tracer.ts";
 import type { AdminSite } from "./admin/site.ts";
 import { AdminSocket } from "./admin/socket.ts";
 import { Expiries } from "./certificate-expiry.ts";
+import { drain, FLUSH_MS } from "./drain.ts";
 import { FileWatch } from "./file-watch.ts";
 import { Listener, type TlsFiles, tlsOf } from "./listener.ts";
 import { monitoringRoutes, registerGauges, replayProfileOf } from "./monitoring.ts";
@@ -52,10 +53,6 @@ import { TrustSources } from "./trust-sources.ts";
 import { registerUsageGauges, sampleSiteUsage } from "./usage.ts";
 import { eventCounter } from "./work-metrics.ts";
 
-const DRAIN_MS = 60_000;
-const FLUSH_MS = 1000;
-/** A call whose credentials are being checked when a stop begins gets this long to become a verified one. */
-const ANONYMOUS_GRACE_MS = 100;
 /** A call from one of the site's agents to another has no socket that could time out. */
 const IN_PROCESS: Connection = { timeout: () => {} };
 
@@ -238,32 +235,10 @@ export class Host {
     }
   }
 
-  /** Lets calls in flight finish, for up to a minute. The loopback listener goes last, as they may need it. */
+  /** Lets the calls in progress finish, and then closes everything. */
   async stop(): Promise<void> {
-    const { clock } = this.#services;
     this.#readiness.isStopping = true;
-    for (const { forwards } of this.agents.opened()) forwards.drain();
-    this.#listeners?.external.stopAccepting();
-    const graceEnds = clock.elapsed() + ANONYMOUS_GRACE_MS;
-    const isBusy = (): boolean => this.agents.list().some((entry) => entry.isBusy);
-    for (const deadline = clock.elapsed() + DRAIN_MS; isBusy() && clock.elapsed() < deadline + FLUSH_MS; ) {
-      const agents = this.agents.opened();
-      const calls = agents.flatMap(({ host }) => [...host.calls.active]);
-      // While verified work goes on, an anonymous call delays nothing, and may be the agent's own.
-      const endsAnonymous = clock.elapsed() >= graceEnds && !this.agents.list().some((entry) => entry.hasVerifiedWork);
-      for (const call of calls) {
-        if (call.isOpenEnded || (call.isAnonymous && endsAnonymous) || clock.elapsed() >= deadline)
-          call.lifetime.end(new Refusal("ERR_SHUTTING_DOWN"));
-      }
-      // Once only the agent's own calls are left, new ones would keep us running for ever.
-      const isServing = calls.some(
-        ({ route, isAnonymous }) =>
-          ["a2a", "receive", "chain_start"].includes(route) && (!isAnonymous || clock.elapsed() < graceEnds),
-      );
-      if (!isServing && !agents.some(({ state }) => state.hosted?.runs.active.size))
-        this.#listeners?.loopback.stopAccepting();
-      await sleep(clock, 10);
-    }
+    await drain(this.agents, this.#listeners, this.#services.clock);
     this.#scheduler.stop();
     this.#admin?.close();
     this.#trustSources.stop();
