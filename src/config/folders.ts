@@ -1,6 +1,6 @@
 import { existsSync } from "node:fs";
 import { dirname, isAbsolute } from "node:path";
-import type { PartialSettings, Refuse } from "./checks.ts";
+import type { PartialSettings, Refuse } from "./partial-settings.ts";
 
 /** Checks the folders that the sidecar needs at start-up and does not create itself. */
 export function checkFolders({ sidecar, a2a, trust_anchors, spiffe_bundles }: PartialSettings, refuse: Refuse): void {

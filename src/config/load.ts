@@ -4,10 +4,11 @@ import { OperatorError } from "../lib/errors.ts";
 import { fileStamp } from "../lib/files.ts";
 import { isObject } from "../lib/json/admit.ts";
 import type { PolicyPlace } from "../store/policy-store.ts";
-import { checkSettings, type PartialSettings, type Refuse } from "./checks.ts";
+import { checkSettings } from "./checks.ts";
 import { policyPlaceOf } from "./database.ts";
 import { fileFields } from "./file-fields.ts";
 import { checkFolders } from "./folders.ts";
+import type { PartialSettings, Refuse } from "./partial-settings.ts";
 import { databaseUrl, type Settings, settingsSchema, spiffeId, tenantId } from "./schema.ts";
 import { ConfigError, ConfigSource, type KeyPath, type Problem } from "./source.ts";
 
