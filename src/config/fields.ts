@@ -2,6 +2,7 @@ import * as z from "zod";
 import { predicateProblem } from "../authority/predicates.ts";
 import { DURATION_HINT, parseDuration } from "../lib/clock.ts";
 import { isObject } from "../lib/json/admit.ts";
+import { Timestamp } from "./source.ts";
 
 /** A setting's schema. `read` returns undefined for an invalid value, and the error then says "give `expected`". */
 export function field<T>(expected: string, read: (value: unknown) => T | undefined): z.ZodType<T> {
@@ -36,10 +37,11 @@ export const flag = field("true or false, without quotes", (value) => (typeof va
 /** In milliseconds. */
 export const duration = parsedText(DURATION_HINT, parseDuration);
 
-/** In Unix milliseconds. YAML has read it as a date already, unless it is in quotes. */
-export const moment = field("a time such as 2027-01-31T18:00:00Z", (value) => {
-  if (value instanceof Date) return value.getTime();
-  return z.iso.datetime({ offset: true }).safeParse(value).success ? Date.parse(value as string) : undefined;
+/** In Unix milliseconds. It is read from the text, because YAML would assume UTC, and take 31 February for a day in March. */
+export const moment = field("a time with its zone, such as 2027-01-31T18:00:00Z", (value) => {
+  const written = value instanceof Timestamp ? value.text : value;
+  const iso = typeof written === "string" ? written.replace(" ", "T") : "";
+  return z.iso.datetime({ offset: true }).safeParse(iso).success ? Date.parse(iso) : undefined;
 });
 
 export const seconds = field("a number of seconds from 0.001, without quotes", (value) => {

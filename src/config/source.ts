@@ -23,6 +23,16 @@ export class ConfigError extends OperatorError {
   }
 }
 
+/** A value without quotes that YAML reads as a date, with the text that it was read from. */
+export class Timestamp extends Date {
+  constructor(
+    date: Date,
+    readonly text: string | undefined,
+  ) {
+    super(date);
+  }
+}
+
 const YAML_OPTIONS: Parameters<typeof parseDocument>[1] = {
   intAsBigInt: true,
   merge: true,
@@ -72,6 +82,11 @@ export class ConfigSource {
       );
     }
     this.#refuseAmbiguities(document);
+    visit(document, {
+      Scalar: (_, node) => {
+        if (node.value instanceof Date) node.value = new Timestamp(node.value, node.source);
+      },
+    });
     try {
       this.value = document.toJS();
     } catch (error) {

@@ -49,6 +49,27 @@ const EGRESS = "a2a.egress_idempotency";
 const TENANT = "tnt-00000000-0000-4000-8000-000000000001";
 const skill = { id: "a", name: "A", description: "Two\nlines", tags: ["t"] };
 
+describe.each(["", '"'])("a time between %p marks", (quote) => {
+  const withTime = (time: string): string =>
+    withValues({ "sidecar.state_dir": "state", "sidecar.new_state_until": "TIME" }).replace(
+      "TIME",
+      quote + time + quote,
+    );
+
+  test.each(["2027-01-31T18:00:00Z", "2027-01-31T20:00:00+02:00", "2027-01-31 18:00:00+00:00"])(
+    "%s is read",
+    (time) => {
+      expect(load(withTime(time)).sidecar.new_state_until).toBe(Date.UTC(2027, 0, 31, 18));
+    },
+  );
+
+  test.each(["2027-01-31T18:00:00", "2027-01-31", "2027-02-31T18:00:00Z"])("%s is refused", async (time) => {
+    expect((await refusalOf(withTime(time))).message).toContain(
+      "new_state_until: is not valid; give a time with its zone",
+    );
+  });
+});
+
 describe("a vendor's file loads", () => {
   test("as the unary profile, open to everyone trusted, with nothing to warn of", () => {
     const config = load(clean);
