@@ -1,13 +1,13 @@
 // Finds an agent's pairing secret and local token in a text. A model can be talked into quoting its own files or environment.
 import { localToken } from "../client/pairing.ts";
 
-/** An ordinary search takes longer the more of it matches, so it is given only this much of a secret. */
+/** The time that a search takes reveals how much of its pattern matched, so the pattern holds only this much of a secret. */
 const SEARCHED_CHARS = 8;
 
 /** Names the secret that a text holds, if it holds one. */
 export type SecretFinder = (text: string) => string | undefined;
 
-/** It takes the same time wherever the two differ. */
+/** Whether `text` has `secret` at `at`. It takes the same time wherever the two differ. */
 function standsAt(text: string, at: number, secret: string): boolean {
   if (at + secret.length > text.length) return false;
   let difference = 0;

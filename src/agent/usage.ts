@@ -35,7 +35,10 @@ export async function measureUsage(agent: Agent): Promise<void> {
   agent.host.usage.setMeasured((await Promise.all(parts.map((part) => part(agent)))).flat());
 }
 
-/** A holder's name ends at its first space. A limit that nobody uses is given as empty, so that the measurement replaces whatever was noted of it. */
+/**
+ * The usage of a limit by each of those who hold the most of it. A holder is shown without the tenant or key id that follows its
+ * name. If nobody holds any, the result is one usage of zero, which replaces the earlier readings.
+ */
 async function byHolder(name: LimitName, limit: number, reading: Promise<Held[]> | Held[]): Promise<Usage[]> {
   const fullest = (await reading).slice(0, MAX_REPORTED_HOLDERS);
   if (fullest.length === 0) return [{ name, used: 0, limit }];

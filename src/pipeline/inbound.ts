@@ -97,7 +97,7 @@ export async function receive<Op extends Operation>(
 
   await takeWebhook(agent, work);
 
-  // Find a duplicate, or else count the new message and reserve its money.
+  // Find a duplicate, or else admit the new message and reserve its money.
   const answerAgain = await backend.findDuplicate?.(work, repeatScope(principal.owner, call.request.headers));
   const evidence = answerAgain ? undefined : MessageEvidence.received(agent, call.request.headers, work);
   // From here on the operation is what the agent will see. Evidence and receipts are about what the caller sent.

@@ -37,7 +37,7 @@ export class OutboundClaim {
     if (this.request && store && !this.#claim) await this.#ask(store.begin(this.request));
   }
 
-  /** For a failure that leaves the request's key free. */
+  /** Frees the request's key. If the request failed before it was claimed, this looks for an earlier attempt instead. */
   async release(): Promise<void> {
     if (this.#claim) return this.#claim.release();
     if (!this.request || this.isRefused) return;

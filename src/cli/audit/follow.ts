@@ -85,7 +85,7 @@ export class FollowedFile implements Followed {
   async *batches(filter: Filter): AsyncGenerator<RecordedEvent[]> {
     if (this.#fd !== undefined) {
       const named = statSync(this.path, { throwIfNoEntry: false });
-      // The first file to be rotated since this one was opened is this one.
+      // If the open file has been rotated, it now has the first stamp after those that were read.
       const rotatedAs = stampsOf(this.path).find((stamp) => stamp > this.#after);
       const { ino, size } = fstatSync(this.#fd);
       if (size < this.#offset) this.#offset = 0;
