@@ -79,6 +79,11 @@ function reserveReply(memory: MemoryReservation, lifetime: Lifetime, bytes: numb
   return memory.whenRoom(memory.replyBytes + bytes, lifetime, () => memory.reply(memory.replyBytes + bytes));
 }
 
+/** Makes sure that `total` bytes are counted for a reply that is put together from pieces, once there is room for them. */
+export async function growReply(memory: MemoryReservation, lifetime: Lifetime, total: number): Promise<void> {
+  if (total > Math.max(FREE_BYTES, memory.replyBytes)) await reserveReply(memory, lifetime, total - memory.replyBytes);
+}
+
 /** Makes a function that counts each chunk of the agent's response. It gives a promise if the chunk needs room first. */
 export function chunkMeter(
   { headers }: Response,

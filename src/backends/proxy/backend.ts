@@ -25,6 +25,7 @@ import { messageOf, Refusal } from "../../lib/errors.ts";
 import type { JsonObject } from "../../lib/json/admit.ts";
 import type { MeasuredJson } from "../../lib/json/counter.ts";
 import { Lifetime } from "../../lib/lifetime.ts";
+import { growReply } from "../../limits/metered-bodies.ts";
 import type { Ledger } from "../../store/ledger.ts";
 import type { OwnershipStore, TaskRecord, TaskSenders } from "../../store/ownership.ts";
 import { retryWhileAway } from "../../store/retry.ts";
@@ -278,8 +279,15 @@ export class ProxyBackend implements A2aBackend {
       await Promise.all(moving.slice(at, at + READS_AT_ONCE).map((record) => this.#listed(record, 0, call)));
       memory.reply(0);
     }
+    let pageBytes = 0;
     const source = {
-      read: (records: readonly TaskRecord[]) => Promise.all(records.slice(0, READS_AT_ONCE).map(read)),
+      async read(records: readonly TaskRecord[]): Promise<(MeasuredJson | undefined)[]> {
+        const tasks = await Promise.all(records.slice(0, READS_AT_ONCE).map(read));
+        // Only the agent's large answers have been counted so far, but reused and small tasks fill a page too.
+        for (const task of tasks) pageBytes += task?.bytes.length ?? 0;
+        await growReply(memory, call.lifetime, pageBytes);
+        return tasks;
+      },
       bytesRead: () => memory.replyBytes,
     };
     return listTasks(ownership, principal.owner, request, rules.limits, source);

@@ -16,7 +16,7 @@ import {
   verdict,
 } from "../../support/messages.ts";
 import { answerOk, holdAnswers, type MockAgent, Site } from "../../support/site.ts";
-import { keyPrincipal } from "../../support/task-agent.ts";
+import { keepsTasks, keyPrincipal } from "../../support/task-agent.ts";
 
 const LARGE = "x".repeat(8_000_000);
 const OVERLOADED = "503 ERR_A2A_OVERLOADED";
@@ -205,4 +205,33 @@ test("the agent's small dispatches of no stated length do not wait for each othe
   await eventually(() => agent.calls.length === before + 8);
   release();
   expect((await Promise.all(sends)).map(verdict)).toEqual(Array(8).fill("200"));
+});
+
+test("pages of reused tasks wait for room, and all arrive", async () => {
+  const key = await full.must("key", "create", "pages");
+  const lister = new Requester(keyPrincipal(full, key));
+  const tasks = new Map<string, Json>();
+  agent.behaviour = keepsTasks(tasks);
+  await eventually(async () => verdict(await lister.call(sendMessage("WORKING"))) === "200");
+  for (let sent = 0; sent < 99; sent++) await lister.call(sendMessage("COMPLETED"));
+  for (const task of tasks.values()) task.metadata = { notes: "x".repeat(64_000) };
+  const list = rpc("ListTasks", { pageSize: 100 });
+  expect((await lister.call(list)).json.result.tasks).toHaveLength(100);
+
+  // Each list first asks the agent about the open task, so all are admitted before any page is built.
+  const [before, release] = [agent.calls.length, holdAnswers(agent)];
+  const sockets: TLSSocket[] = [];
+  const lists = Array.from({ length: 16 }, async () => {
+    const [status, socket] = await leaveUnread(full, key, list);
+    sockets.push(socket);
+    return status;
+  });
+  await eventually(() => agent.calls.length === before + 16);
+  release();
+  await eventually(() => sockets.length > 0);
+  await Bun.sleep(700);
+  // The caller's share holds seven such pages, and may be passed by one.
+  expect(sockets.length).toBeLessThanOrEqual(8);
+  await eventually(() => sockets.filter((socket) => socket.destroy()).length === 16);
+  expect(await Promise.all(lists)).toEqual(Array(16).fill("200"));
 });

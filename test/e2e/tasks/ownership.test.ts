@@ -257,6 +257,14 @@ describe("ListTasks", () => {
     }
   });
 
+  test("shows what a message has added to a finished task that was listed before", async () => {
+    const { id: taskId, contextId } = await start(callers.ada, "COMPLETED");
+    await list({ contextId }, callers.ada);
+    tasks.get(taskId).metadata = { revised: true };
+    await callers.ada(sendMessage("COMPLETED", { taskId }));
+    expect((await list({ contextId }, callers.ada)).tasks).toMatchObject([{ metadata: { revised: true } }]);
+  });
+
   test("pages through the caller's own tasks, in an order that reading does not change", async () => {
     for (let round = 0; round < 2; round++) {
       const pages = [await list({ pageSize: 2 })];
