@@ -3,6 +3,7 @@ import type { Database } from "../../src/store/database.ts";
 import { EVIDENCE_SCHEMA, EvidenceStore, inTask, messageRowId, taskRefKey } from "../../src/store/evidence.ts";
 import { OwnershipRows } from "../../src/store/ownership-rows.ts";
 import { OWNERSHIP_SCHEMA } from "../../src/store/ownership-schema.ts";
+import { AgentImport } from "../../src/store/postgres/import.ts";
 import { RetentionClock } from "../../src/store/retention-clock.ts";
 import { SqliteDatabase } from "../../src/store/sqlite/database.ts";
 import { cleanUp } from "../support/binary.ts";
@@ -81,4 +82,28 @@ test.each([
       { kind: "sent", receipt: "their receipt", for_task: "ours" },
     ]);
   }
+});
+
+test("an import keeps a receipt with its message if another replica's record of that message came first", async () => {
+  const [target] = await postgresPair();
+  const clock = new TestClock();
+  const time = new RetentionClock(clock);
+  const hops = [{ root_token_id: "", token_id: FIRST, request_sha256: "hash", spent: "1" }];
+  for (const receipt of [undefined, "the receipt", "a later one"]) {
+    const source = SqliteDatabase.inMemory(2 ** 24);
+    await source.migrate(EVIDENCE_SCHEMA);
+    const store = new EvidenceStore(source, time);
+    const record = { kind: "sent", at: 0, request_sha256: "hash" } as const;
+    await store.put({ id: messageRowId("sent", "them", FIRST, "hash"), taskId: "theirs", record });
+    if (receipt) await store.addReceipt("sent", "them", { hops }, receipt);
+    await new AgentImport(target).copyDatabase(source);
+    await source.close();
+    clock.advance(1000);
+  }
+  const imported = new EvidenceStore(target, time);
+  expect(await imported.about("theirs")).toMatchObject([{ receipt: "the receipt" }]);
+  await target.migrate(OWNERSHIP_SCHEMA);
+  clock.advance(2 * DAY_MS);
+  await imported.sweep(DAY_MS);
+  expect(await target.read((tx) => tx.all("SELECT id FROM evidence_receipts"))).toEqual([]);
 });

@@ -72,6 +72,7 @@ export class AgentImport {
         const rows = await notYetImported(tx, table, page);
         if (OWNED.includes(table)) await numberOwners(tx, rows);
         if (table === "hosted_messages") await dropTakenKeys(tx, rows);
+        if (table === "evidence_receipts") await matchRecords(tx, rows);
         await renumber(tx, table, rows);
         for (const added of await Promise.all(rows.map((row) => insert(tx, table, row))))
           report[added ? "copied" : "kept"]++;
@@ -141,6 +142,12 @@ async function dropTakenKeys(tx: Transaction, rows: Row[]): Promise<void> {
       if (row.repeat_key && (await tx.get(sql, row.repeat_key))) row.repeat_key = null;
     }),
   );
+}
+
+/** A receipt is found and deleted by its record's time, and the record that stayed may be another replica's. */
+async function matchRecords(tx: Transaction, receipts: Row[]): Promise<void> {
+  const sql = "SELECT created_at FROM evidence WHERE id = ?";
+  await Promise.all(receipts.map(async (row) => Object.assign(row, await tx.get(sql, row.id ?? null))));
 }
 
 /** A generated id is kept where it is still free, and otherwise raised, so the rows keep their order. */
