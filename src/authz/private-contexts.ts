@@ -6,6 +6,7 @@ import type { Answer } from "../a2a/answer.ts";
 import { contextIdsIn, mapContextIds } from "../a2a/context-ids.ts";
 import type { A2aOperation } from "../a2a/operation.ts";
 import type { Reply } from "../a2a/reply.ts";
+import { shortenHistory } from "../a2a/shorten-history.ts";
 import { sha256 } from "../identity/keys.ts";
 import { parseExact } from "../lib/json/exact.ts";
 import { jsonBytes } from "../lib/json/text.ts";
@@ -63,11 +64,12 @@ export class ChosenContextIds {
     if (named) this.#known.set(named.privateId, named.chosenId);
   }
 
-  inAnswer(answer: Answer): Answer | Promise<Answer> {
+  /** A chosen id may be much longer than a private one, so old messages are left out where a reply would pass `maxBytes`. */
+  inAnswer(answer: Answer, maxBytes: number): Answer | Promise<Answer> {
     const { reply, events } = answer;
-    if (events) return { ...answer, events: this.#inEvents(events) };
+    if (events) return { ...answer, events: this.#inEvents(events, maxBytes) };
     return mayNamePrivateContext(reply.bytes)
-      ? this.#inReply(reply).then((shown) => ({ ...answer, reply: shown }))
+      ? this.#inReply(reply, maxBytes).then((shown) => ({ ...answer, reply: shown }))
       : answer;
   }
 
@@ -76,14 +78,15 @@ export class ChosenContextIds {
     return json.includes(MARK) ? JSON.stringify(await this.#inJson(parseExact(json))) : json;
   }
 
-  async *#inEvents(events: AsyncIterable<Reply> | Iterable<Reply>): AsyncGenerator<Reply> {
-    for await (const event of events) yield mayNamePrivateContext(event.bytes) ? this.#inReply(event) : event;
+  async *#inEvents(events: AsyncIterable<Reply> | Iterable<Reply>, maxBytes: number): AsyncGenerator<Reply> {
+    for await (const event of events) yield mayNamePrivateContext(event.bytes) ? this.#inReply(event, maxBytes) : event;
   }
 
-  async #inReply(reply: Reply): Promise<Reply> {
+  async #inReply(reply: Reply, maxBytes: number): Promise<Reply> {
     const given = parseExact(textOf(reply.bytes).toString()) as { result?: unknown };
     const value = await this.#inJson(given);
     if (value === given) return reply;
+    shortenHistory(value.result, reply.bytes.length + this.#growthOf(given) - maxBytes);
     return { ...reply, bytes: jsonBytes(value), result: this.#renamed(reply.result), written: value.result };
   }
 
@@ -96,6 +99,21 @@ export class ChosenContextIds {
     for (const id of unknown) known.set(id, id);
     for (const { id, owner, chosenId } of records) if (owner === this.owner && chosenId) known.set(id, chosenId);
     return named.some((id) => known.get(id) !== id) ? this.#renamed(value) : value;
+  }
+
+  /** How many bytes the chosen ids add. It is worked out first, because the renamed JSON could be many times the limit. */
+  #growthOf(value: unknown): number {
+    const longer = this.#known
+      .entries()
+      .map(([id, chosenId]) => [id, jsonBytes(chosenId).length - jsonBytes(id).length] as const);
+    const growthById = new Map(longer.filter(([, bytes]) => bytes > 0));
+    let growth = 0;
+    if (growthById.size === 0) return growth;
+    mapContextIds(value, (id) => {
+      growth += growthById.get(id) ?? 0;
+      return id;
+    });
+    return growth;
   }
 
   #renamed<Value>(value: Value): Value {

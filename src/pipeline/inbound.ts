@@ -113,7 +113,8 @@ export async function receive<Op extends Operation>(
     Object.assign(work.headers, headers);
     const given = await runWithPush(agent, work, answerAgain ?? (() => keepingEvidence(evidence, backend.run(work))));
     const mayBePrivate = operation.kind === "a2a" && !rules.capabilities.vendorContract;
-    return mayBePrivate ? new ChosenContextIds(agent.ownership, principal.owner, context).inAnswer(given) : given;
+    if (!mayBePrivate) return given;
+    return new ChosenContextIds(agent.ownership, principal.owner, context).inAnswer(given, rules.limits.maxBytes);
   });
   facts.answer = answer;
 
