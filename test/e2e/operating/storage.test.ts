@@ -104,7 +104,7 @@ test.skipIf(!canMount || process.env.AAC_TEST_ENGINE === "postgres")(
     expect(bavail * bsize).toBeGreaterThan(6 * MB);
     await eventually(() => isNear(site, "disk"));
     // Another program then takes all but the last of the reserve, so that even a small message is refused.
-    await eventually(() => statSync(join(seen, "working.sqlite-wal")).size === 0);
+    await eventually(() => statSync(join(seen, "working.sqlite-wal")).size < 500 * KB);
     writeFileSync(join(seen, "filler"), Buffer.alloc(statfsSync(seen).bavail * bsize - 4 * MB));
     await eventually(async () => (await store(caller, 1)).status === 503);
 

@@ -38,7 +38,9 @@ async function openedTask(): Promise<{
   await connect(from, to);
   const tasks = new Map<string, Json>();
   const agent = to.agent(keepsTasks(tasks));
-  const [sender] = await Promise.all([InProcessSidecar.open(from), to.start()]);
+  // The sender's clock stands still, and a proof from before the receiver's start would be refused.
+  await to.start();
+  const sender = await InProcessSidecar.open(from);
   const dispatch = (request: Json, signedInAt = 1): Promise<Answered> => {
     const body = envelope("to", { task_ref: "order", a2a_request: request });
     body.authority.human_originator.auth_time_unix_seconds = signedInAt;
