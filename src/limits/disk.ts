@@ -1,4 +1,5 @@
-import { statSync } from "node:fs";
+import { readdirSync, statSync } from "node:fs";
+import { join } from "node:path";
 import type { Clock } from "../lib/clock.ts";
 import { type DiskSpace, readDisk } from "../lib/disk-space.ts";
 import { Refusal } from "../lib/errors.ts";
@@ -14,17 +15,29 @@ const WATCHED_BYTES = 4096 * MIB;
 const FRESH_MS = 100;
 const FRESH_BYTES = MIB;
 
+/** What SQLite's logs in a folder hold. Their main files will need as much room again. */
+function loggedBytes(folder: string): number {
+  try {
+    const logs = readdirSync(folder).filter((name) => name.endsWith("-wal"));
+    return logs.reduce((total, name) => total + statSync(join(folder, name)).size, 0);
+  } catch {
+    // A folder or a log that is gone needs no room.
+    return 0;
+  }
+}
+
 /** Refuses new work while a disk that the sidecar writes is nearly full, so that accepted work can still end. */
 export class DiskLimit {
   readonly #folders: string[];
   #readings: DiskSpace[] = [];
+  #logged = 0;
   #readAt = Number.NEGATIVE_INFINITY;
   /** The bytes of admitted messages that may not be on disk yet, and those admitted since the last reading. */
   #held = 0;
   #admitted = 0;
 
   constructor(
-    folders: readonly string[],
+    private readonly folders: readonly string[],
     private readonly clock: Clock,
   ) {
     const byDevice = Map.groupBy(folders, (folder) => statSync(folder, { throwIfNoEntry: false })?.dev);
@@ -58,20 +71,27 @@ export class DiskLimit {
   usages(): Usage[] {
     return this.#read().map(({ folder, size, free, reserve }) => {
       const limit = Math.min(size - reserve, WATCHED_BYTES);
-      const used = Math.min(Math.max(0, limit - (free - reserve)), limit);
+      const used = Math.min(Math.max(0, limit - (free - this.#logged - reserve)), limit);
       return { name: "disk", used, limit, holder: `on the disk of ${folder}` };
     });
   }
 
   #lacks(bytes: number, shareOfReserve: number): boolean {
     const needed = COPIES_ON_DISK * (bytes + this.#held);
-    return this.#read().some(({ free, reserve }) => free - needed < reserve * shareOfReserve);
+    return this.#read().some(({ free, reserve }) => {
+      // Accepted work may use the room that the logs will need, since that is inside the reserve.
+      const logged = shareOfReserve < 1 ? 0 : this.#logged;
+      return free - logged - needed < reserve * shareOfReserve;
+    });
   }
 
   #read(): DiskSpace[] {
     const now = this.clock.elapsed();
     if (now - this.#readAt >= FRESH_MS || this.#admitted >= FRESH_BYTES) {
       this.#readings = this.#folders.flatMap((folder) => readDisk(folder) ?? []);
+      // Logs are small beside a disk with plenty of room, so they are looked at only when it runs short.
+      const isShort = this.#readings.some(({ free, reserve }) => free < 4 * reserve);
+      this.#logged = isShort ? [...new Set(this.folders)].reduce((total, folder) => total + loggedBytes(folder), 0) : 0;
       [this.#readAt, this.#admitted] = [now, 0];
     }
     return this.#readings;

@@ -23,9 +23,8 @@ const IN_ONE_COMMIT = 5000;
 async function seed(site: Site, count: number, addOne: (state: AgentState) => Promise<unknown>): Promise<void> {
   createStateDir(site.path("state"));
   const config = readConfig(site.made.config);
-  const context = (): never => {
-    throw new Error("Seeding sends nothing.");
-  };
+  // Seeding sends nothing, and counts against no quota.
+  const context = (): never => ({ storage: { charge: () => {} } }) as never;
   const [paths, log] = [statePathsOf(config, Date.now()), new Log("error", systemClock)];
   const state = await openState({ config: () => config, context }, paths, {
     log,

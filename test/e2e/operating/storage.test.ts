@@ -102,7 +102,8 @@ test.skipIf(!canMount || process.env.AAC_TEST_ENGINE === "postgres")(
     expect(refusal.text).toContain("disk is nearly full");
     const { bavail, bsize } = statfsSync(seen);
     expect(bavail * bsize).toBeGreaterThan(6 * MB);
-    await eventually(() => isNear(site, "disk"));
+    // Emptying the log gives some room back, so the disk is filled until it stays near its limit.
+    await eventually(() => fill(caller, 500 * KB).then(() => isNear(site, "disk")));
     // Another program then takes all but the last of the reserve, so that even a small message is refused.
     await eventually(() => statSync(join(seen, "working.sqlite-wal")).size < 500 * KB);
     writeFileSync(join(seen, "filler"), Buffer.alloc(statfsSync(seen).bavail * bsize - 4 * MB));
